@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+SOURCE := python/sglang/srt/mem_cache/mla_eviction
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps
+
+.PHONY: demo test lint lock
+
+demo: $(READY)
+	$(BIN)/python benchmark/demo.py $(if $(TRACE),--trace "$(TRACE)") \
+		$(if $(REQUESTS),--requests $(REQUESTS)) $(if $(BLOCK_SIZE),--block-size $(BLOCK_SIZE))
+
+test: $(READY)
+	$(BIN)/python -m pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy $(SOURCE)
+
+# SGLang goes in without its dependencies, some of which exist only for GPUs.
+$(READY): requirements/cpu.txt setup.py test/cpu_platform/pyproject.toml
+	@echo "Setting up .venv (about 6 GB, and a few minutes the first time) ..."
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet $$(grep '^uv==' requirements/cpu.txt)
+	$(INSTALL) --compile-bytecode -r requirements/cpu.txt sglang==1.0.1
+	$(INSTALL) -e . -e test/cpu_platform
+	touch $@
+
+lock: $(READY)
+	$(BIN)/uv pip compile --quiet --no-header --no-annotate requirements/cpu.in \
+		-o requirements/cpu.txt

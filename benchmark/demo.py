@@ -1,0 +1,104 @@
+"""Sends the same traffic to a real SGLang server without and with the flag."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import workloads
+from tqdm import tqdm
+
+from sglang_cpu_platform.model import VOCAB, build_tiny_model
+from sglang_cpu_platform.server import serve
+from sglang_mla_eviction.config import FLAG
+from sglang_mla_eviction.tools.trace import MOONCAKE_BLOCK, Trace, read_trace
+
+POOL_TOKENS = 8192
+# Each 512 tokens of the trace become one page of this many.
+PAGE = 4
+MAX_NEW_TOKENS = 3
+SERVER_FLAGS = ("--max-total-tokens", POOL_TOKENS, "--page-size", PAGE)
+
+
+def shrink(trace: Trace, limit: int) -> list[tuple[list[int], int]]:
+    """The prompt and answer length of each request that fits half of the pool."""
+    stride = max(1, round(MOONCAKE_BLOCK / trace.block_size))
+    traffic = []
+    for index, request in enumerate(trace.requests[:limit]):
+        blocks = request.blocks[: -(-request.input_length // trace.block_size)]
+        ids = blocks[stride - 1 :: stride].tolist() or [(1 << 40) + index]
+        pages = [np.random.default_rng(i).integers(8, VOCAB, PAGE) for i in ids]
+        answer = -(-request.output_length * PAGE // MOONCAKE_BLOCK)
+        if len(pages) * PAGE <= POOL_TOKENS // 2:
+            prompt = np.concatenate(pages).tolist()
+            traffic.append((prompt, min(max(answer, 1), MAX_NEW_TOKENS)))
+    return traffic
+
+
+def run(model: Path, traffic: list, label: str, *flags: str) -> tuple[list, list]:
+    print(f"Starting SGLang ({label}) ...", flush=True)
+    with serve(model, *SERVER_FLAGS, "--skip-tokenizer-init", *flags) as server:
+        if ("impl=MLARadixCache" in server.log) != (FLAG in flags):
+            sys.exit(f"The server built the wrong cache:\n{server.log}")
+        replies = [
+            server.generate(prompt, new_tokens)
+            for prompt, new_tokens in tqdm(traffic, desc=label, unit="request")
+        ]
+    cached = [reply["meta_info"]["cached_tokens"] for reply in replies]
+    return cached, [reply["output_ids"] for reply in replies]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trace", type=Path, help="default: generated traffic")
+    parser.add_argument("--requests", type=int, default=1200)
+    parser.add_argument("--block-size", type=int, help="tokens per hash id")
+    options = parser.parse_args()
+    if options.requests < 1:
+        parser.error("--requests must be at least 1")
+    try:
+        if options.trace:
+            trace = read_trace(options.trace, options.block_size)
+        else:
+            trace = workloads.chat(options.requests)
+    except ValueError as error:
+        sys.exit(str(error))
+    traffic = shrink(trace, options.requests)
+    skipped = min(len(trace.requests), options.requests) - len(traffic)
+    if not traffic:
+        sys.exit("No request of the trace fits the demo's pool.")
+    lengths = [len(prompt) for prompt, _ in traffic]
+    source = (
+        f"{options.trace}, shrunk" if options.trace else "generated multi-turn chat"
+    )
+    print(f"Traffic: {source}; {len(traffic):,} requests, {skipped} too long to send.")
+    print(f"{sum(lengths):,} prompt tokens for a pool of {POOL_TOKENS:,}.")
+    print("Model: a tiny DeepSeek-V3 with random weights, on the CPU.", flush=True)
+
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang_mla_eviction.latent import prefill_cost
+
+    with tempfile.TemporaryDirectory() as folder:
+        model = build_tiny_model(Path(folder))
+        flops = prefill_cost(ModelConfig(str(model))).of_prefix
+        stock, stock_outputs = run(model, traffic, "stock")
+        ours, our_outputs = run(model, traffic, "with the flag", FLAG)
+
+    print(f"\n{'':24}{'stock':>10}{'with the flag':>16}{'ratio':>8}")
+    total = sum(map(flops, lengths))
+    for name, form, measure in (
+        ("Cached tokens", ",", sum),
+        ("Prefill compute saved", ".1%", lambda hits: sum(map(flops, hits)) / total),
+    ):
+        before, after = measure(stock), measure(ours)
+        ratio = f"{after / before:.2f}x" if before else "-"
+        print(f"{name:24}{before:>10{form}}{after:>16{form}}{ratio:>8}")
+    differing = sum(a != b for a, b in zip(stock_outputs, our_outputs, strict=True))
+    if differing:
+        sys.exit(f"FAILED: {differing} of {len(traffic):,} outputs differ.")
+    print(f"All {len(traffic):,} outputs are identical.")
+
+
+if __name__ == "__main__":
+    main()

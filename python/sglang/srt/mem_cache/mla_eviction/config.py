@@ -1,0 +1,36 @@
+"""The contents of --mla-eviction-config."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import msgspec
+
+FLAG = "--enable-mla-aware-eviction"
+FLAG_HELP = (
+    "For MLA models, evict cached prefixes by learned reuse and recompute cost "
+    "instead of least recent use."
+)
+CONFIG_FLAG = "--mla-eviction-config"
+CONFIG_HELP = (
+    f"A JSON object that configures {FLAG}. Example: '{{\"history_pools\": 8}}'"
+)
+
+
+class MLAEvictionConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    # How much traffic is remembered after its eviction, in pool sizes.
+    history_pools: Annotated[int, msgspec.Meta(ge=2, le=64)] = 16
+
+
+def parse_config(raw: str | dict[str, Any] | None) -> MLAEvictionConfig:
+    """Takes JSON text, or the mapping that an Engine caller may pass instead."""
+    try:
+        if isinstance(raw, str):
+            return msgspec.json.decode(raw, type=MLAEvictionConfig)
+        return msgspec.convert({} if raw is None else raw, MLAEvictionConfig)
+    except msgspec.DecodeError as error:
+        defaults = msgspec.json.encode(MLAEvictionConfig()).decode()
+        raise ValueError(
+            f"{CONFIG_FLAG} is invalid: {error}. Pass a JSON object with any of "
+            f"these keys (defaults shown), or drop the option: {defaults}"
+        ) from None

@@ -1,0 +1,86 @@
+"""Decides from the server's arguments and model whether MLARadixCache is built."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from .config import CONFIG_FLAG, FLAG, parse_config
+
+if TYPE_CHECKING:
+    from sglang.srt.mem_cache.registry import TreeCacheBuildContext
+
+logger = logging.getLogger(__name__)
+
+
+def warn_if_config_is_unused(enabled: bool, config: Any) -> None:
+    # Not an error, so that dropping the flag alone is enough to roll back.
+    if config is not None and not enabled:
+        logger.warning("%s has no effect without %s.", CONFIG_FLAG, FLAG)
+
+
+def check_server_args(args: Any) -> None:
+    """Raises ValueError if the config is bad or another flag conflicts with ours."""
+    parse_config(args.mla_eviction_config)
+    own_cache = "builds its own prefix cache"
+    backend, policy = args.radix_cache_backend, args.radix_eviction_policy
+    for conflicts, flag, reason in (
+        (args.enable_hisparse, "--enable-hisparse", "needs the radix cache off"),
+        (args.enable_lmcache, "--enable-lmcache", own_cache),
+        (args.enable_flexkv, "--enable-flexkv", own_cache),
+        (backend, f"--radix-cache-backend {backend}", own_cache),
+        (policy != "lru", f"--radix-eviction-policy {policy}", "also chooses victims"),
+    ):
+        if conflicts:
+            raise ValueError(
+                f"{FLAG} conflicts with {flag}, which {reason}. Drop one of the two."
+            )
+
+
+def select_cache_class(ctx: TreeCacheBuildContext) -> Callable[..., Any] | None:
+    """What to pass as `cache_class`; None keeps the stock cache."""
+    # Late, because check_server_args runs before the environment is set up.
+    from .latent import latent_layout, latent_pool, prefill_cost
+    from .radix_cache import MLARadixCache
+
+    if reason := _reason_to_keep_stock(ctx):
+        if ctx.tp_rank == 0 and ctx.params.pp_rank == 0:
+            logger.warning("%s has no effect: %s. Using the stock cache.", FLAG, reason)
+        return None
+
+    config = parse_config(ctx.server_args.mla_eviction_config)
+    pool = latent_pool(ctx.params.token_to_kv_pool_allocator.get_kvcache())
+    layout = latent_layout(pool, ctx.model_config)
+    cost = prefill_cost(ctx.model_config)
+    logger.info(
+        "MLA-aware eviction: latent_width=%d bytes_per_token=%d "
+        "compression_vs_mha=%.1fx pool_tokens=%d pool_bytes=%d policy=%s",
+        layout.width,
+        layout.bytes_per_token,
+        layout.compression,
+        layout.pool_tokens,
+        layout.pool_bytes,
+        "learned",
+    )
+    return functools.partial(MLARadixCache, config=config, cost=cost, layout=layout)
+
+
+def _reason_to_keep_stock(ctx: TreeCacheBuildContext) -> str | None:
+    from sglang.srt.configs.model_config import AttentionArch
+    from sglang.srt.runtime_context import get_memory
+
+    from .latent import latent_pool
+
+    if ctx.disable_radix_cache or ctx.params.disable:
+        return "the radix cache is disabled, so nothing is ever evicted"
+    if ctx.model_config.attention_arch != AttentionArch.MLA:
+        name = ctx.model_config.hf_config.architectures[0]
+        return f"SGLang does not serve {name} with MLA"
+    if get_memory().enable_unified_memory:
+        return "--enable-unified-memory keeps the latents in a pool of its own kind"
+    kv_cache = ctx.params.token_to_kv_pool_allocator.get_kvcache()
+    if latent_pool(kv_cache) is None:
+        return f"{type(kv_cache).__name__} is not a pool of MLA latents"
+    return None

@@ -1,0 +1,26 @@
+"""SGLang's arguments with our two fields."""
+
+from sglang.srt.arg_groups.arg_utils import NS, A
+from sglang.srt.server_args import ServerArgs
+
+from ..factory import check_server_args
+from . import check_sglang_version
+from .hooks import install_hooks
+
+
+class MLAServerArgs(ServerArgs):
+    """Pass one as `Engine(server_args=...)`. The other launch routes build it."""
+
+    enable_mla_aware_eviction: A[bool, NS("memory")] = False
+    mla_eviction_config: A[str | dict | None, NS("memory")] = None
+
+    def resolve_once(self) -> None:
+        # Every process resolves its arguments before it uses them, so this also
+        # reaches schedulers that never load plugins, as Ray's don't.
+        if not self.enable_mla_aware_eviction:
+            return super().resolve_once()
+        check_sglang_version()
+        # First, so that SGLang does not ask for changes to a flag that has to go.
+        check_server_args(self)
+        super().resolve_once()
+        install_hooks()

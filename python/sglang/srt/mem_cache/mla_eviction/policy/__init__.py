@@ -1,0 +1,1 @@
+"""The eviction policy. It imports neither SGLang nor torch."""

@@ -1,0 +1,170 @@
+"""Chooses the leaf that saves the least prefill per page and per unit of time held."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from .cost import PrefillCost
+from .history import History, Visit
+from .leaves import LeafScores
+from .reuse import ReuseModel
+
+# The history's resolution. Its memory follows this, and not the pool or page size.
+_BLOCKS_PER_POOL = 8192
+_RESCORED_PER_REQUEST = 32
+# The scheduler refreshes this many waiting requests, and never says when one is gone.
+_WANTED_FOR_REQUESTS = 128
+# Known reuse outranks any predicted reuse, whose scores stay far below this.
+_WANTED_SCORE = 2.0**40
+
+
+class Span(msgspec.Struct, frozen=True):
+    """A tree node and the depth, in tokens, at which it ends."""
+
+    node: int
+    end: int
+
+
+class _Node(msgspec.Struct):
+    # A node that we have not met is the head of a split, and so has one child.
+    device_children: int = 1
+    end: int = 0
+    # The latest visit to end here or in a descendant that has since left.
+    visit: Visit | None = None
+    # When a waiting request last asked for it: the request clock, and a finer order.
+    wanted: tuple[int, int] = (-_WANTED_FOR_REQUESTS, 0)
+
+
+class LearnedPolicy:
+    """Follows which nodes are on the device, and ranks the leaves among them."""
+
+    def __init__(
+        self, cost: PrefillCost, pool_tokens: int, page_size: int, history_pools: int
+    ):
+        self._cost = cost
+        self._model = ReuseModel()
+        block = page_size * max(1, pool_tokens // (page_size * _BLOCKS_PER_POOL))
+        self._history = History(
+            self._model, block, history_pools * pool_tokens // block
+        )
+        self._nodes: dict[int, _Node] = {}
+        self._leaves = LeafScores()
+        self._unscored: dict[int, None] = {}  # a set with a fixed order
+        self._offered: list[int] = []
+        self._touches = 0
+
+    # Traffic
+
+    def begin_visit(self, prompt: array, namespace: int) -> Visit:
+        visit, previous = self._history.begin(prompt, namespace)
+        if previous is not None:
+            self._mark_unscored(previous.leaf)
+        self._model.learn(self._history.now)
+        for leaf in self._leaves.next_in_turn(_RESCORED_PER_REQUEST):
+            self._mark_unscored(leaf)
+        self._rescore()
+        return visit
+
+    def end_visit(self, visit: Visit, tokens: array) -> None:
+        self._history.end(visit, tokens)
+        self._mark_unscored(visit.leaf)
+
+    def borders(self, visit: Visit) -> list[int]:
+        """The depths at which the visit's tokens are expected to differ in fate."""
+        return [segment.end * self._history.block for segment in visit.segments[:-1]]
+
+    def want(self, node: int) -> None:
+        """A waiting request will use the path to `node`. Later calls rank higher."""
+        self._touches += 1
+        self._node(node).wanted = (self._history.now, self._touches)
+        self._mark_unscored(node)
+
+    # The tree
+
+    def add_chain(self, parent: int, chain: Sequence[Span]) -> None:
+        """`chain` has come onto the device, below `parent`, which already was."""
+        for span in chain:
+            self._node(parent).device_children += 1
+            self._leaves.discard(parent)
+            self._nodes[span.node] = _Node(device_children=0, end=span.end)
+            self._leaves.add(span.node)
+            self._mark_unscored(span.node)
+            parent = span.node
+
+    def use(self, node: int, visit: Visit | None) -> None:
+        state = self._node(node)
+        if visit and (state.visit is None or state.visit.number < visit.number):
+            state.visit = visit
+        self._mark_unscored(node)
+
+    def remove_leaf(self, node: int, parent: Span) -> None:
+        gone, above = self._nodes.pop(node), self._node(parent.node)
+        self._leaves.discard(node)
+        above.device_children -= 1
+        above.wanted = max(above.wanted, gone.wanted)
+        if above.device_children == 0:
+            above.end = parent.end
+            self._leaves.add(parent.node)
+        self.use(parent.node, gone.visit)
+
+    def is_leaf(self, node: int) -> bool:
+        return node in self._nodes and self._nodes[node].device_children == 0
+
+    # Eviction
+
+    def next_victim(self) -> int | None:
+        """Offers each leaf once, lowest score first, until `end_walk`."""
+        self._rescore()
+        if (node := self._leaves.lowest()) is not None:
+            self._leaves.set([node], np.inf)
+            self._offered.append(node)
+        return node
+
+    def end_walk(self) -> None:
+        for node in self._offered:
+            self._mark_unscored(node)
+        self._offered.clear()
+
+    def _node(self, node: int) -> _Node:
+        return self._nodes.get(node) or self._nodes.setdefault(node, _Node())
+
+    def _mark_unscored(self, node: int | None) -> None:
+        if node is not None and node in self._leaves:
+            self._unscored[node] = None
+
+    def _rescore(self) -> None:
+        now, block = self._history.now, self._history.block
+        predicted, features, ages, costs = [], [], [], []
+        for node in self._unscored:
+            if node not in self._leaves:
+                continue
+            state = self._nodes[node]
+            visit, (wanted_at, order) = state.visit, state.wanted
+            if visit is not None:
+                visit.leaf = node
+            # A request admitted since then has answered the wish.
+            answered = visit is not None and visit.number > wanted_at
+            if now - wanted_at < _WANTED_FOR_REQUESTS and not answered:
+                self._leaves.set([node], _WANTED_SCORE + order)
+            elif visit is None:
+                self._leaves.set([node], 0.0)
+            elif visit.running:
+                self._leaves.set([node], 2 * _WANTED_SCORE)
+            else:
+                predicted.append(node)
+                features.append(self._history.features_at(visit, state.end))
+                ages.append(now - visit.last_used)
+                # The tail has to go before the cheaper tokens above it can, so the
+                # conversation's own tokens are priced together.
+                middle = (min(visit.own.start * block, state.end) + state.end) // 2
+                costs.append(self._cost.at_depth(middle) / self._cost.per_token)
+        self._unscored.clear()
+        if predicted:
+            age = np.array(ages)
+            scores = self._model.reuse_rate(np.array(features), age) * costs
+            # Within one age bin, the older leaf goes first.
+            self._leaves.set(predicted, scores / (1 + age * 1e-7))

@@ -1,0 +1,1 @@
+"""Commands for operators. The server never imports them."""

@@ -1,0 +1,40 @@
+"""The platform class, with torch stand-ins for the CUDA-only helpers."""
+
+import torch
+
+from sglang.srt.platforms.cpu import CpuDeviceMixin
+from sglang.srt.platforms.device_mixin import PlatformEnum
+from sglang.srt.platforms.interface import SRTPlatform
+
+
+class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
+    _enum = PlatformEnum.OOT
+
+    def get_default_attention_backend(self) -> str:
+        return "torch_native"
+
+    def is_pin_memory_available(self, device=None) -> bool:
+        return False
+
+    def post_load_model(self, model: torch.nn.Module) -> None:
+        _always_attend_to_latents()
+        shim_hicache()
+
+
+def _always_attend_to_latents() -> None:
+    from sglang.srt.models.deepseek_common import attention_backend_handler as handler
+
+    handler.AttentionBackendRegistry.register(
+        "torch_native", lambda attention, batch: handler.AttnForwardMethod.MLA
+    )
+
+
+def shim_hicache() -> None:
+    from sglang.srt.mem_cache.pool_host import common, mla
+
+    def copy_by_index(src_layers, dst_layers, src_indices, dst_indices, page_size):
+        for source, target in zip(src_layers, dst_layers, strict=True):
+            target[dst_indices] = source[src_indices]
+
+    common._cuda_host_register = lambda *args, **kwargs: None
+    mla.transfer_kv_direct = copy_by_index

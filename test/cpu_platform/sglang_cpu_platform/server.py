@@ -1,0 +1,95 @@
+"""Starts SGLang's real HTTP server on loopback, and talks to it."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import requests
+
+from . import NAME
+
+LAUNCH_SERVER = (sys.executable, "-m", "sglang.launch_server")
+CPU_FLAGS = ("--device", "cpu", "--dtype", "float32", "--host", "127.0.0.1")
+START_TIMEOUT_S = 300
+
+
+def cpu_environment(folder: Path) -> dict[str, str]:
+    """Selects the platform and keeps every listener on loopback."""
+    return {
+        **os.environ,
+        "SGLANG_PLATFORM": NAME,
+        "CUDA_VISIBLE_DEVICES": "",
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/rendezvous",
+    }
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Server:
+    def __init__(self, url: str, log_path: Path):
+        self.url = url
+        self._log_path = log_path
+
+    @property
+    def log(self) -> str:
+        return self._log_path.read_text(errors="replace")
+
+    def get(self, route: str) -> requests.Response:
+        response = requests.get(self.url + route, timeout=120)
+        response.raise_for_status()
+        return response
+
+    def post(self, route: str, body: dict, **options) -> requests.Response:
+        response = requests.post(self.url + route, json=body, timeout=300, **options)
+        response.raise_for_status()
+        return response
+
+    def generate(self, prompt: list[int], new_tokens: int, **fields) -> dict:
+        greedy = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+        body = {"input_ids": prompt, "sampling_params": greedy, **fields}
+        return self.post("/generate", body).json()
+
+
+@contextlib.contextmanager
+def serve(model, *flags, launcher=LAUNCH_SERVER, env=None):
+    """Yields a ready Server, or raises with its log. Ends its processes on exit."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, port = Path(name), free_port()
+        command = [*launcher, "--model-path", model, *CPU_FLAGS, "--port", port, *flags]
+        server = Server(f"http://127.0.0.1:{port}", folder / "log")
+        with open(folder / "log", "w") as log:
+            process = subprocess.Popen(
+                [str(word) for word in command],
+                env={**cpu_environment(folder), **(env or {})},
+                stdout=log,
+                stderr=log,
+                cwd=folder,
+                start_new_session=True,
+            )
+        server.pid = process.pid
+        try:
+            deadline = time.monotonic() + START_TIMEOUT_S
+            while "ready to roll" not in server.log:
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(
+                        f"The server did not start:\n{server.log[-6000:]}"
+                    )
+                time.sleep(0.2)
+            yield server
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()

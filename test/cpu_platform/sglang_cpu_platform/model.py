@@ -1,4 +1,4 @@
-"""A DeepSeek-V3 with the real latent shape and random weights, small enough for a CPU."""
+"""A DeepSeek-V3 with the real latent shape and random weights, sized for a CPU."""
 
 from pathlib import Path
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import logging
 import weakref
+from array import array
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 import xxhash
@@ -23,6 +24,7 @@ from sglang.srt.mem_cache.unified_cache.component_type import (
     BASE_COMPONENT_TYPE as FULL,
 )
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+from sglang.srt.utils.common import ceil_align
 from sglang.srt.utils.rank_consensus_checker import rank_consensus
 
 from .policy.learned import LearnedPolicy, Span
@@ -31,6 +33,9 @@ if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
     from sglang.srt.mem_cache.cache_init_params import CacheInitParams
     from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+    from sglang.srt.mem_cache.unified_cache.unified_tree_core_interface import (
+        TreePathNodeInfo,
+    )
 
     from .config import MLAEvictionConfig
     from .latent import LatentLayout
@@ -42,9 +47,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# New tokens are cut into nodes of at most this share of the pool, so an eviction
-# frees less than that beyond its shortfall.
-PIECES_PER_POOL = 128
+# An eviction frees less than this share of the pool beyond its shortfall. A trim walks
+# the whole key, which is too slow to repeat for every page that decode asks for.
+SLACK = 1 / 128
 
 # One rank may meet these alone, and the ranks would part ways if it fell back alone.
 _RANK_LOCAL_ERRORS = (
@@ -86,10 +91,27 @@ def namespace_hash(key: RadixKey) -> int:
     return xxhash.xxh3_64_intdigest(ascii((key.extra_key, key.cache_salt)).encode())
 
 
-def _add_chain(policy: LearnedPolicy, chain: list[Any]) -> None:
+def _add_chain(policy: LearnedPolicy, chain: list[TreePathNodeInfo]) -> None:
     if chain:
         spans = [Span(info.node_id, info.path_end) for info in chain]
         policy.add_chain(chain[0].parent_id, spans)
+
+
+class _Walk(NamedTuple):
+    """Totals for a walk's tracker: where it has to stop, and what should suffice."""
+
+    quota: int
+    shortfall: int
+
+
+class _LongInsert(NamedTuple):
+    """The key that a trim needs, for new tokens from `start` on.
+
+    It is kept only while those exceed the slack, so at most 1 / SLACK are ever held.
+    """
+
+    key: RadixKey
+    start: int
 
 
 class MLARadixCache(UnifiedRadixCache):
@@ -113,7 +135,9 @@ class MLARadixCache(UnifiedRadixCache):
         # The request whose checkpoint is being inserted.
         self._inserting: Req | None = None
         # Set while the policy, and not the core, chooses a walk's victims.
-        self._walk_quota: int | None = None
+        self._walk: _Walk | None = None
+        # The victim just chosen, so that its path is walked only once.
+        self._victim: TreePathNodeInfo | None = None
         super().__init__(params)
 
     @property
@@ -126,6 +150,9 @@ class MLARadixCache(UnifiedRadixCache):
         self._visits: weakref.WeakKeyDictionary[Req, Visit] = (
             weakref.WeakKeyDictionary()
         )
+        self._long_inserts: dict[int, _LongInsert] = {}
+        pages = self.token_to_kv_pool_allocator.size // self.page_size
+        self._slack_tokens = max(1, int(pages * SLACK)) * self.page_size
         if self._learns:
             self._policy = LearnedPolicy(
                 self.cost,
@@ -183,8 +210,8 @@ class MLARadixCache(UnifiedRadixCache):
     def _end_visit(self, policy: LearnedPolicy, req: Req) -> None:
         visit = self._visits.get(req)
         if visit is not None and visit.running:
-            key = RadixKey.from_req(req, req.origin_input_ids + req.output_ids[:-1])
-            policy.end_visit(visit, key.token_ids)
+            # The last token sampled has no KV.
+            policy.end_visit(visit, req.output_ids[:-1])
 
     # ---- Nodes that come onto the device ----
 
@@ -209,16 +236,17 @@ class MLARadixCache(UnifiedRadixCache):
         self._note_load_back(loaded)
 
     @_policy_step
-    def _note_load_back(self, policy: LearnedPolicy, chain: list[Any]) -> None:
+    def _note_load_back(
+        self, policy: LearnedPolicy, chain: list[TreePathNodeInfo]
+    ) -> None:
         _add_chain(policy, chain)
 
     @_policy_step
     def _note_insert(
         self, policy: LearnedPolicy, key: RadixKey, node: int, start: int
     ) -> list[int]:
-        """Returns the depths at which to cut the new tokens."""
-        if not (path := self._path(node)):
-            return []
+        """Returns the depths at which the new tokens should be split."""
+        path = self._path(node) if start < len(key) else ()
         _add_chain(policy, [info for info in path if info.path_start >= start])
         visit = None
         if self._inserting is not None:
@@ -226,22 +254,20 @@ class MLARadixCache(UnifiedRadixCache):
         elif not self._has_lower_tier:
             # With a lower tier this is a load, and its request follows.
             visit = policy.begin_visit(key.raw_token_ids(), namespace_hash(key))
-            policy.end_visit(visit, key.raw_token_ids())
+            policy.end_visit(visit, array("q"))
         policy.use(node, visit)
 
         # A recurrent state is only valid at the end of its node, and a lower tier
         # copies whole nodes.
-        if len(self.components) > 1 or self._has_lower_tier:
+        if not path or len(self.components) > 1 or self._has_lower_tier:
             return []
-        end, page = path[-1].path_end, self.page_size
-        pages = self.token_to_kv_pool_allocator.size // page
-        piece = max(1, pages // PIECES_PER_POOL) * page
+        if len(key) - start > self._slack_tokens:
+            self._long_inserts[node] = _LongInsert(key, start)
         borders = policy.borders(visit) if visit else ()
-        cuts = {*range(end - piece, start, -piece), *borders}
-        return sorted(depth for depth in cuts if start < depth < end)
+        return [depth for depth in borders if start < depth < path[-1].path_end]
 
     def _split_at(self, key: RadixKey, depth: int) -> None:
-        """Cutting now, while the key is at hand, spares us a copy of every key."""
+        """The tail keeps the node's id."""
         super().touch_prefix(
             RadixKey(
                 key.token_ids,
@@ -266,20 +292,21 @@ class MLARadixCache(UnifiedRadixCache):
 
     def _follow(self, step: Callable[..., T], node: int, tracker: Tracker) -> T:
         """Goes by what `step` did: a write-back victim may well stay on the device."""
-        parent, before = self._parent_of(node), tracker[FULL]
+        info, self._victim = self._victim, None
+        if info is None or info.node_id != node:
+            info = self._path(node)[-1]
+        before = tracker[FULL]
         result = step(node, tracker)
         if tracker[FULL] > before:
-            self._note_departure(node, parent)
+            self._note_departure(info)
         return result
 
     @_policy_step
-    def _parent_of(self, _: LearnedPolicy, node: int) -> Span:
-        info = self._path(node)[-1]
-        return Span(info.parent_id, info.path_start)
-
-    @_policy_step
-    def _note_departure(self, policy: LearnedPolicy, node: int, parent: Span) -> None:
-        policy.remove_leaf(node, parent)
+    def _note_departure(self, policy: LearnedPolicy, info: TreePathNodeInfo) -> None:
+        policy.remove_leaf(info.node_id, Span(info.parent_id, info.path_start))
+        insert = self._long_inserts.pop(info.node_id, None)
+        if insert and info.path_start - insert.start > self._slack_tokens:
+            self._long_inserts[info.parent_id] = insert
 
     # ---- Choosing victims ----
 
@@ -295,11 +322,11 @@ class MLARadixCache(UnifiedRadixCache):
         walk = super()._evict_device_walk
         # Under write-back a parent becomes a leaf only as a walk ends, so walk again.
         while ct == FULL and self._policy is not None:
-            before, self._walk_quota = tracker[ct], walk_quota
+            before, self._walk = tracker[ct], _Walk(walk_quota, request_cnt)
             try:
                 walk(ct, walk_quota, request_cnt, tracker, target_reached, *rest)
             finally:
-                self._walk_quota = None
+                self._walk = None
                 self._end_walk()
             if tracker[ct] >= walk_quota or target_reached(ct):
                 return
@@ -310,38 +337,52 @@ class MLARadixCache(UnifiedRadixCache):
     def _evict_device_next_node(
         self, component_type: ComponentType, tracker: Tracker
     ) -> tuple[int | None, bool]:
-        if self._walk_quota is None:
+        if self._walk is None:
             return super()._evict_device_next_node(component_type, tracker)
-        node = self._next_victim() if tracker[FULL] < self._walk_quota else None
-        return node, node is not None
+        victim = self._next_victim() if tracker[FULL] < self._walk.quota else None
+        if victim is None:
+            return None, False
+        if insert := self._long_inserts.get(victim.node_id):
+            missing = ceil_align(self._walk.shortfall - tracker[FULL], self.page_size)
+            cut = victim.path_end - max(missing, self._slack_tokens)
+            if cut > victim.path_start:
+                self._split_at(insert.key, cut)
+                victim = self._path(victim.node_id)[-1]
+        self._victim = victim
+        return victim.node_id, True
 
     @_policy_step
-    def _next_victim(self, policy: LearnedPolicy) -> int | None:
+    def _next_victim(self, policy: LearnedPolicy) -> TreePathNodeInfo | None:
         while (node := policy.next_victim()) is not None:
-            if self._can_evict(policy, node):
-                return node
+            info = self._path(node)[-1]
+            # Sessions' nodes are left to the stock walk, which comes last.
+            if self._is_unlocked(policy, info) and not self._is_in_session(node):
+                return info
         return None
 
     @_policy_step
     def _end_walk(self, policy: LearnedPolicy) -> None:
         policy.end_walk()
 
-    def _can_evict(self, policy: LearnedPolicy, node: int) -> bool:
+    def _is_unlocked(self, policy: LearnedPolicy, info: TreePathNodeInfo) -> bool:
         """Asks the tree, since evicting a wrong node poisons the Rust core for good."""
-        info = self._path(node)[-1]
+        node = info.node_id
         # The tree's count includes children that are only on the host.
         childless = info.num_children == 0 or (
             self.cache_controller is not None and policy.is_leaf(node)
         )
         if info.full_value_len is None or not childless:
             raise RuntimeError(f"The policy offered {info}, which is no device leaf.")
-        if self.enable_session_radix_cache and self.components[FULL].session_ref(
-            self.tree_core.node_by_id(node)
-        ):
-            return False  # Left to the stock walk, which comes last.
-        lock = self.inc_lock_ref(node, [ct for ct in self.components if ct != FULL])
-        self.dec_lock_ref(node, lock.to_dec_params())
-        return lock.delta > 0
+        core, evictable = self.tree_core, self.tree_core.full_evictable_size()
+        core.inc_full_pin(node)
+        unlocked = core.full_evictable_size() < evictable
+        core.dec_full_pin(node)
+        return unlocked
 
-    def _path(self, node: int) -> Any:
+    def _is_in_session(self, node: int) -> bool:
+        return self.enable_session_radix_cache and bool(
+            self.components[FULL].session_ref(self.tree_core.node_by_id(node))
+        )
+
+    def _path(self, node: int) -> tuple[TreePathNodeInfo, ...]:
         return self.tree_core.collect_path_info([node])[0]

@@ -26,7 +26,7 @@ def chain_hashes(tokens: array, block: int, seed: int) -> list[int]:
     return hashes
 
 
-class Segment(msgspec.Struct, eq=False):
+class Segment(msgspec.Struct, eq=False, gc=False):
     """The blocks [start, end) of one visit, which are likely to share their fate."""
 
     kind: Kind
@@ -46,7 +46,7 @@ class Segment(msgspec.Struct, eq=False):
         return Segment(kind, start, end, self.repeats + 1, max(usual, 1.0))
 
 
-class Visit(msgspec.Struct, eq=False):
+class Visit(msgspec.Struct, eq=False, gc=False):
     """One request's use of a chain of tokens."""
 
     number: int
@@ -56,7 +56,9 @@ class Visit(msgspec.Struct, eq=False):
     new_tokens: int
     # The prompt's blocks that belong to this conversation and no other.
     own: range
+    # Where hashing resumes once the answer is known.
     last_hash: int
+    unhashed: array
     running: bool = True
     answer_tokens: int = 0
     # The block at which the conversation's next turn left this chain.
@@ -111,6 +113,7 @@ class History:
             new_tokens=len(prompt) - known * self.block,
             own=range(own_start, len(hashes)),
             last_hash=hashes[-1] if hashes else namespace,
+            unhashed=prompt[len(hashes) * self.block :],
         )
 
         for owner, end in {o: end for end, o in enumerate(owners, start=1)}.items():
@@ -124,16 +127,17 @@ class History:
         self._remember(visit, hashes)
         return visit, previous
 
-    def end(self, visit: Visit, tokens: array) -> None:
-        """`tokens` are the prompt and the answer. The visit's idle time starts here."""
+    def end(self, visit: Visit, answer: array) -> None:
+        """The visit's idle time starts here."""
         start, last = visit.own.stop, visit.segments[-1]
-        hashes = chain_hashes(tokens[start * self.block :], self.block, visit.last_hash)
+        hashes = chain_hashes(visit.unhashed + answer, self.block, visit.last_hash)
+        visit.unhashed = answer[:0]
         self._remember(visit, [h for h in hashes if h not in self._last_visit])
         visit.segments.append(
             Segment(Kind.ANSWER, start, start + len(hashes), last.repeats, last.pause)
         )
         visit.running, visit.last_used = False, self.now
-        visit.answer_tokens = len(tokens) - visit.prompt_tokens
+        visit.answer_tokens = len(answer)
         if visit.branched_at is not None:
             self._abandon_tail(visit, visit.branched_at)
             return
@@ -141,7 +145,7 @@ class History:
             self._open(visit, segment)
 
     def features_at(self, visit: Visit, depth: int) -> Features | None:
-        """Of the tokens that end at `depth`, in a visit that has ended."""
+        """Of the tokens that end at `depth`. None until the visit has ended."""
         if depth > visit.prompt_tokens:
             return visit.segments[-1].features
         return visit.segment_of(max(depth // self.block - 1, 0)).features

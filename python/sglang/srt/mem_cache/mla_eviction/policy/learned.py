@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections.abc import Sequence
 
 import msgspec
-import numpy as np
 
 from .cost import PrefillCost
 from .history import History, Visit
@@ -14,22 +14,22 @@ from .leaves import LeafScores
 from .reuse import ReuseModel
 
 # The history's resolution. Its memory follows this, and not the pool or page size.
-_BLOCKS_PER_POOL = 8192
-_RESCORED_PER_REQUEST = 32
+_BLOCKS_PER_POOL = 4096
+_CHECKED_PER_REQUEST = 8
 # The scheduler refreshes this many waiting requests, and never says when one is gone.
 _WANTED_FOR_REQUESTS = 128
 # Known reuse outranks any predicted reuse, whose scores stay far below this.
 _WANTED_SCORE = 2.0**40
 
 
-class Span(msgspec.Struct, frozen=True):
+class Span(msgspec.Struct, frozen=True, gc=False):
     """A tree node and the depth, in tokens, at which it ends."""
 
     node: int
     end: int
 
 
-class _Node(msgspec.Struct):
+class _Node(msgspec.Struct, gc=False):
     # A node that we have not met is the head of a split, and so has one child.
     device_children: int = 1
     end: int = 0
@@ -37,6 +37,8 @@ class _Node(msgspec.Struct):
     visit: Visit | None = None
     # When a waiting request last asked for it: the request clock, and a finer order.
     wanted: tuple[int, int] = (-_WANTED_FOR_REQUESTS, 0)
+    # The request from which on its score is worth working out again.
+    stale_at: int = 0
 
 
 class LearnedPolicy:
@@ -53,7 +55,6 @@ class LearnedPolicy:
         )
         self._nodes: dict[int, _Node] = {}
         self._leaves = LeafScores()
-        self._unscored: dict[int, None] = {}  # a set with a fixed order
         self._offered: list[int] = []
         self._touches = 0
 
@@ -62,16 +63,16 @@ class LearnedPolicy:
     def begin_visit(self, prompt: array, namespace: int) -> Visit:
         visit, previous = self._history.begin(prompt, namespace)
         if previous is not None:
-            self._mark_unscored(previous.leaf)
+            self._rescore(previous.leaf)
         self._model.learn(self._history.now)
-        for leaf in self._leaves.next_in_turn(_RESCORED_PER_REQUEST):
-            self._mark_unscored(leaf)
-        self._rescore()
+        for leaf in self._leaves.next_in_turn(_CHECKED_PER_REQUEST):
+            if self._nodes[leaf].stale_at <= self._history.now:
+                self._rescore(leaf)
         return visit
 
-    def end_visit(self, visit: Visit, tokens: array) -> None:
-        self._history.end(visit, tokens)
-        self._mark_unscored(visit.leaf)
+    def end_visit(self, visit: Visit, answer: array) -> None:
+        self._history.end(visit, answer)
+        self._rescore(visit.leaf)
 
     def borders(self, visit: Visit) -> list[int]:
         """The depths at which the visit's tokens are expected to differ in fate."""
@@ -81,7 +82,7 @@ class LearnedPolicy:
         """A waiting request will use the path to `node`. Later calls rank higher."""
         self._touches += 1
         self._node(node).wanted = (self._history.now, self._touches)
-        self._mark_unscored(node)
+        self._rescore(node)
 
     # The tree
 
@@ -91,24 +92,21 @@ class LearnedPolicy:
             self._node(parent).device_children += 1
             self._leaves.discard(parent)
             self._nodes[span.node] = _Node(device_children=0, end=span.end)
-            self._leaves.add(span.node)
-            self._mark_unscored(span.node)
             parent = span.node
+        self._rescore(parent)
 
     def use(self, node: int, visit: Visit | None) -> None:
         state = self._node(node)
         if visit and (state.visit is None or state.visit.number < visit.number):
             state.visit = visit
-        self._mark_unscored(node)
+        self._rescore(node)
 
     def remove_leaf(self, node: int, parent: Span) -> None:
         gone, above = self._nodes.pop(node), self._node(parent.node)
         self._leaves.discard(node)
         above.device_children -= 1
         above.wanted = max(above.wanted, gone.wanted)
-        if above.device_children == 0:
-            above.end = parent.end
-            self._leaves.add(parent.node)
+        above.end = parent.end
         self.use(parent.node, gone.visit)
 
     def is_leaf(self, node: int) -> bool:
@@ -118,53 +116,42 @@ class LearnedPolicy:
 
     def next_victim(self) -> int | None:
         """Offers each leaf once, lowest score first, until `end_walk`."""
-        self._rescore()
         if (node := self._leaves.lowest()) is not None:
-            self._leaves.set([node], np.inf)
+            self._leaves.set(node, math.inf)
             self._offered.append(node)
         return node
 
     def end_walk(self) -> None:
         for node in self._offered:
-            self._mark_unscored(node)
+            self._rescore(node)
         self._offered.clear()
 
     def _node(self, node: int) -> _Node:
         return self._nodes.get(node) or self._nodes.setdefault(node, _Node())
 
-    def _mark_unscored(self, node: int | None) -> None:
-        if node is not None and node in self._leaves:
-            self._unscored[node] = None
-
-    def _rescore(self) -> None:
-        now, block = self._history.now, self._history.block
-        predicted, features, ages, costs = [], [], [], []
-        for node in self._unscored:
-            if node not in self._leaves:
-                continue
+    def _rescore(self, node: int | None) -> None:
+        if node is not None and self.is_leaf(node):
             state = self._nodes[node]
-            visit, (wanted_at, order) = state.visit, state.wanted
-            if visit is not None:
-                visit.leaf = node
-            # A request admitted since then has answered the wish.
-            answered = visit is not None and visit.number > wanted_at
-            if now - wanted_at < _WANTED_FOR_REQUESTS and not answered:
-                self._leaves.set([node], _WANTED_SCORE + order)
-            elif visit is None:
-                self._leaves.set([node], 0.0)
-            elif visit.running:
-                self._leaves.set([node], 2 * _WANTED_SCORE)
-            else:
-                predicted.append(node)
-                features.append(self._history.features_at(visit, state.end))
-                ages.append(now - visit.last_used)
-                # The tail has to go before the cheaper tokens above it can, so the
-                # conversation's own tokens are priced together.
-                middle = (min(visit.own.start * block, state.end) + state.end) // 2
-                costs.append(self._cost.at_depth(middle) / self._cost.per_token)
-        self._unscored.clear()
-        if predicted:
-            age = np.array(ages)
-            scores = self._model.reuse_rate(np.array(features), age) * costs
-            # Within one age bin, the older leaf goes first.
-            self._leaves.set(predicted, scores / (1 + age * 1e-7))
+            state.stale_at = self._history.now
+            self._leaves.set(node, self._score(state))
+            if state.visit is not None:
+                state.visit.leaf = node
+
+    def _score(self, leaf: _Node) -> float:
+        visit, (wanted_at, order), now = leaf.visit, leaf.wanted, self._history.now
+        # A request admitted since then is the one that was waiting.
+        admitted = visit is not None and visit.number > wanted_at
+        if now - wanted_at < _WANTED_FOR_REQUESTS and not admitted:
+            return _WANTED_SCORE + order
+        if visit is None:
+            return 0.0
+        if (features := self._history.features_at(visit, leaf.end)) is None:
+            return 2 * _WANTED_SCORE  # still running, so there is no use in offering it
+        age = now - visit.last_used
+        leaf.stale_at = now + age // 4  # less than one age bin on
+        # The tail has to go before the cheaper tokens above it can, so the
+        # conversation's own tokens are priced together.
+        start = min(visit.own.start * self._history.block, leaf.end)
+        cost = self._cost.at_depth((start + leaf.end) // 2) / self._cost.per_token
+        # The rate is flat within an age bin, where the older leaf should go first.
+        return self._model.reuse_rate(features, age) * cost / (1 + age * 1e-7)

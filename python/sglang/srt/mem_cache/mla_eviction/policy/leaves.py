@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 
@@ -20,14 +18,13 @@ class LeafScores:
         self._scores = np.empty(64)
         self._cursor = 0
 
-    def __contains__(self, node: int) -> bool:
-        return node in self._slot
-
-    def add(self, node: int) -> None:
-        if len(self._nodes) == len(self._scores):
-            self._scores = np.resize(self._scores, 2 * len(self._scores))
-        self._slot[node] = len(self._nodes)
-        self._nodes.append(node)
+    def set(self, node: int, score: float) -> None:
+        slot = self._slot.setdefault(node, len(self._nodes))
+        if slot == len(self._nodes):
+            self._nodes.append(node)
+            if slot == len(self._scores):
+                self._scores = np.resize(self._scores, 2 * slot)
+        self._scores[slot] = score
 
     def discard(self, node: int) -> None:
         if (slot := self._slot.pop(node, None)) is None:
@@ -36,9 +33,6 @@ class LeafScores:
         if last != node:
             self._nodes[slot], self._slot[last] = last, slot
             self._scores[slot] = self._scores[len(self._nodes)]
-
-    def set(self, nodes: Sequence[int], scores: np.ndarray | float) -> None:
-        self._scores[[self._slot[node] for node in nodes]] = scores
 
     def lowest(self) -> int | None:
         """A leaf with an infinite score is never returned."""

@@ -17,6 +17,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 
@@ -31,10 +32,12 @@ class Kind(enum.IntEnum):
 
 
 # Ages count requests, in half-octave bins up to 2^19.
-_EDGES = np.array([0, *(math.isqrt(2**power) for power in range(4, 39))])
+_EDGE_LIST = [0, *(math.isqrt(2**power) for power in range(4, 39))]
+_EDGES = np.array(_EDGE_LIST)
 _WIDTHS = np.diff(_EDGES)
 _BINS = len(_WIDTHS)
-_MAX_AGE = int(_EDGES[-1]) - 1
+_MAX_AGE = _EDGE_LIST[-1] - 1
+_BIN_OF_AGE = np.repeat(np.arange(_BINS, dtype=np.int8), _WIDTHS)
 # Ranks by cost over idle time, until there is evidence.
 _PRIOR_HAZARD = 1 / (16 * _EDGES[1:])
 # The reuses that it takes to move a table entry halfway from 1 to its data.
@@ -45,7 +48,7 @@ _CURVES = (len(Kind), _REPEAT_CLASSES, 1 + _BINS)
 _OCTAVES = 32
 
 _LEVELS, _LEVEL_ROWS = 8, 2048
-_REQUESTS_PER_FIT_STEP = 4
+_MOST_REQUESTS_PER_STEP = 16
 _STILL_IDLE = np.iinfo(np.int64).max
 
 
@@ -60,7 +63,7 @@ class Features(NamedTuple):
 def features(kind: Kind, repeats: int, pause: float, new: int, answer: int) -> Features:
     """Lengths count by their octave, so that the model has no scale of its own."""
     repeat_class = min(repeats.bit_length(), _REPEAT_CLASSES - 1)
-    pause_bin = bisect.bisect(_EDGES, min(pause, _MAX_AGE)) if repeats else 0
+    pause_bin = bisect.bisect(_EDGE_LIST, min(pause, _MAX_AGE)) if repeats else 0
     return Features(
         (kind * _REPEAT_CLASSES + repeat_class) * (1 + _BINS) + pause_bin,
         kind * _OCTAVES + new.bit_length(),
@@ -83,7 +86,7 @@ def _curve_table_indices() -> list[np.ndarray]:
     ]
 
 
-class Sample(NamedTuple):
+class Sample(msgspec.Struct, gc=False):
     row: int
     serial: int
 
@@ -92,7 +95,7 @@ class ReuseModel:
     def __init__(self) -> None:
         rows = _LEVELS * _LEVEL_ROWS
         self._serial = np.zeros(rows, np.int64)  # 0 marks an empty row
-        self._features = np.zeros((rows, len(Features._fields)), np.int64)
+        self._features = np.zeros((len(Features._fields), rows), np.int64)
         self._weight = np.zeros(rows)
         self._idle_from = np.zeros(rows, np.int64)
         self._idle_until = np.zeros(rows, np.int64)
@@ -102,9 +105,10 @@ class ReuseModel:
 
         self._curve_indices = _curve_table_indices()
         self._curve_tables = [np.ones(i.max() + 1) for i in self._curve_indices]
-        self._height_tables = np.ones((len(Features._fields) - 1, len(Kind) * _OCTAVES))
+        self._height_tables = [np.ones(len(Kind) * _OCTAVES) for _ in range(2)]
         self._curves = np.tile(_PRIOR_HAZARD, (math.prod(_CURVES), 1))
         self._fitting: Iterator[bool] = iter(())
+        self._next_step = self._bins_seen = 0
 
     def watch(self, features: Features, blocks: int, request: int, now: int) -> Sample:
         """Starts timing tokens that have just become idle.
@@ -116,7 +120,7 @@ class ReuseModel:
         row = level * _LEVEL_ROWS + self._written[level] % _LEVEL_ROWS
         self._written[level] += 1
         self._serial[row] = serial = next(self._serials)
-        self._features[row] = features
+        self._features[:, row] = features
         # Long runs matter more to the cache, but are still a single observation.
         self._weight[row] = math.sqrt(blocks)
         self._idle_from[row], self._idle_until[row] = now, _STILL_IDLE
@@ -130,58 +134,79 @@ class ReuseModel:
 
     def learn(self, now: int) -> None:
         """Does at most one short step of the fit, so the scheduler never waits long."""
-        if now % _REQUESTS_PER_FIT_STEP == 0 and not next(self._fitting, False):
+        if now < self._next_step:
+            return
+        # Often at first, while a few requests still change the picture.
+        self._next_step = now + min(2 + now // 128, _MOST_REQUESTS_PER_STEP)
+        if not next(self._fitting, False):
             self._fitting = self._fit(now)
             next(self._fitting, False)
 
-    def reuse_rate(self, features: np.ndarray, ages: np.ndarray) -> np.ndarray:
+    def reuse_rate(self, features: Features, age: int) -> float:
         """Chance of reuse per unit of time held, at the horizon where that is best."""
-        hazard = self._curves[features[:, 0]] * self._height(features)[:, None]
-        time_ahead = np.minimum(np.maximum(_EDGES[1:] - ages[:, None], 0), _WIDTHS)
-        x = hazard * time_ahead
-        # 1 / (1 + x + x^2/2) stands in for exp(-x), the chance of no reuse in a bin.
-        still_idle = np.cumprod(1 / (1 + x * (1 + x / 2)), axis=1)
-        time_held = np.cumsum(still_idle * time_ahead * (1 + x / 2), axis=1)
-        return ((1 - still_idle) / (time_held + 1e-9)).max(axis=1)
-
-    def _height(self, features: np.ndarray) -> np.ndarray:
-        height = np.ones(len(features))
-        for table, index in zip(self._height_tables, features.T[1:], strict=True):
-            height *= table[index]
-        return height
+        curve, new_tokens, answer_tokens = features
+        by_new, by_answer = self._height_tables
+        height = by_new.item(new_tokens) * by_answer.item(answer_tokens)
+        first = bisect.bisect(_EDGE_LIST, min(age, _MAX_AGE))
+        # Past the bins that have data the curve only falls.
+        last = max(first, self._bins_seen)
+        still_idle, time_held, best = 1.0, 0.0, 0.0
+        for hazard, edge in zip(
+            self._curves[curve, first - 1 : last].tolist(),
+            _EDGE_LIST[first:],
+            strict=False,
+        ):
+            time, age = max(edge - age, 1), edge
+            x = hazard * height * time
+            # 1 / (1 + x + x^2/2) stands in for exp(-x), the chance of no reuse.
+            still_idle /= 1 + x * (1 + x / 2)
+            time_held += still_idle * time * (1 + x / 2)
+            if 1 - still_idle > best * time_held:
+                best = (1 - still_idle) / time_held
+        return best
 
     def _fit(self, now: int) -> Iterator[bool]:
         """One round of updates, which yields between its steps."""
         if not len(rows := np.flatnonzero(self._serial)):
             return
-        features = self._features[rows]
-        weight = self._weight[rows] * len(rows) / np.cumsum(self._weight[rows])[-1]
+        curve, *sizes = self._features[:, rows]
+        weight = self._weight[rows]
+        weight *= len(rows) / np.cumsum(weight)[-1]
         reuses = self._reused[rows] * weight
         # What has not come back yet counts for the time that it has waited so far.
         ages = np.minimum(self._idle_until[rows], now) - self._idle_from[rows]
         ages = np.minimum(ages, _MAX_AGE)
-        last_bin = np.searchsorted(_EDGES, ages, "right") - 1
+        last_bin = _BIN_OF_AGE[ages].astype(np.int64)
         time_in_last_bin = ages - _EDGES[last_bin] + 0.5
-        cell = features[:, 0] * _BINS + last_bin
         yield True
+
+        # Most curves and ages have no data: fit on the part of the grid that has.
+        in_use = np.bincount(curve, minlength=len(self._curves)) > 0
+        bins = self._bins_seen = int(last_bin.max()) + 1
+        curves, widths = self._curves[in_use, :bins], _WIDTHS[:bins]
+        cell = (np.cumsum(in_use) - 1)[curve] * bins + last_bin
 
         def per_cell(values: np.ndarray) -> np.ndarray:
-            return np.bincount(cell, values, self._curves.size).reshape(-1, _BINS)
+            return np.bincount(cell, values, curves.size).reshape(-1, bins)
 
-        height = self._height(features) * weight
+        height = weight
+        for table, index in zip(self._height_tables, sizes, strict=True):
+            height = height * table[index]
         ending = per_cell(height)
         passing = np.cumsum(ending[:, ::-1], axis=1)[:, ::-1] - ending
-        exposure = passing * _WIDTHS + per_cell(height * time_in_last_bin)
+        exposure = passing * widths + per_cell(height * time_in_last_bin)
         observed = per_cell(reuses)
         for table, index in zip(self._curve_tables, self._curve_indices, strict=True):
-            self._curves *= _refit(table, index, observed, exposure * self._curves)
+            curves *= _refit(table, index[in_use, :bins], observed, exposure * curves)
         yield True
 
-        in_bin = self._curves * _WIDTHS
-        before_bin = (np.cumsum(in_bin, axis=1) - in_bin).ravel()[cell]
-        expected = height * (before_bin + self._curves.ravel()[cell] * time_in_last_bin)
-        for table, index in zip(self._height_tables, features.T[1:], strict=True):
+        before_bin = (np.cumsum(curves * widths, axis=1) - curves * widths).ravel()
+        expected = height * (before_bin[cell] + curves.ravel()[cell] * time_in_last_bin)
+        for table, index in zip(self._height_tables, sizes, strict=True):
             expected *= _refit(table, index, reuses, expected)
+        self._curves[:] = _PRIOR_HAZARD
+        for table, index in zip(self._curve_tables, self._curve_indices, strict=True):
+            self._curves *= table[index]
 
 
 def _refit(

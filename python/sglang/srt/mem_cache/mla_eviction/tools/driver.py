@@ -60,7 +60,7 @@ def build_cache(
             server_args=args,
             params=params,
             is_hybrid_swa=False,
-            is_hybrid_ssm=hasattr(params.req_to_token_pool, "mamba_pool"),
+            is_hybrid_ssm=params.req_to_token_pool.holds_state_slots,
             enable_hierarchical_cache=False,
             disable_radix_cache=params.disable,
             tp_worker=None,
@@ -97,7 +97,7 @@ class Driver:
 
     def admit(self, req: Req) -> int:
         """Locks the request's cached prefix, and returns its length."""
-        self._timed(req.init_next_round_input, self.cache)
+        self._match(req)
         req.lock = self._timed(self.cache.lock, req.last_node)
         self.rows.alloc([req])
         self._write_row(req, 0, self.cache.path_device_indices(req.last_node))
@@ -140,6 +140,9 @@ class Driver:
     def make_room(self, tokens: int) -> None:
         if self.allocator.available_size() < tokens:
             self._timed(common.evict_from_tree_cache, self.cache, tokens)
+
+    def _match(self, req: Req) -> None:
+        self._timed(req.init_next_round_input, self.cache)
 
     def _grow(self, req: Req, length: int) -> None:
         held = ceil_align(req.kv.kv_allocated_len, self.page)

@@ -1,0 +1,130 @@
+"""Real caches for tests, and the audit that follows each of them."""
+
+import collections
+import functools
+import itertools
+import json
+import tempfile
+import unittest
+from pathlib import Path
+
+import torch
+
+from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE
+from sglang.srt.utils.common import ceil_align
+from sglang_mla_eviction.config import FLAG
+from sglang_mla_eviction.tools.driver import Driver, build_cache, publish_server_args
+
+FULL = BASE_COMPONENT_TYPE
+DEEPSEEK_V3 = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "dtype": "bfloat16",
+    "vocab_size": 129280,
+    "max_position_embeddings": 163840,
+    "hidden_size": 7168,
+    "num_hidden_layers": 61,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "intermediate_size": 18432,
+    "first_k_dense_replace": 3,
+    "moe_layer_freq": 1,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+}
+_FOLDER = tempfile.TemporaryDirectory()
+_TOKENS = itertools.count(1)
+
+
+def model_folder(config=DEEPSEEK_V3):
+    return _write_config(json.dumps(config))
+
+
+@functools.cache
+def _write_config(text):
+    folder = Path(tempfile.mkdtemp(dir=_FOLDER.name))
+    (folder / "config.json").write_text(text)
+    return folder
+
+
+def fresh(count):
+    """Tokens that no other prompt has."""
+    return list(itertools.islice(_TOKENS, count))
+
+
+def new_driver(pool_tokens, page=1, flags=(FLAG,), config=DEEPSEEK_V3, **overrides):
+    args = publish_server_args(model_folder(config), "--page-size", page, *flags)
+    context = min(pool_tokens, 1 << 15) + page
+    return Driver(build_cache(args, pool_tokens, context, **overrides))
+
+
+def record_victims(cache):
+    """A list that gains (start, end, node) for each victim."""
+    victims, evict = [], cache._evict_device_leaf
+
+    def recording(node, tracker):
+        info = cache.tree_core.collect_path_info([node])[0][-1]
+        victims.append((info.path_start, info.path_end, node))
+        return evict(node, tracker)
+
+    cache._evict_device_leaf = recording
+    return victims
+
+
+def stock_candidates(cache):
+    """Every leaf that the tree itself would let go. This evicts nothing."""
+    core, tracker = cache.tree_core, dict.fromkeys(cache.tree_components, 0)
+    core.evict_device_start(FULL, 1 << 40)
+    nodes = set(iter(lambda: core.evict_device_next_node(FULL, tracker).node_id, None))
+    core.evict_device_end(FULL)
+    return nodes
+
+
+def audit(driver, running=()):
+    """Each page has one owner, and the policy offers exactly the evictable leaves."""
+    cache, allocator, page = driver.cache, driver.allocator, driver.page
+    private = [
+        driver.rows.req_to_token[req.kv.req_pool_idx][
+            req.kv.cache_protected_len : ceil_align(req.kv.kv_allocated_len, page)
+        ]
+        for req in running
+    ]
+    terms = {
+        "free": allocator.available_size(),
+        "evictable": cache.full_evictable_size(),
+        "protected": cache.full_protected_size(),
+        "private": sum(map(len, private)),
+    }
+    assert sum(terms.values()) == allocator.size, (terms, allocator.size)
+    used = torch.cat([cache.all_values_flatten().long(), *private])[::page] // page
+    pages = used.tolist() + allocator.get_all_free_pages().tolist()
+    shared = [p for p, owners in collections.Counter(pages).items() if owners > 1]
+    assert sorted(pages) == list(range(1, allocator.size // page + 1)), shared
+    if not running:
+        cache.sanity_check()
+
+    if policy := getattr(cache, "_policy", None):
+        leaves = policy._leaves._nodes
+        infos = [path[-1] for path in cache.tree_core.collect_path_info(leaves)]
+        offered = {info.node_id for info in infos if cache._is_unlocked(policy, info)}
+        assert offered == stock_candidates(cache)
+        assert len(cache._long_inserts) * cache._slack_tokens < allocator.size
+
+
+class CacheTestCase(unittest.TestCase):
+    """Audits each cache when the test ends. A policy that fell back fails it."""
+
+    def driver(self, *args, **kwargs):
+        driver = new_driver(*args, **kwargs)
+        self.addCleanup(audit, driver)
+        self.addCleanup(
+            lambda: self.assertTrue(getattr(driver.cache, "policy_active", True))
+        )
+        return driver

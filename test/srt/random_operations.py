@@ -1,0 +1,213 @@
+"""Seeded random operations on a real cache, with an audit after each.
+
+`python random_operations.py N` runs N of them, spread over every set-up.
+"""
+
+import os
+import random
+import sys
+
+os.environ.setdefault("SGLANG_PLATFORM", "torch_cpu")
+
+import psutil
+import torch
+from harness import FLAG, audit, model_folder, new_driver
+from tqdm import tqdm
+
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams, InitLoadBackParams
+from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
+from sglang.srt.runtime_context import get_server_args
+from sglang.srt.utils.common import ceil_align
+from sglang_cpu_platform.platform import shim_hicache
+from sglang_mla_eviction.tools.driver import Driver, build_cache, publish_server_args
+
+
+class HiCacheDriver(Driver):
+    """Adds the scheduler's calls for a host tier."""
+
+    host_hits = 0
+
+    def _match(self, req):
+        self.settle()
+        super()._match(req)
+        if req.host_hit_length:
+            lock = self.cache.lock(req.last_node)
+            loaded, req.last_node = self.cache.init_load_back(
+                InitLoadBackParams(
+                    best_match_node=req.best_match_node,
+                    host_hit_length=req.host_hit_length,
+                    req=req,
+                )
+            )
+            self.cache.unlock(lock)
+            self.cache.ready_to_load_host_cache()
+            self.host_hits += loaded
+            req.prefix_len += loaded
+            req.kv.protect_prefix(req.prefix_len)
+
+    def settle(self):
+        self.cache.flush_pending_backups()
+        self.cache.check_hicache_events()
+
+
+def new_hicache_driver(pool_tokens, page, write_policy, flags=(FLAG,), ratio=2):
+    from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+
+    shim_hicache()
+    args = publish_server_args(
+        model_folder(),
+        *("--page-size", page, "--enable-hierarchical-cache", "--hicache-ratio", ratio),
+        *("--hicache-write-policy", write_policy, "--hicache-io-backend", "direct"),
+        *("--hicache-mem-layout", "layer_first", *flags),
+    )
+    pool = MLATokenToKVPool(pool_tokens, page, torch.float32, 4, 4, 1, "cpu", False)
+    cache = build_cache(args, pool_tokens, min(pool_tokens, 1 << 15) + page, pool)
+    params = CacheInitParams(
+        False, cache.req_to_token_pool, cache.token_to_kv_pool_allocator, page
+    )
+    cache.init_hicache(get_server_args(), params)
+    return HiCacheDriver(cache)
+
+
+SETUPS = {
+    "page 1": lambda: new_driver(400, 1),
+    "page 4": lambda: new_driver(800, 4),
+    "page 16": lambda: new_driver(640, 16),
+    "bigram keys": lambda: new_driver(800, 4, is_eagle=True),
+    "python core": lambda: new_driver(800, 4, tree_core_backend="python"),
+    "write-through": lambda: new_hicache_driver(400, 4, "write_through"),
+    "write-back": lambda: new_hicache_driver(400, 4, "write_back"),
+    "write-back, small host": lambda: new_hicache_driver(
+        400, 4, "write_back", ratio=1.1
+    ),
+}
+
+
+class Operations:
+    def __init__(self, driver, seed):
+        self.driver, self.random = driver, random.Random(seed)
+        self.waiting, self.running, self.sent = [], [], [[]]
+        self.evicted = 0
+
+    def run(self, count, audit_every=1):
+        steps, weights = zip(
+            (self.arrive, 50),
+            (self.touch, 10),
+            (self.admit, 50),
+            (self.advance, 120),
+            (self.finish, 50),
+            (self.retract, 5),
+            (self.abort, 5),
+            (self.evict, 10),
+            (self.flush, 0.1),
+            strict=True,
+        )
+        for done, step in enumerate(self.random.choices(steps, weights, k=count)):
+            step()
+            if done % audit_every == 0:
+                audit(self.driver, self.running)
+                assert self.driver.cache.policy_active
+
+    def tokens(self, most):
+        # So few values that unrelated prompts collide and split each other's nodes.
+        return self.random.choices(range(3), k=self.random.randint(1, most))
+
+    def arrive(self):
+        earlier = self.random.choice(self.sent)
+        keep = self.random.choice([len(earlier), self.random.randint(0, len(earlier))])
+        prompt = (earlier[:keep] + self.tokens(40))[:120]
+        salt = self.random.choice([None, None, None, "tenant"])
+        self.waiting = [
+            *self.waiting[-8:],
+            self.driver.request(prompt, cache_salt=salt),
+        ]
+
+    def touch(self):
+        for req in reversed(self.waiting):
+            self.driver.touch(req)
+
+    def fits(self, req, length):
+        """If so, stock would satisfy the allocation, and the driver raises unless we do."""
+        self.settle()
+        page = self.driver.page
+        needed = ceil_align(length, page) - ceil_align(req.kv.kv_allocated_len, page)
+        return needed <= self.driver.room()
+
+    def settle(self):
+        if isinstance(self.driver, HiCacheDriver):
+            self.driver.settle()
+
+    def admit(self):
+        if self.waiting and self.fits(req := self.waiting[0], req.seqlen):
+            self.running.append(self.waiting.pop(0))
+            self.driver.admit(req)
+            req.prefilled = False
+            self.advance(req)
+
+    def advance(self, req=None):
+        if not self.running:
+            return
+        req = req or self.random.choice(self.running)
+        length = len(req.origin_input_ids) + len(req.output_ids)
+        if not req.prefilled:
+            chunk = self.driver.page * self.random.randint(1, 60)
+            up_to = min(length, req.kv.kv_allocated_len + chunk)
+            if self.fits(req, up_to):
+                self.driver.prefill(req, up_to)
+                if up_to == length:
+                    req.prefilled = True
+                    self.driver.decode(req, self.tokens(1))
+        elif length < 180 and self.fits(req, length + 12):
+            self.driver.decode(req, self.tokens(12))
+
+    def take(self, candidates):
+        if req := candidates and self.random.choice(candidates):
+            self.running.remove(req)
+        return req
+
+    def finish(self):
+        if req := self.take([req for req in self.running if req.prefilled]):
+            self.driver.finish(req)
+            self.sent = [*self.sent[-30:], list(req.origin_input_ids + req.output_ids)]
+
+    def retract(self):
+        if req := self.take([req for req in self.running if req.prefilled]):
+            self.driver.retract(req)
+            self.waiting.append(req)
+
+    def abort(self):
+        if req := self.take(self.running):
+            self.driver.abort(req)
+
+    def evict(self):
+        self.settle()
+        cache, wanted = self.driver.cache, self.random.choice([1, 10, 100, 10_000])
+        owed = min(wanted, cache.evictable_size())
+        freed = cache.evict(EvictParams(num_tokens=wanted)).num_tokens_evicted
+        assert freed >= owed
+        self.evicted += freed
+
+    def flush(self):
+        while self.running:
+            self.abort()
+        self.settle()
+        self.driver.cache.reset()
+        self.driver.allocator.clear()
+
+
+def soak(operations):
+    rounds, memory = 10, {}
+    for name, setup in SETUPS.items():
+        walk, sizes = Operations(setup(), seed=1), []
+        for _ in tqdm(range(rounds), desc=name):
+            walk.run(operations // (rounds * len(SETUPS)))
+            sizes.append(psutil.Process().memory_info().rss >> 20)
+        memory[name] = sizes[-1] - sizes[rounds // 2 - 1]
+    print(
+        f"{operations:,} operations passed. Growth over each second half, MiB: {memory}"
+    )
+    return max(memory.values()) <= 16
+
+
+if __name__ == "__main__":
+    sys.exit(0 if soak(int(sys.argv[1])) else "Host memory grew.")

@@ -1,0 +1,183 @@
+"""The policy alone: no tree, no SGLang."""
+
+import itertools
+import math
+import random
+import unittest
+from array import array
+
+from sglang_mla_eviction.policy.cost import PrefillCost
+from sglang_mla_eviction.policy.history import History
+from sglang_mla_eviction.policy.learned import LearnedPolicy, Span
+from sglang_mla_eviction.policy.leaves import LeafScores
+from sglang_mla_eviction.policy.reuse import Kind, ReuseModel, features
+
+NO_ANSWER = array("q")
+
+
+def tokens(*runs):
+    return array("q", itertools.chain(*runs))
+
+
+def layout(visit):
+    return [(s.kind, s.start, s.end, s.repeats) for s in visit.segments]
+
+
+class TestCost(unittest.TestCase):
+    def test_a_prefix_costs_the_sum_of_its_tokens(self):
+        cost = PrefillCost(
+            per_token=100, per_context_token=3, per_selected_token=7, top_k=5
+        )
+        self.assertEqual([cost.at_depth(d) for d in (0, 4, 9)], [100, 140, 162])
+        for length in range(12):
+            expected = sum(map(cost.at_depth, range(length)))
+            self.assertEqual(cost.of_prefix(length), expected)
+
+
+class TestHistory(unittest.TestCase):
+    def setUp(self):
+        self.history = History(ReuseModel(), block=2, capacity_blocks=100)
+
+    def visit(self, *runs, answer=(), namespace=0):
+        visit, previous = self.history.begin(tokens(*runs), namespace)
+        self.history.end(visit, tokens(answer))
+        return visit, previous
+
+    def test_a_second_turn_continues_the_first(self):
+        first, _ = self.visit(range(8), answer=range(8, 12))
+        second, previous = self.visit(range(16))
+        self.assertIs(previous, first)
+        self.assertEqual(
+            layout(second)[:2], [(Kind.CONTEXT, 0, 6, 1), (Kind.NEW, 6, 8, 1)]
+        )
+
+    def test_a_shared_system_prompt_is_not_a_return(self):
+        self.visit(range(4), range(100, 112))
+        visit, previous = self.visit(range(4), range(200, 212))
+        self.assertIsNone(previous)
+        self.assertEqual(
+            layout(visit)[:2], [(Kind.SHARED, 0, 2, 1), (Kind.NEW, 2, 8, 0)]
+        )
+
+    def test_the_tail_that_a_conversation_leaves_is_abandoned(self):
+        first, _ = self.visit(range(12), answer=range(50, 54))
+        self.visit(range(10), range(70, 76))
+        self.assertEqual(layout(first), [(Kind.ABANDONED, 5, 8, 0)])
+
+    def test_namespaces_share_nothing(self):
+        self.visit(range(8), namespace=1)
+        self.assertEqual(self.visit(range(8), namespace=2)[0].new_tokens, 8)
+
+    def test_old_prefixes_are_forgotten_from_the_tail(self):
+        self.visit(range(20))
+        self.visit(range(1000, 1000 + 2 * 94))
+        self.assertEqual(self.visit(range(20))[0].new_tokens, 20 - 2 * 6)
+
+
+class TestReuseModel(unittest.TestCase):
+    RETURNS = features(Kind.NEW, 0, 0, new=1000, answer=10)
+    NEVER = features(Kind.NEW, 0, 0, new=10, answer=10)
+
+    def train(self, model, requests, returning, start=1, gap=50):
+        due = {}
+        for now in range(start, start + requests):
+            for kind in (self.RETURNS, self.NEVER):
+                sample = model.watch(kind, 1, now, now)
+                if kind == returning:
+                    due[now + gap] = sample
+            if now in due:
+                model.stop_watching(due.pop(now), now, reused=True)
+            model.learn(now)
+        for now, sample in due.items():
+            model.stop_watching(sample, now - gap, reused=False)
+
+    def test_with_no_evidence_older_is_worth_less(self):
+        model = ReuseModel()
+        rates = [model.reuse_rate(self.NEVER, 4**power) for power in range(9)]
+        self.assertTrue(all(a > b > 0 for a, b in itertools.pairwise(rates)), rates)
+
+    def test_learns_what_returns_and_when(self):
+        model = ReuseModel()
+        self.train(model, 1500, self.RETURNS)
+        young, due, overdue = (model.reuse_rate(self.RETURNS, a) for a in (0, 45, 200))
+        self.assertAlmostEqual(young, 1 / 50, delta=0.005)
+        self.assertGreater(due, 3 * young)
+        self.assertLess(overdue, young / 3)
+        self.assertLess(model.reuse_rate(self.NEVER, 0), young / 10)
+
+    def test_follows_a_change_of_habit(self):
+        model = ReuseModel()
+        self.train(model, 2000, self.RETURNS)
+        self.train(model, 8000, self.NEVER, start=2001)
+        self.assertGreater(
+            model.reuse_rate(self.NEVER, 0), 2 * model.reuse_rate(self.RETURNS, 0)
+        )
+
+
+class TestLeafScores(unittest.TestCase):
+    def test_the_lowest_equals_a_brute_force_search(self):
+        draw, leaves, truth = random.Random(0), LeafScores(), {}
+        for _ in range(5000):
+            node = draw.randrange(300)
+            if draw.random() < 0.3:
+                leaves.discard(node)
+                truth.pop(node, None)
+            else:
+                truth[node] = draw.choice([draw.random(), math.inf])
+                leaves.set(node, truth[node])
+            finite = [node for node, score in truth.items() if score < math.inf]
+            self.assertEqual(leaves.lowest(), min(finite, key=truth.get, default=None))
+
+
+class TestVictimOrder(unittest.TestCase):
+    ROOT = 0
+
+    def setUp(self):
+        cost = PrefillCost(per_token=100, per_context_token=1)
+        self.policy = LearnedPolicy(cost, 4096, page_size=1, history_pools=16)
+
+    def leaf(self, node, length=10, finished=True):
+        prompt = tokens(range(node << 20, (node << 20) + length))
+        visit = self.policy.begin_visit(prompt, 0)
+        self.policy.add_chain(self.ROOT, [Span(node, length)])
+        self.policy.use(node, visit)
+        if finished:
+            self.policy.end_visit(visit, NO_ANSWER)
+
+    def order(self):
+        victims = list(iter(self.policy.next_victim, None))
+        self.policy.end_walk()
+        return victims
+
+    def test_equal_leaves_go_oldest_first_and_are_offered_once_a_walk(self):
+        for node in (3, 1, 2):
+            self.leaf(node)
+        self.assertEqual(self.order(), [3, 1, 2])
+        self.assertEqual(self.order(), [3, 1, 2])
+
+    def test_a_deep_leaf_outlasts_a_newer_shallow_one(self):
+        self.leaf(1, length=1000)
+        self.leaf(2, length=10)
+        self.assertEqual(self.order(), [2, 1])
+
+    def test_waiting_prefixes_go_last_and_the_head_of_the_queue_last_of_all(self):
+        for node in (1, 2, 3):
+            self.leaf(node)
+        self.policy.want(2)
+        self.policy.want(1)
+        self.assertEqual(self.order(), [3, 2, 1])
+
+    def test_a_request_that_never_comes_loses_its_hold(self):
+        self.leaf(1)
+        self.policy.want(1)
+        for node in range(2, 200):
+            self.leaf(node)
+        self.assertLess(self.order().index(1), 20)
+
+    def test_a_parent_is_offered_once_its_last_child_is_gone(self):
+        self.policy.add_chain(self.ROOT, [Span(1, 10), Span(2, 20)])
+        self.policy.add_chain(1, [Span(3, 20)])
+        self.policy.remove_leaf(2, Span(1, 10))
+        self.assertEqual(self.order(), [3])
+        self.policy.remove_leaf(3, Span(1, 10))
+        self.assertEqual(self.order(), [1])

@@ -1,0 +1,173 @@
+"""MLARadixCache on SGLang's real tree and allocator."""
+
+import logging
+from array import array
+
+import torch
+from harness import FLAG, CacheTestCase, audit, fresh, new_driver, record_victims
+
+from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams, InsertParams
+from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang_mla_eviction import radix_cache
+
+
+def evict(driver, tokens):
+    return driver.cache.evict(EvictParams(num_tokens=tokens)).num_tokens_evicted
+
+
+def resident(driver, prompt):
+    key = RadixKey(array("q", prompt))
+    return driver.cache.tree_core.match_full_device_prefix(key)[0]
+
+
+class TestEviction(CacheTestCase):
+    def test_the_factory_builds_our_cache_on_the_rust_core(self):
+        cache = self.driver(64).cache
+        self.assertEqual(type(cache).__name__, "MLARadixCache")
+        self.assertEqual(type(cache.tree_core).__name__, "RustUnifiedTreeCore")
+        self.assertEqual(type(self.driver(64, flags=()).cache), type(cache).__base__)
+
+    def test_a_long_leaf_is_trimmed_by_under_one_percent_of_the_pool(self):
+        for page in (1, 16, 64):
+            driver, prompt = self.driver(25600, page), fresh(19200)
+            driver.serve(prompt, cache_salt="tenant", extra_key="adapter")
+            freed = evict(driver, page)
+            self.assertTrue(page <= freed <= 256, freed)
+            kept = driver.serve(prompt, cache_salt="tenant", extra_key="adapter")
+            self.assertEqual(kept, 19200 - freed)
+
+    def test_directly_inserted_nodes_are_ranked_and_trimmed(self):
+        driver = self.driver(2000)
+        old, new = fresh(900), fresh(900)
+        for prompt in (old, new):
+            key, slots = RadixKey(array("q", prompt)), driver.allocator.alloc(900)
+            driver.cache.insert(InsertParams(key=key, value=slots))
+        self.assertEqual(evict(driver, 1), 15)
+        self.assertEqual([resident(driver, p) for p in (old, new)], [885, 900])
+
+    def test_a_running_request_keeps_its_tokens(self):
+        driver = self.driver(64, page=4)
+        req = driver.request(fresh(16))
+        driver.admit(req)
+        driver.prefill(req)
+        driver.serve(fresh(16))
+        self.assertEqual(evict(driver, 64), 16)
+        audit(driver, [req])
+        driver.abort(req)
+        self.assertEqual(evict(driver, 64), 16)
+
+    def test_a_waiting_requests_prefix_is_kept_however_the_scheduler_says_so(self):
+        for tell in ("touch", "match"):
+            driver, oldest = self.driver(64, page=4), fresh(16)
+            driver.serve(oldest)
+            waiting = driver.request(oldest + fresh(4))
+            if tell == "touch":
+                driver.touch(waiting)
+            else:
+                waiting.init_next_round_input(driver.cache)
+            for _ in range(12):
+                driver.serve(fresh(16))
+            self.assertEqual(resident(driver, oldest), 16, tell)
+
+    def test_health_checks_are_not_traffic(self):
+        driver, prompt = self.driver(64), fresh(8)
+        driver.serve(prompt)
+        driver.serve(fresh(2), rid=f"{HEALTH_CHECK_RID_PREFIX}_1")
+        self.assertEqual(driver.cache._policy._history.now, 1)
+        evict(driver, 2)
+        self.assertEqual(resident(driver, prompt), 8)
+
+    def test_answers_that_never_come_back_go_before_older_prompts(self):
+        driver, prompts = self.driver(4096), []
+        for turn in range(300):
+            prompts.append(fresh(20))
+            driver.serve(prompts[-1], fresh(21))
+            if turn >= 100:
+                hit = driver.serve(prompts[turn - 100] + fresh(1))
+        # 100 prompts fit the pool, but not with their answers and second turns.
+        self.assertEqual(hit, 20)
+
+    def test_session_references_outlast_everything_else(self):
+        driver = self.driver(64, 4, (FLAG, "--enable-session-radix-cache"))
+        held, req = (prompt := fresh(16)), driver.request(prompt, session_id="a")
+        req.session_generation = driver.cache.ensure_session_generation("a")
+        driver.admit(req)
+        driver.prefill(req)
+        driver.decode(req, [0])
+        driver.finish(req)
+        for _ in range(12):
+            driver.serve(fresh(16))
+        self.assertEqual(resident(driver, held), 16)
+        self.assertEqual(evict(driver, 64), 64)
+
+
+class TestFaults(CacheTestCase):
+    STEPS = (
+        "begin_visit",
+        "end_visit",
+        "borders",
+        "want",
+        "add_chain",
+        "use",
+        "remove_leaf",
+        "next_victim",
+        "end_walk",
+    )
+
+    def break_step(self, driver, step, error):
+        def broken(*args):
+            raise error
+
+        setattr(driver.cache._policy, step, broken)
+
+    def churn(self, driver):
+        shared = fresh(8)
+        return [driver.serve(shared + fresh(16), fresh(6)) for _ in range(12)]
+
+    def assert_falls_back_once(self, driver):
+        with self.assertLogs(radix_cache.logger, logging.ERROR) as logs:
+            self.assertEqual(self.churn(driver)[-1], 8)
+            audit(driver)
+            driver.cache.reset()
+            driver.allocator.clear()
+            self.churn(driver)
+        self.assertEqual(len(logs.records), 1)
+        self.assertFalse(driver.cache.policy_active)
+        audit(driver)
+
+    def test_a_bug_in_any_step_is_logged_once_and_stock_takes_over(self):
+        for step in self.STEPS:
+            with self.subTest(step):
+                driver = new_driver(96, page=4)
+                self.break_step(driver, step, KeyError("injected"))
+                self.assert_falls_back_once(driver)
+
+    def test_a_wrong_victim_never_reaches_the_core(self):
+        for wrong in ("root", "interior", "unknown"):
+            with self.subTest(wrong):
+                driver = new_driver(96, page=4)
+                driver.serve(fresh(16), fresh(9))
+                core, policy = driver.cache.tree_core, driver.cache._policy
+                node = {
+                    "root": core.root_node_handle(),
+                    "interior": core.get_parent_node_id(policy._leaves.lowest()),
+                    "unknown": 10**9,
+                }[wrong]
+                policy.next_victim = lambda node=node: node
+                self.assert_falls_back_once(driver)
+
+    def test_an_error_that_one_rank_may_have_alone_propagates(self):
+        for error in (MemoryError(), torch.OutOfMemoryError(), OSError()):
+            driver = new_driver(96, page=4)
+            self.break_step(driver, "next_victim", error)
+            with self.assertRaises(type(error)):
+                self.churn(driver)
+            self.assertTrue(driver.cache.policy_active)
+
+    def test_stock_frees_what_the_policy_does_not_offer(self):
+        driver = self.driver(96, page=4)
+        driver.cache._policy.next_victim = lambda: None
+        victims = record_victims(driver.cache)
+        self.assertEqual(self.churn(driver)[-1], 8)
+        self.assertTrue(victims)

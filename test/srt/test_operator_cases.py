@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from harness import CacheTestCase, audit, fresh, record_victims
-from random_operations import new_hicache_driver
+from hicache import new_hicache_driver
 from test_radix_cache import evict, resident
 
 from sglang.srt.disaggregation.kv_events import BlockRemoved, BlockStored

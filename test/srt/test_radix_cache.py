@@ -43,8 +43,8 @@ class TestEviction(CacheTestCase):
         for prompt in (old, new):
             key, slots = RadixKey(array("q", prompt)), driver.allocator.alloc(900)
             driver.cache.insert(InsertParams(key=key, value=slots))
-        self.assertEqual(evict(driver, 1), 15)
-        self.assertEqual([resident(driver, p) for p in (old, new)], [885, 900])
+        self.assertEqual(evict(driver, 1), 20)
+        self.assertEqual([resident(driver, p) for p in (old, new)], [880, 900])
 
     def test_a_running_request_keeps_its_tokens(self):
         driver = self.driver(64, page=4)

@@ -1,10 +1,14 @@
 """The platform class, with torch stand-ins for the CUDA-only helpers."""
 
+import importlib
+import os
+
 import torch
 
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
+from sglang.srt.runtime_context import get_observability
 
 
 class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
@@ -19,6 +23,11 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
     def post_load_model(self, model: torch.nn.Module) -> None:
         _always_attend_to_latents()
         shim_hicache()
+        if get_observability().kv_canary != "none":
+            _shim_canary()
+        # Lets a test watch or break a scheduler from the inside.
+        if module := os.environ.get("CPU_PLATFORM_IMPORT"):
+            importlib.import_module(module)
 
 
 def _always_attend_to_latents() -> None:
@@ -38,3 +47,13 @@ def shim_hicache() -> None:
 
     common._cuda_host_register = lambda *args, **kwargs: None
     mla.transfer_kv_direct = copy_by_index
+
+
+def _shim_canary() -> None:
+    from sglang.srt.kv_canary.runner import canary_manager
+    from sglang.srt.utils.phase_checker import SimplePhaseChecker
+
+    empty = torch.empty
+    torch.empty = lambda *args, pin_memory=False, **kwargs: empty(*args, **kwargs)
+    canary_manager.create_device_stream = lambda device: torch.cpu.Stream()
+    SimplePhaseChecker.update = lambda self, **phases: None

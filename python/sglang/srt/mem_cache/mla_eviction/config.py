@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
@@ -18,18 +18,23 @@ CONFIG_HELP = (
 
 
 class MLAEvictionConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    # "lru" keeps stock's victims, so that the metrics can be read before a switch.
+    policy: Literal["learned", "lru"] = "learned"
     # How much traffic is remembered after its eviction, in pool sizes.
     history_pools: Annotated[int, msgspec.Meta(ge=2, le=64)] = 16
 
 
-def parse_config(raw: str | dict[str, Any] | None) -> MLAEvictionConfig:
+Config = TypeVar("Config", bound=MLAEvictionConfig)
+
+
+def parse_config(raw: str | dict[str, Any] | None, kind: type[Config]) -> Config:
     """Takes JSON text, or the mapping that an Engine caller may pass instead."""
     try:
         if isinstance(raw, str):
-            return msgspec.json.decode(raw, type=MLAEvictionConfig)
-        return msgspec.convert({} if raw is None else raw, MLAEvictionConfig)
+            return msgspec.json.decode(raw, type=kind)
+        return msgspec.convert({} if raw is None else raw, kind)
     except msgspec.DecodeError as error:
-        defaults = msgspec.json.encode(MLAEvictionConfig()).decode()
+        defaults = msgspec.json.encode(kind()).decode()
         raise ValueError(
             f"{CONFIG_FLAG} is invalid: {error}. Pass a JSON object with any of "
             f"these keys (defaults shown), or drop the option: {defaults}"

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .config import CONFIG_FLAG, FLAG, parse_config
+from .config import CONFIG_FLAG, FLAG, MLAEvictionConfig
 
 if TYPE_CHECKING:
     from sglang.srt.mem_cache.registry import TreeCacheBuildContext
@@ -21,9 +21,8 @@ def warn_if_config_is_unused(enabled: bool, config: Any) -> None:
         logger.warning("%s has no effect without %s.", CONFIG_FLAG, FLAG)
 
 
-def check_server_args(args: Any) -> None:
-    """Raises ValueError if the config is bad or another flag conflicts with ours."""
-    parse_config(args.mla_eviction_config)
+def check_conflicts(args: Any) -> None:
+    """Raises ValueError if another of the server's flags cannot work with ours."""
     own_cache = "builds its own prefix cache"
     backend, policy = args.radix_cache_backend, args.radix_eviction_policy
     for conflicts, flag, reason in (
@@ -39,9 +38,11 @@ def check_server_args(args: Any) -> None:
             )
 
 
-def select_cache_class(ctx: TreeCacheBuildContext) -> Callable[..., Any] | None:
+def select_cache_class(
+    ctx: TreeCacheBuildContext, config: MLAEvictionConfig, **more_for_boot_line: str
+) -> Callable[..., Any] | None:
     """What to pass as `cache_class`; None keeps the stock cache."""
-    # Late, because check_server_args runs before the environment is set up.
+    # Late, because check_conflicts runs before the environment is set up.
     from .latent import latent_layout, latent_pool, prefill_cost
     from .radix_cache import MLARadixCache
 
@@ -50,19 +51,19 @@ def select_cache_class(ctx: TreeCacheBuildContext) -> Callable[..., Any] | None:
             logger.warning("%s has no effect: %s. Using the stock cache.", FLAG, reason)
         return None
 
-    config = parse_config(ctx.server_args.mla_eviction_config)
     pool = latent_pool(ctx.params.token_to_kv_pool_allocator.get_kvcache())
     layout = latent_layout(pool, ctx.model_config)
     cost = prefill_cost(ctx.model_config)
     logger.info(
         "MLA-aware eviction: latent_width=%d bytes_per_token=%d "
-        "compression_vs_mha=%.1fx pool_tokens=%d pool_bytes=%d policy=%s",
+        "compression_vs_mha=%.1fx pool_tokens=%d pool_bytes=%d policy=%s%s",
         layout.width,
         layout.bytes_per_token,
         layout.compression,
         layout.pool_tokens,
         layout.pool_bytes,
-        "learned",
+        config.policy,
+        "".join(f" {key}={value}" for key, value in more_for_boot_line.items()),
     )
     return functools.partial(MLARadixCache, config=config, cost=cost, layout=layout)
 

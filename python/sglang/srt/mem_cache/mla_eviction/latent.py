@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from sglang.srt.configs import model_config as configs
+from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.mem_cache.memory_pool import (
     HybridLinearKVPool,
     KVCache,
@@ -56,27 +57,32 @@ def latent_layout(pool: MLATokenToKVPool, model: configs.ModelConfig) -> LatentL
     )
 
 
+def mla_layers(model: configs.ModelConfig) -> list[int]:
+    """All attention layers, except in a hybrid with linear attention."""
+    if hybrid := mambaish_config(model):
+        return list(hybrid.full_attention_layer_ids)
+    return list(range(model.num_attention_layers))
+
+
 def prefill_cost(model: configs.ModelConfig) -> PrefillCost:
     """Counts two FLOPs per multiply-add. Prefill runs the output head for one token
     only and looks embeddings up, so neither counts."""
     config = model.hf_text_config
-    linear = getattr(config, "linear_attn_config", None)
-    mla_layers = (
-        [layer - 1 for layer in linear["full_attn_layers"]]
-        if linear
-        else range(model.num_attention_layers)
-    )
-    weights = len(mla_layers) * _mla_weights(config) + _mlp_weights(config)
-    if linear:
+    layers = mla_layers(model)
+    weights = len(layers) * _mla_weights(config) + _mlp_weights(config)
+    if linear_layers := model.num_attention_layers - len(layers):
         # The query, key, value and output projections; the gates are small.
-        width = linear["num_heads"] * linear["head_dim"]
-        weights += len(linear["kda_layers"]) * 4 * config.hidden_size * width
-    attention = 2 * len(mla_layers) * _attention_width(config)
+        linear = getattr(config, "linear_attn_config", None)
+        width = (
+            linear["num_heads"] * linear["head_dim"] if linear else config.hidden_size
+        )
+        weights += linear_layers * 4 * config.hidden_size * width
+    attention = 2 * len(layers) * _attention_width(config)
     if not configs.is_deepseek_dsa(config):
         return PrefillCost(per_token=2 * weights, per_context_token=attention)
 
     sparse = configs.get_dsa_config(config)
-    indexers = sum(not configs.dsa_layer_skips_topk(config, i) for i in mla_layers)
+    indexers = sum(not configs.dsa_layer_skips_topk(config, i) for i in layers)
     heads, head_dim = _field(sparse, "index_n_heads"), _field(sparse, "index_head_dim")
     query_width = getattr(config, "q_lora_rank", None) or config.hidden_size
     weights += indexers * (

@@ -49,7 +49,7 @@ T = TypeVar("T")
 
 # An eviction frees less than this share of the pool beyond its shortfall. A trim walks
 # the whole key, which is too slow to repeat for every page that decode asks for.
-SLACK = 1 / 128
+SLACK = 0.01
 
 # One rank may meet these alone, and the ranks would part ways if it fell back alone.
 _RANK_LOCAL_ERRORS = (
@@ -130,7 +130,7 @@ class MLARadixCache(UnifiedRadixCache):
         layout: LatentLayout,
     ):
         self.config, self.cost, self.layout = config, cost, layout
-        self._learns = True
+        self._learns = config.policy == "learned"
         self._policy: LearnedPolicy | None = None
         # The request whose checkpoint is being inserted.
         self._inserting: Req | None = None
@@ -298,15 +298,18 @@ class MLARadixCache(UnifiedRadixCache):
         before = tracker[FULL]
         result = step(node, tracker)
         if tracker[FULL] > before:
-            self._note_departure(info)
+            self._follow_departure(info)
         return result
+
+    def _follow_departure(self, info: TreePathNodeInfo) -> None:
+        insert = self._long_inserts.pop(info.node_id, None)
+        if insert and info.path_start - insert.start > self._slack_tokens:
+            self._long_inserts[info.parent_id] = insert
+        self._note_departure(info)
 
     @_policy_step
     def _note_departure(self, policy: LearnedPolicy, info: TreePathNodeInfo) -> None:
         policy.remove_leaf(info.node_id, Span(info.parent_id, info.path_start))
-        insert = self._long_inserts.pop(info.node_id, None)
-        if insert and info.path_start - insert.start > self._slack_tokens:
-            self._long_inserts[info.parent_id] = insert
 
     # ---- Choosing victims ----
 
@@ -343,8 +346,9 @@ class MLARadixCache(UnifiedRadixCache):
         if victim is None:
             return None, False
         if insert := self._long_inserts.get(victim.node_id):
-            missing = ceil_align(self._walk.shortfall - tracker[FULL], self.page_size)
-            cut = victim.path_end - max(missing, self._slack_tokens)
+            missing = max(1, self._walk.shortfall - tracker[FULL])
+            missing = ceil_align(missing, self.page_size)
+            cut = victim.path_end - (missing + self._slack_tokens - self.page_size)
             if cut > victim.path_start:
                 self._split_at(insert.key, cut)
                 victim = self._path(victim.node_id)[-1]

@@ -3,17 +3,42 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+from ..config import parse_config
 from ..factory import select_cache_class
+from .config import PluginConfig
+
+logger = logging.getLogger(__name__)
+
+_SCHEDULER = "managers.scheduler.Scheduler"
+_STATE = "managers.scheduler_components.internal_state.SchedulerInternalStateController"
 
 
 @functools.cache
 def install_hooks() -> None:
+    """Imports are late here: SGLang reads its environment as it is imported."""
+    from sglang.srt.kv_canary.pool_patcher.api import register_pool_attacher
+
+    from ..canary import MLA_POOLS, attach_mla
+
     _wrap("mem_cache.registry.create_unified_radix_cache", _create_cache)
+    _wrap(
+        "managers.schedule_policies.bounded_lpm.BoundedLpmAdmission._should_start_batch",
+        _should_start_lpm_batch,
+    )
+    _wrap("kv_canary.radix_cache_walker.walk_radix_cache_for_canary", _walk_for_canary)
+    _wrap(f"{_SCHEDULER}.init_invariant_checker", _init_monitor)
+    _wrap(f"{_SCHEDULER}.on_idle", _on_idle)
+    _wrap(f"{_STATE}._update_handlers", _update_handlers)
+    _wrap(f"{_STATE}.get_internal_state", _get_internal_state)
+    for pool in MLA_POOLS:
+        register_pool_attacher(pool, attach_mla)
 
 
 def _wrap(target: str, hook: Callable[..., Any]) -> None:
@@ -35,4 +60,105 @@ def _create_cache(original: Callable[..., Any], ctx: Any, **options: Any) -> Any
             "--enable-mla-aware-eviction conflicts with a plugin that selects the "
             f"cache class {options['cache_class']}. Drop one of the two."
         )
-    return original(ctx, cache_class=select_cache_class(ctx))
+    from ..census.monitor import census_backend
+
+    config = parse_config(ctx.server_args.mla_eviction_config, PluginConfig)
+    cache_class = select_cache_class(ctx, config, census=census_backend(ctx.params))
+    return original(ctx, cache_class=cache_class)
+
+
+def _is_ours(cache: Any) -> bool:
+    from ..radix_cache import MLARadixCache
+
+    return isinstance(cache, MLARadixCache)
+
+
+def _should_start_lpm_batch(
+    original: Callable[..., bool], gate: Any, *args: Any
+) -> bool:
+    """The gate checks the cache's exact type, so it is shown ours in place of stock."""
+    from sglang.srt.managers.schedule_policies import bounded_lpm
+
+    stock = bounded_lpm.UnifiedRadixCache
+    if _is_ours(gate.tree_cache):
+        bounded_lpm.UnifiedRadixCache = type(gate.tree_cache)
+    try:
+        return original(gate, *args)
+    finally:
+        bounded_lpm.UnifiedRadixCache = stock
+
+
+def _walk_for_canary(
+    original: Callable[..., Any], *, radix_cache: Any, **filters: bool
+) -> Any:
+    if not _is_ours(radix_cache):
+        return original(radix_cache=radix_cache, **filters)
+    defaults = {"unlocked_only": False, "swa_resident_only": False}
+    return radix_cache.tree_core.walk_for_kv_canary(**defaults | filters)
+
+
+def _init_monitor(original: Callable[..., None], scheduler: Any) -> None:
+    from ..census.monitor import LatentMonitor
+
+    original(scheduler)
+    scheduler.mla_monitor = None
+    if _enabled(scheduler.server_args):
+        collector = scheduler.metrics_collector
+        scheduler.mla_monitor = LatentMonitor(scheduler.invariant_checker, collector)
+        if _is_ours(scheduler.tree_cache):
+            _attach_observers(scheduler)
+
+
+def _attach_observers(scheduler: Any) -> None:
+    """On one rank of each cache, since the others see the same requests."""
+    from sglang.srt.runtime_context import get_parallel
+
+    from ..observe.evidence import Evidence
+    from ..observe.recorder import Recorder
+
+    parallel, cache = get_parallel(), scheduler.tree_cache
+    if (
+        parallel.pp_rank
+        or not scheduler.metrics_collector_context.is_stats_logging_rank
+    ):
+        return
+    if (collector := scheduler.metrics_collector) is not None:
+        from prometheus_client import REGISTRY
+
+        try:
+            Evidence(cache, collector.labels, REGISTRY)
+        except Exception:
+            logger.exception(
+                "MLA eviction: the evidence on /metrics failed, and is off."
+            )
+    if (config := cache.config).record_dir is not None:
+        rank = parallel.dp_rank or parallel.attn_dp_rank
+        Recorder(cache, Path(config.record_dir), config.record_max_mb << 20, rank)
+
+
+def _on_idle(original: Callable[..., None], scheduler: Any) -> None:
+    if scheduler.mla_monitor is not None:
+        scheduler.mla_monitor.on_idle()
+    original(scheduler)
+
+
+def _update_handlers(original: Callable[..., Any], controller: Any) -> Any:
+    from sglang.srt.managers.scheduler_components.internal_state import _UpdateHandler
+
+    from ..census.monitor import AUDIT_KEY
+
+    handlers = original(controller)
+    if (monitor := controller.scheduler.mla_monitor) is not None:
+        handlers[AUDIT_KEY] = _UpdateHandler(
+            lambda *_: None, lambda *_: monitor.audit()
+        )
+    return handlers
+
+
+def _get_internal_state(original: Callable[..., Any], controller: Any, req: Any) -> Any:
+    from ..census.monitor import AUDIT_KEY
+
+    output = original(controller, req)
+    if (monitor := controller.scheduler.mla_monitor) is not None:
+        output.internal_state[AUDIT_KEY] = monitor.last_audit
+    return output

@@ -3,8 +3,10 @@
 from sglang.srt.arg_groups.arg_utils import NS, A
 from sglang.srt.server_args import ServerArgs
 
-from ..factory import check_server_args
+from ..config import parse_config
+from ..factory import check_conflicts
 from . import check_sglang_version
+from .config import PluginConfig
 from .hooks import install_hooks
 
 
@@ -20,7 +22,8 @@ class MLAServerArgs(ServerArgs):
         if not self.enable_mla_aware_eviction:
             return super().resolve_once()
         check_sglang_version()
+        parse_config(self.mla_eviction_config, PluginConfig)
         # First, so that SGLang does not ask for changes to a flag that has to go.
-        check_server_args(self)
+        check_conflicts(self)
         super().resolve_once()
         install_hooks()

@@ -9,6 +9,8 @@ from __future__ import annotations
 import math
 from array import array
 from collections import OrderedDict
+from itertools import count, takewhile
+from typing import cast
 
 import msgspec
 import xxhash
@@ -91,11 +93,8 @@ class History:
         """Returns the new visit, and the previous turn of its conversation if any."""
         self.now += 1
         hashes = chain_hashes(prompt, self.block, namespace)
-        owners = []
-        for block_hash in hashes:
-            if (owner := self._last_visit.get(block_hash)) is None:
-                break
-            owners.append(owner)
+        lookups = takewhile(bool, map(self._last_visit.get, hashes))
+        owners = cast(list[Visit], list(lookups))
         known = len(owners)
         previous = owners[-1] if owners and owners[-1].is_continued_by(known) else None
 
@@ -116,7 +115,7 @@ class History:
             unhashed=prompt[len(hashes) * self.block :],
         )
 
-        for owner, end in {o: end for end, o in enumerate(owners, start=1)}.items():
+        for owner, end in dict(zip(owners, count(1))).items():
             for segment in owner.segments:
                 if _covers_half(end, segment.start, segment.end):
                     self._close(segment, reused=True)
@@ -144,11 +143,13 @@ class History:
         for segment in visit.segments:
             self._open(visit, segment)
 
-    def features_at(self, visit: Visit, depth: int) -> Features | None:
-        """Of the tokens that end at `depth`. None until the visit has ended."""
-        if depth > visit.prompt_tokens:
-            return visit.segments[-1].features
-        return visit.segment_of(max(depth // self.block - 1, 0)).features
+    def features_at(self, visit: Visit, depth: int) -> Features:
+        """Of the tokens that end at `depth`, in a visit that has ended."""
+        segment = visit.segments[-1]
+        if depth <= visit.prompt_tokens:
+            segment = visit.segment_of(max(depth // self.block - 1, 0))
+        assert segment.features is not None
+        return segment.features
 
     def _known_segments(
         self, owners: list[Visit], previous: Visit | None
@@ -202,11 +203,13 @@ class History:
         segment.reused |= reused
 
     def _remember(self, visit: Visit, hashes: list[int]) -> None:
+        last_visit = self._last_visit
         # Backwards, so that a chain is forgotten from its tail.
         for block_hash in reversed(hashes):
-            self._last_visit[block_hash] = visit
-            self._last_visit.move_to_end(block_hash)
-        while len(self._last_visit) > self._capacity:
+            last_visit[block_hash] = visit
+            last_visit.move_to_end(block_hash)
+        excess = range(len(last_visit) - self._capacity)
+        for owner in {last_visit.popitem(last=False)[1]: None for _ in excess}:
             # A return could no longer be seen, so its absence is no evidence.
-            for segment in self._last_visit.popitem(last=False)[1].segments:
+            for segment in owner.segments:
                 self._close(segment, reused=False)

@@ -145,8 +145,11 @@ class LearnedPolicy:
             return _WANTED_SCORE + order
         if visit is None:
             return 0.0
-        if (features := self._history.features_at(visit, leaf.end)) is None:
-            return 2 * _WANTED_SCORE  # still running, so there is no use in offering it
+        # A running request has its leaf locked, so there is no use in offering it.
+        return 2 * _WANTED_SCORE if visit.running else self._predict(leaf, visit)
+
+    def _predict(self, leaf: _Node, visit: Visit) -> float:
+        now, features = self._history.now, self._history.features_at(visit, leaf.end)
         age = now - visit.last_used
         leaf.stale_at = now + age // 4  # less than one age bin on
         # The tail has to go before the cheaper tokens above it can, so the

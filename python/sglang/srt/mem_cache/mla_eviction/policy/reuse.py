@@ -48,7 +48,7 @@ _CURVES = (len(Kind), _REPEAT_CLASSES, 1 + _BINS)
 _OCTAVES = 32
 
 _LEVELS, _LEVEL_ROWS = 8, 2048
-_MOST_REQUESTS_PER_STEP = 16
+_MOST_REQUESTS_PER_STEP = 32
 _STILL_IDLE = np.iinfo(np.int64).max
 
 
@@ -150,19 +150,19 @@ class ReuseModel:
         first = bisect.bisect(_EDGE_LIST, min(age, _MAX_AGE))
         # Past the bins that have data the curve only falls.
         last = max(first, self._bins_seen)
+        hazards = self._curves[curve, first - 1 : last].tolist()
+        peak = first + hazards.index(max(hazards))
         still_idle, time_held, best = 1.0, 0.0, 0.0
-        for hazard, edge in zip(
-            self._curves[curve, first - 1 : last].tolist(),
-            _EDGE_LIST[first:],
-            strict=False,
-        ):
-            time, age = max(edge - age, 1), edge
+        for edge, hazard in enumerate(hazards, first):
+            time, age = max(_EDGE_LIST[edge] - age, 1), _EDGE_LIST[edge]
             x = hazard * height * time
             # 1 / (1 + x + x^2/2) stands in for exp(-x), the chance of no reuse.
             still_idle /= 1 + x * (1 + x / 2)
             time_held += still_idle * time * (1 + x / 2)
             if 1 - still_idle > best * time_held:
                 best = (1 - still_idle) / time_held
+            elif edge > peak:
+                break
         return best
 
     def _fit(self, now: int) -> Iterator[bool]:

@@ -18,12 +18,18 @@ from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool, ReqToTokenPool
 from sglang.srt.plugins import load_plugins
-from sglang.srt.runtime_context import SpawnRanks, get_memory, publish
+from sglang.srt.runtime_context import SpawnRanks, get_memory, get_schedule, publish
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import prepare_server_args
 from sglang.srt.utils.common import ceil_align
 
 MAX_RUNNING = 256
+# Very long contexts get fewer rows, so that the request table stays within 512 MiB.
+_MAX_TABLE_SLOTS = 1 << 27
+
+
+class AllocationFailed(Exception):
+    pass
 
 
 def publish_server_args(model_path: Any, *flags: Any) -> Any:
@@ -39,13 +45,14 @@ def build_cache(
     args: Any, pool_tokens: int, context_tokens: int, pool: Any = None, **overrides: Any
 ) -> Any:
     """The cache that SGLang's factory builds. By default its pool holds no memory."""
-    page = args.page_size
+    page = get_schedule().page_size
     pool = pool or MLATokenToKVPool(
         pool_tokens, page, torch.bfloat16, 512, 64, 1, "meta", False
     )
+    rows = min(MAX_RUNNING, max(1, _MAX_TABLE_SLOTS // context_tokens))
     fields = {
         "disable": get_memory().disable_radix_cache,
-        "req_to_token_pool": ReqToTokenPool(MAX_RUNNING, context_tokens, "cpu", False),
+        "req_to_token_pool": ReqToTokenPool(rows, context_tokens, "cpu", False),
         "token_to_kv_pool_allocator": PagedTokenToKVPoolAllocator(
             pool_tokens, page, pool.dtype, "cpu", pool, False
         ),
@@ -150,7 +157,9 @@ class Driver:
             self.make_room(needed)
             slots = self.allocator.alloc(needed)
             if slots is None:
-                raise MemoryError(f"{needed} tokens do not fit, even after eviction")
+                raise AllocationFailed(
+                    f"{needed} tokens do not fit, even after eviction"
+                )
             self._write_row(req, held, slots)
         req.kv.kv_allocated_len = req.kv.kv_committed_len = length
 

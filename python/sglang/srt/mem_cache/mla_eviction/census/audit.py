@@ -1,0 +1,65 @@
+"""Checks that each page of the pool has exactly one owner. It waits for the device."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .counter import Row
+
+logger = logging.getLogger(__name__)
+
+# How many pages of each kind of fault are named. All of them are counted.
+MAX_NAMED_PAGES = 32
+
+
+def audit_pages(cache: Any, rows: Mapping[str, Row]) -> dict[str, Any]:
+    """`rows` maps a name for the log to each row in use."""
+    allocator, page_size = cache.token_to_kv_pool_allocator, cache.page_size
+    pool_pages = allocator.size // page_size
+
+    def pages_of(slots: Any) -> np.ndarray:
+        return slots[::page_size].cpu().numpy().astype(np.int64) // page_size
+
+    owners = {
+        "the free list": allocator.get_all_free_pages().cpu().numpy(),
+        "the tree": pages_of(cache.all_values_flatten()),
+    }
+    borrowed = [np.empty(0, np.int64)]
+    for name, row in rows.items():
+        pages = pages_of(
+            cache.req_to_token_pool.req_to_token[row.index, : row.allocated_tokens]
+        )
+        prefix, owners[name] = np.split(pages, [row.locked_tokens // page_size])
+        borrowed.append(prefix)
+
+    owned = np.concatenate(list(owners.values()))
+    inside = (owned > 0) & (owned <= pool_pages)
+    counts = np.bincount(owned[inside], minlength=pool_pages + 1)
+    faults = {
+        "no_owner": np.flatnonzero(counts[1:] == 0) + 1,
+        "two_owners": np.flatnonzero(counts > 1),
+        "outside_pool": np.unique(owned[~inside]),
+        "prefix_not_cached": np.setdiff1d(np.concatenate(borrowed), owners["the tree"]),
+    }
+
+    result: dict[str, Any] = {"time": time.time(), "pages": pool_pages}
+    result["ok"] = not any(len(pages) for pages in faults.values())
+    for fault, pages in faults.items():
+        named = pages[:MAX_NAMED_PAGES].tolist()
+        result[fault] = {"count": len(pages), "pages": named}
+        if named:
+            described = "; ".join(_describe(page, owners) for page in named)
+            logger.error("KV audit: %s in %d pages: %s", fault, len(pages), described)
+    if result["ok"]:
+        logger.info("KV audit: each of %d pages has one owner.", pool_pages)
+    return result
+
+
+def _describe(page: int, owners: Mapping[str, np.ndarray]) -> str:
+    names = [name for name, pages in owners.items() for _ in pages[pages == page]]
+    return f"page {page} ({', '.join(names) or 'nobody'})"

@@ -1,0 +1,1 @@
+"""Evidence and recordings. They attach to a cache from outside and never change it."""

@@ -1,0 +1,12 @@
+"""The config keys that only the package has, since recording stays out of SGLang."""
+
+from typing import Annotated
+
+import msgspec
+
+from ..config import MLAEvictionConfig
+
+
+class PluginConfig(MLAEvictionConfig, frozen=True):
+    record_dir: Annotated[str, msgspec.Meta(min_length=1)] | None = None
+    record_max_mb: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] = 1024

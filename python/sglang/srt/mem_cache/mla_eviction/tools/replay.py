@@ -1,0 +1,174 @@
+"""Compares eviction policies on a trace, with SGLang's real tree and allocator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from ..config import FLAG
+from ..latent import prefill_cost
+from . import baselines
+from .driver import AllocationFailed, Driver, build_cache, publish_server_args
+from .plan import load_mla_model
+from .simulation import MS_PER_TOKEN, Simulation, slots_needed
+from .tables import format_table
+from .trace import Trace
+
+
+class Policy(NamedTuple):
+    flags: tuple[str, ...] = ()
+    # Changes the cache once SGLang's factory has built it.
+    adapt: Callable[[Any, Trace], None] | None = None
+
+
+_STOCK = "--radix-eviction-policy"
+_TLRU = '{"threshold": 4096, "next_prompt_estimate": 512}'
+POLICIES: dict[str, Policy | None] = {
+    "ours": Policy((FLAG,)),
+    "lru": Policy(),
+    "slru": Policy((_STOCK, "slru")),
+    "lfu": Policy((_STOCK, "lfu")),
+    "tlru": Policy((_STOCK, "tlru", f"{_STOCK}-config", _TLRU)),
+    "cost-idle": Policy((FLAG,), baselines.use_cost_over_idle_time),
+    "evict-less": Policy((), baselines.evict_half_the_shortfall),
+    "clairvoyant": Policy((FLAG,), baselines.use_clairvoyance),
+    "never-evict": None,
+}
+
+
+class Result(msgspec.Struct, kw_only=True):
+    """The figures are None if the policy made an allocation fail."""
+
+    policy: str
+    pool_tokens: int
+    requests: int
+    # Requests that do not fit the pool. They count in no figure.
+    too_large: int
+    hit_pct: float | None = None
+    flops_saved_pct: float | None = None
+    flops_saved_pct_by_half: list[float] | None = None
+    cpu_us_per_request: float | None = None
+    # What a request still has to prefill, which stands in for time to first token.
+    redone_tflops_mean: float | None = None
+    redone_tflops_median: float | None = None
+    redone_tflops_p99: float | None = None
+
+
+def replay(
+    trace: Trace,
+    model_path: str,
+    pool_tokens: int,
+    name: str,
+    policy: Policy | None,
+    page: int = 64,
+    ms_per_token: float = MS_PER_TOKEN,
+) -> Result:
+    cost = prefill_cost(load_mla_model(model_path))
+    pool_tokens -= pool_tokens % page
+    fitting = [r for r in trace.requests if slots_needed(r, page) <= pool_tokens]
+    if not fitting:
+        raise ValueError(f"No request fits a pool of {pool_tokens:,} tokens.")
+    result = Result(
+        policy=name,
+        pool_tokens=pool_tokens,
+        requests=len(fitting),
+        too_large=len(trace.requests) - len(fitting),
+    )
+    trace = Trace(trace.block_size, fitting)
+    if policy is None:
+        hits = baselines.never_evict_hits(trace, page)
+    else:
+        torch.set_num_threads(1)
+        flags = ("--page-size", page, "--log-level", "error", *policy.flags)
+        context = max(slots_needed(request, page) for request in fitting)
+        driver = Driver(
+            build_cache(publish_server_args(model_path, *flags), pool_tokens, context)
+        )
+        if policy.adapt:
+            policy.adapt(driver.cache, trace)
+        simulation = Simulation(driver, trace, _STOCK not in flags, ms_per_token)
+        label = f"{name} at {pool_tokens:,}"
+        try:
+            hits = simulation.run(
+                tqdm(range(len(fitting)), label, leave=False, disable=None)
+            )
+        except AllocationFailed:
+            return result
+        if not getattr(driver.cache, "policy_active", True):
+            raise RuntimeError(f"{name} hit a bug and fell back to LRU; see above.")
+        result.cpu_us_per_request = round(1e6 * driver.cache_seconds / len(fitting))
+
+    lengths = [request.input_length for request in fitting]
+    saved, whole = (
+        np.array([float(cost.of_prefix(n)) for n in x]) for x in (hits, lengths)
+    )
+    halves = [part for part in np.array_split(np.arange(len(hits)), 2) if len(part)]
+    redone = (whole - saved) / 1e12
+    result.hit_pct = 100 * sum(hits) / sum(lengths)
+    result.flops_saved_pct = float(100 * saved.sum() / whole.sum())
+    result.flops_saved_pct_by_half = [
+        float(100 * saved[half].sum() / whole[half].sum()) for half in halves
+    ]
+    result.redone_tflops_mean = float(redone.mean())
+    result.redone_tflops_median = float(np.median(redone))
+    result.redone_tflops_p99 = float(np.percentile(redone, 99))
+    return result
+
+
+def table(results: Sequence[Result]) -> str:
+    def row(result: Result) -> list[str]:
+        start = [f"{result.pool_tokens:,}", result.policy]
+        if result.hit_pct is None:
+            return [*start, "out of memory", *[""] * 5]
+        cpu = result.cpu_us_per_request
+        return [
+            *start,
+            f"{result.hit_pct:.2f}",
+            f"{result.flops_saved_pct:.2f}",
+            f"{result.redone_tflops_mean:.4g}",
+            f"{result.redone_tflops_median:.4g}",
+            f"{result.redone_tflops_p99:.5g}",
+            "" if cpu is None else f"{cpu:,}",
+        ]
+
+    header = ["Pool tokens", "Policy", "Hit %", "FLOPs saved %", "TFLOPs redone: mean"]
+    text = format_table([*header, "median", "p99", "CPU us/request"], map(row, results))
+    for pool, count in {r.pool_tokens: r.too_large for r in results}.items():
+        if count:
+            text += f"\nRequests too large for {pool:,} tokens, and left out: {count:,}"
+    return text
+
+
+def plot(results_by_trace: dict[str, list[Result]], path: Path) -> None:
+    """Draws saved compute against pool size, with one panel a trace."""
+    from matplotlib.figure import Figure
+
+    count = len(results_by_trace)
+    figure = Figure(figsize=(4.2 * count + 1.6, 4), layout="constrained")
+    panels = figure.subplots(1, count, squeeze=False)[0]
+    lines = {}
+    for panel, (title, results) in zip(panels, results_by_trace.items(), strict=True):
+        for name in dict.fromkeys(result.policy for result in results):
+            points = sorted(
+                (r.pool_tokens, r.flops_saved_pct)
+                for r in results
+                if r.policy == name and r.flops_saved_pct is not None
+            )
+            if points:
+                (lines[name],) = panel.plot(
+                    *zip(*points, strict=True),
+                    "o--" if name in ("clairvoyant", "never-evict") else "o-",
+                    color=f"C{list(POLICIES).index(name)}",
+                    linewidth=3 if name == "ours" else 1,
+                    markersize=4,
+                )
+        panel.set_title(title, parse_math=False)
+        panel.set(xlabel="Pool tokens", ylabel="Prefill FLOPs saved, %", ylim=(0, None))
+    figure.legend(lines.values(), lines.keys(), loc="outside right upper")
+    figure.savefig(path, dpi=100)

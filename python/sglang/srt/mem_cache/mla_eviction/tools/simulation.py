@@ -1,0 +1,112 @@
+"""Replays a trace through a real cache, in simulated time."""
+
+from __future__ import annotations
+
+import bisect
+import heapq
+from array import array
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from sglang.srt.utils.common import ceil_align
+
+from .driver import Driver
+from .trace import Request, Trace
+
+MS_PER_TOKEN = 20.0
+# Decode takes its pages in steps of at least this many tokens, to keep replays quick.
+_DECODE_STEP = 64
+# Under lru the scheduler refreshes the head of its queue every 32 passes.
+_REFRESHED_REQUESTS, _REFRESH_PASSES = 128, 32
+
+
+def slots_needed(request: Request, page: int) -> int:
+    return ceil_align(request.input_length + max(request.output_length - 1, 0), page)
+
+
+class Simulation:
+    """Requests are admitted in order, once the pool has room for their whole answer."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        trace: Trace,
+        refresh_waiting: bool = True,
+        ms_per_token: float = MS_PER_TOKEN,
+    ):
+        self._driver, self._trace = driver, trace
+        self._refresh_waiting, self._ms_per_token = refresh_waiting, ms_per_token
+        self._arrivals = [request.arrival_ms for request in trace.requests]
+        self._waiting: dict[int, tuple[Any, array]] = {}
+        # When each running request next takes pages or ends.
+        self._running: list[tuple[float, int, Any, array]] = []
+        self._now = self._next_refresh = 0.0
+        self._promised_tokens = 0
+
+    def run(self, indices: Iterable[int]) -> list[int]:
+        """Takes each request's index in turn, and returns their cached tokens."""
+        cached = [self._admit(index) for index in indices]
+        while self._running:
+            self._advance()
+        return cached
+
+    def _admit(self, index: int) -> int:
+        driver, request = self._driver, self._trace.requests[index]
+        slots = slots_needed(request, driver.page)
+        while self._running and (
+            self._running[0][0] <= request.arrival_ms
+            or not driver.rows.available_size()
+            or driver.room() < slots + self._promised_tokens
+        ):
+            self._advance()
+        self._now = max(self._now, request.arrival_ms)
+        if self._refresh_waiting and self._now >= self._next_refresh:
+            self._next_refresh = self._now + _REFRESH_PASSES * self._ms_per_token
+            arrived = bisect.bisect(self._arrivals, self._now)
+            for queued in reversed(range(index, arrived)[:_REFRESHED_REQUESTS]):
+                driver.touch(self._request(queued)[0])
+
+        req, answer = self._request(index)
+        del self._waiting[index]
+        cached = driver.admit(req)
+        driver.prefill(req)
+        driver.decode(req, answer[:1])
+        self._promised_tokens += slots - self._slots_held(req)
+        self._schedule(index, req, answer)
+        return cached
+
+    def _request(self, index: int) -> tuple[Any, array]:
+        if index not in self._waiting:
+            request = self._trace.requests[index]
+            prompt, length = request.input_length, max(1, request.output_length)
+            # A block is its id repeated. Tokens with no id are this request's alone.
+            tokens = np.full(prompt + length, (1 << 30) + index, np.int64)
+            known = np.repeat(request.blocks, self._trace.block_size)[: len(tokens)]
+            tokens[: len(known)] = known
+            ids = array("q", tokens.tobytes())
+            self._waiting[index] = self._driver.request(ids[:prompt]), ids[prompt:]
+        return self._waiting[index]
+
+    def _next_tokens(self, req: Any, answer: array) -> array:
+        done = len(req.output_ids)
+        return answer[done : done + max(_DECODE_STEP, self._driver.page)]
+
+    def _schedule(self, index: int, req: Any, answer: array) -> None:
+        due = self._now + len(self._next_tokens(req, answer)) * self._ms_per_token
+        heapq.heappush(self._running, (due, index, req, answer))
+
+    def _advance(self) -> None:
+        due, index, req, answer = heapq.heappop(self._running)
+        self._now = max(self._now, due)
+        self._promised_tokens += self._slots_held(req)
+        self._driver.decode(req, self._next_tokens(req, answer))
+        self._promised_tokens -= self._slots_held(req)
+        if len(req.output_ids) < len(answer):
+            self._schedule(index, req, answer)
+        else:
+            self._driver.finish(req)
+
+    def _slots_held(self, req: Any) -> int:
+        return ceil_align(req.kv.kv_allocated_len, self._driver.page)

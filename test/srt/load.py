@@ -1,0 +1,131 @@
+"""Multi-turn load for real servers, and one stock server's answers to it."""
+
+import json
+import random
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from sglang_cpu_platform.model import VOCAB
+from sglang_cpu_platform.server import serve
+
+POOL_TOKENS = 2048
+POOL = ("--max-total-tokens", POOL_TOKENS)
+NEW_TOKENS = 6
+# Loads probes.py into each scheduler.
+PROBES = {"PYTHONPATH": str(Path(__file__).parent), "CPU_PLATFORM_IMPORT": "probes"}
+
+
+def _prompts():
+    """Several pools' worth: conversations, one-offs and a shared system prompt."""
+    draw = random.Random(0)
+
+    def words(low, high):
+        return draw.choices(range(8, VOCAB), k=draw.randint(low, high))
+
+    system = words(70, 70)
+    conversations = [system + words(20, 150) for _ in range(12)]
+    for step in range(96):
+        if step % 2:
+            yield words(30, 200)
+        else:
+            conversations[step // 2 % 12] += words(5, 30)
+            yield list(conversations[step // 2 % 12])
+
+
+PROMPTS = list(_prompts())
+CHATS = [" ".join(f"w{token}" for token in prompt) for prompt in PROMPTS[:24]]
+
+
+class StockRun(NamedTuple):
+    outputs: list
+    cached_tokens: int
+    chat_replies: list
+    info: dict
+    log: str
+    metrics: str
+
+
+def stock_run(model):
+    with serve(model, *POOL, "--page-size", 16, "--enable-metrics") as server:
+        outputs, cached = send(server, threads=1)
+        info, metrics = server.get("/server_info").json(), server.get("/metrics").text
+        return StockRun(outputs, cached, chat(server), info, server.log, metrics)
+
+
+def send(server, threads=8, prompts=PROMPTS, fields=lambda index: {}):
+    """Returns each prompt's output, and the total of cached tokens."""
+
+    def one(index):
+        return server.generate(prompts[index], NEW_TOKENS, **fields(index))
+
+    with ThreadPoolExecutor(threads) as pool:
+        replies = list(pool.map(one, range(len(prompts))))
+    cached = sum(reply["meta_info"]["cached_tokens"] for reply in replies)
+    return [reply["output_ids"] for reply in replies], cached
+
+
+def chat(server):
+    def one(text):
+        body = {
+            "model": "tiny",
+            "messages": [{"role": "user", "content": text}],
+            "temperature": 0,
+            "max_tokens": NEW_TOKENS,
+            "stream": True,
+        }
+        lines = server.post("/v1/chat/completions", body).text.splitlines()
+        chunks = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+        return "".join(c["choices"][0]["delta"].get("content") or "" for c in chunks)
+
+    with ThreadPoolExecutor(4) as pool:
+        return list(pool.map(one, CHATS))
+
+
+def abort_one(server, prompt):
+    """Starts a long answer, and aborts it after its first token."""
+    rid = uuid.uuid4().hex
+    sampling = {"max_new_tokens": 400, "ignore_eos": True}
+    body = {
+        "rid": rid,
+        "input_ids": prompt,
+        "sampling_params": sampling,
+        "stream": True,
+    }
+    with server.post("/generate", body, stream=True) as reply:
+        lines = reply.iter_lines()
+        next(lines)
+        server.post("/abort_request", {"rid": rid})
+        list(lines)
+
+
+def flush(server):
+    server.post("/flush_cache?timeout=60", {})
+
+
+def stress(server, stock, fields=lambda index: {}):
+    """Concurrent load with aborts, then a flush, then more; outputs must be stock's."""
+    with ThreadPoolExecutor(1) as background:
+        aborts = background.map(lambda prompt: abort_one(server, prompt), PROMPTS[:4])
+        assert send(server, fields=fields)[0] == stock.outputs
+        list(aborts)
+    flush(server)
+    assert send(server, prompts=PROMPTS[:40], fields=fields)[0] == stock.outputs[:40]
+    assert "impl=MLARadixCache" in server.log
+    assert "hit a bug" not in server.log
+
+
+def samples(server, name):
+    """A metric's (labels, value) pairs."""
+    families = text_string_to_metric_families(server.get("/metrics").text)
+    found = (sample for family in families for sample in family.samples)
+    return [(sample.labels, sample.value) for sample in found if sample.name == name]
+
+
+def total(server, name, **labels):
+    values = [v for have, v in samples(server, name) if labels.items() <= have.items()]
+    assert values, f"no {name} with {labels}"
+    return sum(values)

@@ -1,0 +1,106 @@
+"""Installs with pip into fresh environments, outside the checkout.
+
+Each borrows SGLang's dependencies from this one, so that nothing large is fetched.
+"""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pytest
+from harness import FLAG, model_folder
+
+ROOT = Path(__file__).parents[2]
+SITE = Path(sysconfig.get_path("purelib"))
+BUILD_CACHE = """
+import sys
+from sglang_mla_eviction.tools.driver import build_cache, publish_server_args
+cache = build_cache(publish_server_args(*sys.argv[1:]), 64, 64)
+print(type(cache).__name__, sys.modules["sglang_mla_eviction"].__file__)
+print(sys.modules["sglang"].__file__)
+"""
+
+
+def run(*command, cwd):
+    done = subprocess.run(
+        list(map(str, command)), cwd=cwd, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("repository")
+    shutil.copytree(ROOT / "python", folder / "python")
+    for name in ("setup.py", "pyproject.toml", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    run("git", "init", cwd=folder)
+    run("git", "add", ".", cwd=folder)
+    identity = ("-c", "user.name=test", "-c", "user.email=test@localhost")
+    run("git", *identity, "commit", "-m", "test", cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(repository):
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=repository)
+    return next((repository / "dist").glob("*.whl"))
+
+
+def new_environment(folder, editable):
+    """Returns its Python, and where it finds SGLang."""
+    run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=folder)
+    site = next(folder.glob("env/lib/*/site-packages"))
+    for entry in SITE.iterdir():
+        if "mla_eviction" not in entry.name and entry.name not in (
+            "sglang",
+            "__pycache__",
+        ):
+            (site / entry.name).symlink_to(entry)
+    home = folder / "source" if editable else site
+    home.mkdir(exist_ok=True)
+    (home / "sglang").symlink_to(SITE / "sglang")
+    if editable:
+        (site / "editable_sglang.pth").write_text(f"{home}\n")
+    return folder / "env/bin/python", site, home
+
+
+def test_the_wheel_holds_our_package_alone_and_requires_nothing(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        names = archive.namelist()
+        metadata = archive.read(
+            next(n for n in names if n.endswith("METADATA"))
+        ).decode()
+    assert all(name.startswith("sglang_mla_eviction") for name in names)
+    required = [line for line in metadata.splitlines() if "Requires-Dist" in line]
+    assert all("extra ==" in line for line in required)
+
+
+@pytest.mark.parametrize(
+    "source, editable",
+    [
+        ("wheel", True),
+        ("git", False),
+        pytest.param("wheel", False, marks=pytest.mark.matrix),
+        pytest.param("git", True, marks=pytest.mark.matrix),
+    ],
+)
+def test_install_use_and_uninstall(source, editable, repository, wheel, tmp_path):
+    python, site, home = new_environment(tmp_path, editable)
+    before = sorted(site.iterdir())
+    target = wheel if source == "wheel" else f"git+file://{repository}"
+    pip = (python, "-B", "-m", "pip")
+    run(*pip, "install", "--no-index", "--no-build-isolation", target, cwd=tmp_path)
+
+    printed = run(python, "-B", "-c", BUILD_CACHE, model_folder(), FLAG, cwd=tmp_path)
+    assert printed.split()[-3:] == [
+        "MLARadixCache",
+        str(site / "sglang_mla_eviction/__init__.py"),
+        str(home / "sglang/__init__.py"),
+    ]
+    run(*pip, "uninstall", "--yes", "sglang-mla-eviction", cwd=tmp_path)
+    assert sorted(site.iterdir()) == before

@@ -1,0 +1,148 @@
+"""The flags, from argument parsing to the cache that the factory builds."""
+
+import logging
+import pickle
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from harness import DEEPSEEK_V3, FLAG, model_folder, new_driver, publish_server_args
+
+import sglang.version
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+from sglang.srt.server_args import ServerArgs
+from sglang_mla_eviction.config import CONFIG_FLAG, MLAEvictionConfig, parse_config
+
+LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+
+
+@pytest.fixture
+def caplog(caplog):
+    """SGLang replaces the root logger's handlers as it parses its arguments."""
+    loggers = [logging.getLogger(name) for name in ("sglang", "sglang_mla_eviction")]
+    for logger in loggers:
+        logger.addHandler(caplog.handler)
+    logging.getLogger().removeHandler(caplog.handler)
+    yield caplog
+    for logger in loggers:
+        logger.removeHandler(caplog.handler)
+
+
+def our_log(caplog, level):
+    ours = (r for r in caplog.records if r.name.startswith("sglang_mla_eviction"))
+    return [record.getMessage() for record in ours if record.levelno == level]
+
+
+def test_without_the_flag_the_arguments_and_cache_are_sglangs_own():
+    new_driver(64)  # leaves our hooks installed
+    assert type(publish_server_args(model_folder())) is ServerArgs
+    assert type(new_driver(64, flags=()).cache) is UnifiedRadixCache
+
+
+def test_the_boot_line_describes_the_pool(caplog):
+    caplog.set_level(logging.INFO)
+    new_driver(6400, page=64)
+    (line,) = our_log(caplog, logging.INFO)
+    assert line.startswith(
+        "MLA-aware eviction: latent_width=576 bytes_per_token=1152 "
+        "compression_vs_mha=71.1x pool_tokens=6400 pool_bytes=7372800 policy=learned"
+    )
+    assert "impl=MLARadixCache" in caplog.text
+
+
+def test_yaml_takes_the_config_as_a_mapping(tmp_path):
+    path = tmp_path / "server.yaml"
+    path.write_text(f"{FLAG[2:]}: true\n{CONFIG_FLAG[2:]}:\n  history_pools: 4\n")
+    assert new_driver(64, flags=("--config", path)).cache.config.history_pools == 4
+
+
+def test_an_engine_may_pass_the_config_as_a_dict():
+    assert parse_config({"history_pools": 4}, MLAEvictionConfig).history_pools == 4
+
+
+@pytest.mark.parametrize(
+    "config, cause",
+    [
+        ("{history_pools: 4}", "JSON is malformed"),
+        ("", "truncated"),
+        ("[4]", "Expected `object`"),
+        ('{"history": 4}', "unknown field `history`"),
+        ('{"history_pools": 0}', ">= 2 - at `$.history_pools`"),
+        ('{"history_pools": 1000}', "<= 64 - at `$.history_pools`"),
+        ('{"history_pools": true}', "Expected `int`, got `bool`"),
+    ],
+)
+def test_a_bad_config_names_the_cause_and_the_keys(config, cause):
+    with pytest.raises(ValueError, match=re.escape(cause) + '.*"history_pools":16'):
+        publish_server_args(model_folder(), FLAG, CONFIG_FLAG, config)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--enable-hisparse --disable-radix-cache",
+        "--enable-hisparse",
+        "--enable-lmcache",
+        "--enable-flexkv",
+        "--radix-cache-backend mine",
+        "--radix-eviction-policy lfu",
+    ],
+)
+def test_a_conflicting_flag_is_named(flags):
+    flags = flags.split()
+    with pytest.raises(ValueError, match=f"conflicts with {flags[0]}.*Drop one"):
+        publish_server_args(model_folder(), FLAG, *flags)
+
+
+def test_an_explicit_lru_is_no_conflict():
+    flags = (FLAG, "--radix-eviction-policy", "lru")
+    assert new_driver(64, flags=flags).cache.policy_active
+
+
+def test_another_sglang_is_refused_only_with_the_flag(monkeypatch):
+    monkeypatch.setattr(sglang.version, "__version__", "1.1.0")
+    assert type(publish_server_args(model_folder())) is ServerArgs
+    with pytest.raises(ValueError, match="1.1.0 is installed. Install sglang==1.0.1"):
+        publish_server_args(model_folder(), FLAG)
+
+
+@pytest.mark.parametrize(
+    "config, flags, mha_pool, reason",
+    [
+        (LLAMA, (FLAG,), True, "does not serve LlamaForCausalLM with MLA"),
+        (DEEPSEEK_V3, (FLAG,), True, "MHATokenToKVPool is not a pool of MLA latents"),
+        (DEEPSEEK_V3, (FLAG, "--disable-radix-cache"), False, "cache is disabled"),
+        (DEEPSEEK_V3, (CONFIG_FLAG, "{}"), False, f"no effect without {FLAG}"),
+    ],
+)
+def test_the_stock_cache_stays_with_one_warning(
+    caplog, config, flags, mha_pool, reason
+):
+    pool = None
+    if mha_pool:
+        publish_server_args(model_folder(config))
+        pool = MHATokenToKVPool(64, 1, torch.bfloat16, 1, 64, 1, "cpu", False)
+    cache = new_driver(64, flags=flags, config=config, pool=pool).cache
+    assert type(cache) is UnifiedRadixCache
+    (warning,) = our_log(caplog, logging.WARNING)
+    assert reason in warning
+
+
+def test_a_scheduler_that_loaded_no_plugins_still_runs_the_policy():
+    bare_scheduler = """
+import pickle, sys
+args = pickle.load(sys.stdin.buffer)
+from sglang.srt import plugins
+from sglang.srt.runtime_context import SpawnRanks, publish
+publish(args, role="scheduler", ranks=SpawnRanks(world_rank=0))
+from sglang_mla_eviction.tools.driver import build_cache
+print(build_cache(args, 64, 64).policy_active, plugins._plugins_loaded)
+"""
+    args = pickle.dumps(publish_server_args(model_folder(), FLAG))
+    printed = subprocess.check_output(
+        [sys.executable, "-c", bare_scheduler], input=args
+    )
+    assert printed.split()[-2:] == [b"True", b"False"]

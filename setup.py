@@ -16,7 +16,9 @@ setup(
     # SGLang brings everything we import. Naming it here would let pip replace an
     # operator's build of SGLang, torch or triton.
     install_requires=[],
+    extras_require={"plot": ["matplotlib"]},
     entry_points={
         "sglang.srt.plugins": [f"mla_eviction = {PACKAGE}.plugin:register"],
+        "console_scripts": [f"sglang-mla-eviction = {PACKAGE}.tools.cli:main"],
     },
 )

@@ -1,7 +1,10 @@
 """Multi-turn load for real servers, and one stock server's answers to it."""
 
+import ast
 import json
 import random
+import re
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,6 +18,7 @@ from sglang_cpu_platform.server import serve
 POOL_TOKENS = 2048
 POOL = ("--max-total-tokens", POOL_TOKENS)
 NEW_TOKENS = 6
+ADMIN = {"Authorization": "Bearer admin"}
 # Loads probes.py into each scheduler.
 PROBES = {"PYTHONPATH": str(Path(__file__).parent), "CPU_PLATFORM_IMPORT": "probes"}
 
@@ -98,12 +102,12 @@ def abort_one(server, prompt):
     with server.post("/generate", body, stream=True) as reply:
         lines = reply.iter_lines()
         next(lines)
-        server.post("/abort_request", {"rid": rid})
+        server.post("/abort_request", {"rid": rid}, headers=ADMIN)
         list(lines)
 
 
 def flush(server):
-    server.post("/flush_cache?timeout=60", {})
+    server.post("/flush_cache?timeout=60", {}, headers=ADMIN)
 
 
 def stress(server, stock, fields=lambda index: {}):
@@ -129,3 +133,38 @@ def total(server, name, **labels):
     values = [v for have, v in samples(server, name) if labels.items() <= have.items()]
     assert values, f"no {name} with {labels}"
     return sum(values)
+
+
+def eventually(check, seconds=40):
+    """Returns the first true result of `check`."""
+    deadline = time.monotonic() + seconds
+    while not (result := check()):
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+    return result
+
+
+def inject(server, fault):
+    """Needs a server started with PROBES."""
+    server.generate([9], 1, rid=f"inject-{fault}-{uuid.uuid4().hex}")
+
+
+def probe_reports(server, ranks=1, groups=1):
+    """Each rank's (cache group, digest of its victims, counts)."""
+    seen = len(server.log)
+    for _ in range(groups):  # they take requests in turn
+        inject(server, "report")
+
+    def reports():
+        found = re.findall(r"probe group=(\d+) digest=(\w+) (.*)", server.log[seen:])
+        return len(found) == ranks and found
+
+    return [(g, d, ast.literal_eval(counts)) for g, d, counts in eventually(reports)]
+
+
+def audit(server):
+    """Needs a server started with `--admin-api-key admin`."""
+    body = {"server_args": {"mla_eviction_audit": 1}}
+    assert all(server.post("/set_internal_state", body, headers=ADMIN).json())
+    states = server.get("/server_info", headers=ADMIN).json()["internal_states"]
+    return [state["mla_eviction_audit"] for state in states]

@@ -46,6 +46,16 @@ class TestEviction(CacheTestCase):
         self.assertEqual(evict(driver, 1), 20)
         self.assertEqual([resident(driver, p) for p in (old, new)], [880, 900])
 
+    def test_an_answer_can_go_without_its_prompt(self):
+        for checkpointed in (16, 8):
+            driver = self.driver(6400, page=4)
+            req = driver.request(fresh(16))
+            driver.admit(req)
+            driver.prefill(req, checkpointed)
+            driver.decode(req, fresh(9))
+            driver.finish(req)
+            self.assertEqual(evict(driver, 1), 8)
+
     def test_a_running_request_keeps_its_tokens(self):
         driver = self.driver(64, page=4)
         req = driver.request(fresh(16))

@@ -47,8 +47,8 @@ class Server:
     def log(self) -> str:
         return self._log_path.read_text(errors="replace")
 
-    def get(self, route: str) -> requests.Response:
-        response = requests.get(self.url + route, timeout=120)
+    def get(self, route: str, **options) -> requests.Response:
+        response = requests.get(self.url + route, timeout=120, **options)
         response.raise_for_status()
         return response
 

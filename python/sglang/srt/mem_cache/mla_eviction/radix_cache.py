@@ -97,6 +97,13 @@ def _add_chain(policy: LearnedPolicy, chain: list[TreePathNodeInfo]) -> None:
         policy.add_chain(chain[0].parent_id, spans)
 
 
+class _Checkpoint(NamedTuple):
+    """The request being inserted, and the depth at which its last insert ended."""
+
+    req: Req
+    previous_end: int
+
+
 class _Walk(NamedTuple):
     """Totals for a walk's tracker: where it has to stop, and what should suffice."""
 
@@ -132,8 +139,7 @@ class MLARadixCache(UnifiedRadixCache):
         self.config, self.cost, self.layout = config, cost, layout
         self._learns = config.policy == "learned"
         self._policy: LearnedPolicy | None = None
-        # The request whose checkpoint is being inserted.
-        self._inserting: Req | None = None
+        self._checkpoint: _Checkpoint | None = None
         # Set while the policy, and not the core, chooses a walk's victims.
         self._walk: _Walk | None = None
         # The victim just chosen, so that its path is walked only once.
@@ -165,6 +171,12 @@ class MLARadixCache(UnifiedRadixCache):
     def _has_lower_tier(self) -> bool:
         return self.cache_controller is not None or self.linker is not None
 
+    @property
+    def _may_split(self) -> bool:
+        # A recurrent state is only valid at the end of its node, and a lower tier
+        # copies whole nodes.
+        return len(self.components) == 1 and not self._has_lower_tier
+
     # ---- Requests ----
 
     def _match_tree(self, params: MatchPrefixParams) -> MatchResult:
@@ -181,11 +193,12 @@ class MLARadixCache(UnifiedRadixCache):
 
     def checkpoint_into_tree(self, req: Req, *, up_to: int, **kwargs: Any) -> None:
         self._begin_visit(req)
-        outer, self._inserting = self._inserting, req
+        outer = self._checkpoint
+        self._checkpoint = _Checkpoint(req, req.kv.cache_inserted_len)
         try:
             super().checkpoint_into_tree(req, up_to=up_to, **kwargs)
         finally:
-            self._inserting = outer
+            self._checkpoint = outer
 
     def claim_kv_row(self, req: Req) -> bool:
         # Every release starts here, also one that ends in a streaming session.
@@ -220,6 +233,8 @@ class MLARadixCache(UnifiedRadixCache):
         if self._policy is None:
             return super().insert(params)
         key, resident = params.key, None
+        if self._only_repeats_a_split(key):
+            return InsertResult(prefix_len=len(key))
         if self.cache_controller is not None:
             # The result's prefix_len would count the host-only nodes that it revives.
             resident = self.tree_core.match_full_device_prefix(key)[0]
@@ -229,6 +244,14 @@ class MLARadixCache(UnifiedRadixCache):
             for depth in self._note_insert(key, result.last_device_node, start) or ():
                 self._split_at(key, depth)
         return result
+
+    def _only_repeats_a_split(self, key: RadixKey) -> bool:
+        """A checkpoint's second insert splits the path at the end of the prompt. Mostly
+        the last checkpoint ended just there, and the walk would be for nothing."""
+        if self._checkpoint is None or not self._may_split:
+            return False
+        req, previous_end = self._checkpoint
+        return previous_end == len(key) < req.kv.cache_inserted_len
 
     def _commit_load_back(self, node_id: int, *transfer: Any) -> None:
         loaded = [node for node in self._path(node_id) if node.full_value_len is None]
@@ -249,17 +272,15 @@ class MLARadixCache(UnifiedRadixCache):
         path = self._path(node) if start < len(key) else ()
         _add_chain(policy, [info for info in path if info.path_start >= start])
         visit = None
-        if self._inserting is not None:
-            visit = self._visits.get(self._inserting)
+        if self._checkpoint is not None:
+            visit = self._visits.get(self._checkpoint.req)
         elif not self._has_lower_tier:
             # With a lower tier this is a load, and its request follows.
             visit = policy.begin_visit(key.raw_token_ids(), namespace_hash(key))
             policy.end_visit(visit, array("q"))
         policy.use(node, visit)
 
-        # A recurrent state is only valid at the end of its node, and a lower tier
-        # copies whole nodes.
-        if not path or len(self.components) > 1 or self._has_lower_tier:
+        if not path or not self._may_split:
             return []
         if len(key) - start > self._slack_tokens:
             self._long_inserts[node] = _LongInsert(key, start)

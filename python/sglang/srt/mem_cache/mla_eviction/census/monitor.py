@@ -6,6 +6,7 @@ import logging
 import time
 from typing import Any
 
+import msgspec
 import torch
 
 from sglang.srt.managers.scheduler_components.state_check import CheckPhase, StateCheck
@@ -42,7 +43,7 @@ class LatentMonitor:
 
     def __init__(self, checker: Any, metrics_collector: Any):
         self._checker, self._cache = checker, checker.tree_cache
-        self.last_audit: dict[str, Any] | None = None
+        self._last_audit: dict[str, Any] | None = None
         self._gauges: LatentGauges | None = None
         self._counter: PageCounter | None = None
         # The counters at the moment when the census under way was started.
@@ -63,21 +64,34 @@ class LatentMonitor:
     def _is_ours(self) -> bool:
         return isinstance(self._cache, MLARadixCache)
 
+    @property
+    def _is_active(self) -> bool:
+        return self._is_ours and self._cache.policy_active
+
     def on_idle(self) -> None:
         """Not an IDLE check: those wait for empty queues, which a stall never has."""
         if self._is_due():
             self._step()
 
+    def add_to_state(self, state: dict[str, Any]) -> None:
+        """For /server_info."""
+        latent = None
+        if self._is_ours:
+            layout = self._cache.layout
+            latent = msgspec.to_builtins(layout) | {"compression": layout.compression}
+        state["mla_eviction"] = {"active": self._is_active, "latent": latent}
+        state[AUDIT_KEY] = self._last_audit
+
     def audit(self) -> None:
         if not self._is_ours or _pages_are_sharded(self._cache):
             reason = "The audit needs MLARadixCache, and pages that are not sharded."
-            self.last_audit = {"ok": False, "error": reason}
+            self._last_audit = {"ok": False, "error": reason}
             return
         try:
-            self.last_audit = audit_pages(self._cache, self._rows())
+            self._last_audit = audit_pages(self._cache, self._rows())
         except Exception as error:
             logger.exception("The KV audit could not run.")
-            self.last_audit = {"ok": False, "error": repr(error)}
+            self._last_audit = {"ok": False, "error": repr(error)}
 
     def _is_due(self) -> bool:
         return self._gauges is not None and (
@@ -85,8 +99,8 @@ class LatentMonitor:
         )
 
     def _after_flush(self) -> None:
-        self._pending, self._next_census = None, 0.0
-        self.on_idle()
+        self._pending = None
+        self._step()
 
     def _step(self) -> None:
         if self._gauges is None or _is_capturing():
@@ -94,7 +108,7 @@ class LatentMonitor:
         try:
             if self._pending is None:
                 self._next_census = time.monotonic() + CENSUS_INTERVAL_S
-                self._gauges.set_active(self._is_ours and self._cache.policy_active)
+                self._gauges.set_active(self._is_active)
                 if self._is_ours and not _pages_are_sharded(self._cache):
                     counters = self._read_counters()
                     self._gauges.set_pool(counters)

@@ -156,9 +156,7 @@ def _update_handlers(original: Callable[..., Any], controller: Any) -> Any:
 
 
 def _get_internal_state(original: Callable[..., Any], controller: Any, req: Any) -> Any:
-    from ..census.monitor import AUDIT_KEY
-
     output = original(controller, req)
     if (monitor := controller.scheduler.mla_monitor) is not None:
-        output.internal_state[AUDIT_KEY] = monitor.last_audit
+        monitor.add_to_state(output.internal_state)
     return output

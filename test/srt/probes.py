@@ -1,0 +1,112 @@
+"""Loaded into a test server's schedulers, to watch victims and to inject faults.
+
+A request whose id is "inject-NAME-..." has the fault NAME applied as it is released.
+"""
+
+import hashlib
+import logging
+
+from sglang.srt.managers.schedule_policies.bounded_lpm import BoundedLpmAdmission
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+from sglang.srt.runtime_context import get_parallel
+
+logger = logging.getLogger(__name__)
+victims = hashlib.sha256()
+counts = {"victims": 0, "trims": 0, "lpm_batches": 0}
+
+
+def broken(*args):
+    raise KeyError("injected")
+
+
+def leak(cache):
+    logger.info("probe page %d", cache.token_to_kv_pool_allocator.alloc(16)[0] // 16)
+
+
+def free_twice(cache):
+    allocator = cache.token_to_kv_pool_allocator
+    slots = allocator.alloc(16)
+    allocator.free(slots)
+    allocator.free(slots)
+    logger.info("probe page %d", slots[0] // 16)
+
+
+def free_cached(cache):
+    slots = cache.all_values_flatten()[:16]
+    cache.token_to_kv_pool_allocator.free(slots)
+    logger.info("probe page %d", slots[0] // 16)
+
+
+def flip_byte(cache):
+    import torch
+
+    latents = cache.token_to_kv_pool_allocator.get_kvcache().kv_buffer[0]
+    latents[cache.all_values_flatten()[0]].view(torch.uint8)[0, 3] ^= 0x40
+
+
+def corrupt_evictions(cache):
+    """From now on, each eviction damages the latents that stay."""
+    evict = cache._evict_device_leaf
+
+    def damaging(*args):
+        for latents in cache.token_to_kv_pool_allocator.get_kvcache().kv_buffer:
+            latents[cache.all_values_flatten()[:64]] = 1.0
+        return evict(*args)
+
+    cache._evict_device_leaf = damaging
+
+
+def break_policy(cache):
+    cache._policy.next_victim = broken
+
+
+def break_census(cache):
+    from sglang_mla_eviction.census.counter import PageCounter
+
+    PageCounter.start = broken
+
+
+def break_metrics(cache):
+    from sglang_mla_eviction.metrics import LatentGauges
+
+    LatentGauges.set_pool = broken
+
+
+def report(cache):
+    parallel = get_parallel()
+    group = parallel.dp_rank or parallel.attn_dp_rank
+    logger.info("probe group=%d digest=%s %s", group, victims.hexdigest(), counts)
+
+
+def wrap(cls, name):
+    def decorate(probe):
+        original = getattr(cls, name)
+        setattr(cls, name, lambda *args: probe(original, *args))
+
+    return decorate
+
+
+@wrap(UnifiedRadixCache, "_evict_device_leaf")
+def _evict(original, cache, node, tracker):
+    info = cache.tree_core.collect_path_info([node])[0][-1]
+    slots = cache.path_device_indices(node)[info.path_start :]
+    victims.update(repr((info.path_start, info.path_end, int(slots[0]))).encode())
+    counts["victims"] += 1
+    counts["trims"] += node in getattr(cache, "_long_inserts", ()) and (
+        info.path_start > cache._long_inserts[node].start
+    )
+    return original(cache, node, tracker)
+
+
+@wrap(UnifiedRadixCache, "claim_kv_row")
+def _release(original, cache, req):
+    if req.rid.startswith("inject-"):
+        globals()[req.rid.split("-")[1]](cache)
+    return original(cache, req)
+
+
+@wrap(BoundedLpmAdmission, "refresh")
+def _refresh(original, gate, queue):
+    changed = original(gate, queue)
+    counts["lpm_batches"] += changed and gate.active
+    return changed

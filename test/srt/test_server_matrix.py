@@ -1,0 +1,135 @@
+"""The ways that MLA models are served, each on a real server under stress."""
+
+import random
+
+import load
+import pytest
+from harness import FLAG
+
+from sglang_cpu_platform.server import free_port, serve
+
+RETRACT = {"SGLANG_TEST_RETRACT": "1"}
+TWO_CORES = {
+    "SGLANG_CPU_OMP_THREADS_BIND": "0|1",
+    "SGLANG_ENABLE_RANK_CONSENSUS_CHECKER": "1",
+}
+SERIAL = "--disable-overlap-schedule"
+HICACHE = (
+    "--page-size 16 --enable-hierarchical-cache --hicache-io-backend direct "
+    "--hicache-mem-layout layer_first --hicache-write-policy"
+)
+slow = pytest.mark.matrix
+
+
+def start(model, flags, env=None):
+    common = (
+        FLAG,
+        *load.POOL,
+        "--chunked-prefill-size",
+        128,
+        "--admin-api-key",
+        "admin",
+    )
+    env = load.PROBES | RETRACT | (env or {})
+    return serve(model, *common, *flags.split(), env=env)
+
+
+def stress(server, stock_run, ranks=1, groups=1, **options):
+    load.stress(server, stock_run, **options)
+    assert all(result["ok"] for result in load.audit(server))
+    assert "Testing retraction" in server.log
+    reports = load.probe_reports(server, ranks, groups)
+    assert all(counts["victims"] > 20 for _, _, counts in reports)
+    assert len({(group, digest) for group, digest, _ in reports}) == groups
+    return reports
+
+
+@slow
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--page-size 1 --schedule-policy lpm",
+        f"--page-size 1 {SERIAL} --schedule-policy dfs-weight",
+        "--page-size 16 --schedule-policy fcfs",
+        f"--page-size 16 {SERIAL} --schedule-policy hrrn",
+        "--page-size 64 --schedule-policy shortest-prefill-first",
+        f"--page-size 64 {SERIAL} --schedule-policy uniboost",
+    ],
+)
+def test_pages_overlap_and_schedule_policies(flags, tiny_model, stock_run):
+    with start(tiny_model, flags) as server:
+        stress(server, stock_run)
+
+
+@pytest.mark.parametrize(
+    "flags, groups",
+    [
+        ("--tp-size 2", 1),
+        pytest.param("--pp-size 2", 1, marks=slow),
+        pytest.param("--dp-size 2", 2, marks=slow),
+    ],
+)
+def test_ranks_of_a_group_evict_alike(flags, groups, tiny_model, stock_run):
+    with start(tiny_model, f"--page-size 16 {flags}", TWO_CORES) as server:
+        stress(server, stock_run, ranks=2, groups=groups)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "write_back --hicache-ratio 1.5",
+        pytest.param("write_through --hicache-ratio 1.5", marks=slow),
+    ],
+)
+def test_hicache_with_a_host_pool_that_fills(flags, tiny_model, stock_run):
+    with start(tiny_model, f"{HICACHE} {flags} --enable-metrics") as server:
+        stress(server, stock_run)
+        assert load.total(server, "sglang:load_back_tokens_total") > 0
+
+
+@slow
+def test_sessions_salts_extra_keys_and_kv_events(tiny_model, stock_run):
+    def fields(index):
+        tenant = {"cache_salt": f"salt{index % 3}", "extra_key": f"key{index % 4}"}
+        return tenant | ({"session_id": f"s{index % 6}"} if index % 4 == 0 else {})
+
+    events = f'{{"publisher":"zmq","endpoint":"tcp://127.0.0.1:{free_port()}"}}'
+    flags = "--page-size 16 --enable-session-radix-cache --enable-streaming-session"
+    with start(tiny_model, f"{flags} --kv-events-config {events}") as server:
+        stress(server, stock_run, fields=fields)
+        assert load.chat(server) == stock_run.chat_replies
+
+
+@slow
+def test_bounded_lpm_engages_as_with_stock(tiny_model):
+    draw = random.Random(0)
+    documents = [draw.choices(range(8, 2048), k=400) for _ in range(16)]
+    prompts = [documents[i % 16] + [i + 8] for i in range(400)]
+    body = {
+        "input_ids": prompts,
+        "sampling_params": {"temperature": 0, "max_new_tokens": 1},
+    }
+    outputs = []
+    for ours in ((), (FLAG,)):
+        flags = (*ours, *load.POOL, "--page-size", 16, "--schedule-policy", "lpm")
+        with serve(tiny_model, *flags, env=load.PROBES) as server:
+            outputs.append(
+                [r["output_ids"] for r in server.post("/generate", body).json()]
+            )
+            assert load.probe_reports(server)[0][2]["lpm_batches"] > 0
+    assert outputs[0] == outputs[1]
+
+
+def test_the_canary_is_clean_until_a_byte_flips(tiny_model, stock_run):
+    flags = (
+        "--kv-canary log --kv-canary-real-data partial --kv-canary-sweep-interval 16"
+    )
+    with start(tiny_model, f"--page-size 4 {flags}") as server:
+        assert load.send(server, prompts=load.PROMPTS[:40])[0] == stock_run.outputs[:40]
+        ((_, _, counts),) = load.probe_reports(server)
+        assert counts["victims"] and counts["trims"]
+        assert "attacher=attach_mla" in server.log
+        assert "violation:" not in server.log
+        load.inject(server, "flip_byte")
+        server.generate([9], 40)
+        load.eventually(lambda: "real_kv_hash" in server.log.partition("violation:")[2])

@@ -1,0 +1,178 @@
+"""Metrics, the audit, the recording and injected faults, on one real server.
+
+The tests run in order: the last ones break the server, part by part.
+"""
+
+import json
+import math
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import load
+import pytest
+import requests
+from harness import FLAG
+from load import eventually, total
+
+from sglang_cpu_platform.server import serve
+from sglang_mla_eviction.tools.replay import POLICIES, replay
+from sglang_mla_eviction.tools.trace import read_trace
+
+BYTES_PER_TOKEN = 2 * 576 * 4
+PAGE_BYTES = 16 * BYTES_PER_TOKEN
+POOL_BYTES = load.POOL_TOKENS * BYTES_PER_TOKEN
+
+
+@pytest.fixture(scope="module")
+def recordings(tmp_path_factory):
+    return tmp_path_factory.mktemp("recordings")
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model, stock_run, recordings):
+    config = json.dumps({"record_dir": str(recordings)})
+    flags = (FLAG, "--mla-eviction-config", config, *load.POOL, "--page-size", 16)
+    flags += ("--enable-metrics", "--admin-api-key", "admin", "--sleep-on-idle")
+    flags += ("--enable-streaming-session",)
+    env = load.PROBES | {"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "0"}
+    with serve(tiny_model, *flags, env=env) as server:
+        yield server
+
+
+def pool(server):
+    found = load.samples(server, "sglang:mla_latent_bytes")
+    return {labels["state"]: value for labels, value in found}
+
+
+def gauge(server, name):
+    return total(server, f"sglang:mla_latent_{name}_bytes")
+
+
+def saved(server, cache):
+    return total(server, "sglang:mla_saved_tokens_total", cache=cache)
+
+
+def test_the_evidence_and_a_replayed_recording_match_the_live_run(
+    server, stock_run, recordings, tiny_model
+):
+    assert "policy=learned census=torch" in server.log
+    load.flush(server)
+    server.get("/health_generate")
+    _, cached = load.send(server, threads=1)
+    prompts = sum(map(len, load.PROMPTS))
+    warm_up = total(server, "sglang:mla_prompt_tokens_total") - prompts
+    assert 0 < warm_up < 20
+    assert saved(server, "actual") == cached < saved(server, "never_evict")
+    assert saved(server, "lru") == pytest.approx(
+        stock_run.cached_tokens, abs=prompts / 50
+    )
+    assert (
+        0
+        < total(server, "sglang:mla_saved_flops_total", cache="actual")
+        < total(server, "sglang:mla_prompt_flops_total")
+    )
+    assert total(server, "sglang:mla_eviction_age_seconds_count") > 50
+
+    (path,) = recordings.iterdir()
+    eventually(lambda: len(path.read_text().splitlines()) == len(load.PROMPTS) + 1)
+    result = replay(
+        read_trace(path),
+        str(tiny_model),
+        load.POOL_TOKENS,
+        "ours",
+        POLICIES["ours"],
+        16,
+        1.0,
+    )
+    assert result.hit_pct == pytest.approx(100 * cached / prompts, abs=1)
+
+
+def test_idle_and_flushed_pools_add_up(server):
+    eventually(lambda: pool(server)["evictable"] and not pool(server)["locked"])
+    assert sum(pool(server).values()) == POOL_BYTES
+    load.flush(server)
+    assert pool(server) == {
+        "free": POOL_BYTES,
+        "evictable": 0,
+        "locked": 0,
+        "private": 0,
+    }
+    assert total(server, "sglang:mla_eviction_active") == 1
+
+
+def test_running_requests_are_sized_from_their_rows(server):
+    shared = load.PROMPTS[0][:64]
+    server.generate(shared + [9], 1)
+    with ThreadPoolExecutor(2) as threads:
+        for tail in ([11] * 20, [12] * 20):
+            threads.submit(server.generate, shared + tail, 900)
+        eventually(lambda: gauge(server, "sharing_saved") == 4 * PAGE_BYTES)
+        states, largest = pool(server), gauge(server, "largest_request")
+        assert sum(states.values()) == POOL_BYTES
+        assert states["locked"] == 6 * PAGE_BYTES
+        assert states["private"] / 2 < largest < states["private"] + PAGE_BYTES
+        assert gauge(server, "padding") < 2 * PAGE_BYTES
+        assert gauge(server, "mismatch") == 0
+        assert load.audit(server)[0]["ok"]
+        server.post("/abort_request", {"abort_all": True}, headers=load.ADMIN)
+
+
+def test_a_streaming_sessions_row_counts_as_private(server):
+    load.flush(server)
+    body = {"capacity_of_str_len": 1000, "streaming": True}
+    session = server.post("/open_session", body).json()
+    for tokens in ([21] * 40, [22] * 40):
+        server.generate(tokens, 2, session_params={"id": session})
+    eventually(lambda: gauge(server, "largest_request") == 6 * PAGE_BYTES)
+    assert (pool(server)["private"], gauge(server, "mismatch")) == (4 * PAGE_BYTES, 0)
+    assert load.audit(server)[0]["ok"]
+    server.post("/close_session", {"session_id": session})
+
+
+def test_the_audit_needs_the_admin_key(server):
+    with pytest.raises(requests.HTTPError, match="401"):
+        server.post("/set_internal_state", {"server_args": {"mla_eviction_audit": 1}})
+
+
+@pytest.mark.parametrize(
+    "fault, kind, owners",
+    [
+        ("leak", "no_owner", "nobody"),
+        ("free_twice", "two_owners", "the free list, the free list"),
+        ("free_cached", "two_owners", "the free list, the tree"),
+    ],
+)
+def test_the_audit_names_the_faulty_page(server, fault, kind, owners):
+    load.flush(server)
+    server.generate(load.PROMPTS[0], 1)
+    load.inject(server, fault)
+    page = int(re.findall(r"probe page (\d+)", server.log)[-1])
+    (result,) = load.audit(server)
+    assert (result["ok"], result[kind]) == (False, {"count": 1, "pages": [page]})
+    assert f"KV audit: {kind} in 1 pages: page {page} ({owners})" in server.log
+    eventually(lambda: gauge(server, "mismatch") == PAGE_BYTES)
+    assert sum(pool(server).values()) == POOL_BYTES
+    load.flush(server)
+    assert load.audit(server)[0]["ok"]
+
+
+def test_a_census_fault_turns_off_the_census_alone(server):
+    load.inject(server, "break_census")
+    eventually(lambda: math.isnan(gauge(server, "mismatch")))
+    server.generate(load.PROMPTS[0], 1)
+    eventually(lambda: pool(server)["evictable"])
+    assert server.log.count("census failed, and is off") == 1
+    assert total(server, "sglang:mla_eviction_active") == 1
+
+
+def test_a_policy_bug_falls_back_to_stock_and_shows(server, stock_run):
+    load.inject(server, "break_policy")
+    assert load.send(server)[0] == stock_run.outputs
+    assert server.log.count("hit a bug") == 1
+    eventually(lambda: total(server, "sglang:mla_eviction_active") == 0)
+
+
+def test_a_metrics_fault_leaves_the_server_running(server, stock_run):
+    load.inject(server, "break_metrics")
+    eventually(lambda: "metrics failed, and are off" in server.log)
+    assert load.send(server, prompts=load.PROMPTS[:4])[0] == stock_run.outputs[:4]

@@ -1,0 +1,214 @@
+"""`plan`, `replay`, the trace reader and the recorder."""
+
+import gzip
+import json
+import logging
+
+import pytest
+import workloads
+from harness import DEEPSEEK_V3, FLAG, fresh, model_folder, new_driver, record_victims
+from prometheus_client import CollectorRegistry
+from test_latent import DEEPSEEK_V32
+
+import sglang.version
+from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
+from sglang_mla_eviction.observe.evidence import Evidence
+from sglang_mla_eviction.observe.recorder import Recorder
+from sglang_mla_eviction.tools.cli import main
+from sglang_mla_eviction.tools.replay import POLICIES, replay
+from sglang_mla_eviction.tools.simulation import Simulation
+from sglang_mla_eviction.tools.trace import MAX_LINE_CHARS, read_trace
+
+ROWS = [
+    {"timestamp": 0, "input_length": 1024, "output_length": 5, "hash_ids": [1, 2]},
+    {"timestamp": 900, "input_length": 600, "output_length": 5, "hash_ids": [3, 2]},
+    {"timestamp": 900, "input_length": 1500, "output_length": 5, "hash_ids": [1, 2, 4]},
+    {"timestamp": 2000, "input_length": 9000, "output_length": 5, "hash_ids": [*range(18)]},
+]
+
+
+def lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def read(folder, text, name="trace.jsonl"):
+    data = text.encode()
+    (folder / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+    trace = read_trace(folder / name)
+    return trace.block_size, [
+        (r.arrival_ms, r.input_length, r.output_length, r.blocks.tolist())
+        for r in trace.requests
+    ]
+
+
+def command(capsys, *words):
+    status = main([str(word) for word in words])
+    printed = capsys.readouterr()
+    return status, printed.out if status == 0 else printed.err
+
+
+def as_text(value):
+    return list(map(str, value)) if isinstance(value, list) else str(value)
+
+
+@pytest.mark.parametrize(
+    "text, name",
+    [
+        (lines(ROWS), "trace.jsonl.gz"),
+        ("\ufeff" + lines(ROWS), "bom.jsonl"),
+        (lines(ROWS).replace("\n", "\r\n\r\n"), "crlf.jsonl"),
+        (lines(ROWS).strip(), "no-last-newline.jsonl"),
+        (lines({k: as_text(v) for k, v in row.items()} for row in ROWS), "strings.jsonl"),
+        (lines(reversed(ROWS)), "reversed.jsonl"),
+        (lines(ROWS) + lines(ROWS)[:40], "cut-by-a-crash.jsonl"),
+    ],
+    ids=lambda value: value if len(value) < 30 else "",
+)
+def test_a_trace_as_users_save_it_reads_like_a_clean_one(tmp_path, text, name):
+    assert read(tmp_path, text, name) == read(tmp_path, lines(ROWS))
+
+
+def test_bailian_ids_are_chained_and_its_seconds_converted(tmp_path):
+    turn = {"chat_id": 1, "input_length": 32, "output_length": 1}
+    rows = [turn | {"timestamp": t, "hash_ids": ids} for t, ids in enumerate([[7, 8], [9, 8], [7, 9]])]
+    assert read(tmp_path, lines(rows)) == (
+        16,
+        [(0, 32, 1, [0, 1]), (1000, 32, 1, [2, 3]), (2000, 32, 1, [0, 4])],
+    )
+
+
+@pytest.mark.parametrize(
+    "line, cause",
+    [
+        ("nonsense", "JSON is malformed"),
+        (json.dumps(ROWS[0])[:30], "truncated"),
+        (json.dumps(ROWS[0] | {"input_length": -1}), "input_length"),
+        (json.dumps(ROWS[0] | {"input_length": 100}), "--block-size"),
+        (json.dumps(ROWS[0] | {"timestamp": "nan"}), "timestamp"),
+        (json.dumps(ROWS[0] | {"version": 2}), "version"),
+        ("9" * MAX_LINE_CHARS, "limit of 4 MiB"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_line_gets_a_short_error_with_its_number(tmp_path, capsys, line, cause):
+    (path := tmp_path / "trace.jsonl").write_text(f"{lines(ROWS[:2])}{line}\n{lines(ROWS)}")
+    status, error = command(capsys, "replay", path, "--model-path", "x", "--pool-tokens", 1)
+    assert (status, error.count("\n")) == (2, 1)
+    assert "line 3: " in error and cause in error
+
+
+def test_replay_counts_hits_and_requests_that_do_not_fit(tmp_path, capsys):
+    (path := tmp_path / "trace.jsonl").write_text(lines(ROWS))
+    words = ["replay", path, "--model-path", model_folder(), "--pool-tokens", 8192]
+    results = json.loads(command(capsys, *words, "--json")[1])["results"]
+    assert len(results) == 6
+    for result in results:
+        assert (result["requests"], result["too_large"]) == (3, 1)
+        assert result["hit_pct"] == pytest.approx(100 * 1024 / (1024 + 600 + 1500))
+    _, table = command(capsys, *words, "--plot", tmp_path / "plot.png")
+    assert "too large for 8,192 tokens, and left out: 1" in table
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def saved(trace, pool_tokens, name):
+    return replay(trace, str(model_folder()), pool_tokens, name, POLICIES[name]).flops_saved_pct
+
+
+def test_ours_lies_between_lru_and_the_ceilings():
+    trace = workloads.chat(800)
+    names = ("lru", "ours", "clairvoyant", "never-evict")
+    lru, ours, clairvoyant, never = (saved(trace, 400_000, name) for name in names)
+    assert 1.2 * lru < ours < clairvoyant <= never
+    assert saved(trace, 400_000, "evict-less") is None
+
+
+@pytest.mark.parametrize("workload", [workloads.lru_is_ideal, workloads.hot_set_moves])
+def test_from_a_cold_start_ours_stays_within_a_point_of_lru(workload):
+    trace = workload(1500)
+    assert saved(trace, 1_000_000, "ours") > saved(trace, 1_000_000, "lru") - 1
+
+
+def test_the_lru_policy_keeps_stocks_victims_and_its_shadow_follows_them():
+    trace, victims, registry = workloads.chat(500), [], CollectorRegistry()
+    for flags in ((), (FLAG, "--mla-eviction-config", '{"policy": "lru"}')):
+        driver = new_driver(1_000_000, 64, flags)
+        victims.append(record_victims(driver.cache))
+        if flags:
+            Evidence(driver.cache, {"rank": 0}, registry)
+        hits = sum(Simulation(driver, trace).run(range(500)))
+    assert victims[0] and [v[:2] for v in victims[0]] == [v[:2] for v in victims[1]]
+    shadow = registry.get_sample_value("sglang:mla_saved_tokens_total", {"rank": "0", "cache": "lru"})
+    prompts = sum(request.input_length for request in trace.requests)
+    assert shadow == pytest.approx(hits, abs=prompts / 100)
+
+
+@pytest.mark.parametrize(
+    "config, dtype, size",
+    [(DEEPSEEK_V3, "bf16", 70_272), (DEEPSEEK_V3, "fp4", 19_764), (DEEPSEEK_V32, "fp8", 48_068)],
+)
+def test_plan_sizes_a_model(capsys, config, dtype, size):
+    words = ["plan", "--model-path", model_folder(config), "--kv-dtype", dtype]
+    report = json.loads(command(capsys, *words, "--memory-gib", 10, "--json")[1])
+    assert (report["active"], report["bytes_per_token"]) == (True, size)
+    assert report["tokens_that_fit"] == (10 << 30) // size
+    assert f"{size:,} ({dtype})" in command(capsys, *words)[1]
+
+
+def test_plan_says_when_the_flag_would_not_be_active(capsys, monkeypatch):
+    llama = model_folder({"architectures": ["LlamaForCausalLM"], "model_type": "llama"})
+    assert "not be active: SGLang does not" in command(capsys, "plan", "--model-path", llama)[1]
+    monkeypatch.setattr(sglang.version, "__version__", "0.5.23")
+    assert "0.5.23 is installed" in command(capsys, "plan", "--model-path", llama)[1]
+
+
+@pytest.mark.parametrize("field", ["kv_lora_rank", "num_hidden_layers", "num_experts_per_tok"])
+def test_plan_never_borrows_a_missing_number(capsys, field):
+    folder = model_folder({k: v for k, v in DEEPSEEK_V3.items() if k != field})
+    status, error = command(capsys, "plan", "--model-path", folder)
+    assert status == 2 and f"lacks `{field}`" in error
+
+
+def record(folder, max_bytes=1 << 20):
+    driver = new_driver(256, page=4)
+    return driver, Recorder(driver.cache, folder, max_bytes, rank=0)
+
+
+def recorded(recorder):
+    recorder._queue.join()
+    return [json.loads(line) for line in recorder.path.read_text().splitlines()]
+
+
+def test_a_recording_has_keyed_chained_hashes_of_real_traffic_only(tmp_path):
+    prompt, runs = fresh(8), []
+    for name in "ab":
+        driver, recorder = record(tmp_path / name)
+        driver.serve(prompt, [1, 2, 3, 4])
+        driver.serve(fresh(8), rid=HEALTH_CHECK_RID_PREFIX)
+        driver.serve([*prompt, 1, 2, 3, 4, 5])
+        driver.serve(prompt, cache_salt="another tenant")
+        runs.append([row["hash_ids"] for row in recorded(recorder)])
+    first, second_turn, salted = runs[0]
+    assert len(first) == 3 and first == second_turn
+    assert set(first).isdisjoint(salted + runs[1][0])
+
+
+def test_a_recording_of_format_1_still_opens(tmp_path):
+    line = (
+        '{"timestamp":3.5,"input_length":9,"output_length":4,'
+        '"hash_ids":[81,5,77],"block_size":4,"version":1}\n'
+    )
+    assert read(tmp_path, line) == (4, [(0, 9, 4, [0, 1, 2])])
+
+
+@pytest.mark.parametrize("reason", ["record_max_mb", "No space left"])
+def test_a_recording_stops_and_the_cache_goes_on(tmp_path, caplog, reason):
+    driver, recorder = record(tmp_path, 1000)
+    logging.getLogger().addHandler(caplog.handler)
+    with open("/dev/full", "wb", buffering=0) as full:
+        if reason == "No space left":
+            recorder._file = full
+        prompt = fresh(9)
+        assert [driver.serve(prompt) for _ in range(20)][-1] == 8
+        recorded(recorder)
+    assert recorder.path.stat().st_size <= 1000
+    assert caplog.text.count("has stopped") == caplog.text.count(reason) == 1

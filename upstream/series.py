@@ -1,0 +1,198 @@
+"""What each patch holds. Its edits do in place what the plugin's hooks do from outside."""
+
+from typing import NamedTuple
+
+from sglang_mla_eviction.config import CONFIG_HELP, FLAG_HELP
+
+
+class Edit(NamedTuple):
+    path: str  # under python/sglang/srt
+    old: str
+    new: str
+
+
+class Part(NamedTuple):
+    message: str
+    source: list[str]
+    test_helpers: list[str]
+    tests: dict[str, str]  # with the line that registers each for CI
+    docs: dict[str, str]
+    edits: list[Edit]
+
+
+def after(path: str, anchor: str, lines: str) -> Edit:
+    return Edit(path, anchor, anchor + lines)
+
+
+def before(path: str, anchor: str, lines: str) -> Edit:
+    return Edit(path, anchor, lines + anchor)
+
+
+OURS = "from sglang.srt.mem_cache.mla_eviction"
+CPU_CI = 'register_cpu_ci(est_time=20, suite="base-a-test-cpu")'
+GPU_CI = 'register_cuda_ci(est_time=60, stage="base-b", runner_config="1-gpu-small")'
+REGISTRY = "mem_cache/registry.py"
+LPM = "managers/schedule_policies/bounded_lpm.py"
+SCHEDULER = "managers/scheduler.py"
+STATE = "managers/scheduler_components/internal_state.py"
+CANARY = "kv_canary/pool_patcher/api.py"
+
+POLICY = Part(
+    message="""[Feat] mem_cache: add MLA-aware eviction
+
+With --enable-mla-aware-eviction the cache factory builds MLARadixCache, which
+evicts by learned reuse times recompute cost on the unified tree. It is off by
+default, and then nothing changes.""",
+    source=[
+        "__init__.py",
+        "config.py",
+        "factory.py",
+        "latent.py",
+        "radix_cache.py",
+        "policy/*.py",
+    ],
+    test_helpers=[
+        "python/sglang/srt/mem_cache/mla_eviction/tools/driver.py",
+        "test/srt/harness.py",
+    ],
+    tests={"test_policy.py": CPU_CI, "test_radix_cache.py": CPU_CI},
+    docs={"design.md": "mla_aware_eviction"},
+    edits=[
+        before(
+            "arg_groups/fields/memory.py",
+            "    disable_radix_cache: A[\n",
+            f"""\
+    enable_mla_aware_eviction: A[
+        bool,
+        "{FLAG_HELP}",
+    ] = False
+    mla_eviction_config: A[
+        Optional[str],
+        "{CONFIG_HELP.replace(chr(34), chr(92) + chr(34))}",
+    ] = None
+""",
+        ),
+        before(
+            "arg_groups/field_order.py",
+            ")\n# fmt: on\n",
+            '    "enable_mla_aware_eviction",\n    "mla_eviction_config",\n',
+        ),
+        after(
+            "arg_groups/kv_cache_hook.py",
+            "def handle_cache_compatibility(server_args: Any) -> None:\n"
+            "    cfg = resolving_view(server_args)\n",
+            f"""\
+    if cfg.enable_mla_aware_eviction:
+        {OURS} import config, factory
+
+        config.parse_config(cfg.mla_eviction_config, config.MLAEvictionConfig)
+        factory.check_conflicts(cfg)
+""",
+        ),
+        before(
+            REGISTRY,
+            "    cache = (cache_class or UnifiedRadixCache)(params)\n",
+            f"""\
+    if cache_class is None and get_memory().enable_mla_aware_eviction:
+        {OURS} import config, factory
+
+        options = config.parse_config(
+            get_memory().mla_eviction_config, config.MLAEvictionConfig
+        )
+        cache_class = factory.select_cache_class(ctx, options)
+""",
+        ),
+        before(
+            LPM,
+            "from sglang.srt.mem_cache.radix_cache import RadixCache\n",
+            f"{OURS}.radix_cache import MLARadixCache\n",
+        ),
+        Edit(
+            LPM,
+            "(RadixCache, UnifiedRadixCache)",
+            "(RadixCache, UnifiedRadixCache, MLARadixCache)",
+        ),
+    ],
+)
+
+CENSUS = Part(
+    message="""[Feat] mem_cache: size the latent KV on the device
+
+With MLA-aware eviction on, a Triton kernel sizes the running requests' latents
+for /metrics, and /set_internal_state starts an audit of page ownership. The KV
+canary learns MLA pools.""",
+    source=["canary.py", "metrics.py", "census/*.py"],
+    test_helpers=[],
+    tests={"test_census_kernel.py": f"{CPU_CI}\n{GPU_CI}"},
+    docs={"census.md": "mla_latent_census"},
+    edits=[
+        after(
+            REGISTRY,
+            f"        {OURS} import config, factory\n",
+            f"        {OURS}.census.monitor import census_backend\n",
+        ),
+        Edit(
+            REGISTRY,
+            "factory.select_cache_class(ctx, options)\n",
+            "factory.select_cache_class(\n"
+            "            ctx, options, census=census_backend(params)\n        )\n",
+        ),
+        before(
+            SCHEDULER,
+            "\n    def init_gc_controller(self) -> None:\n",
+            f"""\
+        self.mla_monitor = None
+        if get_memory().enable_mla_aware_eviction:
+            {OURS}.census.monitor import LatentMonitor
+
+            self.mla_monitor = LatentMonitor(
+                self.invariant_checker, self.metrics_collector
+            )
+""",
+        ),
+        after(
+            SCHEDULER,
+            '"""Idle housekeeping: guard, check, metrics, reset, sleep."""\n',
+            "        if self.mla_monitor is not None:\n"
+            "            self.mla_monitor.on_idle()\n",
+        ),
+        after(
+            STATE,
+            "            contribute(state)\n",
+            "        if self.scheduler.mla_monitor is not None:\n"
+            "            self.scheduler.mla_monitor.add_to_state(state)\n",
+        ),
+        after(
+            STATE,
+            "        handlers = self._update_handlers()\n",
+            """\
+        if (monitor := self.scheduler.mla_monitor) is not None:
+            handlers["mla_eviction_audit"] = _UpdateHandler(
+                lambda *_: None, lambda *_: monitor.audit()
+            )
+""",
+        ),
+        Edit(
+            "kv_canary/radix_cache_walker.py",
+            "if type(radix_cache) is not UnifiedRadixCache:",
+            "if type(radix_cache) not in (UnifiedRadixCache, MLARadixCache):",
+        ),
+        before(
+            "kv_canary/radix_cache_walker.py",
+            "from sglang.srt.mem_cache.unified_cache.unified_tree_core_interface import (\n",
+            f"{OURS}.radix_cache import MLARadixCache\n",
+        ),
+        before(
+            CANARY,
+            "from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool\n",
+            f"{OURS}.canary import MLA_POOLS, attach_mla\n",
+        ),
+        after(
+            CANARY,
+            "    DeepSeekV4TokenToKVPool: attach_dsv4,\n",
+            "    **dict.fromkeys(MLA_POOLS, attach_mla),\n",
+        ),
+    ],
+)
+
+SERIES = (POLICY, CENSUS)

@@ -4,7 +4,7 @@ READY := .venv/.ready
 SOURCE := python/sglang/srt/mem_cache/mla_eviction
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps
 
-.PHONY: demo test lint lock
+.PHONY: demo test test-matrix test-gpu soak bench bench-census patch lint lock
 
 demo: $(READY)
 	$(BIN)/python benchmark/demo.py $(if $(TRACE),--trace "$(TRACE)") \
@@ -12,6 +12,28 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest
+
+test-matrix: $(READY)
+	$(BIN)/python -m pytest -m '' test/srt/test_server*.py test/srt/test_engine.py \
+		test/srt/test_install.py test/srt/test_validate.py
+
+soak: $(READY)
+	$(BIN)/python test/srt/random_operations.py 1000000
+	SOAK_SECONDS=600 $(BIN)/python -m pytest test/srt/test_server.py -s -k mixed_load
+
+bench: $(READY)
+	$(BIN)/python benchmark/policies.py "$(TRACES)" $(if $(SUITE),--suite $(SUITE))
+
+patch: $(READY)
+	$(BIN)/python upstream/make_patch.py
+
+# These two use $(PYTHON) as it is, which needs only torch, triton and pytest.
+test-gpu:
+	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'
+	$(PYTHON) -m pytest test/srt/test_census_kernel.py
+
+bench-census:
+	$(PYTHON) benchmark/census.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

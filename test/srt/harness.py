@@ -40,7 +40,8 @@ DEEPSEEK_V3 = {
     "num_experts_per_tok": 8,
 }
 _FOLDER = tempfile.TemporaryDirectory()
-_TOKENS = itertools.count(1)
+# SGLang takes ids from a million up for images.
+_TOKENS = (token % 999_999 + 1 for token in itertools.count())
 
 
 def model_folder(config=DEEPSEEK_V3):

@@ -26,8 +26,8 @@ def leak(cache):
 def free_twice(cache):
     allocator = cache.token_to_kv_pool_allocator
     slots = allocator.alloc(16)
-    allocator.free(slots)
-    allocator.free(slots)
+    allocator.free_segment(slots, start_pos=0)
+    allocator.free_segment(slots, start_pos=0)
     logger.info("probe page %d", slots[0] // 16)
 
 

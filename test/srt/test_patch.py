@@ -49,7 +49,9 @@ def test_the_series_is_small_and_leaves_the_plugin_out(patches):
 
 
 @pytest.mark.parametrize("part, tests", [(0, 2), (1, 1)])
-def test_each_patch_applies_in_turn_and_passes_its_tests(part, tests, patches, checkout):
+def test_each_patch_applies_in_turn_and_passes_its_tests(
+    part, tests, patches, checkout
+):
     folder, python = checkout
     earlier = set(folder.glob(f"{UNIT_TESTS}/*.py"))
     run("git", "apply", patches[part], cwd=folder)

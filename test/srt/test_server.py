@@ -1,9 +1,12 @@
 """The flag on SGLang's real HTTP server."""
 
+import os
 import sys
+import time
 from pathlib import Path
 
 import load
+import psutil
 import pytest
 
 from sglang_cpu_platform.server import serve
@@ -16,7 +19,15 @@ def server(tiny_model, stock_run, tmp_path_factory):
     config.write_text(
         "enable-mla-aware-eviction: true\nmla-eviction-config: {history_pools: 32}\n"
     )
-    flags = (*load.POOL, "--page-size", 16, "--chunked-prefill-size", 64)
+    flags = (
+        *load.POOL,
+        "--page-size",
+        16,
+        "--chunked-prefill-size",
+        64,
+        "--admin-api-key",
+        "admin",
+    )
     launcher = (Path(sys.executable).with_name("sglang"), "serve")
     with serve(tiny_model, "--config", config, *flags, launcher=launcher) as server:
         yield server
@@ -46,8 +57,17 @@ def test_more_is_cached_and_outputs_are_the_same(server, stock_run):
     assert cached > 1.2 * stock_run.cached_tokens
 
 
-def test_concurrent_load_with_aborts_and_a_flush(server, stock_run):
-    load.stress(server, stock_run)
+def test_mixed_load_leaks_neither_pages_nor_host_memory(server, stock_run):
+    """One round, or as many as `make soak` has time for."""
+    deadline = time.monotonic() + float(os.environ.get("SOAK_SECONDS", 0))
+    sizes = []
+    while not sizes or time.monotonic() < deadline:
+        load.stress(server, stock_run)
+        assert load.audit(server)[0]["ok"]
+        children = psutil.Process(server.pid).children(recursive=True)
+        sizes.append(sum(child.memory_info().rss for child in children) >> 20)
+    print("Resident MiB after each round:", sizes)
+    assert max(sizes[len(sizes) // 2 :]) - sizes[len(sizes) // 2] < 64
 
 
 def test_streamed_chat(server, stock_run):

@@ -32,7 +32,7 @@ def recordings(tmp_path_factory):
 def server(tiny_model, stock_run, recordings):
     config = json.dumps({"record_dir": str(recordings)})
     flags = (FLAG, "--mla-eviction-config", config, *load.POOL, "--page-size", 16)
-    flags += ("--enable-metrics", "--admin-api-key", "admin", "--sleep-on-idle")
+    flags += ("--enable-metrics", "--admin-api-key", "admin")
     flags += ("--enable-streaming-session",)
     env = load.PROBES | {"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "0"}
     with serve(tiny_model, *flags, env=env) as server:
@@ -56,6 +56,7 @@ def test_the_evidence_and_a_replayed_recording_match_the_live_run(
     server, stock_run, recordings, tiny_model
 ):
     assert "policy=learned census=torch" in server.log
+    assert "Traceback" not in server.log
     load.flush(server)
     server.get("/health_generate")
     _, cached = load.send(server, threads=1)
@@ -117,16 +118,22 @@ def test_running_requests_are_sized_from_their_rows(server):
         server.post("/abort_request", {"abort_all": True}, headers=load.ADMIN)
 
 
-def test_a_streaming_sessions_row_counts_as_private(server):
+@pytest.fixture
+def streaming_session(server):
     load.flush(server)
     body = {"capacity_of_str_len": 1000, "streaming": True}
     session = server.post("/open_session", body).json()
     for tokens in ([21] * 40, [22] * 40):
         server.generate(tokens, 2, session_params={"id": session})
+    yield
+    load.flush(server)
+    server.post("/close_session", {"session_id": session})
+
+
+def test_a_streaming_sessions_row_counts_as_private(server, streaming_session):
     eventually(lambda: gauge(server, "largest_request") == 6 * PAGE_BYTES)
     assert (pool(server)["private"], gauge(server, "mismatch")) == (4 * PAGE_BYTES, 0)
     assert load.audit(server)[0]["ok"]
-    server.post("/close_session", {"session_id": session})
 
 
 def test_the_audit_needs_the_admin_key(server):
@@ -142,8 +149,8 @@ def test_the_audit_needs_the_admin_key(server):
         ("free_cached", "two_owners", "the free list, the tree"),
     ],
 )
-def test_the_audit_names_the_faulty_page(server, fault, kind, owners):
-    load.flush(server)
+def test_the_audit_names_the_faulty_page(server, streaming_session, fault, kind, owners):
+    # The session's pages keep SGLang's usage above zero, below which it would stop.
     server.generate(load.PROMPTS[0], 1)
     load.inject(server, fault)
     page = int(re.findall(r"probe page (\d+)", server.log)[-1])

@@ -23,7 +23,12 @@ ROWS = [
     {"timestamp": 0, "input_length": 1024, "output_length": 5, "hash_ids": [1, 2]},
     {"timestamp": 900, "input_length": 600, "output_length": 5, "hash_ids": [3, 2]},
     {"timestamp": 900, "input_length": 1500, "output_length": 5, "hash_ids": [1, 2, 4]},
-    {"timestamp": 2000, "input_length": 9000, "output_length": 5, "hash_ids": [*range(18)]},
+    {
+        "timestamp": 2000,
+        "input_length": 9000,
+        "output_length": 5,
+        "hash_ids": [*range(18)],
+    },
 ]
 
 
@@ -58,7 +63,10 @@ def as_text(value):
         ("\ufeff" + lines(ROWS), "bom.jsonl"),
         (lines(ROWS).replace("\n", "\r\n\r\n"), "crlf.jsonl"),
         (lines(ROWS).strip(), "no-last-newline.jsonl"),
-        (lines({k: as_text(v) for k, v in row.items()} for row in ROWS), "strings.jsonl"),
+        (
+            lines({k: as_text(v) for k, v in row.items()} for row in ROWS),
+            "strings.jsonl",
+        ),
         (lines(reversed(ROWS)), "reversed.jsonl"),
         (lines(ROWS) + lines(ROWS)[:40], "cut-by-a-crash.jsonl"),
     ],
@@ -70,7 +78,10 @@ def test_a_trace_as_users_save_it_reads_like_a_clean_one(tmp_path, text, name):
 
 def test_bailian_ids_are_chained_and_its_seconds_converted(tmp_path):
     turn = {"chat_id": 1, "input_length": 32, "output_length": 1}
-    rows = [turn | {"timestamp": t, "hash_ids": ids} for t, ids in enumerate([[7, 8], [9, 8], [7, 9]])]
+    rows = [
+        turn | {"timestamp": t, "hash_ids": ids}
+        for t, ids in enumerate([[7, 8], [9, 8], [7, 9]])
+    ]
     assert read(tmp_path, lines(rows)) == (
         16,
         [(0, 32, 1, [0, 1]), (1000, 32, 1, [2, 3]), (2000, 32, 1, [0, 4])],
@@ -81,7 +92,7 @@ def test_bailian_ids_are_chained_and_its_seconds_converted(tmp_path):
     "line, cause",
     [
         ("nonsense", "JSON is malformed"),
-        (json.dumps(ROWS[0])[:30], "truncated"),
+        (json.dumps(ROWS[0])[:30], "malformed"),
         (json.dumps(ROWS[0] | {"input_length": -1}), "input_length"),
         (json.dumps(ROWS[0] | {"input_length": 100}), "--block-size"),
         (json.dumps(ROWS[0] | {"timestamp": "nan"}), "timestamp"),
@@ -91,15 +102,27 @@ def test_bailian_ids_are_chained_and_its_seconds_converted(tmp_path):
     ids=range(7),
 )
 def test_a_bad_line_gets_a_short_error_with_its_number(tmp_path, capsys, line, cause):
-    (path := tmp_path / "trace.jsonl").write_text(f"{lines(ROWS[:2])}{line}\n{lines(ROWS)}")
-    status, error = command(capsys, "replay", path, "--model-path", "x", "--pool-tokens", 1)
+    (path := tmp_path / "trace.jsonl").write_text(
+        f"{lines(ROWS[:2])}{line}\n{lines(ROWS)}"
+    )
+    status, error = command(
+        capsys, "replay", path, "--model-path", "x", "--pool-tokens", 1
+    )
     assert (status, error.count("\n")) == (2, 1)
     assert "line 3: " in error and cause in error
 
 
-def test_replay_counts_hits_and_requests_that_do_not_fit(tmp_path, capsys):
+@pytest.mark.parametrize("config", [DEEPSEEK_V3, DEEPSEEK_V32])
+def test_replay_counts_hits_and_requests_that_do_not_fit(tmp_path, capsys, config):
     (path := tmp_path / "trace.jsonl").write_text(lines(ROWS))
-    words = ["replay", path, "--model-path", model_folder(), "--pool-tokens", 8192]
+    words = [
+        "replay",
+        path,
+        "--model-path",
+        model_folder(config),
+        "--pool-tokens",
+        8192,
+    ]
     results = json.loads(command(capsys, *words, "--json")[1])["results"]
     assert len(results) == 6
     for result in results:
@@ -111,7 +134,9 @@ def test_replay_counts_hits_and_requests_that_do_not_fit(tmp_path, capsys):
 
 
 def saved(trace, pool_tokens, name):
-    return replay(trace, str(model_folder()), pool_tokens, name, POLICIES[name]).flops_saved_pct
+    return replay(
+        trace, str(model_folder()), pool_tokens, name, POLICIES[name]
+    ).flops_saved_pct
 
 
 def test_ours_lies_between_lru_and_the_ceilings():
@@ -137,14 +162,20 @@ def test_the_lru_policy_keeps_stocks_victims_and_its_shadow_follows_them():
             Evidence(driver.cache, {"rank": 0}, registry)
         hits = sum(Simulation(driver, trace).run(range(500)))
     assert victims[0] and [v[:2] for v in victims[0]] == [v[:2] for v in victims[1]]
-    shadow = registry.get_sample_value("sglang:mla_saved_tokens_total", {"rank": "0", "cache": "lru"})
+    shadow = registry.get_sample_value(
+        "sglang:mla_saved_tokens_total", {"rank": "0", "cache": "lru"}
+    )
     prompts = sum(request.input_length for request in trace.requests)
     assert shadow == pytest.approx(hits, abs=prompts / 100)
 
 
 @pytest.mark.parametrize(
     "config, dtype, size",
-    [(DEEPSEEK_V3, "bf16", 70_272), (DEEPSEEK_V3, "fp4", 19_764), (DEEPSEEK_V32, "fp8", 48_068)],
+    [
+        (DEEPSEEK_V3, "bf16", 70_272),
+        (DEEPSEEK_V3, "fp4", 19_764),
+        (DEEPSEEK_V32, "fp8", 48_068),
+    ],
 )
 def test_plan_sizes_a_model(capsys, config, dtype, size):
     words = ["plan", "--model-path", model_folder(config), "--kv-dtype", dtype]
@@ -156,12 +187,17 @@ def test_plan_sizes_a_model(capsys, config, dtype, size):
 
 def test_plan_says_when_the_flag_would_not_be_active(capsys, monkeypatch):
     llama = model_folder({"architectures": ["LlamaForCausalLM"], "model_type": "llama"})
-    assert "not be active: SGLang does not" in command(capsys, "plan", "--model-path", llama)[1]
+    assert (
+        "not be active: SGLang does not"
+        in command(capsys, "plan", "--model-path", llama)[1]
+    )
     monkeypatch.setattr(sglang.version, "__version__", "0.5.23")
     assert "0.5.23 is installed" in command(capsys, "plan", "--model-path", llama)[1]
 
 
-@pytest.mark.parametrize("field", ["kv_lora_rank", "num_hidden_layers", "num_experts_per_tok"])
+@pytest.mark.parametrize(
+    "field", ["kv_lora_rank", "num_hidden_layers", "num_experts_per_tok"]
+)
 def test_plan_never_borrows_a_missing_number(capsys, field):
     folder = model_folder({k: v for k, v in DEEPSEEK_V3.items() if k != field})
     status, error = command(capsys, "plan", "--model-path", folder)

@@ -99,9 +99,17 @@ def test_a_near_tie_must_be_near_on_both_sides(patched_top, margin, passed):
     assert compare(baseline, patched, margin)["passed"] is passed
 
 
+@pytest.mark.matrix
 def test_two_engines_in_turn(tiny_model, tmp_path):
     command = [Path(sys.executable).with_name("sglang-mla-eviction"), "validate"]
-    command += ["--model", tiny_model, "--output-dir", tmp_path, *CPU_FLAGS, *SERVER_FLAGS]
+    command += [
+        "--model",
+        tiny_model,
+        "--output-dir",
+        tmp_path,
+        *CPU_FLAGS,
+        *SERVER_FLAGS,
+    ]
     done = subprocess.run(
         [str(word) for word in (*command, "--max-new-tokens", 4)],
         env=cpu_environment(tmp_path),

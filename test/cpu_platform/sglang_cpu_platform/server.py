@@ -15,7 +15,15 @@ import requests
 from . import NAME
 
 LAUNCH_SERVER = (sys.executable, "-m", "sglang.launch_server")
-CPU_FLAGS = ("--device", "cpu", "--dtype", "float32", "--host", "127.0.0.1")
+CPU_FLAGS = (
+    "--device",
+    "cpu",
+    "--dtype",
+    "float32",
+    "--host",
+    "127.0.0.1",
+    "--sleep-on-idle",
+)
 START_TIMEOUT_S = 300
 
 
@@ -90,6 +98,8 @@ def serve(model, *flags, launcher=LAUNCH_SERVER, env=None):
                 time.sleep(0.2)
             yield server
         finally:
+            if "Traceback" in server.log:
+                print(f"The server's log ends:\n{server.log[-6000:]}", file=sys.stderr)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()

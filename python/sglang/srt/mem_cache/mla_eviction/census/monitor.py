@@ -58,7 +58,6 @@ class LatentMonitor:
         checker.register(StateCheck(CheckPhase.BUSY, self._is_due, self._step))
         checker.register(StateCheck(CheckPhase.FLUSH, lambda: True, self._after_flush))
         self._counting = self._is_ours and census_backend(self._cache) != "off"
-        self.on_idle()
 
     @property
     def _is_ours(self) -> bool:

@@ -42,7 +42,12 @@ def publish_server_args(model_path: Any, *flags: Any) -> Any:
 
 
 def build_cache(
-    args: Any, pool_tokens: int, context_tokens: int, pool: Any = None, **overrides: Any
+    args: Any,
+    pool_tokens: int,
+    context_tokens: int,
+    pool: Any = None,
+    model: ModelConfig | None = None,
+    **overrides: Any,
 ) -> Any:
     """The cache that SGLang's factory builds. By default its pool holds no memory."""
     page = get_schedule().page_size
@@ -71,7 +76,7 @@ def build_cache(
             enable_hierarchical_cache=False,
             disable_radix_cache=params.disable,
             tp_worker=None,
-            model_config=ModelConfig.from_server_args(args),
+            model_config=model or ModelConfig.from_server_args(args),
             tp_size=1,
             tp_rank=0,
             tp_group=None,

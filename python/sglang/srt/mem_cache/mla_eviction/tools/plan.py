@@ -21,6 +21,8 @@ KV_DTYPES = {
     "fp8": torch.float8_e4m3fn,
     "fp4": torch.float4_e2m1fn_x2,
 }
+# SGLang resolves its arguments for this name without asking for a GPU.
+NO_MODEL = "dummy"
 DEPTHS = (0, 4096, 32768, 131072)
 # A config class fills these in from its namesake model when the file leaves them out.
 _SHAPE_FIELDS = (
@@ -55,8 +57,9 @@ def load_mla_model(model_path: str) -> configs.ModelConfig:
     stated = PretrainedConfig.get_config_dict(model_path)[0]
     if not stated.get("architectures"):
         raise ValueError(f"The config of {model_path} lacks `architectures`.")
+    publish_server_args(NO_MODEL)
     try:
-        model = configs.ModelConfig.from_server_args(publish_server_args(model_path))
+        model = configs.ModelConfig(model_path, trust_remote_code=False)
     except (AttributeError, TypeError) as error:
         raise ValueError(
             f"SGLang cannot load the config of {model_path}: {error}"

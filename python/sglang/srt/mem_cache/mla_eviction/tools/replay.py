@@ -15,7 +15,7 @@ from ..config import FLAG
 from ..latent import prefill_cost
 from . import baselines
 from .driver import AllocationFailed, Driver, build_cache, publish_server_args
-from .plan import load_mla_model
+from .plan import NO_MODEL, load_mla_model
 from .simulation import MS_PER_TOKEN, Simulation, slots_needed
 from .tables import format_table
 from .trace import Trace
@@ -69,7 +69,8 @@ def replay(
     page: int = 64,
     ms_per_token: float = MS_PER_TOKEN,
 ) -> Result:
-    cost = prefill_cost(load_mla_model(model_path))
+    model = load_mla_model(model_path)
+    cost = prefill_cost(model)
     pool_tokens -= pool_tokens % page
     fitting = [r for r in trace.requests if slots_needed(r, page) <= pool_tokens]
     if not fitting:
@@ -87,9 +88,8 @@ def replay(
         torch.set_num_threads(1)
         flags = ("--page-size", page, "--log-level", "error", *policy.flags)
         context = max(slots_needed(request, page) for request in fitting)
-        driver = Driver(
-            build_cache(publish_server_args(model_path, *flags), pool_tokens, context)
-        )
+        args = publish_server_args(NO_MODEL, *flags)
+        driver = Driver(build_cache(args, pool_tokens, context, model=model))
         if policy.adapt:
             policy.adapt(driver.cache, trace)
         simulation = Simulation(driver, trace, _STOCK not in flags, ms_per_token)

@@ -18,6 +18,8 @@ from .trace import Request, Trace
 MS_PER_TOKEN = 20.0
 # Decode takes its pages in steps of at least this many tokens, to keep replays quick.
 _DECODE_STEP = 64
+# Tokens stay below twice this: SGLang takes ids from a million up for images.
+_IDS = 499_979
 # Under lru the scheduler refreshes the head of its queue every 32 passes.
 _REFRESHED_REQUESTS, _REFRESH_PASSES = 128, 32
 
@@ -82,8 +84,10 @@ class Simulation:
             request = self._trace.requests[index]
             prompt, length = request.input_length, max(1, request.output_length)
             # A block is its id repeated. Tokens with no id are this request's alone.
-            tokens = np.full(prompt + length, (1 << 30) + index, np.int64)
-            known = np.repeat(request.blocks, self._trace.block_size)[: len(tokens)]
+            tokens = np.full(prompt + length, _IDS + index % _IDS, np.int64)
+            known = np.repeat(request.blocks % _IDS, self._trace.block_size)[
+                : len(tokens)
+            ]
             tokens[: len(known)] = known
             ids = array("q", tokens.tobytes())
             self._waiting[index] = self._driver.request(ids[:prompt]), ids[prompt:]

@@ -47,7 +47,7 @@ def new_batch(requests, context, page, device):
 
 
 def measure(counter, rows, repeats):
-    """From Python's list of rows to Python's result: the median time, and the result."""
+    """The median time from a Python list of rows to the result, and that result."""
     times = []
     for _ in range(repeats):
         start = time.perf_counter()

@@ -21,18 +21,21 @@ MAX_NEW_TOKENS = 3
 SERVER_FLAGS = ("--max-total-tokens", POOL_TOKENS, "--page-size", PAGE)
 
 
-def shrink(trace: Trace, limit: int) -> list[tuple[list[int], int]]:
-    """The prompt and answer length of each request that fits half of the pool."""
+def shrink(
+    trace: Trace, limit: int, block: int = PAGE, pool: int = POOL_TOKENS
+) -> list[tuple[list[int], int]]:
+    """The prompt and answer length of each request that fits half of the pool, with
+    `block` tokens for each 512 of the trace."""
     stride = max(1, round(MOONCAKE_BLOCK / trace.block_size))
     traffic = []
     for index, request in enumerate(trace.requests[:limit]):
         blocks = request.blocks[: -(-request.input_length // trace.block_size)]
         ids = blocks[stride - 1 :: stride].tolist() or [(1 << 40) + index]
-        pages = [np.random.default_rng(i).integers(8, VOCAB, PAGE) for i in ids]
-        answer = -(-request.output_length * PAGE // MOONCAKE_BLOCK)
-        if len(pages) * PAGE <= POOL_TOKENS // 2:
+        pages = [np.random.default_rng(i).integers(8, VOCAB, block) for i in ids]
+        answer = -(-request.output_length * block // MOONCAKE_BLOCK)
+        if len(pages) * block <= pool // 2:
             prompt = np.concatenate(pages).tolist()
-            traffic.append((prompt, min(max(answer, 1), MAX_NEW_TOKENS)))
+            traffic.append((prompt, max(answer, 1)))
     return traffic
 
 
@@ -42,7 +45,7 @@ def run(model: Path, traffic: list, label: str, *flags: str) -> tuple[list, list
         if ("impl=MLARadixCache" in server.log) != (FLAG in flags):
             sys.exit(f"The server built the wrong cache:\n{server.log}")
         replies = [
-            server.generate(prompt, new_tokens)
+            server.generate(prompt, min(new_tokens, MAX_NEW_TOKENS))
             for prompt, new_tokens in tqdm(traffic, desc=label, unit="request")
         ]
     cached = [reply["meta_info"]["cached_tokens"] for reply in replies]

@@ -1,4 +1,4 @@
-"""What each patch holds. Its edits do in place what the plugin's hooks do from outside."""
+"""What each patch holds. Its edits do in place what the plugin's hooks do."""
 
 from typing import NamedTuple
 
@@ -179,7 +179,7 @@ canary learns MLA pools.""",
         ),
         before(
             "kv_canary/radix_cache_walker.py",
-            "from sglang.srt.mem_cache.unified_cache.unified_tree_core_interface import (\n",
+            "from sglang.srt.mem_cache.unified_cache.unified_tree_core_interface ",
             f"{OURS}.radix_cache import MLARadixCache\n",
         ),
         before(

@@ -75,7 +75,7 @@ class Operations:
             self.driver.touch(req)
 
     def fits(self, req, length):
-        """If so, stock would satisfy the allocation, and the driver raises unless we do."""
+        """If so, stock could allocate it, and the driver raises unless we can."""
         self.settle()
         page = self.driver.page
         needed = ceil_align(length, page) - ceil_align(req.kv.kv_allocated_len, page)

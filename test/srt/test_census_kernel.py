@@ -23,9 +23,9 @@ BYTES_PER_TOKEN = (70_272, 35_136, 19_764, 78_324, 48_068)
 def oracle(table, rows, page, pool_pages, bytes_per_token):
     held = [
         [
-            (table[row.index][at] // page, at >= row.locked_tokens)
+            (table[row.table_row][at] // page, at >= row.locked_tokens)
             for at in range(0, row.allocated_tokens, page)
-            if 0 < table[row.index][at] // page <= pool_pages
+            if 0 < table[row.table_row][at] // page <= pool_pages
         ]
         for row in rows
     ]

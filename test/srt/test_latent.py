@@ -64,7 +64,8 @@ GLM_HEADS = {"qk_nope_head_dim": 192, "v_head_dim": 256}
 # count of active parameters, less the embeddings and output head that it may include.
 FAMILIES = {
     "DeepSeek-V2-Lite": (
-        like_v3(*V2, 2048, 27, 16, 10944, q_lora_rank=None, **experts(1, 1408, 64, 6, 2)),
+        like_v3(*V2, 2048, 27, 16, 10944, q_lora_rank=None)
+        | experts(1, 1408, 64, 6, 2),
         31_104, 2 * 27 * 16 * 320, 2.4e9 - 0.2e9,
     ),
     "DeepSeek-V2": (

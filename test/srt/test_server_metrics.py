@@ -149,7 +149,9 @@ def test_the_audit_needs_the_admin_key(server):
         ("free_cached", "two_owners", "the free list, the tree"),
     ],
 )
-def test_the_audit_names_the_faulty_page(server, streaming_session, fault, kind, owners):
+def test_the_audit_names_the_faulty_page(
+    server, streaming_session, fault, kind, owners
+):
     # The session's pages keep SGLang's usage above zero, below which it would stop.
     server.generate(load.PROMPTS[0], 1)
     load.inject(server, fault)

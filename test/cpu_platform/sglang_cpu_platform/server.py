@@ -20,11 +20,10 @@ CPU_FLAGS = (
     "cpu",
     "--dtype",
     "float32",
-    "--host",
-    "127.0.0.1",
     "--sleep-on-idle",
 )
-START_TIMEOUT_S = 300
+# Long enough for a real model to load.
+GPU_START_TIMEOUT_S = 3600
 
 
 def cpu_environment(folder: Path) -> dict[str, str]:
@@ -72,16 +71,26 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(model, *flags, launcher=LAUNCH_SERVER, env=None):
+def serve(model, *flags, launcher=LAUNCH_SERVER, env=None, on_cpu=True):
     """Yields a ready Server, or raises with its log. Ends its processes on exit."""
     with tempfile.TemporaryDirectory() as name:
         folder, port = Path(name), free_port()
-        command = [*launcher, "--model-path", model, *CPU_FLAGS, "--port", port, *flags]
+        command = [
+            *launcher,
+            "--model-path",
+            model,
+            "--host",
+            "127.0.0.1",
+            "--port",
+            port,
+        ]
+        command += [*(CPU_FLAGS if on_cpu else ()), *flags]
+        base = cpu_environment(folder) if on_cpu else os.environ
         server = Server(f"http://127.0.0.1:{port}", folder / "log")
         with open(folder / "log", "w") as log:
             process = subprocess.Popen(
                 [str(word) for word in command],
-                env={**cpu_environment(folder), **(env or {})},
+                env={**base, **(env or {})},
                 stdout=log,
                 stderr=log,
                 cwd=folder,
@@ -89,7 +98,7 @@ def serve(model, *flags, launcher=LAUNCH_SERVER, env=None):
             )
         server.pid = process.pid
         try:
-            deadline = time.monotonic() + START_TIMEOUT_S
+            deadline = time.monotonic() + (300 if on_cpu else GPU_START_TIMEOUT_S)
             while "ready to roll" not in server.log:
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(

@@ -32,7 +32,7 @@ def audit_pages(cache: Any, rows: Mapping[str, Row]) -> dict[str, Any]:
     borrowed = [np.empty(0, np.int64)]
     for name, row in rows.items():
         pages = pages_of(
-            cache.req_to_token_pool.req_to_token[row.index, : row.allocated_tokens]
+            cache.req_to_token_pool.req_to_token[row.table_row, : row.allocated_tokens]
         )
         prefix, owners[name] = np.split(pages, [row.locked_tokens // page_size])
         borrowed.append(prefix)

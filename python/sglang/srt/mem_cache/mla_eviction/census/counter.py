@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 class Row(NamedTuple):
     """One request's row of the request table. Its first tokens belong to the tree."""
 
-    index: int
+    table_row: int
     allocated_tokens: int
     locked_tokens: int
 

@@ -1,4 +1,4 @@
-"""Counts the prefill that was saved, beside what LRU and a boundless cache would save."""
+"""Counts the prefill saved, beside what LRU and a boundless cache would save."""
 
 from __future__ import annotations
 

@@ -85,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
         "--tie-margin",
         type=_number(float, 0),
         default=0.25,
-        help="two tokens closer than this in log-probability are a near tie; 0 is strict",
+        help="tokens closer than this in log-probability are a near tie; 0 is strict",
     )
     add(
         "--output-dir",
@@ -203,7 +203,10 @@ def _validate(options: argparse.Namespace, sglang_flags: Sequence[str]) -> int:
     verdict = (
         "PASSED" if report["passed"] else f"FAILED: {' '.join(report['failures'])}"
     )
-    counts = "Of {requests} outputs, {identical} are identical, {near_ties} part at a near tie and {mismatches} differ."
+    counts = (
+        "Of {requests} outputs, {identical} are identical, {near_ties} part at a near "
+        "tie and {mismatches} differ."
+    )
     _show(options, report, f"{table}\n\n{counts.format(**report)}\n{verdict}")
     return 0 if report["passed"] else 1
 

@@ -111,7 +111,7 @@ def make_prompts(pool_tokens: int, count: int | None) -> list[tuple[str, list[in
     def words(count: int) -> list[int]:
         return draw.choices(_TOKENS, k=count)
 
-    prompts = []
+    prompts: list[tuple[str, list[int]]] = []
     while len(prompts) < (count or 3 * (pool_tokens // length)):
         document, examples = words(length), [words(4) for _ in range(length // 5 + 1)]
         shots = [token for example in examples for token in (*example, _TOKENS[0])]
@@ -126,7 +126,7 @@ def make_prompts(pool_tokens: int, count: int | None) -> list[tuple[str, list[in
 
 
 def run(server: Any, label: str, new_tokens: int, count: int | None) -> Run:
-    """Sends each prompt twice: the second pass, in reverse, meets hits and evictions."""
+    """Sends each prompt twice. The second pass, reversed, meets hits and evictions."""
     info = server.get_server_info()
     pool, page = info["max_total_num_tokens"], info["page_size"]
     prompts = make_prompts(pool * len(info["internal_states"]), count)

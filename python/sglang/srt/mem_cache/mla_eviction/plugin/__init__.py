@@ -16,6 +16,7 @@ from packaging.version import Version
 from ..config import CONFIG_FLAG, CONFIG_HELP, FLAG, FLAG_HELP
 
 SUPPORTED_SGLANG = "1.0.1"
+_ENGINE = "sglang.srt.entrypoints.engine"
 
 
 def register() -> None:
@@ -33,8 +34,8 @@ def register() -> None:
     hook("ServerArgs.from_cli_args", _from_cli_args, HookType.AROUND)
     if hasattr(server_args, "reject_removed_kwargs"):
         hook("reject_removed_kwargs", _choose_engine_args_class, HookType.BEFORE)
-    else:
-        hook("ServerArgs.__init__", _refuse_keywords, HookType.BEFORE)
+    elif _ENGINE in sys.modules:
+        _refuse_our_keywords(sys.modules[_ENGINE].Engine)
 
 
 def check_sglang_version() -> None:
@@ -90,16 +91,22 @@ def _choose_engine_args_class(cls: type, kwargs: dict[str, Any]) -> None:
         _drop_our_keywords(kwargs)
     # A class that somebody else chose stays, and refuses our keywords itself.
     if cls is ServerArgs or cls.__module__ == f"{__name__}.server_args":
-        engine = sys.modules["sglang.srt.entrypoints.engine"].Engine
+        engine = sys.modules[_ENGINE].Engine
         engine.server_args_class = ours or ServerArgs
 
 
-def _refuse_keywords(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+def _refuse_our_keywords(engine: Any) -> None:
     """On an older SGLang, names the version in place of an unexpected keyword."""
-    if kwargs.get("enable_mla_aware_eviction"):
-        check_sglang_version()
-    _drop_our_keywords(kwargs)
-    return args, kwargs
+    stock: Any = getattr(engine, "server_args_class", None)
+
+    def build(**kwargs: Any) -> Any:
+        if kwargs.get("enable_mla_aware_eviction"):
+            check_sglang_version()
+        _drop_our_keywords(kwargs)
+        return stock(**kwargs)
+
+    if stock is not None:
+        engine.server_args_class = staticmethod(build)
 
 
 def _drop_our_keywords(kwargs: dict[str, Any]) -> None:

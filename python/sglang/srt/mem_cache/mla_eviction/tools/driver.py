@@ -67,12 +67,14 @@ def build_cache(
         "enable_session_radix_cache": get_memory().enable_session_radix_cache,
     }
     params = CacheInitParams(**(fields | overrides))
+    if hybrid := params.req_to_token_pool.holds_state_slots:
+        params.token_to_kv_pool_allocator.state = params.req_to_token_pool.state
     return registry.create_tree_cache(
         registry.TreeCacheBuildContext(
             server_args=args,
             params=params,
             is_hybrid_swa=False,
-            is_hybrid_ssm=params.req_to_token_pool.holds_state_slots,
+            is_hybrid_ssm=hybrid,
             enable_hierarchical_cache=False,
             disable_radix_cache=params.disable,
             tp_worker=None,
@@ -111,7 +113,7 @@ class Driver:
         """Locks the request's cached prefix, and returns its length."""
         self._match(req)
         req.lock = self._timed(self.cache.lock, req.last_node)
-        self.rows.alloc([req])
+        self.cache.kv_storage().acquire([req])
         self._write_row(req, 0, self.cache.path_device_indices(req.last_node))
         req.kv.kv_allocated_len = req.kv.kv_committed_len = req.prefix_len
         req.cached_tokens = req.prefix_len

@@ -1,6 +1,7 @@
 """The census kernel against its twin and a plain-Python oracle. Needs no SGLang."""
 
 import collections
+import importlib.util
 import os
 import random
 import subprocess
@@ -147,6 +148,7 @@ class TestWithoutGpu(unittest.TestCase):
     def test_a_cpu_gets_the_twin(self):
         self.assertEqual(choose_backend(torch.device("cpu"), 4096), "torch")
 
+    @unittest.skipUnless(importlib.util.find_spec("numpy"), "it needs numpy")
     def test_the_kernel_under_the_interpreter(self):
         # Triton reads this variable as it is imported, so it takes a new process.
         env = {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
+from array import array
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from . import twin
@@ -88,7 +89,8 @@ class PageCounter:
         if not count:
             return
         batch = self._batch[:count]
-        batch.numpy()[:] = rows
+        values = array("i", itertools.chain.from_iterable(rows))
+        batch.view(-1).copy_(torch.frombuffer(values, dtype=torch.int32))
         result = self._count_pages(
             self._slots,
             batch.to(self._slots.device, non_blocking=True),
@@ -104,8 +106,8 @@ class PageCounter:
         """The result of the last `start`, or None while the device is still on it."""
         if self._rows and self._done is not None and not self._done.query():
             return None
-        counts = self._result[: self._rows].numpy().astype(np.int64)
-        total = counts.sum(axis=0).tolist()
+        counts = self._result[: self._rows].long()
+        total = counts.sum(dim=0).tolist()
         own = counts[:, twin.OWN_LOCKED] + counts[:, twin.OWN_PRIVATE]
         page_bytes = self._page_size * self._bytes_per_token
         return Census(

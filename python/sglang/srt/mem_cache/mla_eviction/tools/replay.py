@@ -127,13 +127,16 @@ def table(results: Sequence[Result]) -> str:
         if result.hit_pct is None:
             return [*start, "out of memory", *[""] * 5]
         cpu = result.cpu_us_per_request
+        redone = (
+            result.redone_tflops_mean,
+            result.redone_tflops_median,
+            result.redone_tflops_p99,
+        )
         return [
             *start,
             f"{result.hit_pct:.2f}",
             f"{result.flops_saved_pct:.2f}",
-            f"{result.redone_tflops_mean:.4g}",
-            f"{result.redone_tflops_median:.4g}",
-            f"{result.redone_tflops_p99:.5g}",
+            *(f"{x:,.0f}" if x and x >= 100 else f"{x:.3g}" for x in redone),
             "" if cpu is None else f"{cpu:,}",
         ]
 

@@ -1,7 +1,6 @@
 """Measures what the policy adds: time for each eviction, and host memory."""
 
 import gc
-import random
 import sys
 import time
 from array import array
@@ -11,8 +10,12 @@ from policies import MODEL
 
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang_mla_eviction.config import FLAG
+from sglang_mla_eviction.policy.cost import PrefillCost
+from sglang_mla_eviction.policy.learned import LearnedPolicy, Span
 from sglang_mla_eviction.tools.driver import Driver, build_cache, publish_server_args
 from sglang_mla_eviction.tools.tables import format_table
+
+PROMPT_TOKENS = 24_000
 
 
 def new_driver(pool_tokens, page, context, *flags):
@@ -49,12 +52,12 @@ def eviction_us(leaves, page):
     return f"{1e6 * median(ours):.0f} of {1e6 * median(totals):.0f}"
 
 
-def our_megabytes(cache):
-    """Everything that the policy and the keys held for trims can reach."""
-    seen, stack, size = set(), [cache._policy, cache._long_inserts], 0
+def megabytes(root):
+    """Everything that `root` can reach."""
+    seen, stack, size = set(), [root], 0
     while stack:
         item = stack.pop()
-        if id(item) in seen or isinstance(item, type) or callable(item):
+        if id(item) in seen or callable(item):
             continue
         seen.add(id(item))
         size += sys.getsizeof(item)
@@ -64,28 +67,35 @@ def our_megabytes(cache):
 
 
 def memory(pool_tokens, page, requests):
-    """After `requests` of chat with long prompts, and after ten times as many."""
-    driver, draw = new_driver(pool_tokens, page, 100_000, FLAG), random.Random(0)
-    recent, sizes = [array("q")], []
-    for done in range(1, 10 * requests + 1):
-        prompt = draw.choice(recent) if draw.random() < 0.3 else array("q")
-        prompt = (prompt + array("q", [done]) * draw.randint(1000, 48_000))[:99_000]
-        driver.serve(prompt)
-        recent = [*recent[-100:], prompt]
-        if done in (requests, 10 * requests):
-            sizes.append(our_megabytes(driver.cache))
+    """The policy alone, after `requests` one-off prompts and ten times as many."""
+    cost = PrefillCost(per_token=1, per_context_token=0)
+    policy, sizes = LearnedPolicy(cost, pool_tokens, page, history_pools=16), []
+    for node in range(1, 10 * requests + 1):
+        visit = policy.begin_visit(array("q", [node]) * PROMPT_TOKENS, 0)
+        policy.add_chain(0, [Span(node, PROMPT_TOKENS)])
+        policy.use(node, visit)
+        policy.end_visit(visit, array("q"))
+        if node * PROMPT_TOKENS > pool_tokens:
+            policy.remove_leaf(policy.next_victim(), Span(0, 0))
+            policy.end_walk()
+        if node in (requests, 10 * requests):
+            sizes.append(megabytes(policy))
     return sizes
+
+
+def memory_table():
+    rows = [
+        [f"{pool:,}", str(page), *memory(pool, page, 3000)]
+        for pool, page in ((1_000_000, 64), (4_000_000, 64), (4_000_000, 1))
+    ]
+    return format_table(["Pool", "Page", "MB at 3,000 requests", "at 30,000"], rows)
 
 
 def main():
     counts = (1000, 40_000)
     rows = [[str(page), *(eviction_us(n, page) for n in counts)] for page in (1, 64)]
     print(format_table(["Page", *(f"{n:,} leaves: our us" for n in counts)], rows))
-    rows = [
-        [f"{pool:,}", str(page), *memory(pool, page, 3000)]
-        for pool, page in ((1_000_000, 64), (4_000_000, 64), (4_000_000, 1))
-    ]
-    print(format_table(["Pool", "Page", "MB at 3,000 requests", "at 30,000"], rows))
+    print(f"\n{memory_table()}")
 
 
 if __name__ == "__main__":

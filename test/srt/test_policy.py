@@ -118,7 +118,7 @@ class TestLeafScores(unittest.TestCase):
     def test_the_lowest_equals_a_brute_force_search(self):
         draw, leaves, truth = random.Random(0), LeafScores(), {}
         for _ in range(5000):
-            node = draw.randrange(300)
+            node = draw.randrange(1200)
             if draw.random() < 0.3:
                 leaves.discard(node)
                 truth.pop(node, None)

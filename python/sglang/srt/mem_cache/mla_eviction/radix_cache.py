@@ -124,7 +124,7 @@ class _LongInsert(NamedTuple):
 class MLARadixCache(UnifiedRadixCache):
     """Evicts the leaf that saves the least prefill per page and unit of time held.
 
-    The tree core, its eviction loop and every other component stay stock. Whatever
+    The tree core, its eviction steps and every other component stay stock. Whatever
     the policy cannot free, a stock walk then does.
     """
 
@@ -348,7 +348,10 @@ class MLARadixCache(UnifiedRadixCache):
         while ct == FULL and self._policy is not None:
             before, self._walk = tracker[ct], _Walk(walk_quota, request_cnt)
             try:
-                walk(ct, walk_quota, request_cnt, tracker, target_reached, *rest)
+                if self.is_write_back:
+                    walk(ct, walk_quota, request_cnt, tracker, target_reached, *rest)
+                else:
+                    self._walk_without_heap(tracker, target_reached)
             finally:
                 self._walk = None
                 self._end_walk()
@@ -357,6 +360,15 @@ class MLARadixCache(UnifiedRadixCache):
             if tracker[ct] == before:
                 break
         walk(ct, walk_quota, request_cnt, tracker, target_reached, *rest)
+
+    def _walk_without_heap(
+        self, tracker: Tracker, target_reached: Callable[[ComponentType], bool]
+    ) -> None:
+        """Stock's loop first sorts every leaf, and is needed only to batch copies."""
+        while (node := self._evict_device_next_node(FULL, tracker)[0]) is not None:
+            self._evict_device_leaf(node, tracker)
+            if target_reached(FULL):
+                break
 
     def _evict_device_next_node(
         self, component_type: ComponentType, tracker: Tracker

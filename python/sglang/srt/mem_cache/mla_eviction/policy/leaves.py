@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+_ROW = 256
+
 
 class LeafScores:
-    """Scores in a dense array, where the lowest is found by a scan.
+    """Scores in rows of a dense array, each with a floor that none of them is below.
 
     Scores rise and fall with age and are rewritten far more often than the lowest is
     taken, which would fill a heap with stale entries. A tie goes to the first slot.
@@ -15,7 +17,8 @@ class LeafScores:
     def __init__(self) -> None:
         self._nodes: list[int] = []
         self._slot: dict[int, int] = {}
-        self._scores = np.empty(64)
+        self._scores = np.full(_ROW, np.inf)
+        self._floors = np.full(1, np.inf)
         self._cursor = 0
 
     def set(self, node: int, score: float) -> None:
@@ -23,8 +26,11 @@ class LeafScores:
         if slot == len(self._nodes):
             self._nodes.append(node)
             if slot == len(self._scores):
-                self._scores = np.resize(self._scores, 2 * slot)
-        self._scores[slot] = score
+                self._scores, self._floors = (
+                    np.append(values, np.full_like(values, np.inf))
+                    for values in (self._scores, self._floors)
+                )
+        self._write(slot, score)
 
     def discard(self, node: int) -> None:
         if (slot := self._slot.pop(node, None)) is None:
@@ -32,17 +38,27 @@ class LeafScores:
         last = self._nodes.pop()
         if last != node:
             self._nodes[slot], self._slot[last] = last, slot
-            self._scores[slot] = self._scores[len(self._nodes)]
+            self._write(slot, self._scores.item(len(self._nodes)))
+        self._scores[len(self._nodes)] = np.inf
 
     def lowest(self) -> int | None:
         """A leaf with an infinite score is never returned."""
-        if not self._nodes:
-            return None
-        slot = int(self._scores[: len(self._nodes)].argmin())
-        return self._nodes[slot] if self._scores[slot] < np.inf else None
+        row, checked = int(self._floors.argmin()), None
+        # A floor rises only here, and its row may then no longer be the lowest.
+        while row != checked:
+            start = row * _ROW
+            slot = start + int(self._scores[start : start + _ROW].argmin())
+            self._floors[row] = score = self._scores.item(slot)
+            row, checked = int(self._floors.argmin()), row
+        return self._nodes[slot] if score < np.inf else None
 
     def next_in_turn(self, count: int) -> list[int]:
         """Up to `count` leaves, going round all of them over successive calls."""
         start = self._cursor if self._cursor < len(self._nodes) else 0
         self._cursor = start + count
         return self._nodes[start : self._cursor]
+
+    def _write(self, slot: int, score: float) -> None:
+        self._scores[slot] = score
+        if score < self._floors.item(slot // _ROW):
+            self._floors[slot // _ROW] = score

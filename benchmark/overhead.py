@@ -10,12 +10,11 @@ from policies import MODEL
 
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang_mla_eviction.config import FLAG
-from sglang_mla_eviction.policy.cost import PrefillCost
-from sglang_mla_eviction.policy.learned import LearnedPolicy, Span
 from sglang_mla_eviction.tools.driver import Driver, build_cache, publish_server_args
 from sglang_mla_eviction.tools.tables import format_table
 
-PROMPT_TOKENS = 24_000
+CONTEXT_TOKENS = 131_072
+OUR_STEPS = ("_evict_device_next_node", "_follow_departure", "_end_walk")
 
 
 def new_driver(pool_tokens, page, context, *flags):
@@ -25,9 +24,9 @@ def new_driver(pool_tokens, page, context, *flags):
     return Driver(build_cache(args, pool_tokens, context))
 
 
-def eviction_us(leaves, page):
-    """The median time to evict one page, and our own steps' part of it."""
-    driver = new_driver(leaves * page, page, 2 * page, FLAG)
+def eviction_us(leaves, page, *flags):
+    """The median time of our own steps in a one-page eviction, and of all of it."""
+    driver = new_driver(leaves * page, page, 2 * page, *flags)
     cache, ours, totals = driver.cache, [0.0], []
 
     def timed(method):
@@ -41,7 +40,7 @@ def eviction_us(leaves, page):
 
     for leaf in range(leaves):
         driver.serve([leaf] * page)
-    for name in ("_evict_device_next_node", "_follow_departure", "_end_walk"):
+    for name in OUR_STEPS if flags else ():
         setattr(cache, name, timed(getattr(cache, name)))
     for leaf in range(leaves, leaves + 300):
         ours.append(0.0)
@@ -49,7 +48,7 @@ def eviction_us(leaves, page):
         cache.evict(EvictParams(num_tokens=page))
         totals.append(time.perf_counter() - start)
         driver.serve([leaf] * page)
-    return f"{1e6 * median(ours):.0f} of {1e6 * median(totals):.0f}"
+    return [f"{1e6 * median(times):.0f}" for times in (ours, totals)]
 
 
 def megabytes(root):
@@ -66,36 +65,35 @@ def megabytes(root):
     return f"{size / 1e6:.1f}"
 
 
-def memory(pool_tokens, page, requests):
-    """The policy alone, after `requests` one-off prompts and ten times as many."""
-    cost = PrefillCost(per_token=1, per_context_token=0)
-    policy, sizes = LearnedPolicy(cost, pool_tokens, page, history_pools=16), []
-    for node in range(1, 10 * requests + 1):
-        visit = policy.begin_visit(array("q", [node]) * PROMPT_TOKENS, 0)
-        policy.add_chain(0, [Span(node, PROMPT_TOKENS)])
-        policy.use(node, visit)
-        policy.end_visit(visit, array("q"))
-        if node * PROMPT_TOKENS > pool_tokens:
-            policy.remove_leaf(policy.next_victim(), Span(0, 0))
-            policy.end_walk()
-        if node in (requests, 10 * requests):
-            sizes.append(megabytes(policy))
+def memory(pool_tokens, page, requests=1500):
+    """The worst case: full contexts, each new by enough for its key to be kept."""
+    driver = new_driver(pool_tokens, page, CONTEXT_TOKENS, FLAG)
+    new, sizes = pool_tokens // 95, []
+    shared = array("q", [0]) * (CONTEXT_TOKENS - new)
+    for number in range(1, 10 * requests + 1):
+        driver.serve(shared + array("q", [number]) * new)
+        if number in (requests, 10 * requests):
+            cache = driver.cache
+            sizes.append(
+                f"{megabytes(cache._policy)} + {megabytes(cache._long_inserts)}"
+            )
     return sizes
 
 
-def memory_table():
+def main():
     rows = [
-        [f"{pool:,}", str(page), *memory(pool, page, 3000)]
+        [f"{leaves:,}", str(page), *eviction_us(leaves, page, FLAG)]
+        + eviction_us(leaves, page)[1:]
+        for page in (1, 64)
+        for leaves in (1000, 40_000)
+    ]
+    print(format_table(["Leaves", "Page", "Our steps, us", "In all", "Stock"], rows))
+    rows = [
+        [f"{pool:,}", str(page), *memory(pool, page)]
         for pool, page in ((1_000_000, 64), (4_000_000, 64), (4_000_000, 1))
     ]
-    return format_table(["Pool", "Page", "MB at 3,000 requests", "at 30,000"], rows)
-
-
-def main():
-    counts = (1000, 40_000)
-    rows = [[str(page), *(eviction_us(n, page) for n in counts)] for page in (1, 64)]
-    print(format_table(["Page", *(f"{n:,} leaves: our us" for n in counts)], rows))
-    print(f"\n{memory_table()}")
+    header = ["Pool tokens", "Page", "MB at 1,500 requests", "At 15,000"]
+    print(f"\n{format_table(header, rows)}")
 
 
 if __name__ == "__main__":

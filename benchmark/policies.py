@@ -25,6 +25,7 @@ MILLION = 1_000_000
 POOLS = {"default": (1, 2, 4), "agent_coding": (2, 3, 4)}
 GENERATED_POOLS = {
     "chat": (1,),
+    "agents": (1, 2),
     "retrieval": (1,),
     "lru_is_ideal": (1, 3),
     "short_gaps": (0.7, 1.5),
@@ -32,6 +33,8 @@ GENERATED_POOLS = {
     "gaps_flip": (0.5, 1),
     "hot_set_moves": (0.7, 1.2),
 }
+# Pool sizes and workloads that played no part in the policy's development.
+HELD_OUT_POOLS = {"default": 0.6, "agent_coding": 1.5, "agents": 1, "retrieval": 0.5}
 
 
 def _features_without(**fixed):
@@ -42,11 +45,18 @@ def _features_without(**fixed):
     return history, "features", features
 
 
+def _keep_tail(self, visit, start):
+    for segment in visit.segments:
+        if segment.features is None:
+            self._open(visit, segment)
+
+
 ABLATIONS = {
     "learning": (reuse.ReuseModel, "learn", lambda *_: None),
     "recompute cost": (cost.PrefillCost, "at_depth", lambda self, _: self.per_token),
     "splits at borders": (learned.LearnedPolicy, "borders", lambda *_: []),
     "waiting requests": (learned.LearnedPolicy, "want", lambda *_: None),
+    "abandoned tails": (history.History, "_abandon_tail", _keep_tail),
     "trims": (radix_cache, "SLACK", 1.0),
     "usual pause": _features_without(pause=0),
     "lengths": _features_without(new=0, answer=0),
@@ -73,9 +83,13 @@ def jobs_of(suite, traces):
     if suite == "generated":
         cells = [(name, p) for name, pools in GENERATED_POOLS.items() for p in pools]
         return [(*cell, name) for cell in cells for name in ("ours", "lru")]
-    pools = {path: POOLS.get(name_of(path), POOLS["default"]) for path in traces}
     if suite == "ablation":
-        return [(t, pools[t][1], name) for t in traces for name in ("ours", *ABLATIONS)]
+        return [
+            (t, HELD_OUT_POOLS.get(name_of(t), HELD_OUT_POOLS["default"]), name)
+            for t in (*traces, "agents", "retrieval")
+            for name in ("ours", "lru", *ABLATIONS)
+        ]
+    pools = {path: POOLS.get(name_of(path), POOLS["default"]) for path in traces}
     return [(t, pool, name) for t in traces for pool in pools[t] for name in POLICIES]
 
 
@@ -126,7 +140,8 @@ def report_ablation(results, folder):
 
     cells = cells_of(results)
     rows = [[name, *(change(c, name) for c in cells.values())] for name in ABLATIONS]
-    print(format_table(["Without", *(trace for trace, _ in cells)], rows))
+    rows.append(["all of it (LRU)", *(change(c, "lru") for c in cells.values())])
+    print(format_table(["Without", *(" at ".join(cell) for cell in cells)], rows))
 
 
 REPORTS = {

@@ -2,10 +2,11 @@
 
 import itertools
 import random
+from collections.abc import Sequence
 
 from sglang_mla_eviction.tools.trace import MOONCAKE_BLOCK, Row, Trace, trace_of
 
-# Slow enough that requests do not queue.
+# Slow enough that only the agents queue.
 MS_PER_REQUEST = 1000
 
 
@@ -20,11 +21,10 @@ class _Builder:
         count = self.random.randint(low, high or low)
         return list(itertools.islice(self._ids, count))
 
-    def send(self, when: float, blocks: list[int], answer: int = 0) -> None:
-        length, answer = (
-            len(blocks) * MOONCAKE_BLOCK,
-            answer or self.random.randint(8, 400),
-        )
+    def send(self, when: float, prompt: list[int], reply: Sequence[int] = ()) -> None:
+        """A later prompt can repeat the blocks of `reply`."""
+        answer = len(reply) * MOONCAKE_BLOCK + self.random.randint(8, 400)
+        length, blocks = len(prompt) * MOONCAKE_BLOCK, [*prompt, *reply]
         self._rows.append(Row(when * MS_PER_REQUEST, length, answer, blocks))
 
     def converse(self, when: float, turns: int, gap: float, spread: float) -> None:
@@ -45,6 +45,25 @@ def chat(requests: int = 6000) -> Trace:
     for start in range(0, requests + 2, 2):
         turns = 1 if builder.random.random() < 0.7 else builder.random.randint(2, 9)
         builder.converse(start, turns, gap=80, spread=0.7)
+    return builder.trace(requests)
+
+
+def agents(requests: int = 6000) -> Trace:
+    """Long tool loops that start in bursts, each at its own pace, and get compacted."""
+    builder = _Builder()
+    draw, systems = builder.random, [builder.fresh(10, 30) for _ in range(3)]
+    for burst in range(0, requests + 300, 300):
+        for _ in range(draw.randint(4, 16)):
+            system, pace = draw.choice(systems), draw.lognormvariate(3, 0.8)
+            when, context = burst + draw.uniform(0, 60), system + builder.fresh(4, 40)
+            for _ in range(1 + int(draw.expovariate(1 / 35))):
+                builder.send(when, context, reply := builder.fresh(0, 1))
+                context = context + reply + builder.fresh(1, 6)
+                if len(context) > 180:
+                    context = system + builder.fresh(8, 16)
+                # Now and then the agent waits for its user.
+                pause = pace * (15 if draw.random() < 0.08 else 1)
+                when += 20 + pause * draw.lognormvariate(0, 0.5)
     return builder.trace(requests)
 
 

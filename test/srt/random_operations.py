@@ -10,12 +10,17 @@ import sys
 os.environ.setdefault("SGLANG_PLATFORM", "torch_cpu")
 
 import psutil
-from harness import audit, new_driver
-from hicache import HiCacheDriver, new_hicache_driver
+from harness import FLAG, audit, model_folder, new_driver
 from tqdm import tqdm
 
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.utils.common import ceil_align
+from sglang_cpu_platform.hicache import HiCacheDriver, new_hicache_driver
+
+
+def with_host(write_policy, ratio=2):
+    return new_hicache_driver(model_folder(), 400, 4, write_policy, FLAG, ratio=ratio)
+
 
 SETUPS = {
     "page 1": lambda: new_driver(400, 1),
@@ -23,11 +28,9 @@ SETUPS = {
     "page 16": lambda: new_driver(640, 16),
     "bigram keys": lambda: new_driver(800, 4, is_eagle=True),
     "python core": lambda: new_driver(800, 4, tree_core_backend="python"),
-    "write-through": lambda: new_hicache_driver(400, 4, "write_through"),
-    "write-back": lambda: new_hicache_driver(400, 4, "write_back"),
-    "write-back, small host": lambda: new_hicache_driver(
-        400, 4, "write_back", ratio=1.1
-    ),
+    "write-through": lambda: with_host("write_through"),
+    "write-back": lambda: with_host("write_back"),
+    "write-back, small host": lambda: with_host("write_back", ratio=1.1),
 }
 
 

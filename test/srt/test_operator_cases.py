@@ -10,12 +10,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-from harness import CacheTestCase, audit, fresh, record_victims
-from hicache import new_hicache_driver
+from harness import FLAG, CacheTestCase, audit, fresh, model_folder, record_victims
 from test_radix_cache import evict, resident
 
 from sglang.srt.disaggregation.kv_events import BlockRemoved, BlockStored
+from sglang_cpu_platform.hicache import new_hicache_driver
 
 PRINT_VICTIMS = """
 import time
@@ -79,7 +78,7 @@ class TestFreesTheShortfall(CacheTestCase):
             driver.finish(req)
 
     def test_27108_write_back_ends_when_the_host_pool_is_full(self):
-        driver = new_hicache_driver(256, 4, "write_back")
+        driver = new_hicache_driver(model_folder(), 256, 4, "write_back", FLAG)
         host = driver.cache.cache_controller.mem_pool_host
         assert host.alloc(host.available_size()) is not None
         prompts = [fresh(64) for _ in range(4)]
@@ -212,25 +211,26 @@ class TestRanking(CacheTestCase):
         assert first.count("(") > 500
 
     def test_38454_our_work_per_eviction_does_not_grow_with_the_leaves(self):
-        def evict_one_page(leaves):
+        def calls_per_eviction(leaves):
             driver = self.driver(leaves)
             for _ in range(leaves):
                 driver.serve(fresh(1))
-            scores = driver.cache._policy._leaves
-            lowest = min(zip(scores._scores, scores._nodes, strict=False))[0]
-            best = {
-                n for n in scores._nodes if scores._scores[scores._slot[n]] == lowest
-            }
             victims, calls = record_victims(driver.cache), []
-            sys.setprofile(lambda *event: calls.append(None))
-            try:
-                evict(driver, 1)
-            finally:
-                sys.setprofile(None)
-            assert len(victims) == 1 and victims[0][2] in best
-            return len(calls)
+            for _ in range(200):
+                lowest = driver.cache._policy._leaves.lowest()
+                sys.setprofile(lambda _, event, function: calls.append(function))
+                try:
+                    evict(driver, 1)
+                finally:
+                    sys.setprofile(None)
+                assert victims.pop()[2] == lowest and not victims
+            # This one call of the core's visits every leaf.
+            assert "evict_device_start" not in {
+                getattr(f, "__name__", "") for f in calls
+            }
+            return len(calls) / 200
 
-        assert evict_one_page(8000) == pytest.approx(evict_one_page(200), rel=0.05)
+        assert calls_per_eviction(40_000) < 1.05 * calls_per_eviction(1000)
 
     def test_18843_one_off_prompts_do_not_flush_a_hot_prefix(self):
         def hit_after_a_scan(driver):

@@ -1,13 +1,13 @@
 """A real cache with a real host tier, in this process."""
 
 import torch
-from harness import FLAG, model_folder
 
 from sglang.srt.mem_cache.base_prefix_cache import InitLoadBackParams
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
-from sglang_cpu_platform.platform import shim_hicache
 from sglang_mla_eviction.tools.driver import Driver, build_cache, publish_server_args
+
+from .platform import shim_hicache
 
 
 class HiCacheDriver(Driver):
@@ -42,10 +42,10 @@ class HiCacheDriver(Driver):
         self.cache.check_hicache_events()
 
 
-def new_hicache_driver(pool_tokens, page, write_policy, flags=(FLAG,), ratio=2):
+def new_hicache_driver(model, pool_tokens, page, write_policy, *flags, ratio=2):
     shim_hicache()
     args = publish_server_args(
-        model_folder(),
+        model,
         *("--page-size", page, "--enable-hierarchical-cache", "--hicache-ratio", ratio),
         *("--hicache-write-policy", write_policy, "--hicache-io-backend", "direct"),
         *("--hicache-mem-layout", "layer_first", *flags),

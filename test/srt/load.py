@@ -89,7 +89,7 @@ def chat(server):
         return list(pool.map(one, CHATS))
 
 
-def abort_one(server, prompt):
+def abort_one(server, prompt, **fields):
     """Starts a long answer, and aborts it after its first token."""
     rid = uuid.uuid4().hex
     sampling = {"max_new_tokens": 400, "ignore_eos": True}
@@ -98,6 +98,7 @@ def abort_one(server, prompt):
         "input_ids": prompt,
         "sampling_params": sampling,
         "stream": True,
+        **fields,
     }
     with server.post("/generate", body, stream=True) as reply:
         lines = reply.iter_lines()
@@ -113,7 +114,9 @@ def flush(server):
 def stress(server, stock, fields=lambda index: {}):
     """Concurrent load with aborts, then a flush, then more; outputs must be stock's."""
     with ThreadPoolExecutor(1) as background:
-        aborts = background.map(lambda prompt: abort_one(server, prompt), PROMPTS[:4])
+        aborts = background.map(
+            lambda i: abort_one(server, PROMPTS[i], **fields(i)), range(4)
+        )
         assert send(server, fields=fields)[0] == stock.outputs
         list(aborts)
     flush(server)
@@ -168,3 +171,8 @@ def audit(server):
     assert all(server.post("/set_internal_state", body, headers=ADMIN).json())
     states = server.get("/server_info", headers=ADMIN).json()["internal_states"]
     return [state["mla_eviction_audit"] for state in states]
+
+
+def is_active(server):
+    states = server.get("/server_info", headers=ADMIN).json()["internal_states"]
+    return all(state["mla_eviction"]["active"] for state in states)

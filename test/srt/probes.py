@@ -6,6 +6,7 @@ A request whose id is "inject-NAME-..." has the fault NAME applied as it is rele
 import hashlib
 import logging
 
+from sglang.srt.managers.schedule_policies import lpm_opportunity
 from sglang.srt.managers.schedule_policies.bounded_lpm import BoundedLpmAdmission
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import get_parallel
@@ -13,6 +14,8 @@ from sglang.srt.runtime_context import get_parallel
 logger = logging.getLogger(__name__)
 victims = hashlib.sha256()
 counts = {"victims": 0, "trims": 0, "lpm_batches": 0}
+# Bounded LPM looks for shared prefixes of 4,096 tokens, which a CPU is too slow for.
+lpm_opportunity.PREFIX_TOKENS = 256
 
 
 def broken(*args):

@@ -6,6 +6,7 @@ import load
 import pytest
 from harness import FLAG
 
+from sglang_cpu_platform.model import build_tiny_hybrid, build_tiny_model
 from sglang_cpu_platform.server import free_port, serve
 
 RETRACT = {"SGLANG_TEST_RETRACT": "1"}
@@ -18,6 +19,7 @@ HICACHE = (
     "--page-size 16 --enable-hierarchical-cache --hicache-io-backend direct "
     "--hicache-mem-layout layer_first --hicache-write-policy"
 )
+HYBRID = f"--load-format dummy --mamba-radix-cache-strategy no_buffer {SERIAL}"
 slow = pytest.mark.matrix
 
 
@@ -67,6 +69,7 @@ def test_pages_overlap_and_schedule_policies(flags, tiny_model, stock_run):
         ("--tp-size 2", 1),
         pytest.param("--pp-size 2", 1, marks=slow),
         pytest.param("--dp-size 2", 2, marks=slow),
+        pytest.param("--tp-size 2 --attn-dp-size 2", 2, marks=slow),
     ],
 )
 def test_ranks_of_a_group_evict_alike(flags, groups, tiny_model, stock_run):
@@ -101,10 +104,63 @@ def test_sessions_salts_extra_keys_and_kv_events(tiny_model, stock_run):
 
 
 @slow
+def test_both_sides_of_disaggregation(tiny_model, stock_run, tmp_path):
+    def side(mode):
+        flags = (
+            f"--page-size 16 --disaggregation-mode {mode} "
+            f"--disaggregation-bootstrap-port {free_port()} "
+            "--disaggregation-transfer-backend nixl"
+        )
+        env = {"CPU_PLATFORM_IMPORT": "file_transfer", "TRANSFER_DIR": str(tmp_path)}
+        return start(tiny_model, flags, env)
+
+    def room(index):
+        return {"bootstrap_host": "127.0.0.1", "bootstrap_room": index + 1}
+
+    def check(server):
+        assert load.audit(server)[0]["ok"]
+        assert load.send(server, threads=1, fields=room)[1] > stock_run.cached_tokens
+        assert load.is_active(server)
+
+    with side("prefill") as server:
+        first_tokens = load.send(server, fields=room)[0]
+        assert first_tokens == [output[:1] for output in stock_run.outputs]
+        check(server)
+    with side("decode --disaggregation-decode-enable-radix-cache") as server:
+        load.stress(server, stock_run, room)
+        check(server)
+
+
+@slow
+@pytest.mark.parametrize(
+    "build, flags",
+    [
+        (build_tiny_model, "--page-size 16 --kv-cache-dtype fp8_e4m3"),
+        (build_tiny_hybrid, f"{HYBRID} --max-mamba-cache-size 64"),
+    ],
+    ids=["fp8", "Kimi-Linear"],
+)
+def test_other_pools_give_their_own_stock_outputs(build, flags, tmp_path):
+    model, outputs = build(tmp_path), []
+    # A recurrent state is reused only by a prompt that extends a whole earlier one.
+    prompts = [p + [9] * turn for p in load.PROMPTS[:48] for turn in range(2)]
+    for ours in ((), (FLAG,)):
+        common = (*ours, *load.POOL, "--admin-api-key", "admin")
+        with serve(model, *common, *flags.split(), env=load.PROBES) as server:
+            replies, cached = load.send(server, 1, prompts)
+            outputs.append(replies)
+            assert cached and load.probe_reports(server)[0][2]["victims"] > 20
+            assert not ours or (load.is_active(server) and load.audit(server)[0]["ok"])
+    assert outputs[0] == outputs[1]
+    assert len({tuple(output) for output in replies}) > len(replies) / 2
+
+
+@slow
 def test_bounded_lpm_engages_as_with_stock(tiny_model):
     draw = random.Random(0)
-    documents = [draw.choices(range(8, 2048), k=400) for _ in range(16)]
-    prompts = [documents[i % 16] + [i + 8] for i in range(400)]
+    # It needs over 128 waiting requests, whose long prefixes overfill the pool.
+    documents = [draw.choices(range(8, 2048), k=256) for _ in range(10)]
+    prompts = [documents[i % 10] + [i + 8] for i in range(400)]
     body = {
         "input_ids": prompts,
         "sampling_params": {"temperature": 0, "max_new_tokens": 1},

@@ -1,5 +1,6 @@
 """A DeepSeek-V3 with the real latent shape and random weights, sized for a CPU."""
 
+import json
 from pathlib import Path
 
 VOCAB = 2048
@@ -55,4 +56,24 @@ def build_tiny_model(folder: Path) -> Path:
         chat_template="{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}"
         "assistant",
     ).save_pretrained(folder)
+    return folder
+
+
+def build_tiny_hybrid(folder: Path) -> Path:
+    """A Kimi-Linear with one layer of each kind, for `--load-format dummy`."""
+    path = build_tiny_model(folder) / "config.json"
+    config = json.loads(path.read_text()) | {
+        "architectures": ["KimiLinearForCausalLM"],
+        "model_type": "kimi_linear",
+        "q_lora_rank": None,
+        "mla_use_nope": True,
+        "linear_attn_config": {
+            "kda_layers": [1],
+            "full_attn_layers": [2],
+            "num_heads": 1,
+            "head_dim": 16,
+            "short_conv_kernel_size": 4,
+        },
+    }
+    path.write_text(json.dumps(config))
     return folder

@@ -23,6 +23,8 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
     def post_load_model(self, model: torch.nn.Module) -> None:
         _always_attend_to_latents()
         shim_hicache()
+        _shim_dp_attention()
+        _skip_linear_attention(model)
         if get_observability().kv_canary != "none":
             _shim_canary()
         # Lets a test watch or break a scheduler from the inside.
@@ -36,6 +38,24 @@ def _always_attend_to_latents() -> None:
     handler.AttentionBackendRegistry.register(
         "torch_native", lambda attention, batch: handler.AttnForwardMethod.MLA
     )
+
+
+def _shim_dp_attention() -> None:
+    from sglang.srt.distributed.parallel_state import GroupCoordinator as Group
+    from sglang.srt.layers import dp_attention
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+
+    TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda self: 1
+    Group.all_gather_into_tensor = Group._all_gather_into_tensor
+    Group.reduce_scatter_tensor = Group._reduce_scatter_tensor
+    dp_attention.memcpy_func = dp_attention.memcpy_cpu
+
+
+def _skip_linear_attention(model: torch.nn.Module) -> None:
+    """Its kernels need a GPU. Its states still take their slots in the tree."""
+    for layer in model.modules():
+        if type(layer).__name__ == "KimiDeltaAttention":
+            layer.forward = lambda hidden_states, **_: torch.zeros_like(hidden_states)
 
 
 def shim_hicache() -> None:

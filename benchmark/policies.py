@@ -45,18 +45,11 @@ def _features_without(**fixed):
     return history, "features", features
 
 
-def _keep_tail(self, visit, start):
-    for segment in visit.segments:
-        if segment.features is None:
-            self._open(visit, segment)
-
-
 ABLATIONS = {
     "learning": (reuse.ReuseModel, "learn", lambda *_: None),
     "recompute cost": (cost.PrefillCost, "at_depth", lambda self, _: self.per_token),
     "splits at borders": (learned.LearnedPolicy, "borders", lambda *_: []),
     "waiting requests": (learned.LearnedPolicy, "want", lambda *_: None),
-    "abandoned tails": (history.History, "_abandon_tail", _keep_tail),
     "trims": (radix_cache, "SLACK", 1.0),
     "usual pause": _features_without(pause=0),
     "lengths": _features_without(new=0, answer=0),

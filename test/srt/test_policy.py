@@ -39,39 +39,38 @@ class TestHistory(unittest.TestCase):
         self.history = History(ReuseModel(), block=2, capacity_blocks=100)
 
     def visit(self, *runs, answer=(), namespace=0):
-        visit, previous = self.history.begin(tokens(*runs), namespace)
+        visit = self.history.begin(tokens(*runs), namespace)
         self.history.end(visit, tokens(answer))
-        return visit, previous
+        return visit
 
     def test_a_second_turn_continues_the_first(self):
-        first, _ = self.visit(range(8), answer=range(8, 12))
-        second, previous = self.visit(range(16))
-        self.assertIs(previous, first)
+        self.visit(range(8), answer=range(8, 12))
+        second = self.visit(range(16))
         self.assertEqual(
             layout(second)[:2], [(Kind.CONTEXT, 0, 6, 1), (Kind.NEW, 6, 8, 1)]
         )
 
     def test_a_shared_system_prompt_is_not_a_return(self):
         self.visit(range(4), range(100, 112))
-        visit, previous = self.visit(range(4), range(200, 212))
-        self.assertIsNone(previous)
+        visit = self.visit(range(4), range(200, 212))
         self.assertEqual(
             layout(visit)[:2], [(Kind.SHARED, 0, 2, 1), (Kind.NEW, 2, 8, 0)]
         )
 
-    def test_the_tail_that_a_conversation_leaves_is_abandoned(self):
-        first, _ = self.visit(range(12), answer=range(50, 54))
+    def test_an_answer_that_the_next_turn_drops_is_not_reused(self):
+        first = self.visit(range(12), answer=range(50, 54))
         self.visit(range(10), range(70, 76))
-        self.assertEqual(layout(first), [(Kind.ABANDONED, 5, 8, 0)])
+        reused = {segment.kind: segment.reused for segment in first.segments}
+        self.assertEqual(reused, {Kind.NEW: True, Kind.ANSWER: False})
 
     def test_namespaces_share_nothing(self):
         self.visit(range(8), namespace=1)
-        self.assertEqual(self.visit(range(8), namespace=2)[0].new_tokens, 8)
+        self.assertEqual(self.visit(range(8), namespace=2).new_tokens, 8)
 
     def test_old_prefixes_are_forgotten_from_the_tail(self):
         self.visit(range(20))
         self.visit(range(1000, 1000 + 2 * 94))
-        self.assertEqual(self.visit(range(20))[0].new_tokens, 20 - 2 * 6)
+        self.assertEqual(self.visit(range(20)).new_tokens, 20 - 2 * 6)
 
 
 class TestReuseModel(unittest.TestCase):

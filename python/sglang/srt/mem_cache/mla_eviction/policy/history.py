@@ -63,8 +63,6 @@ class Visit(msgspec.Struct, eq=False, gc=False):
     unhashed: array
     running: bool = True
     answer_tokens: int = 0
-    # The block at which the conversation's next turn left this chain.
-    branched_at: int | None = None
     # The leaf that was last scored by this visit.
     leaf: int | None = None
 
@@ -89,13 +87,13 @@ class History:
         self._capacity = capacity_blocks
         self._last_visit: OrderedDict[int, Visit] = OrderedDict()
 
-    def begin(self, prompt: array, namespace: int) -> tuple[Visit, Visit | None]:
-        """Returns the new visit, and the previous turn of its conversation if any."""
+    def begin(self, prompt: array, namespace: int) -> Visit:
         self.now += 1
         hashes = chain_hashes(prompt, self.block, namespace)
         lookups = takewhile(bool, map(self._last_visit.get, hashes))
         owners = cast(list[Visit], list(lookups))
         known = len(owners)
+        # The conversation's last turn, if it has one.
         previous = owners[-1] if owners and owners[-1].is_continued_by(known) else None
 
         segments = self._known_segments(owners, previous)
@@ -119,12 +117,8 @@ class History:
             for segment in owner.segments:
                 if _covers_half(end, segment.start, segment.end):
                     self._close(segment, reused=True)
-        if previous is not None and previous.branched_at is None:
-            previous.branched_at = known
-            if not previous.running:
-                self._abandon_tail(previous, known)
         self._remember(visit, hashes)
-        return visit, previous
+        return visit
 
     def end(self, visit: Visit, answer: array) -> None:
         """The visit's idle time starts here."""
@@ -137,9 +131,6 @@ class History:
         )
         visit.running, visit.last_used = False, self.now
         visit.answer_tokens = len(answer)
-        if visit.branched_at is not None:
-            self._abandon_tail(visit, visit.branched_at)
-            return
         for segment in visit.segments:
             self._open(visit, segment)
 
@@ -174,14 +165,6 @@ class History:
             source, pause = above.segment_of(start - 1), self.now - above.last_used
             segments.insert(0, source.again(Kind.SHARED, 0, start, pause))
         return segments
-
-    def _abandon_tail(self, visit: Visit, start: int) -> None:
-        for segment in visit.segments:
-            self._close(segment, reused=False)
-        last = visit.segments[-1]
-        tail = Segment(Kind.ABANDONED, start, last.end, last.repeats, last.pause)
-        visit.segments, visit.last_used = [tail], self.now
-        self._open(visit, tail)
 
     def _open(self, visit: Visit, segment: Segment) -> None:
         segment.features = features(

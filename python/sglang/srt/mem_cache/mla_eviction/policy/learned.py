@@ -61,9 +61,7 @@ class LearnedPolicy:
     # Traffic
 
     def begin_visit(self, prompt: array, namespace: int) -> Visit:
-        visit, previous = self._history.begin(prompt, namespace)
-        if previous is not None:
-            self._rescore(previous.leaf)
+        visit = self._history.begin(prompt, namespace)
         self._model.learn(self._history.now)
         for leaf in self._leaves.next_in_turn(_CHECKED_PER_REQUEST):
             if self._nodes[leaf].stale_at <= self._history.now:

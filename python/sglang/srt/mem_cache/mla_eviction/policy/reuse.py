@@ -28,7 +28,6 @@ class Kind(enum.IntEnum):
     CONTEXT = 1  # the earlier turns of its own conversation
     NEW = 2  # the rest of the prompt
     ANSWER = 3
-    ABANDONED = 4  # a tail that the conversation has since branched away from
 
 
 # Ages count requests, in half-octave bins up to 2^19.

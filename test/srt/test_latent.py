@@ -2,11 +2,13 @@
 
 import pytest
 import torch
-from harness import DEEPSEEK_V3, model_folder, publish_server_args
+from harness import DEEPSEEK_V3, FLAG, model_folder, publish_server_args
+from random_operations import Operations
 
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.mem_cache import memory_pool
 from sglang_mla_eviction.latent import latent_layout, mla_layers, prefill_cost
+from sglang_mla_eviction.tools.driver import Driver, build_cache
 
 DSA = {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
 DEEPSEEK_V32 = DEEPSEEK_V3 | DSA | {"architectures": ["DeepseekV32ForCausalLM"]}
@@ -158,6 +160,17 @@ def test_11309_bytes_per_token_come_from_the_pool(kind):
     assert (layout.width, layout.bytes_per_token) == (576, POOL_BYTES[kind])
     assert layout.pool_bytes == POOL_BYTES[kind] << 20
     assert layout.mha_bytes_per_token == 61 * 128 * 320 * 2
+
+
+@pytest.mark.parametrize("kind", POOL_BYTES)
+def test_each_kind_of_pool_evicts_by_its_models_cost(kind):
+    model = load(DEEPSEEK_V32 if "dsa" in kind else DEEPSEEK_V3)
+    args = publish_server_args(model_folder(), "--page-size", 64, FLAG)
+    cache = build_cache(args, 1024, 1024, new_pool(kind, tokens=1024), model)
+    assert bool(cache.cost.top_k) == ("dsa" in kind)
+    walk = Operations(Driver(cache), seed=0)
+    walk.run(1000)
+    assert walk.evicted
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -141,18 +141,22 @@ def test_both_sides_of_disaggregation(tiny_model, stock_run, tmp_path):
     ids=["fp8", "Kimi-Linear"],
 )
 def test_other_pools_give_their_own_stock_outputs(build, flags, tmp_path):
+    def two_turns(server, prompt):
+        """A recurrent state is reused only by a prompt that extends a whole turn."""
+        answer = server.generate(prompt, load.NEW_TOKENS)["output_ids"]
+        reply = server.generate(prompt + answer + [9], load.NEW_TOKENS)
+        assert reply["meta_info"]["cached_tokens"]
+        return (*answer, *reply["output_ids"])
+
     model, outputs = build(tmp_path), []
-    # A recurrent state is reused only by a prompt that extends a whole earlier one.
-    prompts = [p + [9] * turn for p in load.PROMPTS[:48] for turn in range(2)]
     for ours in ((), (FLAG,)):
         common = (*ours, *load.POOL, "--admin-api-key", "admin")
         with serve(model, *common, *flags.split(), env=load.PROBES) as server:
-            replies, cached = load.send(server, 1, prompts)
-            outputs.append(replies)
-            assert cached and load.probe_reports(server)[0][2]["victims"] > 20
+            outputs.append([two_turns(server, p) for p in load.PROMPTS[:48]])
+            assert load.probe_reports(server)[0][2]["victims"] > 20
             assert not ours or (load.is_active(server) and load.audit(server)[0]["ok"])
     assert outputs[0] == outputs[1]
-    assert len({tuple(output) for output in replies}) > len(replies) / 2
+    assert len(set(outputs[0])) > len(outputs[0]) / 2
 
 
 @slow

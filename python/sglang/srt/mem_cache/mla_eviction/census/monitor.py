@@ -57,7 +57,10 @@ class LatentMonitor:
             logger.exception("The MLA eviction metrics failed, and are off.")
         checker.register(StateCheck(CheckPhase.BUSY, self._is_due, self._step))
         checker.register(StateCheck(CheckPhase.FLUSH, lambda: True, self._after_flush))
-        self._counting = self._is_ours and census_backend(self._cache) != "off"
+        try:
+            self._counter = self._new_counter()
+        except Exception:
+            logger.exception("The latent KV census failed, and is off.")
 
     @property
     def _is_ours(self) -> bool:
@@ -120,15 +123,14 @@ class LatentMonitor:
 
     def _advance_census(self, counters: PoolCounters) -> None:
         assert self._gauges is not None
-        if not self._counting:
+        if self._counter is None:
             return
         try:
-            self._counter = self._counter or self._new_counter()
             if self._pending is None:
                 self._counter.start(list(self._rows().values()))
             census = self._counter.poll()
         except Exception:
-            self._counting, self._pending = False, None
+            self._counter = self._pending = None
             logger.exception("The latent KV census failed, and is off.")
             self._gauges.clear_census()
             return
@@ -136,13 +138,15 @@ class LatentMonitor:
         if census is not None:
             self._gauges.set_census(census, counters)
 
-    def _new_counter(self) -> PageCounter:
+    def _new_counter(self) -> PageCounter | None:
+        if not self._is_ours or (backend := census_backend(self._cache)) == "off":
+            return None
         return PageCounter(
             self._cache.req_to_token_pool.req_to_token,
             self._cache.page_size,
             self._cache.token_to_kv_pool_allocator.size,
             self._cache.layout.bytes_per_token,
-            census_backend(self._cache),
+            backend,
         )
 
     def _rows(self) -> dict[str, Row]:

@@ -22,6 +22,7 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
 
     def post_load_model(self, model: torch.nn.Module) -> None:
         _always_attend_to_latents()
+        _attend_from_new_tokens_only()
         shim_hicache()
         _shim_dp_attention()
         _skip_linear_attention(model)
@@ -38,6 +39,26 @@ def _always_attend_to_latents() -> None:
     handler.AttentionBackendRegistry.register(
         "torch_native", lambda attention, batch: handler.AttnForwardMethod.MLA
     )
+
+
+def _attend_from_new_tokens_only() -> None:
+    """torch_native attends from the cached tokens too, so a hit would save no time."""
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+
+    def extend(self, query, output, keys, values, table, rows, ends, starts, *_, **how):
+        done = 0
+        for row, start, end in zip(rows, starts.tolist(), ends.tolist(), strict=True):
+            new, slots = slice(done, done + end - start), table[row, :end]
+            inputs = (query[new], keys[slots], values[slots])
+            output[new] = torch.nn.functional.scaled_dot_product_attention(
+                *(x.to(query.dtype).transpose(0, 1) for x in inputs),
+                attn_mask=torch.ones(end - start, end, dtype=torch.bool).tril(start),
+                scale=how["scaling"],
+                enable_gqa=how["enable_gqa"],
+            ).transpose(0, 1)
+            done = new.stop
+
+    TorchNativeAttnBackend._run_sdpa_forward_extend = extend
 
 
 def _shim_dp_attention() -> None:

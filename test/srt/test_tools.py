@@ -169,6 +169,14 @@ def test_the_lru_policy_keeps_stocks_victims_and_its_shadow_follows_them():
     assert shadow == pytest.approx(hits, abs=prompts / 100)
 
 
+def test_the_lru_shadow_drops_whole_nodes_as_stock_does():
+    driver, registry, prompt = new_driver(1000), CollectorRegistry(), fresh(600)
+    Evidence(driver.cache, {"rank": 0}, registry)
+    assert [driver.serve(p) for p in (prompt, fresh(500), prompt)][-1] > 400
+    labels = {"rank": "0", "cache": "lru"}
+    assert registry.get_sample_value("sglang:mla_saved_tokens_total", labels) == 0
+
+
 @pytest.mark.parametrize(
     "config, dtype, size",
     [

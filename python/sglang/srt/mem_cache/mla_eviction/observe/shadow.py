@@ -4,34 +4,36 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 
 class ShadowLRU:
-    """Least recently used, tail first, with running requests' blocks pinned."""
+    """Least recently used, tail first, with running requests' blocks pinned.
+
+    As in the tree, blocks that came in together form a node and are evicted together.
+    """
 
     def __init__(self, capacity_blocks: int):
         self._capacity = capacity_blocks
+        self._node_of: dict[int, object] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._pinned: Counter[int] = Counter()
 
     def admit(self, blocks: Sequence[int]) -> int:
         """Pins `blocks`, and returns how many at their start were held."""
-        held = itertools.takewhile(
-            lambda b: b in self._idle or b in self._pinned, blocks
-        )
-        hits = len(list(held))
+        hits = len(list(itertools.takewhile(self._node_of.__contains__, blocks)))
+        self._node_of.update(dict.fromkeys(blocks[hits:], object()))
         for block in blocks:
             self._idle.pop(block, None)
         self._pinned.update(blocks)
         self._evict()
         return hits
 
-    def release(self, blocks: Sequence[int], more: Iterable[int]) -> None:
+    def release(self, blocks: Sequence[int], more: Sequence[int]) -> None:
         """Unpins `blocks`, after which the request has generated `more`."""
-        self._idle.update(
-            (b, None) for b in reversed(list(more)) if b not in self._pinned
-        )
+        answer = [block for block in reversed(more) if block not in self._node_of]
+        self._node_of.update(dict.fromkeys(answer, object()))
+        self._idle.update(dict.fromkeys(answer))
         for block in reversed(blocks):
             self._pinned[block] -= 1
             if not self._pinned[block]:
@@ -44,6 +46,8 @@ class ShadowLRU:
             self._idle.move_to_end(block)
 
     def _evict(self) -> None:
-        excess = len(self._idle) + len(self._pinned) - self._capacity
-        for _ in range(min(excess, len(self._idle))):
-            self._idle.popitem(last=False)
+        idle, node_of = self._idle, self._node_of
+        while idle and len(node_of) > self._capacity:
+            _, oldest_node = next(itertools.groupby(idle, node_of.get))
+            for block in list(oldest_node):
+                del idle[block], node_of[block]

@@ -175,7 +175,7 @@ class Driver:
         self.rows.write((req.kv.req_pool_idx, span), slots.to(torch.int32))
 
     def _timed(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        start = time.process_time()
+        start = time.thread_time()
         result = call(*args, **kwargs)
-        self.cache_seconds += time.process_time() - start
+        self.cache_seconds += time.thread_time() - start
         return result

@@ -1,4 +1,4 @@
-"""The upstream series, applied to a copy of the installed SGLang."""
+"""The upstream series, applied to a copy of the installed SGLang, test by test."""
 
 import os
 import shutil
@@ -48,19 +48,31 @@ def test_the_series_is_small_and_leaves_the_plugin_out(patches):
     assert 0 < edited < 100
 
 
-@pytest.mark.parametrize("part, tests", [(0, 2), (1, 1)])
-def test_each_patch_applies_in_turn_and_passes_its_tests(
-    part, tests, patches, checkout
-):
-    folder, python = checkout
+def apply_and_test(patch, tests, folder, python):
     earlier = set(folder.glob(f"{UNIT_TESTS}/*.py"))
-    run("git", "apply", patches[part], cwd=folder)
+    run("git", "apply", patch, cwd=folder)
     added = sorted(set(folder.glob(f"{UNIT_TESTS}/*.py")) - earlier)
     assert len(added) == tests
     printed = run(python, "-m", "pytest", "-q", *added, cwd=folder)
     assert " passed" in printed
     registered = "from sglang.test.ci.ci_register import collect_tests as c; import sys"
     run(python, "-c", f"{registered}; assert c(sys.argv[1:])", *added, cwd=folder)
+
+
+def test_the_policys_patch_applies_and_passes_its_tests(patches, checkout):
+    apply_and_test(patches[0], 2, *checkout)
+
+
+@pytest.mark.matrix
+def test_the_policys_patch_serves_alone(checkout, tiny_model, stock_run):
+    launcher = (checkout[1], "-m", "sglang.launch_server")
+    with serve(tiny_model, *FLAGS, launcher=launcher) as server:
+        load.stress(server, stock_run)
+        assert "sglang:mla_" not in server.get("/metrics").text
+
+
+def test_the_census_patch_applies_next_and_passes_its_tests(patches, checkout):
+    apply_and_test(patches[1], 1, *checkout)
 
 
 def test_the_patched_server_evicts_as_the_plugin_does(checkout, tiny_model, stock_run):

@@ -48,13 +48,21 @@ class TestEviction(CacheTestCase):
 
     def test_an_answer_can_go_without_its_prompt(self):
         for checkpointed in (16, 8):
-            driver = self.driver(6400, page=4)
+            # So large a pool that the history's blocks cannot tell the two apart.
+            driver = self.driver(1 << 17, page=4)
             req = driver.request(fresh(16))
             driver.admit(req)
             driver.prefill(req, checkpointed)
             driver.decode(req, fresh(9))
             driver.finish(req)
             self.assertEqual(evict(driver, 1), 8)
+
+    def test_a_shared_prefix_that_comes_back_is_split_from_what_follows(self):
+        driver, shared = self.driver(6400, page=4), fresh(16)
+        driver.serve(shared + fresh(24))
+        evict(driver, 6400)
+        driver.serve(shared + fresh(24))
+        self.assertEqual(evict(driver, 1), 24)
 
     def test_a_running_request_keeps_its_tokens(self):
         driver = self.driver(64, page=4)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import math
 import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -146,8 +147,10 @@ def run(server: Any, label: str, new_tokens: int, count: int | None) -> Run:
     answers, cached, evicted = [], 0, 0
     for index, ((kind, prompt), reply) in enumerate(zip(traffic, replies, strict=True)):
         meta = reply["meta_info"]
+        # A corrupt cache can give NaN, which a saved run could not hold.
         top = [
-            {token: p for p, token, _ in step} for step in meta["output_top_logprobs"]
+            {token: p for p, token, _ in step if p is not None and math.isfinite(p)}
+            for step in meta["output_top_logprobs"]
         ]
         answers.append(Answer(kind, reply["output_ids"], top))
         cached += meta["cached_tokens"]

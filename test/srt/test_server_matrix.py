@@ -91,6 +91,15 @@ def test_hicache_with_a_host_pool_that_fills(flags, tiny_model, stock_run):
 
 
 @slow
+def test_hicache_with_a_storage_backend(tiny_model, stock_run, tmp_path):
+    flags = "write_through --hicache-ratio 1.5 --hicache-storage-backend file"
+    env = {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(tmp_path)}
+    with start(tiny_model, f"{HICACHE} {flags}", env) as server:
+        stress(server, stock_run)
+    assert any(tmp_path.iterdir())
+
+
+@slow
 def test_sessions_salts_extra_keys_and_kv_events(tiny_model, stock_run):
     def fields(index):
         tenant = {"cache_salt": f"salt{index % 3}", "extra_key": f"key{index % 4}"}

@@ -212,6 +212,16 @@ def test_plan_never_borrows_a_missing_number(capsys, field):
     assert status == 2 and f"lacks `{field}`" in error
 
 
+def test_plan_says_why_it_cannot_read_a_config(capsys, tmp_path):
+    def error(folder):
+        return command(capsys, "plan", "--model-path", folder)[1]
+
+    assert "There is no folder" in error(tmp_path / "typo")
+    assert "has no config.json" in error(tmp_path)
+    (tmp_path / "config.json").write_text('{\n"hidden_size": 7168,\n}')
+    assert "line 3" in error(tmp_path)
+
+
 def record(folder, max_bytes=1 << 20):
     driver = new_driver(256, page=4)
     return driver, Recorder(driver.cache, folder, max_bytes, rank=0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 from pathlib import Path
 from typing import Any
 
@@ -52,12 +53,21 @@ class NotMLA(ValueError):
 @functools.cache
 def load_mla_model(model_path: str) -> configs.ModelConfig:
     """Reads the config of a folder or hub name. It never runs the model's own code."""
-    if Path(model_path).is_dir() and not Path(model_path, "config.json").is_file():
+    folder = Path(model_path)
+    if folder.is_absolute() and not folder.exists():
+        raise ValueError(f"There is no folder {model_path}.")
+    if folder.is_dir() and not (folder / "config.json").is_file():
         raise ValueError(f"{model_path} has no config.json.")
-    stated = PretrainedConfig.get_config_dict(model_path)[0]
+    try:
+        stated = PretrainedConfig.get_config_dict(model_path)[0]
+    except OSError as error:
+        # Only the parser's own error says what is wrong with the JSON, and where.
+        if isinstance(cause := error.__context__, json.JSONDecodeError):
+            raise ValueError(f"{error} {cause}") from None
+        raise
     if not stated.get("architectures"):
         raise ValueError(f"The config of {model_path} lacks `architectures`.")
-    publish_server_args(NO_MODEL)
+    publish_server_args(NO_MODEL, "--log-level", "error")
     try:
         model = configs.ModelConfig(model_path, trust_remote_code=False)
     except (AttributeError, TypeError) as error:

@@ -57,7 +57,6 @@ def test_the_evidence_and_a_replayed_recording_match_the_live_run(
 ):
     assert "policy=learned census=torch" in server.log
     assert "Traceback" not in server.log
-    load.flush(server)
     server.get("/health_generate")
     _, cached = load.send(server, threads=1)
     prompts = sum(map(len, load.PROMPTS))
@@ -85,7 +84,8 @@ def test_the_evidence_and_a_replayed_recording_match_the_live_run(
         16,
         1.0,
     )
-    assert result.hit_pct == pytest.approx(100 * cached / prompts, abs=1)
+    # One request at a time leaves nothing to timing, so the hits are the same.
+    assert result.hit_pct == pytest.approx(100 * cached / (prompts + warm_up))
 
 
 def test_idle_and_flushed_pools_add_up(server):

@@ -46,6 +46,8 @@ class Simulation:
         self._running: list[tuple[float, int, Any, array]] = []
         self._now = self._next_refresh = 0.0
         self._promised_tokens = 0
+        # The scheduler evicts as if each request in a batch needed one page more.
+        self._spare_tokens = driver.page if driver.page > 1 else 0
 
     def run(self, indices: Iterable[int]) -> list[int]:
         """Takes each request's index in turn, and returns their cached tokens."""
@@ -73,6 +75,7 @@ class Simulation:
         req, answer = self._request(index)
         del self._waiting[index]
         cached = driver.admit(req)
+        driver.make_room(request.input_length - cached + self._spare_tokens)
         driver.prefill(req)
         driver.decode(req, answer[:1])
         self._promised_tokens += slots - self._slots_held(req)
@@ -105,7 +108,10 @@ class Simulation:
         due, index, req, answer = heapq.heappop(self._running)
         self._now = max(self._now, due)
         self._promised_tokens += self._slots_held(req)
-        self._driver.decode(req, self._next_tokens(req, answer))
+        if tokens := self._next_tokens(req, answer):
+            self._driver.decode(req, tokens[:-1])
+            self._driver.make_room((len(self._running) + 1) * self._spare_tokens)
+            self._driver.decode(req, tokens[-1:])
         self._promised_tokens -= self._slots_held(req)
         if len(req.output_ids) < len(answer):
             self._schedule(index, req, answer)

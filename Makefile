@@ -15,7 +15,8 @@ test: $(READY)
 
 test-matrix: $(READY)
 	$(BIN)/python -m pytest -m '' test/srt/test_server*.py test/srt/test_engine.py \
-		test/srt/test_install.py test/srt/test_validate.py test/srt/test_patch.py
+		test/srt/test_install.py test/srt/test_validate.py test/srt/test_patch.py \
+		test/srt/test_operator_cases.py
 
 soak: $(READY)
 	$(BIN)/python test/srt/random_operations.py 1000000

@@ -31,9 +31,8 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize(
-    "route", ["keywords", pytest.param("server_args", marks=pytest.mark.matrix)]
-)
+@pytest.mark.matrix
+@pytest.mark.parametrize("route", ["keywords", "server_args"])
 def test_an_engine_runs_the_policy(route, tiny_model, stock_run, tmp_path):
     (script := tmp_path / "engine.py").write_text(SCRIPT)
     done = subprocess.run(

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from harness import FLAG, CacheTestCase, audit, fresh, model_folder, record_victims
 from test_radix_cache import evict, resident
 
@@ -211,6 +212,13 @@ class TestRanking(CacheTestCase):
         assert first.count("(") > 500
 
     def test_38454_our_work_per_eviction_does_not_grow_with_the_leaves(self):
+        self.assert_flat_work_up_to(8000)
+
+    @pytest.mark.matrix
+    def test_38454_nor_at_40_000_leaves(self):
+        self.assert_flat_work_up_to(40_000)
+
+    def assert_flat_work_up_to(self, many):
         def calls_per_eviction(leaves):
             driver = self.driver(leaves)
             for _ in range(leaves):
@@ -230,7 +238,7 @@ class TestRanking(CacheTestCase):
             }
             return len(calls) / 200
 
-        assert calls_per_eviction(40_000) < 1.05 * calls_per_eviction(1000)
+        assert calls_per_eviction(many) < 1.05 * calls_per_eviction(1000)
 
     def test_18843_one_off_prompts_do_not_flush_a_hot_prefix(self):
         def hit_after_a_scan(driver):

@@ -75,6 +75,7 @@ def test_the_census_patch_applies_next_and_passes_its_tests(patches, checkout):
     apply_and_test(patches[1], 1, *checkout)
 
 
+@pytest.mark.matrix
 def test_the_patched_server_evicts_as_the_plugin_does(checkout, tiny_model, stock_run):
     reports = []
     for python in (checkout[1], sys.executable):

@@ -189,6 +189,7 @@ def test_bounded_lpm_engages_as_with_stock(tiny_model):
     assert outputs[0] == outputs[1]
 
 
+@slow
 def test_the_canary_is_clean_until_a_byte_flips(tiny_model, stock_run):
     flags = (
         "--kv-canary log --kv-canary-real-data partial --kv-canary-sweep-interval 16"

@@ -88,6 +88,40 @@ def test_the_evidence_and_a_replayed_recording_match_the_live_run(
     assert result.hit_pct == pytest.approx(100 * cached / (prompts + warm_up))
 
 
+def test_the_released_metrics_and_keys(server):
+    gauges = ["sharing_saved", "padding", "largest_request", "mismatch"]
+    states = ["free", "evictable", "locked", "private"]
+    caches = ["actual", "lru", "never_evict"]
+    series = {
+        "eviction_active": [{}],
+        "latent_bytes": [{"state": state} for state in states],
+        **{f"latent_{name}_bytes": [{}] for name in gauges},
+        "eviction_age_seconds_count": [{}],
+        "prompt_tokens_total": [{}],
+        "prompt_flops_total": [{}],
+        "saved_tokens_total": [{"cache": cache} for cache in caches],
+        "saved_flops_total": [{"cache": cache} for cache in caches],
+    }
+    ((common, _),) = load.samples(server, "sglang:max_total_num_tokens")
+    for name, expected in series.items():
+        found = [labels for labels, _ in load.samples(server, f"sglang:mla_{name}")]
+        assert found == [common | labels for labels in expected], name
+
+    (audit,) = load.audit(server)
+    faults = ["no_owner", "two_owners", "outside_pool", "prefix_not_cached"]
+    assert audit.keys() >= {"ok", "time", "pages", *faults}
+    assert all(audit[fault] == {"count": 0, "pages": []} for fault in faults)
+    (state,) = server.get("/server_info").json()["internal_states"]
+    assert state["mla_eviction"]["active"] is True
+    assert state["mla_eviction"]["latent"] == {
+        "width": 576,
+        "bytes_per_token": BYTES_PER_TOKEN,
+        "mha_bytes_per_token": 10240,
+        "pool_tokens": load.POOL_TOKENS,
+        "compression": 10240 / BYTES_PER_TOKEN,
+    }
+
+
 def test_idle_and_flushed_pools_add_up(server):
     eventually(lambda: pool(server)["evictable"] and not pool(server)["locked"])
     assert sum(pool(server).values()) == POOL_BYTES

@@ -1,0 +1,138 @@
+"""What a program written against a release, or a file that it wrote, relies on.
+
+`released/COMMIT` has that release's own output, from the tiny model on a CPU server.
+Add to these lists and folders, and never take from them. The metrics and the keys of
+/server_info are in test_server_metrics.py, which has a server.
+"""
+
+import inspect
+import json
+import pkgutil
+import shutil
+from pathlib import Path
+
+import msgspec
+import pytest
+from harness import FLAG, fresh, model_folder, new_driver, publish_server_args
+
+from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang_mla_eviction import config
+from sglang_mla_eviction.plugin.server_args import MLAServerArgs
+from sglang_mla_eviction.radix_cache import MLARadixCache
+from sglang_mla_eviction.tools.cli import main
+from sglang_mla_eviction.tools.driver import Driver
+
+RELEASED = Path(__file__).parent / "released/8079496"
+CALLS = {
+    "radix_cache.MLARadixCache": "params config cost layout",
+    "factory.warn_if_config_is_unused": "enabled config",
+    "factory.check_conflicts": "args",
+    "factory.select_cache_class": "ctx config more_for_boot_line",
+    "config.parse_config": "raw kind",
+    "config.MLAEvictionConfig": "policy history_pools",
+    # The cache's constructor takes what these return.
+    "latent.latent_pool": "kv_cache",
+    "latent.latent_layout": "pool model",
+    "latent.prefill_cost": "model",
+    "latent.LatentLayout": "width bytes_per_token mha_bytes_per_token pool_tokens",
+    "policy.cost.PrefillCost": "per_token per_context_token per_selected_token top_k",
+}
+OPTIONS = {
+    "plan": "--json --model-path --kv-dtype --memory-gib",
+    "replay": "--json --model-path --pool-tokens --page-size --policies --block-size "
+    "--time-unit --ms-per-token --plot",
+    "validate": "--json --mode --model --model-path --tp --server-url --max-new-tokens "
+    "--num-prompts --tie-margin --output-dir --mla-eviction-config",
+}
+DEFAULTS = {
+    "policy": "learned",
+    "history_pools": 16,
+    "record_dir": None,
+    "record_max_mb": 1024,
+}
+
+
+def released(name):
+    return json.loads((RELEASED / name).read_text())
+
+
+def printed_json(capsys, *words):
+    assert main([*map(str, words), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_released_call_still_binds(name):
+    target = pkgutil.resolve_name(f"sglang_mla_eviction.{name}")
+    parameters = list(inspect.signature(target).parameters.values())
+    names = CALLS[name].split()
+    assert [parameter.name for parameter in parameters[: len(names)]] == names
+    assert all(added.default is not added.empty for added in parameters[len(names) :])
+
+
+def test_the_flags_and_config_keys():
+    assert config.FLAG == "--enable-mla-aware-eviction"
+    assert config.CONFIG_FLAG == "--mla-eviction-config"
+    assert config.FLAG_HELP and config.CONFIG_HELP and config.Config
+    defaults = msgspec.to_builtins(new_driver(64).cache.config)
+    assert DEFAULTS.items() <= defaults.items()
+
+    keys = {"policy": "lru", "history_pools": 2, "record_dir": "x", "record_max_mb": 1}
+    cache = new_driver(64, flags=(FLAG, config.CONFIG_FLAG, json.dumps(keys))).cache
+    assert keys.items() <= msgspec.to_builtins(cache.config).items()
+    assert not cache.policy_active
+
+
+def test_the_server_arguments_class():
+    assert type(publish_server_args(model_folder(), FLAG)) is MLAServerArgs
+    keywords = {"enable_mla_aware_eviction": True, "mla_eviction_config": DEFAULTS}
+    args = MLAServerArgs(model_path=str(model_folder()), **keywords)
+    assert {name: getattr(args, name) for name in keywords} == keywords
+
+
+def test_a_cache_from_the_constructor_evicts():
+    built = new_driver(64).cache
+    pools = built.req_to_token_pool, built.token_to_kv_pool_allocator
+    cache = MLARadixCache(
+        CacheInitParams(False, *pools, 1, tree_components=built.tree_components),
+        config=config.MLAEvictionConfig(),
+        cost=built.cost,
+        layout=built.layout,
+    )
+    driver, shared = Driver(cache), fresh(8)
+    assert [driver.serve(shared + fresh(24)) for _ in range(9)] == [0] + [8] * 8
+    assert cache.policy_active
+
+
+@pytest.mark.parametrize("command", OPTIONS)
+def test_a_commands_options(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    words = capsys.readouterr().out.replace(",", " ").split()
+    assert set(OPTIONS[command].split()) <= set(words)
+
+
+def test_plan_gives_the_released_report(tiny_model, capsys):
+    report = printed_json(capsys, "plan", "--model-path", tiny_model)
+    assert released("plan.json").items() <= (report | {"model": "tiny"}).items()
+
+
+def test_a_released_recording_replays_whole(tiny_model, capsys):
+    words = ["replay", RELEASED / "recording.jsonl", "--model-path", tiny_model]
+    report = printed_json(capsys, *words, "--pool-tokens", 1024, "--page-size", 16)
+    before = released("replay.json")
+    assert report["version"] == before["version"]
+    for old, new in zip(before["results"], report["results"], strict=True):
+        assert old.keys() <= new.keys()
+        same = ["policy", "pool_tokens", "requests", "too_large"]
+        # Our own choices may get better.
+        if old["policy"] not in ("ours", "clairvoyant"):
+            same = old.keys() - {"cpu_us_per_request"}
+        assert {key: new[key] for key in same} == {key: old[key] for key in same}
+
+
+def test_released_validation_runs_give_the_released_report(tmp_path, capsys):
+    for side in ("baseline", "patched"):
+        shutil.copy(RELEASED / f"{side}.json", tmp_path)
+    words = ["validate", "--mode", "compare", "--output-dir", tmp_path]
+    assert released("report.json").items() <= printed_json(capsys, *words).items()

@@ -11,7 +11,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "python/sglang/srt/mem_cache"
 
 from mla_eviction.census import twin
 from mla_eviction.census.counter import PageCounter, Row
-from mla_eviction.tools.tables import format_table
+from mla_eviction.tools.reports.tables import format_table
 
 POOL_TOKENS = 4 << 20
 BYTES_PER_TOKEN = 70_272

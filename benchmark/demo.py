@@ -12,7 +12,8 @@ from tqdm import tqdm
 from sglang_cpu_platform.model import VOCAB, build_tiny_model
 from sglang_cpu_platform.server import serve
 from sglang_mla_eviction.config import FLAG
-from sglang_mla_eviction.tools.trace import MOONCAKE_BLOCK, Trace, read_trace
+from sglang_mla_eviction.traces.mooncake import MOONCAKE_BLOCK_TOKENS, read_trace
+from sglang_mla_eviction.traces.trace import Trace
 
 POOL_TOKENS = 8192
 # Each 512 tokens of the trace become one page of this many.
@@ -26,13 +27,13 @@ def shrink(
 ) -> list[tuple[list[int], int]]:
     """The prompt and answer length of each request that fits half of the pool, with
     `block` tokens for each 512 of the trace."""
-    stride = max(1, round(MOONCAKE_BLOCK / trace.block_size))
+    stride = max(1, round(MOONCAKE_BLOCK_TOKENS / trace.block_size))
     traffic = []
     for index, request in enumerate(trace.requests[:limit]):
         blocks = request.blocks[: -(-request.input_length // trace.block_size)]
         ids = blocks[stride - 1 :: stride].tolist() or [(1 << 40) + index]
         pages = [np.random.default_rng(i).integers(8, VOCAB, block) for i in ids]
-        answer = -(-request.output_length * block // MOONCAKE_BLOCK)
+        answer = -(-request.output_length * block // MOONCAKE_BLOCK_TOKENS)
         if len(pages) * block <= pool // 2:
             prompt = np.concatenate(pages).tolist()
             traffic.append((prompt, max(answer, 1)))
@@ -80,7 +81,7 @@ def main() -> None:
     print("Model: a tiny DeepSeek-V3 with random weights, on the CPU.", flush=True)
 
     from sglang.srt.configs.model_config import ModelConfig
-    from sglang_mla_eviction.latent import prefill_cost
+    from sglang_mla_eviction.flops import prefill_cost
 
     with tempfile.TemporaryDirectory() as folder:
         model = build_tiny_model(Path(folder))

@@ -10,14 +10,14 @@ import torch
 from policies import ABLATIONS, MODEL, name_of
 from tqdm import tqdm
 
-from sglang_cpu_platform.hicache import new_hicache_driver
 from sglang_mla_eviction.config import FLAG
-from sglang_mla_eviction.latent import prefill_cost
+from sglang_mla_eviction.flops import prefill_cost
 from sglang_mla_eviction.radix_cache import MLARadixCache
-from sglang_mla_eviction.tools.plan import load_mla_model
-from sglang_mla_eviction.tools.simulation import Simulation
-from sglang_mla_eviction.tools.tables import format_table
-from sglang_mla_eviction.tools.trace import read_trace
+from sglang_mla_eviction.sim.hicache import new_hicache_driver
+from sglang_mla_eviction.sim.model import load_mla_model
+from sglang_mla_eviction.sim.simulation import Simulation
+from sglang_mla_eviction.tools.reports.tables import format_table
+from sglang_mla_eviction.traces.mooncake import read_trace
 
 VARIANTS = {
     "Stock": None,
@@ -44,7 +44,7 @@ def run(job):
     flops = prefill_cost(load_mla_model(MODEL)).of_prefix
     shares = (
         sum(hits) / sum(lengths),
-        (sum(hits) - driver.host_hits) / sum(lengths),
+        (sum(hits) - driver.host_hit_tokens) / sum(lengths),
         sum(map(flops, hits)) / sum(map(flops, lengths)),
     )
     return " / ".join(f"{100 * share:.2f}" for share in shares)

@@ -10,8 +10,8 @@ from policies import MODEL
 
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang_mla_eviction.config import FLAG
-from sglang_mla_eviction.tools.driver import Driver, build_cache, publish_server_args
-from sglang_mla_eviction.tools.tables import format_table
+from sglang_mla_eviction.sim.driver import Driver, build_cache, publish_server_args
+from sglang_mla_eviction.tools.reports.tables import format_table
 
 CONTEXT_TOKENS = 131_072
 OUR_STEPS = ("_evict_device_next_node", "_follow_departure", "_end_walk")

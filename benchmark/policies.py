@@ -15,9 +15,10 @@ from tqdm import tqdm
 
 from sglang_mla_eviction import radix_cache
 from sglang_mla_eviction.policy import cost, history, learned, reuse
-from sglang_mla_eviction.tools.replay import POLICIES, plot, replay, table
-from sglang_mla_eviction.tools.tables import format_table
-from sglang_mla_eviction.tools.trace import read_trace
+from sglang_mla_eviction.sim.replay import POLICIES, replay
+from sglang_mla_eviction.tools.reports.replay import plot, table
+from sglang_mla_eviction.tools.reports.tables import format_table
+from sglang_mla_eviction.traces.mooncake import read_trace
 
 MODEL = str(Path(__file__).with_name("deepseek-v3"))
 MILLION = 1_000_000

@@ -4,7 +4,8 @@ import itertools
 import random
 from collections.abc import Sequence
 
-from sglang_mla_eviction.tools.trace import MOONCAKE_BLOCK, Row, Trace, trace_of
+from sglang_mla_eviction.traces.mooncake import MOONCAKE_BLOCK_TOKENS, Row, trace_of
+from sglang_mla_eviction.traces.trace import Trace
 
 # Slow enough that only the agents queue.
 MS_PER_REQUEST = 1000
@@ -23,8 +24,8 @@ class _Builder:
 
     def send(self, when: float, prompt: list[int], reply: Sequence[int] = ()) -> None:
         """A later prompt can repeat the blocks of `reply`."""
-        answer = len(reply) * MOONCAKE_BLOCK + self.random.randint(8, 400)
-        length, blocks = len(prompt) * MOONCAKE_BLOCK, [*prompt, *reply]
+        answer = len(reply) * MOONCAKE_BLOCK_TOKENS + self.random.randint(8, 400)
+        length, blocks = len(prompt) * MOONCAKE_BLOCK_TOKENS, [*prompt, *reply]
         self._rows.append(Row(when * MS_PER_REQUEST, length, answer, blocks))
 
     def converse(self, when: float, turns: int, gap: float, spread: float) -> None:
@@ -36,7 +37,7 @@ class _Builder:
 
     def trace(self, requests: int) -> Trace:
         rows = sorted(self._rows, key=lambda row: row.timestamp)
-        return trace_of(rows[:requests], MOONCAKE_BLOCK)
+        return trace_of(rows[:requests], MOONCAKE_BLOCK_TOKENS)
 
 
 def chat(requests: int = 6000) -> Trace:

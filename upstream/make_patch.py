@@ -26,7 +26,7 @@ def absolute_imports(text: str, path: str) -> str:
         return f"{match[1]}from {'.'.join(filter(None, (*package, match[3])))} import"
 
     text = re.sub(r"^( *)from (\.+)([\w.]*) import", resolve, text, flags=re.M)
-    text = text.replace("sglang_mla_eviction.tools.driver", f"{TEST_HELPERS}.driver")
+    text = text.replace("sglang_mla_eviction.sim.driver", f"{TEST_HELPERS}.driver")
     text = text.replace("from harness import", f"from {TEST_HELPERS}.harness import")
     return re.sub(r"from (sglang_)?mla_eviction\b", f"from {PACKAGE}", text)
 

@@ -13,7 +13,7 @@ import torch
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE
 from sglang.srt.utils.common import ceil_align
 from sglang_mla_eviction.config import FLAG
-from sglang_mla_eviction.tools.driver import Driver, build_cache, publish_server_args
+from sglang_mla_eviction.sim.driver import Driver, build_cache, publish_server_args
 
 FULL = BASE_COMPONENT_TYPE
 DEEPSEEK_V3 = {
@@ -90,7 +90,7 @@ def stock_candidates(cache):
 
 def audit(driver, running=()):
     """Each page has one owner, and the policy offers exactly the evictable leaves."""
-    cache, allocator, page = driver.cache, driver.allocator, driver.page
+    cache, allocator, page = driver.cache, driver.allocator, driver.page_size
     private = [
         driver.rows.req_to_token[req.kv.req_pool_idx][
             req.kv.cache_protected_len : ceil_align(req.kv.kv_allocated_len, page)

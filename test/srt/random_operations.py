@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.utils.common import ceil_align
-from sglang_cpu_platform.hicache import HiCacheDriver, new_hicache_driver
+from sglang_mla_eviction.sim.hicache import HiCacheDriver, new_hicache_driver
 
 
 def with_host(write_policy, ratio=2):
@@ -80,9 +80,9 @@ class Operations:
     def fits(self, req, length):
         """If so, stock could allocate it, and the driver raises unless we can."""
         self.settle()
-        page = self.driver.page
+        page = self.driver.page_size
         needed = ceil_align(length, page) - ceil_align(req.kv.kv_allocated_len, page)
-        return needed <= self.driver.room()
+        return needed <= self.driver.room_tokens()
 
     def settle(self):
         if isinstance(self.driver, HiCacheDriver):
@@ -101,7 +101,7 @@ class Operations:
         req = req or self.random.choice(self.running)
         length = len(req.origin_input_ids) + len(req.output_ids)
         if not req.prefilled:
-            chunk = self.driver.page * self.random.randint(1, 60)
+            chunk = self.driver.page_size * self.random.randint(1, 60)
             up_to = min(length, req.kv.kv_allocated_len + chunk)
             if self.fits(req, up_to):
                 self.driver.prefill(req, up_to)

@@ -9,7 +9,7 @@ from test_latent import KIMI_LINEAR
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, HybridReqToTokenPool
-from sglang_mla_eviction.tools.driver import Driver, build_cache, publish_server_args
+from sglang_mla_eviction.sim.driver import Driver, build_cache, publish_server_args
 
 POOL_TOKENS = 512
 SMALL_STATE = KIMI_LINEAR["linear_attn_config"] | {"num_heads": 1, "head_dim": 8}

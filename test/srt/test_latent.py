@@ -7,8 +7,9 @@ from random_operations import Operations
 
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.mem_cache import memory_pool
-from sglang_mla_eviction.latent import latent_layout, mla_layers, prefill_cost
-from sglang_mla_eviction.tools.driver import Driver, build_cache
+from sglang_mla_eviction.flops import mla_layers, prefill_cost
+from sglang_mla_eviction.latent import latent_layout
+from sglang_mla_eviction.sim.driver import Driver, build_cache
 
 DSA = {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
 DEEPSEEK_V32 = DEEPSEEK_V3 | DSA | {"architectures": ["DeepseekV32ForCausalLM"]}

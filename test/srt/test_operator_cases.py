@@ -15,7 +15,7 @@ from harness import FLAG, CacheTestCase, audit, fresh, model_folder, record_vict
 from test_radix_cache import evict, resident
 
 from sglang.srt.disaggregation.kv_events import BlockRemoved, BlockStored
-from sglang_cpu_platform.hicache import new_hicache_driver
+from sglang_mla_eviction.sim.hicache import new_hicache_driver
 
 PRINT_VICTIMS = """
 import time

@@ -92,7 +92,7 @@ def test_the_patched_server_evicts_as_the_plugin_does(checkout, tiny_model, stoc
 def test_our_package_does_no_harm_beside_a_patched_sglang(checkout):
     script = """
 import sys
-from sglang_mla_eviction.tools.driver import build_cache, publish_server_args
+from sglang_mla_eviction.sim.driver import build_cache, publish_server_args
 print(type(build_cache(publish_server_args(*sys.argv[1:]), 64, 64)).__module__)
 """
     printed = subprocess.check_output(

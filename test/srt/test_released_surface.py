@@ -19,8 +19,8 @@ from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang_mla_eviction import config
 from sglang_mla_eviction.plugin.server_args import MLAServerArgs
 from sglang_mla_eviction.radix_cache import MLARadixCache
+from sglang_mla_eviction.sim.driver import Driver
 from sglang_mla_eviction.tools.cli import main
-from sglang_mla_eviction.tools.driver import Driver
 
 RELEASED = Path(__file__).parent / "released/8079496"
 CALLS = {
@@ -94,7 +94,7 @@ def test_a_cache_from_the_constructor_evicts():
     built = new_driver(64).cache
     pools = built.req_to_token_pool, built.token_to_kv_pool_allocator
     cache = MLARadixCache(
-        CacheInitParams(False, *pools, 1, tree_components=built.tree_components),
+        CacheInitParams(False, *pools, 1, tree_slots=built.kv_storage().tree_slots()),
         config=config.MLAEvictionConfig(),
         cost=built.cost,
         layout=built.layout,

@@ -15,8 +15,8 @@ from harness import FLAG
 from load import eventually, total
 
 from sglang_cpu_platform.server import serve
-from sglang_mla_eviction.tools.replay import POLICIES, replay
-from sglang_mla_eviction.tools.trace import read_trace
+from sglang_mla_eviction.sim.replay import POLICIES, replay
+from sglang_mla_eviction.traces.mooncake import read_trace
 
 BYTES_PER_TOKEN = 2 * 576 * 4
 PAGE_BYTES = 16 * BYTES_PER_TOKEN

@@ -14,10 +14,10 @@ import sglang.version
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang_mla_eviction.observe.evidence import Evidence
 from sglang_mla_eviction.observe.recorder import Recorder
+from sglang_mla_eviction.sim.replay import POLICIES, replay
+from sglang_mla_eviction.sim.simulation import Simulation
 from sglang_mla_eviction.tools.cli import main
-from sglang_mla_eviction.tools.replay import POLICIES, replay
-from sglang_mla_eviction.tools.simulation import Simulation
-from sglang_mla_eviction.tools.trace import MAX_LINE_CHARS, read_trace
+from sglang_mla_eviction.traces.mooncake import MAX_LINE_CHARS, read_trace
 
 ROWS = [
     {"timestamp": 0, "input_length": 1024, "output_length": 5, "hash_ids": [1, 2]},

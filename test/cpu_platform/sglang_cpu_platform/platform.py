@@ -23,7 +23,7 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
     def post_load_model(self, model: torch.nn.Module) -> None:
         _always_attend_to_latents()
         _attend_from_new_tokens_only()
-        shim_hicache()
+        _shim_hicache()
         _shim_dp_attention()
         _skip_linear_attention(model)
         if get_observability().kv_canary != "none":
@@ -79,7 +79,7 @@ def _skip_linear_attention(model: torch.nn.Module) -> None:
             layer.forward = lambda hidden_states, **_: torch.zeros_like(hidden_states)
 
 
-def shim_hicache() -> None:
+def _shim_hicache() -> None:
     from sglang.srt.mem_cache.pool_host import common, mla
 
     def copy_by_index(src_layers, dst_layers, src_indices, dst_indices, page_size):

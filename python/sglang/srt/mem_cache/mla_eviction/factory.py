@@ -43,7 +43,8 @@ def select_cache_class(
 ) -> Callable[..., Any] | None:
     """What to pass as `cache_class`; None keeps the stock cache."""
     # Late, because check_conflicts runs before the environment is set up.
-    from .latent import latent_layout, latent_pool, prefill_cost
+    from .flops import prefill_cost
+    from .latent import latent_layout, latent_pool
     from .radix_cache import MLARadixCache
 
     if reason := _reason_to_keep_stock(ctx):

@@ -18,8 +18,9 @@ import msgspec
 
 from ..config import CONFIG_FLAG, FLAG
 from ..plugin import check_sglang_version
-from .tables import format_table
-from .trace import MS_PER_UNIT, read_trace
+from ..traces.mooncake import MS_PER_UNIT, read_trace
+from .reports import JSON_VERSION
+from .reports.tables import format_table
 
 DEFAULT_POLICIES = ("ours", "lru", "slru", "lfu", "clairvoyant", "never-evict")
 MORE_POLICIES = ("tlru", "cost-idle", "evict-less")
@@ -216,17 +217,18 @@ def _plan(options: argparse.Namespace, _: Sequence[str]) -> int:
         check_sglang_version()
     except ValueError as reason:
         report = {
-            "version": 1,
+            "version": JSON_VERSION,
             "model": options.model_path,
             "active": False,
             "reason": str(reason),
         }
         _show(options, report, f"The flag would not be active: {reason}")
         return 0
-    from . import plan
+    from .plan import plan
+    from .reports.plan import describe
 
-    report = plan.plan(options.model_path, options.kv_dtype, options.memory_gib)
-    _show(options, report, plan.describe(report))
+    report = plan(options.model_path, options.kv_dtype, options.memory_gib)
+    _show(options, report, describe(report))
     return 0
 
 
@@ -235,7 +237,8 @@ def _replay(options: argparse.Namespace, _: Sequence[str]) -> int:
         raise ValueError("--plot needs matplotlib. Run: pip install matplotlib")
     trace = read_trace(options.trace, options.block_size, options.time_unit)
     check_sglang_version()
-    from . import replay
+    from ..sim import replay
+    from .reports.replay import plot, table
 
     results = [
         replay.replay(
@@ -250,9 +253,9 @@ def _replay(options: argparse.Namespace, _: Sequence[str]) -> int:
         for pool_tokens in options.pool_tokens
         for name in options.policies
     ]
-    _show(options, {"version": 1, "results": results}, replay.table(results))
+    _show(options, {"version": JSON_VERSION, "results": results}, table(results))
     if options.plot:
-        replay.plot({options.trace.name: results}, options.plot)
+        plot({options.trace.name: results}, options.plot)
     return 0
 
 

@@ -93,12 +93,12 @@ class Driver:
         self.cache = cache
         self.allocator = cache.token_to_kv_pool_allocator
         self.rows = cache.req_to_token_pool
-        self.page = cache.page_size
+        self.page_size = cache.page_size
         # CPU time spent inside the cache.
         self.cache_seconds = 0.0
         self._ids = itertools.count()
 
-    def room(self) -> int:
+    def room_tokens(self) -> int:
         return self.allocator.available_size() + self.cache.evictable_size()
 
     def request(self, prompt: Sequence[int], rid: str = "", **fields: Any) -> Req:
@@ -159,8 +159,8 @@ class Driver:
         self._timed(req.init_next_round_input, self.cache)
 
     def _grow(self, req: Req, length: int) -> None:
-        held = ceil_align(req.kv.kv_allocated_len, self.page)
-        if (needed := ceil_align(length, self.page) - held) > 0:
+        held = ceil_align(req.kv.kv_allocated_len, self.page_size)
+        if (needed := ceil_align(length, self.page_size) - held) > 0:
             self.make_room(needed)
             slots = self.allocator.alloc(needed)
             if slots is None:

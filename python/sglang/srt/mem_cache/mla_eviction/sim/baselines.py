@@ -10,7 +10,7 @@ from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 
 from ..policy.history import Visit
 from ..policy.learned import LearnedPolicy
-from .trace import Trace
+from ..traces.trace import Trace
 
 
 def _policy_arguments(cache: Any) -> tuple[Any, ...]:

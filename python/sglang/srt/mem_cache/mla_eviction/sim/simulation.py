@@ -12,8 +12,8 @@ import numpy as np
 
 from sglang.srt.utils.common import ceil_align
 
+from ..traces.trace import Request, Trace
 from .driver import Driver
-from .trace import Request, Trace
 
 MS_PER_TOKEN = 20.0
 # Decode takes its pages in steps of at least this many tokens, to keep replays quick.
@@ -47,7 +47,7 @@ class Simulation:
         self._now = self._next_refresh = 0.0
         self._promised_tokens = 0
         # The scheduler evicts as if each request in a batch needed one page more.
-        self._spare_tokens = driver.page if driver.page > 1 else 0
+        self._spare_tokens = driver.page_size if driver.page_size > 1 else 0
 
     def run(self, indices: Iterable[int]) -> list[int]:
         """Takes each request's index in turn, and returns their cached tokens."""
@@ -58,11 +58,11 @@ class Simulation:
 
     def _admit(self, index: int) -> int:
         driver, request = self._driver, self._trace.requests[index]
-        slots = slots_needed(request, driver.page)
+        slots = slots_needed(request, driver.page_size)
         while self._running and (
             self._running[0][0] <= request.arrival_ms
             or not driver.rows.available_size()
-            or driver.room() < slots + self._promised_tokens
+            or driver.room_tokens() < slots + self._promised_tokens
         ):
             self._advance()
         self._now = max(self._now, request.arrival_ms)
@@ -98,7 +98,7 @@ class Simulation:
 
     def _next_tokens(self, req: Any, answer: array) -> array:
         done = len(req.output_ids)
-        return answer[done : done + max(_DECODE_STEP, self._driver.page)]
+        return answer[done : done + max(_DECODE_STEP, self._driver.page_size)]
 
     def _schedule(self, index: int, req: Any, answer: array) -> None:
         due = self._now + len(self._next_tokens(req, answer)) * self._ms_per_token
@@ -119,4 +119,4 @@ class Simulation:
             self._driver.finish(req)
 
     def _slots_held(self, req: Any) -> int:
-        return ceil_align(req.kv.kv_allocated_len, self._driver.page)
+        return ceil_align(req.kv.kv_allocated_len, self._driver.page_size)

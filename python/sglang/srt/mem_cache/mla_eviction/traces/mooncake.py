@@ -14,13 +14,15 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
+from .recording import RECORDING_VERSION
+from .trace import Request, Trace
+
 logger = logging.getLogger(__name__)
 
 MAX_LINE_CHARS = 4 << 20
 MAX_REQUEST_TOKENS = 1 << 24
-MOONCAKE_BLOCK, BAILIAN_BLOCK = 512, 16
+MOONCAKE_BLOCK_TOKENS, BAILIAN_BLOCK_TOKENS = 512, 16
 MS_PER_UNIT = {"s": 1e3, "ms": 1.0, "us": 1e-3, "ns": 1e-6}
-RECORDING_VERSION = 1
 
 _Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_REQUEST_TOKENS)]
 
@@ -39,19 +41,6 @@ class Row(msgspec.Struct):
     version: Annotated[int, msgspec.Meta(le=RECORDING_VERSION)] = RECORDING_VERSION
 
 
-class Request(msgspec.Struct, frozen=True):
-    arrival_ms: float
-    input_length: int
-    output_length: int
-    # Each id stands for a block together with everything before it.
-    blocks: np.ndarray
-
-
-class Trace(msgspec.Struct, frozen=True):
-    block_size: int
-    requests: list[Request]
-
-
 def read_trace(
     path: Path, block_size: int | None = None, time_unit: str | None = None
 ) -> Trace:
@@ -60,7 +49,7 @@ def read_trace(
     for number, row in _parse_lines(path):
         if not rows:
             bailian = row.chat_id is not None
-            usual = BAILIAN_BLOCK if bailian else MOONCAKE_BLOCK
+            usual = BAILIAN_BLOCK_TOKENS if bailian else MOONCAKE_BLOCK_TOKENS
             block = block_size or row.block_size or usual
             unit = time_unit or ("s" if bailian else "ms")
         if problem := _contradiction(row, block):

@@ -1,0 +1,84 @@
+"""A real cache with a real host tier, in this process."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.managers.req import Req
+from sglang.srt.mem_cache.base_prefix_cache import InitLoadBackParams
+from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
+from sglang.srt.mem_cache.pool_host import common, mla
+
+from .driver import Driver, build_cache, publish_server_args
+
+_MAX_CONTEXT_TOKENS = 1 << 18
+
+
+class HiCacheDriver(Driver):
+    """Adds the scheduler's calls for a host tier."""
+
+    host_hit_tokens = 0
+
+    def _match(self, req: Req) -> None:
+        self.settle()
+        super()._match(req)
+        if req.host_hit_length:
+            lock = self.cache.lock(req.last_node)
+            loaded, req.last_node = self.cache.init_load_back(
+                InitLoadBackParams(
+                    best_match_node=req.best_match_node,
+                    host_hit_length=req.host_hit_length,
+                    req=req,
+                )
+            )
+            self.cache.unlock(lock)
+            self.cache.ready_to_load_host_cache()
+            self.host_hit_tokens += loaded
+            req.prefix_len += loaded
+            req.kv.protect_prefix(req.prefix_len)
+
+    def room_tokens(self) -> int:
+        self.settle()
+        return super().room_tokens()
+
+    def settle(self) -> None:
+        self.cache.flush_pending_backups()
+        self.cache.check_hicache_events()
+
+
+def new_hicache_driver(
+    model_path: Any,
+    pool_tokens: int,
+    page_size: int,
+    write_policy: str,
+    *flags: Any,
+    ratio: float = 2,
+    model: ModelConfig | None = None,
+) -> HiCacheDriver:
+    _copy_nothing()
+    args = publish_server_args(
+        model_path,
+        *("--page-size", page_size, "--enable-hierarchical-cache"),
+        *("--hicache-ratio", ratio, "--hicache-write-policy", write_policy),
+        *("--hicache-io-backend", "direct", "--hicache-mem-layout", "layer_first"),
+        *flags,
+    )
+    pool = MLATokenToKVPool(
+        pool_tokens, page_size, torch.float32, 4, 4, 1, "cpu", False
+    )
+    context_tokens = min(pool_tokens, _MAX_CONTEXT_TOKENS) + page_size
+    cache = build_cache(args, pool_tokens, context_tokens, pool, model)
+    params = CacheInitParams(
+        False, cache.req_to_token_pool, cache.token_to_kv_pool_allocator, page_size
+    )
+    cache.init_hicache(args, params)
+    return HiCacheDriver(cache)
+
+
+def _copy_nothing() -> None:
+    """These two need a GPU, and with no model nothing reads what they would copy."""
+    common._cuda_host_register = mla.transfer_kv_direct = lambda *_, **__: None

@@ -1,0 +1,26 @@
+"""The text of `plan`."""
+
+from typing import Any
+
+from .tables import format_table
+
+
+def describe(report: dict[str, Any]) -> str:
+    if not report["active"]:
+        return f"The flag would not be active: {report['reason']}."
+    costs = report["flops_per_token_by_depth"]
+    by_depth = format_table(
+        ["Depth", "GFLOPs to recompute a token", "Against depth 0"],
+        (
+            [f"{int(depth):,}", f"{flops / 1e9:.4g}", f"{flops / costs['0']:.2f}x"]
+            for depth, flops in costs.items()
+        ),
+    )
+    return f"""The flag would be active for {report["model"]} with the installed SGLang.
+
+Latent width:             {report["latent_width"]}
+Bytes per token:          {report["bytes_per_token"]:,} ({report["kv_dtype"]})
+Compression against MHA:  {report["compression_vs_mha"]}x
+{f"Tokens in {report['memory_gib']:g} GiB:":26}{report["tokens_that_fit"]:,}
+
+{by_depth}"""

@@ -15,6 +15,7 @@ from sglang.srt.mem_cache.memory_pool import (
     MLATokenToKVPool,
     MLATokenToKVPoolFP4,
 )
+from sglang.srt.runtime_context import get_memory, get_parallel
 
 # The canary looks adapters up by exact type.
 MLA_POOLS = (MLATokenToKVPool, MLATokenToKVPoolFP4, DSATokenToKVPool)
@@ -27,6 +28,7 @@ def attach_mla(
     read_bytes: int,
     kv_token_id_vs_position_offset: int,
 ) -> tuple[CanaryBufferGroup, ...]:
+    _check_conflicts()
     # A layer that shares another's KV has no rows.
     latents = next(layer for layer in pool.kv_buffer if len(layer))
     group = CanaryBufferGroup(
@@ -48,3 +50,22 @@ def attach_mla(
         page_size=pool.page_size,
     )
     return (group,)
+
+
+def _check_conflicts() -> None:
+    memory = get_memory()
+    no_canaries = "loads latents back without their canaries"
+    for conflicts, flag, reason in (
+        (get_parallel().dcp_enabled, "--dcp-size", "has more slots than a rank's rows"),
+        (memory.enable_hierarchical_cache, "--enable-hierarchical-cache", no_canaries),
+        (
+            memory.enable_unified_cache_external_linker,
+            "--enable-unified-cache-external-linker",
+            no_canaries,
+        ),
+    ):
+        if conflicts:
+            raise ValueError(
+                f"--kv-canary on an MLA pool conflicts with {flag}, which {reason}. "
+                "Drop one of the two."
+            )

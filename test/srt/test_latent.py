@@ -22,6 +22,7 @@ KIMI_LINEAR = LATENT | {
     "num_hidden_layers": 27,
     "num_attention_heads": 32,
     "v_head_dim": 128,
+    "q_lora_rank": None,
     "mla_use_nope": True,
     "intermediate_size": 9216,
     "first_k_dense_replace": 1,
@@ -155,7 +156,7 @@ POOL_BYTES = {
 
 
 @pytest.mark.parametrize("kind", POOL_BYTES)
-def test_11309_bytes_per_token_come_from_the_pool(kind):
+def test_bytes_per_token_come_from_the_pool(kind):
     model = load(DEEPSEEK_V3)
     layout = latent_layout(new_pool(kind), model)
     assert (layout.width, layout.bytes_per_token) == (576, POOL_BYTES[kind])
@@ -185,6 +186,25 @@ def test_each_family_gets_its_own_bytes_and_cost(family):
     layers = len(mla_layers(model))
     pool = new_pool(kind, layers, model.kv_lora_rank, model.qk_rope_head_dim)
     assert latent_layout(pool, model).bytes_per_token == bytes_per_token
+
+
+def test_kimi_k3s_narrow_experts_and_output_gate_count():
+    def weights_added(**fields):
+        with_fields, plain = (load(KIMI_LINEAR | more) for more in (fields, {}))
+        return (prefill_cost(with_fields).per_token - prefill_cost(plain).per_token) / 2
+
+    experts_saved, projections = 8 * 3 * 1024 * (2304 - 768), 2 * 2304 * 768
+    narrow = weights_added(routed_expert_hidden_size=768)
+    assert narrow == 26 * (projections - experts_saved)
+    assert weights_added(mla_use_output_gate=True) == 7 * 2304 * 32 * 128
+
+
+def test_a_rank_with_no_latents_builds_the_same_cache_as_the_others():
+    pool = new_pool("bf16", layers=0, tokens=1024)
+    args = publish_server_args(model_folder(), "--page-size", 64, FLAG)
+    cache = build_cache(args, 1024, 1024, pool)
+    assert cache.policy_active
+    assert (cache.layout.pool_bytes, cache.layout.compression) == (0, 1)
 
 
 def test_sparse_attention_has_the_flatter_curve():

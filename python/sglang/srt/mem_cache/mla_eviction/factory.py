@@ -84,5 +84,6 @@ def _reason_to_keep_stock(ctx: TreeCacheBuildContext) -> str | None:
         return "--enable-unified-memory keeps the latents in a pool of its own kind"
     kv_cache = ctx.params.token_to_kv_pool_allocator.get_kvcache()
     if latent_pool(kv_cache) is None:
-        return f"{type(kv_cache).__name__} is not a pool of MLA latents"
+        name = type(kv_cache).__name__
+        return f"{name} is not a pool of MLA latents in a layout that can be sized"
     return None

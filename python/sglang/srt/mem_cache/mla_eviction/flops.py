@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import Any
 
 from sglang.srt.configs import model_config as configs
@@ -25,10 +26,10 @@ def prefill_cost(model: configs.ModelConfig) -> PrefillCost:
     weights = len(layers) * _mla_weights(config) + _mlp_weights(config)
     if linear_layers := model.num_attention_layers - len(layers):
         # The query, key, value and output projections; the gates are small.
-        linear = getattr(config, "linear_attn_config", None)
-        width = (
-            linear["num_heads"] * linear["head_dim"] if linear else config.hidden_size
-        )
+        width = config.hidden_size
+        if linear := getattr(config, "linear_attn_config", None):
+            linear = SimpleNamespace(**linear)
+            width = _field(linear, "num_heads") * _field(linear, "head_dim")
         weights += linear_layers * 4 * config.hidden_size * width
     attention = 2 * len(layers) * attention_width(config)
     if not configs.is_deepseek_dsa(config):
@@ -71,17 +72,19 @@ def _mla_weights(config: Any) -> int:
     nope, rope = _field(config, "qk_nope_head_dim"), _field(config, "qk_rope_head_dim")
     value, latent = _field(config, "v_head_dim"), _field(config, "kv_lora_rank")
     query, query_rank = heads * (nope + rope), getattr(config, "q_lora_rank", None)
+    gated = getattr(config, "mla_use_output_gate", False)
     return (
         (query_rank * (hidden + query) if query_rank else hidden * query)
         + hidden * (latent + rope)
         + latent * heads * (nope + value)
-        + heads * value * hidden
+        + heads * value * hidden * (2 if gated else 1)
     )
 
 
 def _mlp_weights(config: Any) -> int:
     """The weights that one token passes through, over all layers."""
-    per_unit = 3 * _field(config, "hidden_size")  # gate, up and down
+    hidden = _field(config, "hidden_size")
+    per_unit = 3 * hidden  # gate, up and down
     layers = _field(config, "num_hidden_layers")
     dense = _field(config, "intermediate_size")
     experts = getattr(config, "n_routed_experts", None) or getattr(
@@ -97,12 +100,28 @@ def _mlp_weights(config: Any) -> int:
         routed = active * expert * experts // (experts + idle_experts)
         return per_unit * layers * (2 * dense + routed)
 
-    active += (
+    shared = (
         getattr(config, "n_shared_experts", None)
         or getattr(config, "num_shared_experts", None)
         or 0
     )
-    first_sparse = _field(config, "first_k_dense_replace")
-    period = getattr(config, "moe_layer_freq", None) or 1
-    sparse = sum(layer % period == 0 for layer in range(first_sparse, layers))
-    return per_unit * ((layers - sparse) * dense + sparse * active * expert)
+    routed = per_unit * active * expert
+    if narrow := getattr(config, "routed_expert_hidden_size", None):
+        # Kimi K3: routed experts work in a narrower space, between two projections.
+        routed = 3 * narrow * active * expert + 2 * hidden * narrow
+    sparse = _count_sparse_layers(config, layers)
+    per_sparse_layer = routed + per_unit * shared * expert
+    return (layers - sparse) * per_unit * dense + sparse * per_sparse_layer
+
+
+def _count_sparse_layers(config: Any, layers: int) -> int:
+    """`moe_layer_freq` is a period, or a list with a flag for each layer."""
+    first = _field(config, "first_k_dense_replace")
+    pattern = getattr(config, "moe_layer_freq", None) or 1
+    if isinstance(pattern, int):
+        return sum(layer % pattern == 0 for layer in range(first, layers))
+    if len(pattern) < layers:
+        raise ValueError(
+            f"`moe_layer_freq` lists {len(pattern)} layers, and the model has {layers}."
+        )
+    return sum(map(bool, pattern[first:layers]))

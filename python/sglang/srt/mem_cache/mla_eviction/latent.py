@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import msgspec
+import torch
 
 from sglang.srt.configs import model_config as configs
 from sglang.srt.mem_cache.memory_pool import (
@@ -26,6 +27,8 @@ class LatentLayout(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def compression(self) -> float:
+        if not self.bytes_per_token:
+            return 1.0
         return self.mha_bytes_per_token / self.bytes_per_token
 
     @property
@@ -34,21 +37,34 @@ class LatentLayout(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def latent_pool(kv_cache: KVCache) -> MLATokenToKVPool | None:
-    """The pool that holds the latents, or None if `kv_cache` has none."""
+    """The pool that holds the latents, or None if there is none that we can size."""
     if isinstance(kv_cache, HybridLinearKVPool):
         kv_cache = kv_cache.full_kv_pool
-    return kv_cache if isinstance(kv_cache, MLATokenToKVPool) else None
+    if isinstance(kv_cache, MLATokenToKVPool) and _has_a_row_per_token(kv_cache):
+        return kv_cache
+    return None
+
+
+def _has_a_row_per_token(pool: MLATokenToKVPool) -> bool:
+    """A platform's subclass, such as Ascend's, may lay its buffers out in any way."""
+    if not (hasattr(pool, "kv_buffer") and hasattr(pool, "kv_scale_buffer")):
+        return False
+    # Layers may be empty, even all of one rank's: the ranks must build the same cache.
+    return isinstance(pool.kv_buffer, list) and all(
+        isinstance(layer, torch.Tensor) and not 0 < len(layer) < pool.size
+        for layer in pool.kv_buffer
+    )
 
 
 def latent_layout(pool: MLATokenToKVPool, model: configs.ModelConfig) -> LatentLayout:
     # get_kv_size_bytes() leaves out fp4's scales.
     total = pool.get_kv_size_bytes() + sum(s.nbytes for s in pool.kv_scale_buffer or ())
     # A pool that is sized after graph capture reserves more rows than it uses.
-    rows = max(len(layer) for layer in pool.kv_buffer)
+    rows = max(map(len, pool.kv_buffer), default=0)
     mha_width = attention_width(model.hf_text_config)
     return LatentLayout(
         width=pool.kv_lora_rank + pool.qk_rope_head_dim,
-        bytes_per_token=int(total) // rows,
+        bytes_per_token=int(total) // rows if rows else 0,
         mha_bytes_per_token=pool.layer_num * mha_width * model.dtype.itemsize,
         pool_tokens=pool.size,
     )

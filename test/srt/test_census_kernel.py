@@ -161,6 +161,22 @@ class TestWithoutGpu(unittest.TestCase):
         self.assertEqual(done.returncode, 0, done.stderr)
         self.assertEqual(done.stderr.count("... ok"), 4, done.stderr)
 
+    def test_a_table_over_two_gib_needs_no_second_compile(self):
+        from triton.backends.compiler import GPUTarget
+        from triton.runtime.jit import create_function_from_signature
+
+        def variant(bind, rows, width):
+            slots = torch.empty(rows, width, dtype=torch.int32, device="meta")
+            small = torch.empty(16, dtype=torch.int32, device="meta")
+            sizes = (width, rows, rows, kernel.BLOCK)
+            return bind(slots, small, small, small, *sizes)[1]
+
+        jit = kernel._census_kernel
+        for target in (GPUTarget("cuda", 90, 32), GPUTarget("hip", "gfx942", 64)):
+            backend = triton.compiler.make_backend(target)
+            bind = create_function_from_signature(jit.signature, jit.params, backend)
+            self.assertEqual(variant(bind, 4096, 1 << 18), variant(bind, 1, 1), target)
+
     def test_the_kernel_compiles_for_each_target(self):
         from triton.backends.compiler import GPUTarget
 

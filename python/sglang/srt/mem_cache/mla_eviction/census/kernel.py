@@ -15,11 +15,13 @@ from .twin import COLUMNS
 # Ids take 15 bits, and this many holders of one page cannot overflow its word.
 MAX_ROWS = 1 << 14
 BLOCK = 1024
+_COLUMNS = tl.constexpr(COLUMNS)
 
 
-# Unspecialised, so that the trial launch at start-up compiles the only variant.
+# Unspecialised, so that the trial launch at start-up compiles the only variant. On ROCm
+# a pointer is otherwise specialised on whether its tensor is within 2 GiB.
 @triton.jit(
-    do_not_specialize=["row_stride", "page_size", "pool_pages"],
+    do_not_specialize=["slots_ptr", "row_stride", "page_size", "pool_pages"],
     do_not_specialize_on_alignment=["holders_ptr"],
 )
 def _census_kernel(
@@ -55,7 +57,7 @@ def _census_kernel(
         first = (arrives & (before == 0)).to(tl.int32)
         second = arrives & ((before >> 16) == 1)
 
-        out = result_ptr + 5 * request
+        out = result_ptr + _COLUMNS * request
         first_seen, own_private = tl.sum(first), tl.sum(first * private)
         tl.atomic_add(out, first_seen - own_private, sem="relaxed")
         tl.atomic_add(out + 1, own_private, sem="relaxed")
@@ -66,7 +68,7 @@ def _census_kernel(
 
         # A shared run mostly has one first holder, whose count takes one atomic.
         holder = before & 0xFFFF
-        own_count = 5 * (holder >> 1) + (holder & 1)
+        own_count = _COLUMNS * (holder >> 1) + (holder & 1)
         usual = tl.max(tl.where(second, own_count, 0))
         is_usual = second & (own_count == usual)
         taken = tl.sum(is_usual.to(tl.int32))

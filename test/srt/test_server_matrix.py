@@ -1,6 +1,7 @@
 """The ways that MLA models are served, each on a real server under stress."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import load
 import pytest
@@ -38,7 +39,7 @@ def start(model, flags, env=None):
 
 def stress(server, stock_run, ranks=1, groups=1, **options):
     load.stress(server, stock_run, **options)
-    assert all(result["ok"] for result in load.audit(server))
+    assert [result["ok"] for result in load.audit(server)] == [True] * groups
     assert "Testing retraction" in server.log
     reports = load.probe_reports(server, ranks, groups)
     assert all(counts["victims"] > 20 for _, _, counts in reports)
@@ -166,6 +167,51 @@ def test_other_pools_give_their_own_stock_outputs(build, flags, tmp_path):
             assert not ours or (load.is_active(server) and load.audit(server)[0]["ok"])
     assert outputs[0] == outputs[1]
     assert len(set(outputs[0])) > len(outputs[0]) / 2
+
+
+@slow
+@pytest.mark.parametrize("flags, caches", [("", 1), ("--attn-dp-size 2", 2)])
+def test_the_documented_sum_counts_each_cache_once(flags, caches, tiny_model):
+    def free_bytes():
+        found = load.samples(server, "sglang:mla_latent_bytes")
+        free = [sample for sample in found if sample[0]["state"] == "free"]
+        return len(free) == 2 and free
+
+    flags = f"--page-size 16 --enable-metrics --tp-size 2 {flags}"
+    with start(tiny_model, flags, TWO_CORES) as server:
+        # The series that `max without (tp_rank, moe_ep_rank)` leaves.
+        copies = {"tp_rank": "", "moe_ep_rank": ""}
+        series = {
+            frozenset((labels | copies).items())
+            for labels, _ in load.eventually(free_bytes)
+        }
+    assert len(series) == caches
+
+
+@slow
+def test_beam_search_is_no_leak(tiny_model):
+    sampling = {"beam_width": 4, "max_new_tokens": 300, "ignore_eos": True}
+    body = {"input_ids": load.PROMPTS[0], "sampling_params": sampling}
+    flags = (FLAG, *load.POOL, "--enable-metrics", "--admin-api-key", "admin")
+
+    def census_saw_beams():
+        assert load.audit(server)[0]["ok"]
+        assert load.total(server, "sglang:mla_latent_mismatch_bytes") == 0
+        private = load.total(server, "sglang:mla_latent_bytes", state="private")
+        return private > load.total(server, "sglang:mla_latent_largest_request_bytes")
+
+    with serve(tiny_model, *flags) as server, ThreadPoolExecutor(1) as background:
+        search = background.submit(server.post, "/generate", body)
+
+        def search_until_seen():
+            nonlocal search
+            if search.done():
+                search.result()
+                search = background.submit(server.post, "/generate", body)
+            return census_saw_beams()
+
+        load.eventually(search_until_seen)
+        search.result()
 
 
 @slow

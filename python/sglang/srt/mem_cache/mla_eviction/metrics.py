@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -27,16 +26,25 @@ class PoolCounters(msgspec.Struct, frozen=True, kw_only=True):
     locked: int
     private: int
     transfers_hold_locks: bool
+    # The part of `private` that beam searches hold outside their requests' rows.
+    beams: int
 
 
 class LatentGauges:
-    def __init__(self, labels: Mapping[str, Any]):
+    def __init__(self, collector: Any):
+        """Takes the labels and the backend of the scheduler's metrics collector."""
         # Late: the client reads its multiprocess folder when it is first imported.
         from prometheus_client import Gauge
 
+        labels, gauge_class = collector.labels, collector._gauge_cls or Gauge
+
         def gauge(name: str, text: str, *more_labels: str) -> Gauge:
-            names = [*labels, *more_labels]
-            return Gauge(f"sglang:{name}", text, names, multiprocess_mode="mostrecent")
+            return gauge_class(
+                name=f"sglang:{name}",
+                documentation=text,
+                labelnames=[*labels, *more_labels],
+                multiprocess_mode="mostrecent",
+            )
 
         self._labels = labels
         self._active = gauge(
@@ -49,7 +57,7 @@ class LatentGauges:
         }
 
     def set_active(self, active: bool) -> None:
-        self._active.labels(**self._labels).set(active)
+        self._active.labels(**self._labels).set(int(active))
 
     def set_pool(self, counters: PoolCounters) -> None:
         for state in ("free", "evictable", "locked", "private"):
@@ -62,11 +70,12 @@ class LatentGauges:
         if counters.transfers_hold_locks:
             # A copy to or from the host locks pages that are in no row.
             unseen_locks = min(unseen_locks, 0)
+        unseen_private = counters.private - counters.beams - census.private
         self._set_census(
             sharing_saved=census.saved_by_sharing,
             padding=census.padding,
             largest_request=max(census.exclusive, default=0),
-            mismatch=abs(unseen_locks) + abs(counters.private - census.private),
+            mismatch=abs(unseen_locks) + abs(unseen_private),
         )
 
     def clear_census(self) -> None:

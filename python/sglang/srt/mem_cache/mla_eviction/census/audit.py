@@ -17,8 +17,10 @@ logger = logging.getLogger(__name__)
 MAX_NAMED_PAGES = 32
 
 
-def audit_pages(cache: Any, rows: Mapping[str, Row]) -> dict[str, Any]:
-    """`rows` maps a name for the log to each row in use."""
+def audit_pages(
+    cache: Any, rows: Mapping[str, Row], beams: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`rows` and `beams` map a name for the log to each row and beam group in use."""
     allocator, page_size = cache.token_to_kv_pool_allocator, cache.page_size
     pool_pages = allocator.size // page_size
 
@@ -29,6 +31,8 @@ def audit_pages(cache: Any, rows: Mapping[str, Row]) -> dict[str, Any]:
         "the free list": allocator.get_all_free_pages().cpu().numpy(),
         "the tree": pages_of(cache.all_values_flatten()),
     }
+    for name, group in beams.items():
+        owners[name] = _beam_pages(group, cache.req_to_token_pool.req_to_token)
     borrowed = [np.empty(0, np.int64)]
     for name, row in rows.items():
         pages = pages_of(
@@ -58,6 +62,15 @@ def audit_pages(cache: Any, rows: Mapping[str, Row]) -> dict[str, Any]:
     if result["ok"]:
         logger.info("KV audit: each of %d pages has one owner.", pool_pages)
     return result
+
+
+def _beam_pages(group: Any, table: Any) -> np.ndarray:
+    """What a group holds beyond its request's row. A beam's pages are single slots."""
+    decoded = table[group.all_rows, group.prompt_len : group.leader.kv.kv_allocated_len]
+    # A pruned beam's slots are in no row, and are freed a step later.
+    held = [decoded, *(pruned.old_mapping for pruned in group.pending_orphans)]
+    slots = np.concatenate([part.cpu().numpy().ravel() for part in held])
+    return np.setdiff1d(slots, decoded[0].cpu().numpy())
 
 
 def _describe(page: int, owners: Mapping[str, np.ndarray]) -> str:

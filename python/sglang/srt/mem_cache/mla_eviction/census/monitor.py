@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 AUDIT_KEY = "mla_eviction_audit"
 CENSUS_INTERVAL_S = 5.0
+_METRICS_FAILED = "The MLA eviction metrics failed, and are off."
+_CENSUS_FAILED = "The latent KV census failed, and is off."
 
 
 def census_backend(source: Any) -> str:
@@ -52,15 +54,15 @@ class LatentMonitor:
         if metrics_collector is None:
             return
         try:
-            self._gauges = LatentGauges(metrics_collector.labels)
+            self._gauges = LatentGauges(metrics_collector)
         except Exception:
-            logger.exception("The MLA eviction metrics failed, and are off.")
+            logger.exception(_METRICS_FAILED)
         checker.register(StateCheck(CheckPhase.BUSY, self._is_due, self._step))
         checker.register(StateCheck(CheckPhase.FLUSH, lambda: True, self._after_flush))
         try:
             self._counter = self._new_counter()
         except Exception:
-            logger.exception("The latent KV census failed, and is off.")
+            logger.exception(_CENSUS_FAILED)
 
     @property
     def _is_ours(self) -> bool:
@@ -90,7 +92,7 @@ class LatentMonitor:
             self._last_audit = {"ok": False, "error": reason}
             return
         try:
-            self._last_audit = audit_pages(self._cache, self._rows())
+            self._last_audit = audit_pages(self._cache, self._rows(), self._beams())
         except Exception as error:
             logger.exception("The KV audit could not run.")
             self._last_audit = {"ok": False, "error": repr(error)}
@@ -119,7 +121,7 @@ class LatentMonitor:
                 self._advance_census(self._pending)
         except Exception:
             self._gauges = None
-            logger.exception("The MLA eviction metrics failed, and are off.")
+            logger.exception(_METRICS_FAILED)
 
     def _advance_census(self, counters: PoolCounters) -> None:
         assert self._gauges is not None
@@ -131,7 +133,7 @@ class LatentMonitor:
             census = self._counter.poll()
         except Exception:
             self._counter = self._pending = None
-            logger.exception("The latent KV census failed, and is off.")
+            logger.exception(_CENSUS_FAILED)
             self._gauges.clear_census()
             return
         self._pending = counters if census is None else None
@@ -161,16 +163,26 @@ class LatentMonitor:
             for name, kv in records
         }
 
+    def _beams(self) -> dict[str, Any]:
+        """Each beam search under way. Its other beams have rows, but no request."""
+        return {
+            f"the beams of request {req.rid!r}": req.beam_group
+            for req in self._checker._requests_owning_rows()
+            if req.beam_group is not None and req.beam_group.num_member_rows
+        }
+
     def _read_counters(self) -> PoolCounters:
         cache, allocator = self._cache, self._cache.token_to_kv_pool_allocator
         free, evictable = allocator.available_size(), cache.full_evictable_size()
         locked, size = cache.full_protected_size(), cache.layout.bytes_per_token
+        beams = sum(group.extra_uncached_tokens() for group in self._beams().values())
         return PoolCounters(
             free=free * size,
             evictable=evictable * size,
             locked=locked * size,
             private=(cache.layout.pool_tokens - free - evictable - locked) * size,
             transfers_hold_locks=cache.transfers_in_flight(),
+            beams=beams * size,
         )
 
 

@@ -11,10 +11,15 @@ import torch
 from harness import DEEPSEEK_V3, FLAG, model_folder, new_driver, publish_server_args
 
 import sglang.version
-from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+from sglang.srt import server_args
+from sglang.srt.hardware_backend.npu.memory_pool_npu import NPUMLATokenToKVPool
+from sglang.srt.kv_canary.config import CanaryConfig
+from sglang.srt.kv_canary.pool_patcher.api import attach_canary_buffers
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.server_args import ServerArgs
 from sglang_mla_eviction.config import CONFIG_FLAG, MLAEvictionConfig, parse_config
+from sglang_mla_eviction.plugin import ANY_VERSION
 
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
 
@@ -25,6 +30,8 @@ def caplog(caplog):
     loggers = [logging.getLogger(name) for name in ("sglang", "sglang_mla_eviction")]
     for logger in loggers:
         logger.addHandler(caplog.handler)
+        # The command line, in other tests, turns these down.
+        caplog.set_level(logging.INFO, logger.name)
     logging.getLogger().removeHandler(caplog.handler)
     yield caplog
     for logger in loggers:
@@ -43,7 +50,6 @@ def test_without_the_flag_the_arguments_and_cache_are_sglangs_own():
 
 
 def test_the_boot_line_describes_the_pool(caplog):
-    caplog.set_level(logging.INFO)
     new_driver(6400, page=64)
     (line,) = our_log(caplog, logging.INFO)
     assert line.startswith(
@@ -107,6 +113,77 @@ def test_another_sglang_is_refused_only_with_the_flag(monkeypatch):
     assert type(publish_server_args(model_folder())) is ServerArgs
     with pytest.raises(ValueError, match="1.1.0 is installed. Install sglang==1.0.1"):
         publish_server_args(model_folder(), FLAG)
+
+
+def test_a_development_build_runs_on_request_with_one_warning(monkeypatch, caplog):
+    monkeypatch.setattr(sglang.version, "__version__", "1.0.2.dev7+g1234567")
+    with pytest.raises(ValueError, match=f"set {ANY_VERSION}=1"):
+        new_driver(64)
+    monkeypatch.setenv(ANY_VERSION, "1")
+    assert new_driver(64).cache.policy_active
+    (warning,) = our_log(caplog, logging.WARNING)
+    assert "untested on SGLang 1.0.2.dev7" in warning
+
+
+@pytest.mark.parametrize(
+    "owner, name",
+    [(UnifiedRadixCache, "_demote"), (server_args, "reject_removed_kwargs")],
+)
+def test_the_override_stops_at_a_moved_seam(monkeypatch, owner, name):
+    new_driver(64)  # hooks the real names first
+    monkeypatch.setattr(sglang.version, "__version__", "0.0.0.dev0")
+    monkeypatch.setenv(ANY_VERSION, "1")
+    monkeypatch.setattr(owner, name, lambda renamed: None)
+    with pytest.raises(ValueError, match=rf"has moved or changed \S+\.{name}\. "):
+        publish_server_args(model_folder(), FLAG)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--dcp-size 2 --tp-size 2",
+        "--enable-hierarchical-cache",
+        "--enable-unified-cache-external-linker",
+    ],
+)
+def test_the_canary_refuses_what_it_cannot_follow(flags):
+    flags = flags.split()
+    publish_server_args(model_folder(), FLAG, "--kv-canary", "log", *flags)
+    with pytest.raises(ValueError, match=f"--kv-canary .* conflicts with {flags[0]}"):
+        attach_canary_buffers(
+            pool=latent_pool_of(MLATokenToKVPool),
+            config=CanaryConfig.from_env(),
+            device=torch.device("cpu"),
+            kv_token_id_vs_position_offset=0,
+        )
+
+
+def latent_pool_of(kind, **options):
+    return kind(64, 4, torch.bfloat16, 512, 64, 1, "cpu", False, **options)
+
+
+class PagedPool(MLATokenToKVPool):
+    """What a platform's plugin may supply."""
+
+    def _create_buffers(self):
+        super()._create_buffers()
+        self.kv_buffer = [rows.view(-1, self.page_size, 576) for rows in self.kv_buffer]
+
+
+@pytest.mark.parametrize(
+    "kind, options",
+    [
+        (NPUMLATokenToKVPool, {}),
+        (NPUMLATokenToKVPool, {"use_combined_kv_buffer": True}),
+        (PagedPool, {}),
+    ],
+)
+def test_a_pool_of_another_layout_keeps_the_stock_cache(caplog, kind, options):
+    publish_server_args(model_folder())
+    cache = new_driver(64, page=4, pool=latent_pool_of(kind, **options)).cache
+    assert type(cache) is UnifiedRadixCache
+    (warning,) = our_log(caplog, logging.WARNING)
+    assert kind.__name__ in warning and "can be sized" in warning
 
 
 @pytest.mark.parametrize(

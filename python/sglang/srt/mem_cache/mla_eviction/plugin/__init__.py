@@ -7,6 +7,9 @@ hooks argument parsing alone. The rest is hooked once the flag is known to be on
 from __future__ import annotations
 
 import argparse
+import functools
+import logging
+import os
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,8 +17,12 @@ from typing import Any
 from packaging.version import Version
 
 from ..config import CONFIG_FLAG, CONFIG_HELP, FLAG, FLAG_HELP
+from .seams import ARGUMENT_SEAMS, SEAMS, moved_seams
+
+logger = logging.getLogger(__name__)
 
 SUPPORTED_SGLANG = "1.0.1"
+ANY_VERSION = "SGLANG_MLA_EVICTION_ANY_VERSION"
 _ENGINE = "sglang.srt.entrypoints.engine"
 
 
@@ -24,8 +31,8 @@ def register() -> None:
     from sglang.srt import server_args
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    if hasattr(server_args.ServerArgs, "enable_mla_aware_eviction"):
-        return  # This SGLang has the feature built in.
+    if is_built_in():
+        return
 
     def hook(name: str, function: Callable[..., Any], kind: HookType) -> None:
         HookRegistry.register(f"{server_args.__name__}.{name}", function, kind)
@@ -38,14 +45,55 @@ def register() -> None:
         _refuse_our_keywords(sys.modules[_ENGINE].Engine)
 
 
+def is_built_in() -> bool:
+    """Whether this SGLang has the upstream patch, and so needs no hooks."""
+    from sglang.srt.server_args import ServerArgs
+
+    return hasattr(ServerArgs, "enable_mla_aware_eviction")
+
+
 def check_sglang_version() -> None:
+    if (version := _untested_version()) is None:
+        return
+    if os.environ.get(ANY_VERSION) != "1":
+        raise ValueError(
+            f"{FLAG} supports SGLang {SUPPORTED_SGLANG}, and {version} is "
+            f"installed. Install sglang=={SUPPORTED_SGLANG}, or drop the flag. To try "
+            f"this build at your own risk, set {ANY_VERSION}=1."
+        )
+    _refuse_moved(ARGUMENT_SEAMS, version)
+
+
+def check_seams() -> None:
+    """Imports the scheduler, so SGLang must have set up its environment by now."""
+    if (version := _untested_version()) is not None:
+        _admit(version)
+
+
+def _untested_version() -> str | None:
     from sglang.version import __version__
 
     version = Version(__version__)
-    if version.base_version != SUPPORTED_SGLANG or version.is_prerelease:
+    supported = version.base_version == SUPPORTED_SGLANG and not version.is_prerelease
+    return None if supported or is_built_in() else __version__
+
+
+@functools.cache
+def _admit(version: str) -> None:
+    _refuse_moved(SEAMS, version)
+    logger.warning(
+        "%s is untested on SGLang %s. The names that it relies on are in place, but "
+        "may behave differently: run `sglang-mla-eviction validate`.",
+        FLAG,
+        version,
+    )
+
+
+def _refuse_moved(seams: Mapping[str, str | None], version: str) -> None:
+    if moved := moved_seams(seams):
         raise ValueError(
-            f"{FLAG} supports SGLang {SUPPORTED_SGLANG}, and {__version__} is "
-            f"installed. Install sglang=={SUPPORTED_SGLANG}, or drop the flag."
+            f"{FLAG} cannot run on SGLang {version}, which has moved or changed "
+            f"{', '.join(moved)}. Install sglang=={SUPPORTED_SGLANG}, or drop the flag."
         )
 
 

@@ -5,7 +5,7 @@ from sglang.srt.server_args import ServerArgs
 
 from ..config import parse_config
 from ..factory import check_conflicts
-from . import check_sglang_version
+from . import check_seams, check_sglang_version, is_built_in
 from .config import PluginConfig
 from .hooks import install_hooks
 
@@ -19,11 +19,12 @@ class MLAServerArgs(ServerArgs):
     def resolve_once(self) -> None:
         # Every process resolves its arguments before it uses them, so this also
         # reaches schedulers that never load plugins, as Ray's don't.
-        if not self.enable_mla_aware_eviction:
+        if not self.enable_mla_aware_eviction or is_built_in():
             return super().resolve_once()
         check_sglang_version()
         parse_config(self.mla_eviction_config, PluginConfig)
         # First, so that SGLang does not ask for changes to a flag that has to go.
         check_conflicts(self)
         super().resolve_once()
+        check_seams()
         install_hooks()

@@ -8,13 +8,14 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 import requests
 from tqdm import tqdm
 
 from ..config import CONFIG_FLAG, FLAG
+from .reports import JSON_VERSION
 
 # Ordinary tokens in any vocabulary, so that no tokenizer is needed.
 _TOKENS = range(100, 2000)
@@ -46,7 +47,9 @@ class Side(msgspec.Struct, kw_only=True):
 
 
 class Run(msgspec.Struct, kw_only=True):
-    version: Literal[1] = 1
+    version: Annotated[int, msgspec.Meta(ge=JSON_VERSION, le=JSON_VERSION)] = (
+        JSON_VERSION
+    )
     # Of the prompts and the answers' length.
     digest: str
     side: Side
@@ -129,7 +132,8 @@ def make_prompts(pool_tokens: int, count: int | None) -> list[tuple[str, list[in
 def run(server: Any, label: str, new_tokens: int, count: int | None) -> Run:
     """Sends each prompt twice. The second pass, reversed, meets hits and evictions."""
     info = server.get_server_info()
-    pool, page = info["max_total_num_tokens"], info["page_size"]
+    # Decode context parallelism widens the tree's pages. The pool is reported widened.
+    pool, page = info["max_total_num_tokens"], info["page_size"] * info["dcp_size"]
     prompts = make_prompts(pool * len(info["internal_states"]), count)
     traffic = prompts + prompts[::-1]
     greedy = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
@@ -212,7 +216,7 @@ def compare(baseline: Run, patched: Run, tie_margin: float) -> dict[str, Any]:
     }
     failures = [message for message, failed in checks.items() if failed]
     return {
-        "version": 1,
+        "version": JSON_VERSION,
         "passed": not failures,
         "failures": failures,
         "requests": len(baseline.answers),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.metadata
 import importlib.util
 import json
 import logging
@@ -17,14 +18,16 @@ from typing import Any
 import msgspec
 
 from ..config import CONFIG_FLAG, FLAG
-from ..plugin import check_sglang_version
+from ..plugin import check_seams, check_sglang_version
 from ..traces.mooncake import MS_PER_UNIT, read_trace
 from .reports import JSON_VERSION
-from .reports.tables import format_table
+from .reports.validation import SIDES
 
 DEFAULT_POLICIES = ("ours", "lru", "slru", "lfu", "clairvoyant", "never-evict")
 MORE_POLICIES = ("tlru", "cost-idle", "evict-less")
 MAX_POOL_TOKENS = 1 << 27
+MAX_MEMORY_GIB = 1 << 20
+_MODEL_HELP = "a folder with config.json or params.json, or a hub name"
 
 
 def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -43,6 +46,8 @@ def _parser() -> argparse.ArgumentParser:
         description=f"Tools for SGLang's {FLAG}.",
         epilog="Exit status: 0 for success, 1 for a failed validation, 2 for an error.",
     )
+    version = importlib.metadata.version(parser.prog)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
     commands = parser.add_subparsers(required=True, dest="command")
 
     def command(run: Callable[..., int], text: str) -> Callable[..., Any]:
@@ -63,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add(
         "--mode",
-        choices=("validate", "baseline", "patched", "compare"),
+        choices=("validate", *SIDES, "compare"),
         default="validate",
         help="validate runs two Engines in turn; baseline and patched each query a "
         "running server; compare compares those two saved runs",
@@ -72,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
         "--model",
         "--model-path",
         default="deepseek-ai/DeepSeek-V2-Lite",
-        help="a folder or hub name",
+        help=_MODEL_HELP,
     )
     add("--tp", type=_number(int, 1), default=1, help="tensor parallel size")
     add(
@@ -97,13 +102,15 @@ def _parser() -> argparse.ArgumentParser:
     add(CONFIG_FLAG, metavar="JSON", help="for the patched Engine")
 
     add = command(_plan, "Show what a model's latents take and cost. Needs no weights.")
-    add("--model-path", required=True, help="a folder with config.json, or a hub name")
+    add("--model-path", required=True, help=_MODEL_HELP)
     add(
-        "--kv-dtype", choices=("bf16", "fp8", "fp4"), default="bf16", help="of the pool"
+        "--kv-dtype",
+        default="bf16",
+        help="of the pool: bf16, fp8, fp4, or a value of SGLang's --kv-cache-dtype",
     )
     add(
         "--memory-gib",
-        type=_number(float, 0),
+        type=_number(float, 0, MAX_MEMORY_GIB),
         default=40.0,
         help="KV memory on one GPU",
     )
@@ -112,7 +119,7 @@ def _parser() -> argparse.ArgumentParser:
         _replay, "Compare eviction policies on a trace. Needs no GPU or weights."
     )
     add("trace", type=Path, help="Mooncake or Bailian JSON lines, optionally .gz")
-    add("--model-path", required=True, help="a folder with config.json, or a hub name")
+    add("--model-path", required=True, help=_MODEL_HELP)
     add(
         "--pool-tokens",
         type=_number(int, 1, MAX_POOL_TOKENS),
@@ -156,6 +163,7 @@ def _show(options: argparse.Namespace, data: Any, text: str) -> None:
 
 def _validate(options: argparse.Namespace, sglang_flags: Sequence[str]) -> int:
     from . import validate
+    from .reports.validation import describe
 
     mode, folder = options.mode, options.output_dir
     if mode != "compare":
@@ -168,7 +176,7 @@ def _validate(options: argparse.Namespace, sglang_flags: Sequence[str]) -> int:
         (folder / f"{side}.json").write_bytes(msgspec.json.encode(done))
         return done
 
-    if mode in ("baseline", "patched"):
+    if mode in SIDES:
         server = validate.HttpServer(
             options.server_url, os.environ.get("SGLANG_API_KEY")
         )
@@ -183,51 +191,31 @@ def _validate(options: argparse.Namespace, sglang_flags: Sequence[str]) -> int:
             str(options.tp),
             *sglang_flags,
         ]
-        for side in ("baseline", "patched"):
+        for side in SIDES:
             config = options.mla_eviction_config
             with validate.start_engine(flags, side == "patched", config) as engine:
                 run(side, engine)
 
-    runs = [
-        validate.load_run(folder / f"{side}.json") for side in ("baseline", "patched")
-    ]
+    runs = [validate.load_run(folder / f"{side}.json") for side in SIDES]
     report = validate.compare(runs[0], runs[1], options.tie_margin)
     (folder / "report.json").write_text(json.dumps(report, indent=2))
-    figures = ("pool_tokens", "prompt_tokens", "cached_tokens", "evicted_tokens")
-    table = format_table(
-        ["", "baseline", "patched"],
-        (
-            [name, f"{report['baseline'][name]:,}", f"{report['patched'][name]:,}"]
-            for name in figures
-        ),
-    )
-    verdict = (
-        "PASSED" if report["passed"] else f"FAILED: {' '.join(report['failures'])}"
-    )
-    counts = (
-        "Of {requests} outputs, {identical} are identical, {near_ties} part at a near "
-        "tie and {mismatches} differ."
-    )
-    _show(options, report, f"{table}\n\n{counts.format(**report)}\n{verdict}")
+    _show(options, report, describe(report))
     return 0 if report["passed"] else 1
 
 
 def _plan(options: argparse.Namespace, _: Sequence[str]) -> int:
-    try:
-        check_sglang_version()
-    except ValueError as reason:
-        report = {
-            "version": JSON_VERSION,
-            "model": options.model_path,
-            "active": False,
-            "reason": str(reason),
-        }
-        _show(options, report, f"The flag would not be active: {reason}")
-        return 0
-    from .plan import plan
     from .reports.plan import describe
 
-    report = plan(options.model_path, options.kv_dtype, options.memory_gib)
+    report: dict[str, Any] = {"version": JSON_VERSION, "model": options.model_path}
+    try:
+        check_sglang_version()
+        check_seams()
+    except ValueError as reason:
+        report |= {"active": False, "reason": str(reason)}
+    else:
+        from .plan import plan
+
+        report |= plan(options.model_path, options.kv_dtype, options.memory_gib)
     _show(options, report, describe(report))
     return 0
 

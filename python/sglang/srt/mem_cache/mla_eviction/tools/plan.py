@@ -12,51 +12,64 @@ from sglang.srt.mem_cache import memory_pool
 from ..flops import mla_layers, prefill_cost
 from ..latent import latent_layout
 from ..sim.model import NotMLA, load_mla_model
-from .reports import JSON_VERSION
 
+_FP8, _FP4 = torch.float8_e4m3fn, torch.float4_e2m1fn_x2
+# SGLang's spellings for MLA pools, and two short ones. None is the model's own dtype.
 KV_DTYPES = {
-    "bf16": torch.bfloat16,
-    "fp8": torch.float8_e4m3fn,
-    "fp4": torch.float4_e2m1fn_x2,
+    "auto": None,
+    **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
+    **dict.fromkeys(("fp8", "fp8_e4m3"), _FP8),
+    "fp8_e5m2": torch.float8_e5m2,
+    **dict.fromkeys(("fp4", "nvfp4", "fp4_mx_block16"), _FP4),
 }
 DEPTHS = (0, 4096, 32768, 131072)
 
 
 def empty_pool(model: configs.ModelConfig, kv_dtype: str) -> Any:
     """SGLang's own pool for all of the model's layers, with no memory behind it."""
-    layers, dtype = mla_layers(model), KV_DTYPES[kv_dtype]
+    layers, dtype = mla_layers(model), KV_DTYPES[kv_dtype] or model.dtype
+    if not layers:
+        raise ValueError("The model's config gives it no full attention layers.")
     rank, rope = model.kv_lora_rank, model.qk_rope_head_dim
     shape = {"kv_lora_rank": rank, "qk_rope_head_dim": rope, "layer_num": len(layers)}
     shape |= {"size": 1 << 20, "page_size": 64, "dtype": dtype, "device": "meta"}
     if not configs.is_deepseek_dsa(config := model.hf_text_config):
-        fp4 = kv_dtype == "fp4"
+        fp4 = dtype == _FP4
         pool = memory_pool.MLATokenToKVPoolFP4 if fp4 else memory_pool.MLATokenToKVPool
         return pool(**shape, enable_memory_saver=False)
-    if kv_dtype == "fp4":
-        raise ValueError("SGLang has no fp4 pool for DSA models. Use bf16 or fp8.")
+    if kv_dtype == "auto":
+        raise ValueError(
+            "For DSA models --kv-dtype auto depends on the GPU. Use bf16 or fp8."
+        )
+    if dtype not in (torch.bfloat16, _FP8):
+        raise ValueError(
+            f"Cannot size a DSA model's pool in {kv_dtype}. Use bf16 or fp8."
+        )
     return memory_pool.DSATokenToKVPool(
         **shape,
         enable_memory_saver=False,
         index_head_dim=configs.get_dsa_index_head_dim(config),
         skip_topk_layers=[configs.dsa_layer_skips_topk(config, i) for i in layers],
         # In fp8, each 128 values have a 4-byte scale, and the rope part stays bf16.
-        kv_cache_dim=rank + rope
-        if kv_dtype == "bf16"
-        else rank + rank // 32 + 2 * rope,
+        kv_cache_dim=rank + rank // 32 + 2 * rope if dtype == _FP8 else rank + rope,
     )
 
 
 def plan(model_path: str, kv_dtype: str, memory_gib: float) -> dict[str, Any]:
-    report: dict[str, Any] = {"version": JSON_VERSION, "model": model_path}
+    if kv_dtype not in KV_DTYPES:
+        raise ValueError(
+            f"Cannot size an MLA pool with --kv-dtype {kv_dtype}. "
+            f"Use one of: {', '.join(KV_DTYPES)}."
+        )
     try:
         model = load_mla_model(model_path)
     except NotMLA as reason:
-        return report | {"active": False, "reason": str(reason)}
+        return {"active": False, "reason": str(reason)}
     layout, cost = (
         latent_layout(empty_pool(model, kv_dtype), model),
         prefill_cost(model),
     )
-    return report | {
+    return {
         "active": True,
         "kv_dtype": kv_dtype,
         "latent_width": layout.width,

@@ -7,7 +7,7 @@ from .tables import format_table
 
 def describe(report: dict[str, Any]) -> str:
     if not report["active"]:
-        return f"The flag would not be active: {report['reason']}."
+        return f"The flag would not be active: {report['reason'].rstrip('.')}."
     costs = report["flops_per_token_by_depth"]
     by_depth = format_table(
         ["Depth", "GFLOPs to recompute a token", "Against depth 0"],

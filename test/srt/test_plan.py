@@ -1,0 +1,166 @@
+"""`plan` on the files and options that users have, and `--version`."""
+
+import importlib.metadata
+import json
+import subprocess
+import sys
+
+import pytest
+from harness import DEEPSEEK_V3, model_folder
+from test_latent import DEEPSEEK_V32, FAMILIES, KIMI_LINEAR
+
+from sglang.srt.arg_groups.choices import BUILT_IN_KV_CACHE_DTYPES
+from sglang_mla_eviction.tools.cli import main
+
+MISTRAL_LARGE_3 = {
+    "dim": 7168,
+    "n_layers": 61,
+    "n_heads": 128,
+    "n_kv_heads": 128,
+    "head_dim": 192,
+    "hidden_dim": 16384,
+    "vocab_size": 131072,
+    "max_position_embeddings": 262144,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "llama_4_scaling": {"original_max_position_embeddings": 8192, "beta": 0.1},
+    "moe": {
+        "first_k_dense_replace": 3,
+        "route_every_n": 1,
+        "expert_hidden_dim": 4096,
+        "num_experts": 128,
+        "num_experts_per_tok": 4,
+        "num_shared_experts": 1,
+    },
+}
+V2_LITE = FAMILIES["DeepSeek-V2-Lite"][0]
+
+
+@pytest.fixture
+def plan(capsys):
+    """The report, or the message that came with exit status 2."""
+
+    def run(model, *options):
+        folder = model_folder(model) if isinstance(model, dict | list) else model
+        status = main(["plan", "--json", "--model-path", str(folder), *options])
+        printed = capsys.readouterr()
+        if status == 0:
+            return json.loads(printed.out) | {"model": None}
+        assert status == 2
+        return printed.err
+
+    return run
+
+
+def mistral_folder(folder, params):
+    (folder / "params.json").write_text(json.dumps(params))
+    return folder
+
+
+@pytest.mark.parametrize("more", [{}, {"vision_encoder": {"hidden_size": 1664}}])
+def test_mistrals_own_format(plan, tmp_path, more):
+    report = plan(mistral_folder(tmp_path, MISTRAL_LARGE_3 | more))
+    assert report == plan(FAMILIES["Mistral Large 3"][0])
+    assert report["bytes_per_token"] == 70_272
+
+
+@pytest.mark.parametrize(
+    "params, cause",
+    [
+        (MISTRAL_LARGE_3 | {"dim": -1}, "bad `dim`"),
+        ({k: v for k, v in MISTRAL_LARGE_3.items() if k != "n_layers"}, "`n_layers`"),
+        (MISTRAL_LARGE_3 | {"llama_4_scaling": {}}, "llama_4_scaling"),
+    ],
+)
+def test_a_fault_in_mistrals_format_is_named_as_there(plan, tmp_path, params, cause):
+    assert cause in plan(mistral_folder(tmp_path, params))
+
+
+def test_a_language_config_takes_its_classs_defaults_as_on_the_server(plan):
+    language = {k: v for k, v in V2_LITE.items() if not k.endswith("_head_dim")}
+    del language["kv_lora_rank"]
+    config = {"model_type": "deepseek_vl_v2", "language_config": language}
+    assert plan(config) == plan(V2_LITE)
+    assert plan(config)["bytes_per_token"] == 31_104
+    language |= {"use_mla": False, "kv_lora_rank": None}
+    assert "does not serve DeepseekVL2ForCausalLM" in plan(config)["reason"]
+
+
+@pytest.mark.parametrize("config", [DEEPSEEK_V32, KIMI_LINEAR], ids=["DSA", "hybrid"])
+@pytest.mark.parametrize(
+    "field, value",
+    [
+        *(("num_hidden_layers", v) for v in ("61", 61.0, None, True, 0, 10**12)),
+        *(("hidden_size", v) for v in (-7168, 10**30, [7168])),
+        *(("moe_layer_freq", v) for v in ("1", [1, 1], -1)),
+        ("num_attention_heads", 0),
+        ("kv_lora_rank", None),
+        ("qk_rope_head_dim", None),
+        ("moe_intermediate_size", -1),
+        ("index_topk", -1),
+        ("architectures", "DeepseekV3ForCausalLM"),
+    ],
+)
+def test_a_bad_value_is_named(plan, config, field, value):
+    message = plan(config | {field: value})
+    assert isinstance(message, str) and field in message
+
+
+def test_a_config_must_be_an_object(plan):
+    assert "must hold a JSON object" in plan([])
+
+
+def test_another_kind_of_model_may_use_the_names_otherwise(plan):
+    llama = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+    assert plan(llama | {"moe_topk": [8, 8]})["active"] is False
+
+
+def test_moe_layer_freq_may_list_the_layers(plan):
+    listed = plan(
+        DEEPSEEK_V3 | {"moe_layer_freq": [1, 0] * 30 + [1], "n_shared_experts": 2}
+    )
+    assert listed == plan(DEEPSEEK_V3 | {"moe_layer_freq": 2, "n_shared_experts": 2})
+    assert listed["active"] and listed != plan(DEEPSEEK_V3 | {"n_shared_experts": 2})
+
+
+@pytest.mark.parametrize("memory", ["1e308", "inf", "nan", "-1"])
+def test_an_absurd_memory_is_named(plan, capsys, memory):
+    with pytest.raises(SystemExit, match="2"):
+        plan(DEEPSEEK_V3, "--memory-gib", memory)
+    assert "argument --memory-gib: must be" in capsys.readouterr().err
+
+
+def test_each_of_sglangs_dtypes_is_sized_or_refused_by_name(plan):
+    sizes = {}
+    for dtype in BUILT_IN_KV_CACHE_DTYPES:
+        if isinstance(report := plan(DEEPSEEK_V3, "--kv-dtype", dtype), str):
+            assert f"--kv-dtype {dtype}. Use one of" in report
+        else:
+            sizes[dtype] = report["bytes_per_token"]
+    assert sizes == {
+        **dict.fromkeys(("auto", "bf16", "bfloat16"), 70_272),
+        **dict.fromkeys(("fp8_e4m3", "fp8_e5m2"), 35_136),
+        **dict.fromkeys(("nvfp4", "fp4_mx_block16"), 19_764),
+    }
+
+
+def test_the_dtypes_of_a_dsa_pool(plan):
+    assert plan(DEEPSEEK_V32, "--kv-dtype", "fp8_e4m3")["bytes_per_token"] == 48_068
+    assert plan(DEEPSEEK_V32, "--kv-dtype", "bfloat16")["bytes_per_token"] == 78_324
+    for dtype in ("auto", "fp8_e5m2", "nvfp4"):
+        assert "Use bf16 or fp8" in plan(DEEPSEEK_V32, "--kv-dtype", dtype)
+
+
+def test_the_version_needs_no_sglang():
+    script = """
+import sys
+sys.modules["sglang"] = sys.modules["torch"] = None  # makes their import fail
+from sglang_mla_eviction.tools.cli import main
+main(["--version"])
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    version = importlib.metadata.version("sglang-mla-eviction")
+    assert printed == f"sglang-mla-eviction {version}\n"

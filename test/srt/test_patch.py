@@ -1,5 +1,6 @@
-"""The upstream series, applied to a copy of the installed SGLang, test by test."""
+"""The upstream series, applied to a copy of the installed SGLang."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -7,11 +8,12 @@ import sys
 
 import load
 import pytest
-from harness import FLAG, model_folder
+from harness import FLAG
 from test_install import ROOT, SITE, new_environment, run
 
 from sglang_cpu_platform.server import serve
 
+ABSENT = "import importlib.util as u; assert not u.find_spec('sglang_mla_eviction')"
 UNIT_TESTS = "test/registered/unit/mem_cache"
 FLAGS = (FLAG, *load.POOL, "--page-size", 4, "--enable-metrics")
 FLAGS += ("--disable-overlap-schedule", "--admin-api-key", "admin")
@@ -25,14 +27,30 @@ def patches(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def checkout(tmp_path_factory):
+def unpatched(tmp_path_factory):
     """An editable SGLang in its repository's layout, with our package absent."""
     folder = tmp_path_factory.mktemp("checkout")
     python, site, _ = new_environment(folder, editable=True)
     shutil.copytree(SITE / "sglang", folder / "python/sglang")
     (site / "editable_sglang.pth").write_text(f"{folder / 'python'}\n")
-    assert subprocess.run([python, "-c", "import sglang_mla_eviction"]).returncode
+    run(python, "-c", ABSENT, cwd=folder)
     return folder, python
+
+
+@pytest.fixture
+def patched(patches, unpatched):
+    """Applies the first `count` patches for one test. Returns the folder and Python."""
+    folder, applied = unpatched[0], []
+
+    def apply(count):
+        for patch in patches[len(applied) : count]:
+            run("git", "apply", patch, cwd=folder)
+            applied.append(patch)
+        return unpatched
+
+    yield apply
+    for patch in reversed(applied):
+        run("git", "apply", "--reverse", patch, cwd=folder)
 
 
 def test_the_series_is_small_and_leaves_the_plugin_out(patches):
@@ -48,9 +66,11 @@ def test_the_series_is_small_and_leaves_the_plugin_out(patches):
     assert 0 < edited < 100
 
 
-def apply_and_test(patch, tests, folder, python):
+@pytest.mark.parametrize("count, tests", [(1, 2), (2, 1)], ids=["policy", "census"])
+def test_each_patch_applies_and_passes_its_tests(patched, count, tests):
+    folder, python = patched(count - 1)
     earlier = set(folder.glob(f"{UNIT_TESTS}/*.py"))
-    run("git", "apply", patch, cwd=folder)
+    patched(count)
     added = sorted(set(folder.glob(f"{UNIT_TESTS}/*.py")) - earlier)
     assert len(added) == tests
     printed = run(python, "-m", "pytest", "-q", *added, cwd=folder)
@@ -59,26 +79,18 @@ def apply_and_test(patch, tests, folder, python):
     run(python, "-c", f"{registered}; assert c(sys.argv[1:])", *added, cwd=folder)
 
 
-def test_the_policys_patch_applies_and_passes_its_tests(patches, checkout):
-    apply_and_test(patches[0], 2, *checkout)
-
-
 @pytest.mark.matrix
-def test_the_policys_patch_serves_alone(checkout, tiny_model, stock_run):
-    launcher = (checkout[1], "-m", "sglang.launch_server")
+def test_the_policys_patch_serves_alone(patched, tiny_model, stock_run):
+    launcher = (patched(1)[1], "-m", "sglang.launch_server")
     with serve(tiny_model, *FLAGS, launcher=launcher) as server:
         load.stress(server, stock_run)
         assert "sglang:mla_" not in server.get("/metrics").text
 
 
-def test_the_census_patch_applies_next_and_passes_its_tests(patches, checkout):
-    apply_and_test(patches[1], 1, *checkout)
-
-
 @pytest.mark.matrix
-def test_the_patched_server_evicts_as_the_plugin_does(checkout, tiny_model, stock_run):
+def test_the_patched_server_evicts_as_the_plugin_does(patched, tiny_model, stock_run):
     reports = []
-    for python in (checkout[1], sys.executable):
+    for python in (patched(2)[1], sys.executable):
         launcher = (python, "-m", "sglang.launch_server")
         with serve(tiny_model, *FLAGS, launcher=launcher, env=load.PROBES) as server:
             assert load.send(server, threads=1)[0] == stock_run.outputs
@@ -89,15 +101,29 @@ def test_the_patched_server_evicts_as_the_plugin_does(checkout, tiny_model, stoc
     assert reports[0][2]["trims"]
 
 
-def test_our_package_does_no_harm_beside_a_patched_sglang(checkout):
-    script = """
+def test_our_package_works_beside_a_patched_development_build(patched, tiny_model):
+    script = f"""
 import sys
+import sglang.version
+sglang.version.__version__ = "1.0.2.dev2+g1234567"
 from sglang_mla_eviction.sim.driver import build_cache, publish_server_args
-print(type(build_cache(publish_server_args(*sys.argv[1:]), 64, 64)).__module__)
+from sglang_mla_eviction.tools.cli import main
+model, trace = sys.argv[1:]
+cache = build_cache(publish_server_args(model, "{FLAG}"), 64, 64)
+print(type(cache).__module__, file=sys.stderr)
+common = ["--json", "--model-path", model]
+main(["plan", *common])
+sys.exit(main(["replay", trace, *common, "--pool-tokens", "1024", "--page-size", "16"]))
 """
-    printed = subprocess.check_output(
-        [sys.executable, "-c", script, model_folder(), FLAG],
-        env=os.environ | {"PYTHONPATH": str(checkout[0] / "python")},
+    trace = ROOT / "test/srt/released/8079496/recording.jsonl"
+    done = subprocess.run(
+        [sys.executable, "-c", script, tiny_model, trace],
+        env=os.environ | {"PYTHONPATH": str(patched(2)[0] / "python")},
+        capture_output=True,
         text=True,
     )
-    assert printed.split()[-1] == "sglang.srt.mem_cache.mla_eviction.radix_cache"
+    assert done.returncode == 0, done.stderr
+    assert "sglang.srt.mem_cache.mla_eviction.radix_cache" in done.stderr.split()
+    plan, end = json.JSONDecoder().raw_decode(done.stdout)
+    assert plan["active"]
+    assert all(result["hit_pct"] for result in json.loads(done.stdout[end:])["results"])

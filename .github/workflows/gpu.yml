@@ -14,12 +14,13 @@ jobs:
     # One GPU with 40 GB or more.
     runs-on: [self-hosted, gpu]
     timeout-minutes: 90
+    # SGLang's own image has its GPU-only dependencies, which pip may fail to resolve.
+    container:
+      image: lmsysorg/sglang:v1.0.1
+      options: --gpus all --shm-size 32g
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
-      - run: pip install sglang==1.0.1 pytest .
+      - run: python3 -m pip install --break-system-packages pytest .
       - run: make test-gpu bench-census
       - run: sglang-mla-eviction validate --model deepseek-ai/DeepSeek-V2-Lite
       - uses: actions/upload-artifact@v4

@@ -4,7 +4,7 @@ READY := .venv/.ready
 SOURCE := python/sglang/srt/mem_cache/mla_eviction
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps
 
-.PHONY: demo test test-matrix test-gpu soak bench bench-census patch lint lock
+.PHONY: demo test test-fast test-matrix test-gpu soak bench bench-census patch lint lock
 
 demo: $(READY)
 	$(BIN)/python benchmark/demo.py $(if $(TRACE),--trace "$(TRACE)") \
@@ -13,14 +13,15 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest
 
+test-fast: $(READY)
+	$(BIN)/python -m pytest -m 'not (slow or matrix or soak)'
+
 test-matrix: $(READY)
-	$(BIN)/python -m pytest -m '' test/srt/test_server*.py test/srt/test_engine.py \
-		test/srt/test_install.py test/srt/test_validate.py test/srt/test_patch.py \
-		test/srt/test_operator_cases.py
+	$(BIN)/python -m pytest -m matrix
 
 soak: $(READY)
 	$(BIN)/python test/srt/random_operations.py 1000000
-	SOAK_SECONDS=600 $(BIN)/python -m pytest test/srt/test_server.py -s -k mixed_load
+	$(BIN)/python -m pytest -s -m soak
 
 bench: $(READY)
 	$(BIN)/python benchmark/policies.py "$(TRACES)" $(if $(SUITE),--suite $(SUITE))

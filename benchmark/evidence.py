@@ -2,12 +2,13 @@
 time that metrics and recording add."""
 
 import argparse
+import functools
 import tempfile
 import time
 from pathlib import Path
 
 from policies import MODEL, name_of
-from prometheus_client import CollectorRegistry
+from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from sglang_mla_eviction.config import FLAG
 from sglang_mla_eviction.observe.evidence import Evidence
@@ -27,7 +28,8 @@ def measure(trace, pool_tokens):
 
     lru = replay(trace, MODEL, pool_tokens, "lru", POLICIES["lru"])
     plain, registry, recorders = ours(), CollectorRegistry(), []
-    metrics = ours(lambda cache, _: Evidence(cache, {"model": "m"}, registry))
+    classes = [functools.partial(c, registry=registry) for c in (Counter, Histogram)]
+    metrics = ours(lambda cache, _: Evidence(cache, {"model": "m"}, *classes))
     with tempfile.TemporaryDirectory() as folder:
         start = other_threads_seconds()
         recording = ours(

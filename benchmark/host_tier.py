@@ -1,10 +1,8 @@
 """Replays traces with HiCache's real host tier, and counts device plus host hits."""
 
 import argparse
-import contextlib
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 from policies import ABLATIONS, MODEL, name_of
@@ -12,19 +10,13 @@ from tqdm import tqdm
 
 from sglang_mla_eviction.config import FLAG
 from sglang_mla_eviction.flops import prefill_cost
-from sglang_mla_eviction.radix_cache import MLARadixCache
 from sglang_mla_eviction.sim.hicache import new_hicache_driver
 from sglang_mla_eviction.sim.model import load_mla_model
 from sglang_mla_eviction.sim.simulation import Simulation
 from sglang_mla_eviction.tools.reports.tables import format_table
 from sglang_mla_eviction.traces.mooncake import read_trace
 
-VARIANTS = {
-    "Stock": None,
-    "Ours": None,
-    "Without cost": ABLATIONS["recompute cost"],
-    "With trims": (MLARadixCache, "_may_split", True),
-}
+VARIANTS = {"Stock": None, "Ours": None, "Without cost": ABLATIONS["recompute cost"]}
 
 
 def run(job):
@@ -34,12 +26,11 @@ def run(job):
     trace, change = read_trace(path), VARIANTS[variant]
     flags = ("--log-level", "error", *([] if variant == "Stock" else [FLAG]))
     lengths = [request.input_length for request in trace.requests[: options.requests]]
-    with patch.object(*change) if change else contextlib.nullcontext():
-        driver = new_hicache_driver(
-            MODEL, options.pool_tokens, 64, write_policy, *flags
-        )
-        hits = Simulation(driver, trace).run(range(len(lengths)))
-    if not getattr(driver.cache, "policy_active", True):
+    driver = new_hicache_driver(MODEL, options.pool_tokens, 64, write_policy, *flags)
+    if change:
+        change(driver.cache, trace)
+    hits = Simulation(driver, trace).run(range(len(lengths)))
+    if FLAG in flags and not driver.cache.policy_active:
         raise RuntimeError(f"{variant} hit a bug and fell back to LRU.")
     flops = prefill_cost(load_mla_model(MODEL)).of_prefix
     shares = (

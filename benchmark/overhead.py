@@ -14,7 +14,6 @@ from sglang_mla_eviction.sim.driver import Driver, build_cache, publish_server_a
 from sglang_mla_eviction.tools.reports.tables import format_table
 
 CONTEXT_TOKENS = 131_072
-OUR_STEPS = ("_evict_device_next_node", "_follow_departure", "_end_walk")
 
 
 def new_driver(pool_tokens, page, context, *flags):
@@ -25,30 +24,16 @@ def new_driver(pool_tokens, page, context, *flags):
 
 
 def eviction_us(leaves, page, *flags):
-    """The median time of our own steps in a one-page eviction, and of all of it."""
-    driver = new_driver(leaves * page, page, 2 * page, *flags)
-    cache, ours, totals = driver.cache, [0.0], []
-
-    def timed(method):
-        def call(*args):
-            start = time.perf_counter()
-            result = method(*args)
-            ours[-1] += time.perf_counter() - start
-            return result
-
-        return call
-
+    """The median time of a one-page eviction."""
+    driver, times = new_driver(leaves * page, page, 2 * page, *flags), []
     for leaf in range(leaves):
         driver.serve([leaf] * page)
-    for name in OUR_STEPS if flags else ():
-        setattr(cache, name, timed(getattr(cache, name)))
     for leaf in range(leaves, leaves + 300):
-        ours.append(0.0)
         start = time.perf_counter()
-        cache.evict(EvictParams(num_tokens=page))
-        totals.append(time.perf_counter() - start)
+        driver.cache.evict(EvictParams(num_tokens=page))
+        times.append(time.perf_counter() - start)
         driver.serve([leaf] * page)
-    return [f"{1e6 * median(times):.0f}" for times in (ours, totals)]
+    return f"{1e6 * median(times):.0f}"
 
 
 def megabytes(root):
@@ -73,21 +58,23 @@ def memory(pool_tokens, page, requests=1500):
     for number in range(1, 10 * requests + 1):
         driver.serve(shared + array("q", [number]) * new)
         if number in (requests, 10 * requests):
-            cache = driver.cache
-            sizes.append(
-                f"{megabytes(cache._policy)} + {megabytes(cache._long_inserts)}"
-            )
+            parts = driver.cache.guard.policy, driver.cache.splitter._long_inserts
+            sizes.append(" + ".join(map(megabytes, parts)))
     return sizes
 
 
 def main():
     rows = [
-        [f"{leaves:,}", str(page), *eviction_us(leaves, page, FLAG)]
-        + eviction_us(leaves, page)[1:]
+        [
+            f"{leaves:,}",
+            str(page),
+            eviction_us(leaves, page, FLAG),
+            eviction_us(leaves, page),
+        ]
         for page in (1, 64)
         for leaves in (1000, 40_000)
     ]
-    print(format_table(["Leaves", "Page", "Our steps, us", "In all", "Stock"], rows))
+    print(format_table(["Leaves", "Page", "Ours, us", "Stock"], rows))
     rows = [
         [f"{pool:,}", str(page), *memory(pool, page)]
         for pool, page in ((1_000_000, 64), (4_000_000, 64), (4_000_000, 1))

@@ -1,21 +1,24 @@
 """Replays the public traces, and generated ones, under every policy."""
 
 import argparse
-import contextlib
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import geometric_mean
-from unittest.mock import patch
 
 import msgspec
 import workloads
 from tqdm import tqdm
 
-from sglang_mla_eviction import radix_cache
-from sglang_mla_eviction.policy import cost, history, learned, reuse
-from sglang_mla_eviction.sim.replay import POLICIES, replay
+from sglang_mla_eviction.config import FLAG
+from sglang_mla_eviction.policy.cost import PrefillCost
+from sglang_mla_eviction.policy.features import features
+from sglang_mla_eviction.policy.hazard import HazardModel
+from sglang_mla_eviction.policy.holds import Holds
+from sglang_mla_eviction.policy.learned import LearnedScorer
+from sglang_mla_eviction.sim.baselines import use_scorer
+from sglang_mla_eviction.sim.replay import POLICIES, Policy, replay
 from sglang_mla_eviction.tools.reports.replay import plot, table
 from sglang_mla_eviction.tools.reports.tables import format_table
 from sglang_mla_eviction.traces.mooncake import read_trace
@@ -38,20 +41,42 @@ GENERATED_POOLS = {
 HELD_OUT_POOLS = {"default": 0.6, "agent_coding": 1.5, "agents": 1, "retrieval": 0.5}
 
 
+class _Untrained(HazardModel):
+    def learn(self, now):
+        pass
+
+
+class _WithoutBorders(LearnedScorer):
+    def borders(self, visit):
+        return ()
+
+
 def _features_without(**fixed):
-    def features(kind, repeats, pause, new, answer):
+    def describe(kind, repeats, pause, new, answer):
         given = {"pause": pause, "new": new, "answer": answer}
-        return reuse.features(kind, repeats, **given | fixed)
+        return features(kind, repeats, **given | fixed)
 
-    return history, "features", features
+    return _with(lambda cost: LearnedScorer(cost, describe=describe))
 
 
+def _with(scorer, holds=Holds):
+    def adapt(cache, trace):
+        use_scorer(cache, scorer(cache.cost), holds=holds())
+
+    return adapt
+
+
+def _without_trims(cache, trace):
+    cache.splitter.slack_tokens = cache.pool_tokens
+
+
+FLAT_COST = PrefillCost(per_token=1, per_context_token=0)
 ABLATIONS = {
-    "learning": (reuse.ReuseModel, "learn", lambda *_: None),
-    "recompute cost": (cost.PrefillCost, "at_depth", lambda self, _: self.per_token),
-    "splits at borders": (learned.LearnedPolicy, "borders", lambda *_: []),
-    "waiting requests": (learned.LearnedPolicy, "want", lambda *_: None),
-    "trims": (radix_cache, "SLACK", 1.0),
+    "learning": _with(lambda cost: LearnedScorer(cost, _Untrained())),
+    "recompute cost": _with(lambda cost: LearnedScorer(FLAT_COST)),
+    "splits at borders": _with(_WithoutBorders),
+    "waiting requests": _with(LearnedScorer, lambda: Holds(lasts_requests=0)),
+    "trims": _without_trims,
     "usual pause": _features_without(pause=0),
     "lengths": _features_without(new=0, answer=0),
 }
@@ -62,15 +87,8 @@ def run(job):
     trace = (
         read_trace(source) if isinstance(source, Path) else getattr(workloads, source)()
     )
-    ablation = ABLATIONS.get(name)
-    with patch.object(*ablation) if ablation else contextlib.nullcontext():
-        return replay(
-            trace,
-            MODEL,
-            int(pool * MILLION),
-            name,
-            POLICIES["ours" if ablation else name],
-        )
+    policy = Policy((FLAG,), ABLATIONS[name]) if name in ABLATIONS else POLICIES[name]
+    return replay(trace, MODEL, int(pool * MILLION), name, policy)
 
 
 def jobs_of(suite, traces):

@@ -64,7 +64,9 @@ def new_files(part: Part) -> dict[str, str]:
     for pattern in part.source:
         for path in sorted((ROOT / MODULE).glob(pattern)):
             name = str(path.relative_to(ROOT / MODULE))
-            files[f"{MODULE}/{name}"] = absolute_imports(path.read_text(), name)
+            text = path.read_text()
+            text = text.partition(part.ends_at)[0] if part.ends_at else text
+            files[f"{MODULE}/{name}"] = absolute_imports(text, name)
     for path in part.test_helpers:
         text = absolute_imports((ROOT / path).read_text(), Path(path).name)
         target = f"python/{TEST_HELPERS.replace('.', '/')}/{Path(path).name}"

@@ -13,6 +13,8 @@ class Edit(NamedTuple):
 
 class Part(NamedTuple):
     message: str
+    # Source files are cut at this line, from which on they belong to a later patch.
+    ends_at: str | None
     source: list[str]
     test_helpers: list[str]
     tests: dict[str, str]  # with the line that registers each for CI
@@ -43,13 +45,16 @@ POLICY = Part(
 With --enable-mla-aware-eviction the cache factory builds MLARadixCache, which
 evicts by learned reuse times recompute cost on the unified tree. It is off by
 default, and then nothing changes.""",
+    ends_at="# ---- The census ----",
     source=[
         "__init__.py",
+        "api.py",
         "config.py",
         "factory.py",
         "flops.py",
         "latent.py",
         "radix_cache.py",
+        "cache/*.py",
         "policy/*.py",
     ],
     test_helpers=[
@@ -83,11 +88,10 @@ default, and then nothing changes.""",
             "def handle_cache_compatibility(server_args: Any) -> None:\n"
             "    cfg = resolving_view(server_args)\n",
             f"""\
-    if cfg.enable_mla_aware_eviction:
-        {OURS} import config, factory
+    if cfg.enable_mla_aware_eviction or cfg.mla_eviction_config is not None:
+        {OURS} import api as mla_eviction
 
-        config.parse_config(cfg.mla_eviction_config, config.MLAEvictionConfig)
-        factory.check_conflicts(cfg)
+        mla_eviction.check_args(cfg)
 """,
         ),
         before(
@@ -95,12 +99,9 @@ default, and then nothing changes.""",
             "    cache = (cache_class or UnifiedRadixCache)(params)\n",
             f"""\
     if cache_class is None and get_memory().enable_mla_aware_eviction:
-        {OURS} import config, factory
+        {OURS} import api as mla_eviction
 
-        options = config.parse_config(
-            get_memory().mla_eviction_config, config.MLAEvictionConfig
-        )
-        cache_class = factory.select_cache_class(ctx, options)
+        cache_class = mla_eviction.cache_class(ctx)
 """,
         ),
         before(
@@ -122,21 +123,17 @@ CENSUS = Part(
 With MLA-aware eviction on, a Triton kernel sizes the running requests' latents
 for /metrics, and /set_internal_state starts an audit of page ownership. The KV
 canary learns MLA pools.""",
-    source=["canary.py", "metrics.py", "census/*.py"],
+    ends_at=None,
+    source=["api.py", "canary.py", "metrics.py", "census/*.py"],
     test_helpers=[],
     tests={"test_census_kernel.py": f"{CPU_CI}\n{GPU_CI}"},
     docs={"census.md": "mla_latent_census"},
     edits=[
-        after(
-            REGISTRY,
-            f"        {OURS} import config, factory\n",
-            f"        {OURS}.census.monitor import census_backend\n",
-        ),
         Edit(
             REGISTRY,
-            "factory.select_cache_class(ctx, options)\n",
-            "factory.select_cache_class(\n"
-            "            ctx, options, census=census_backend(params)\n        )\n",
+            "mla_eviction.cache_class(ctx)\n",
+            "mla_eviction.cache_class(\n"
+            "            ctx, census=mla_eviction.census_backend(ctx)\n        )\n",
         ),
         before(
             SCHEDULER,
@@ -144,11 +141,9 @@ canary learns MLA pools.""",
             f"""\
         self.mla_monitor = None
         if get_memory().enable_mla_aware_eviction:
-            {OURS}.census.monitor import LatentMonitor
+            {OURS} import api as mla_eviction
 
-            self.mla_monitor = LatentMonitor(
-                self.invariant_checker, self.metrics_collector
-            )
+            self.mla_monitor = mla_eviction.start_monitor(self)
 """,
         ),
         after(
@@ -166,12 +161,8 @@ canary learns MLA pools.""",
         after(
             STATE,
             "        handlers = self._update_handlers()\n",
-            """\
-        if (monitor := self.scheduler.mla_monitor) is not None:
-            handlers["mla_eviction_audit"] = _UpdateHandler(
-                lambda *_: None, lambda *_: monitor.audit()
-            )
-""",
+            "        if self.scheduler.mla_monitor is not None:\n"
+            "            self.scheduler.mla_monitor.add_update_handlers(handlers)\n",
         ),
         Edit(
             "kv_canary/radix_cache_walker.py",

@@ -13,6 +13,7 @@ import torch
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE
 from sglang.srt.utils.common import ceil_align
 from sglang_mla_eviction.config import FLAG
+from sglang_mla_eviction.radix_cache import MLARadixCache
 from sglang_mla_eviction.sim.driver import Driver, build_cache, publish_server_args
 
 FULL = BASE_COMPONENT_TYPE
@@ -88,6 +89,19 @@ def stock_candidates(cache):
     return nodes
 
 
+def victim_order(policy):
+    nodes = list(iter(policy.next_victim, None))
+    policy.end_walk()
+    return nodes
+
+
+def record_events(cache, *kinds):
+    """A list that gains each of the cache's events of these kinds."""
+    seen = []
+    cache.events.subscribe(dict.fromkeys(kinds, seen.append), seen.append)
+    return seen
+
+
 def audit(driver, running=()):
     """Each page has one owner, and the policy offers exactly the evictable leaves."""
     cache, allocator, page = driver.cache, driver.allocator, driver.page_size
@@ -111,12 +125,10 @@ def audit(driver, running=()):
     if not running:
         cache.sanity_check()
 
-    if policy := getattr(cache, "_policy", None):
-        leaves = policy._leaves._nodes
-        infos = [path[-1] for path in cache.tree_core.collect_path_info(leaves)]
-        offered = {info.node_id for info in infos if cache._is_unlocked(policy, info)}
+    if isinstance(cache, MLARadixCache) and cache.policy_active:
+        offered = set(filter(cache.nodes.is_unlocked, victim_order(cache.guard.policy)))
         assert offered == stock_candidates(cache)
-        assert len(cache._long_inserts) * cache._slack_tokens < allocator.size
+        assert cache.splitter.keys_held * cache.splitter.slack_tokens < allocator.size
 
 
 class CacheTestCase(unittest.TestCase):
@@ -125,7 +137,6 @@ class CacheTestCase(unittest.TestCase):
     def driver(self, *args, **kwargs):
         driver = new_driver(*args, **kwargs)
         self.addCleanup(audit, driver)
-        self.addCleanup(
-            lambda: self.assertTrue(getattr(driver.cache, "policy_active", True))
-        )
+        if isinstance(cache := driver.cache, MLARadixCache):
+            self.addCleanup(lambda: self.assertTrue(cache.policy_active))
         return driver

@@ -5,6 +5,7 @@ A request whose id is "inject-NAME-..." has the fault NAME applied as it is rele
 
 import hashlib
 import logging
+from traceback import extract_stack
 
 from sglang.srt.managers.schedule_policies import lpm_opportunity
 from sglang.srt.managers.schedule_policies.bounded_lpm import BoundedLpmAdmission
@@ -60,7 +61,7 @@ def corrupt_evictions(cache):
 
 
 def break_policy(cache):
-    cache._policy.next_victim = broken
+    cache.guard.policy.next_victim = broken
 
 
 def break_census(cache):
@@ -95,10 +96,14 @@ def _evict(original, cache, node, tracker):
     slots = cache.path_device_indices(node)[info.path_start :]
     victims.update(repr((info.path_start, info.path_end, int(slots[0]))).encode())
     counts["victims"] += 1
-    counts["trims"] += node in getattr(cache, "_long_inserts", ()) and (
-        info.path_start > cache._long_inserts[node].start
-    )
     return original(cache, node, tracker)
+
+
+@wrap(UnifiedRadixCache, "touch_prefix")
+def _touch(original, cache, key):
+    # By name, because the plugin and the patch have the caller in different packages.
+    counts["trims"] += any(frame.name == "trim" for frame in extract_stack(limit=5))
+    return original(cache, key)
 
 
 @wrap(UnifiedRadixCache, "claim_kv_row")

@@ -13,6 +13,8 @@ from pathlib import Path
 import pytest
 from harness import FLAG, model_folder
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 SITE = Path(sysconfig.get_path("purelib"))
 BUILD_CACHE = """

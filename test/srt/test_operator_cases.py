@@ -11,10 +11,20 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import FLAG, CacheTestCase, audit, fresh, model_folder, record_victims
+from harness import (
+    FLAG,
+    CacheTestCase,
+    audit,
+    fresh,
+    model_folder,
+    record_events,
+    record_victims,
+    victim_order,
+)
 from test_radix_cache import evict, resident
 
 from sglang.srt.disaggregation.kv_events import BlockRemoved, BlockStored
+from sglang_mla_eviction.cache.events import RequestAdmitted
 from sglang_mla_eviction.sim.hicache import new_hicache_driver
 
 PRINT_VICTIMS = """
@@ -120,7 +130,7 @@ class TestLeaksNothing(CacheTestCase):
         driver.decode(req, fresh(10))
         driver.finish(req)
         assert (driver.cache.protected_size(), driver.cache.evictable_size()) == (0, 64)
-        assert driver.cache._policy._history.now == 1
+        assert driver.cache.guard.policy.history.now == 1
 
     def test_36926_abort_while_queued_and_between_chunks(self):
         driver = self.driver(256, page=16)
@@ -132,20 +142,18 @@ class TestLeaksNothing(CacheTestCase):
         driver.abort(chunked)
         del queued, chunked
         gc.collect()
-        assert (driver.cache.protected_size(), len(driver.cache._visits)) == (0, 0)
+        assert (driver.cache.protected_size(), len(driver.cache.requests)) == (0, 0)
         assert evict(driver, 256) == 64
 
-    def test_23216_a_flush_leaves_no_state(self):
-        prompts = [fresh(24) for _ in range(40)]
-
-        def hits(driver):
-            return [driver.serve(prompts[i * i % 37]) for i in range(300)]
-
-        driver = self.driver(256, page=4)
-        hits(driver)
+    def test_23216_nothing_cached_survives_a_flush(self):
+        driver, prompts = self.driver(256, page=4), [fresh(24) for _ in range(40)]
+        for i in range(300):
+            driver.serve(prompts[i * i % 37])
+        driver.touch(driver.request(prompts[0]))
         flush(driver)
         audit(driver)
-        assert hits(driver) == hits(self.driver(256, page=4))
+        assert victim_order(driver.cache.guard.policy) == []
+        assert not any(driver.serve(prompt) for prompt in prompts)
 
 
 class TestKeys(CacheTestCase):
@@ -159,10 +167,10 @@ class TestKeys(CacheTestCase):
 
     def test_24638_tenants_share_neither_hits_nor_history(self):
         driver, prompt = self.driver(1024, page=4), fresh(32)
+        seen = record_events(driver.cache, RequestAdmitted)
         for key, salt in (("ab", "c"), ("a", "bc"), ("x", None), (None, "x")):
-            req = start(driver, prompt, extra_key=key, cache_salt=salt)
-            assert (req.cached_tokens, driver.cache._visits[req].new_tokens) == (0, 32)
-            driver.abort(req)
+            assert driver.serve(prompt, extra_key=key, cache_salt=salt) == 0
+        assert len({event.request.namespace for event in seen}) == 4
 
     def test_14934_a_router_can_mirror_the_cache_from_its_events(self):
         driver = self.driver(1600, page=4, enable_kv_cache_events=True)
@@ -194,6 +202,7 @@ class TestKeys(CacheTestCase):
 
 
 class TestRanking(CacheTestCase):
+    @pytest.mark.slow
     def test_22759_ranks_choose_the_same_victims(self):
         def victims(seed, pause):
             return subprocess.Popen(
@@ -211,6 +220,7 @@ class TestRanking(CacheTestCase):
         assert first == second
         assert first.count("(") > 500
 
+    @pytest.mark.slow
     def test_38454_our_work_per_eviction_does_not_grow_with_the_leaves(self):
         self.assert_flat_work_up_to(8000)
 
@@ -224,18 +234,19 @@ class TestRanking(CacheTestCase):
             for _ in range(leaves):
                 driver.serve(fresh(1))
             victims, calls = record_victims(driver.cache), []
+            policy = driver.cache.guard.policy
             for _ in range(200):
-                lowest = driver.cache._policy._leaves.lowest()
+                lowest = policy.next_victim()
+                policy.end_walk()
                 sys.setprofile(lambda _, event, function: calls.append(function))
                 try:
                     evict(driver, 1)
                 finally:
                     sys.setprofile(None)
                 assert victims.pop()[2] == lowest and not victims
-            # This one call of the core's visits every leaf.
-            assert "evict_device_start" not in {
-                getattr(f, "__name__", "") for f in calls
-            }
+            # The core's evict_device_start visits every leaf.
+            names = {getattr(function, "__name__", None) for function in calls}
+            assert "evict_device_leaf" in names and "evict_device_start" not in names
             return len(calls) / 200
 
         assert calls_per_eviction(many) < 1.05 * calls_per_eviction(1000)
@@ -270,8 +281,8 @@ class TestRanking(CacheTestCase):
                 driver.prefill(req, 128 * chunk // chunks)
             driver.decode(req, [0])
             driver.finish(req)
-            policy = driver.cache._policy
-            score = policy._leaves._scores[0]
-            return policy._history.now, policy._model._reused.sum(), score
+            policy = driver.cache.guard.policy
+            seen = policy.scorer.model.samples.observations(policy.history.now)
+            return policy.history.now, seen.features.tolist(), seen.reused.tolist()
 
         assert credit(20, 8) == credit(0, 1)

@@ -6,13 +6,17 @@ import random
 import unittest
 from array import array
 
+from sglang_mla_eviction.cache import events
+from sglang_mla_eviction.config import MLAEvictionConfig
 from sglang_mla_eviction.policy.cost import PrefillCost
+from sglang_mla_eviction.policy.eviction import EvictionPolicy
+from sglang_mla_eviction.policy.features import Kind, features
+from sglang_mla_eviction.policy.hazard import HazardModel
 from sglang_mla_eviction.policy.history import History
-from sglang_mla_eviction.policy.learned import LearnedPolicy, Span
+from sglang_mla_eviction.policy.learned import LearnedScorer
 from sglang_mla_eviction.policy.leaves import LeafScores
-from sglang_mla_eviction.policy.reuse import Kind, ReuseModel, features
 
-NO_ANSWER = array("q")
+COST = PrefillCost(per_token=100, per_context_token=1)
 
 
 def tokens(*runs):
@@ -20,7 +24,8 @@ def tokens(*runs):
 
 
 def layout(visit):
-    return [(s.kind, s.start, s.end, s.repeats) for s in visit.segments]
+    segments = visit.notes.segments
+    return [(s.kind, s.start_block, s.end_block, s.repeats) for s in segments]
 
 
 class TestCost(unittest.TestCase):
@@ -36,11 +41,15 @@ class TestCost(unittest.TestCase):
 
 class TestHistory(unittest.TestCase):
     def setUp(self):
-        self.history = History(ReuseModel(), block=2, capacity_blocks=100)
+        self.history = History(pool_tokens=100, page_size=2, history_pools=2)
+        self.scorer = LearnedScorer(COST)
 
     def visit(self, *runs, answer=(), namespace=0):
-        visit = self.history.begin(tokens(*runs), namespace)
+        visit, known = self.history.begin(tokens(*runs), namespace)
+        self.scorer.begin(visit, known)
         self.history.end(visit, tokens(answer))
+        self.history.drop_excess()
+        self.scorer.end(visit)
         return visit
 
     def test_a_second_turn_continues_the_first(self):
@@ -60,20 +69,20 @@ class TestHistory(unittest.TestCase):
     def test_an_answer_that_the_next_turn_drops_is_not_reused(self):
         first = self.visit(range(12), answer=range(50, 54))
         self.visit(range(10), range(70, 76))
-        reused = {segment.kind: segment.reused for segment in first.segments}
+        reused = {segment.kind: segment.reused for segment in first.notes.segments}
         self.assertEqual(reused, {Kind.NEW: True, Kind.ANSWER: False})
 
     def test_namespaces_share_nothing(self):
         self.visit(range(8), namespace=1)
-        self.assertEqual(self.visit(range(8), namespace=2).new_tokens, 8)
+        self.assertEqual(self.visit(range(8), namespace=2).notes.new_tokens, 8)
 
     def test_old_prefixes_are_forgotten_from_the_tail(self):
         self.visit(range(20))
         self.visit(range(1000, 1000 + 2 * 94))
-        self.assertEqual(self.visit(range(20)).new_tokens, 20 - 2 * 6)
+        self.assertEqual(self.visit(range(20)).notes.new_tokens, 20 - 2 * 6)
 
 
-class TestReuseModel(unittest.TestCase):
+class TestHazardModel(unittest.TestCase):
     RETURNS = features(Kind.NEW, 0, 0, new=1000, answer=10)
     NEVER = features(Kind.NEW, 0, 0, new=10, answer=10)
 
@@ -81,22 +90,22 @@ class TestReuseModel(unittest.TestCase):
         due = {}
         for now in range(start, start + requests):
             for kind in (self.RETURNS, self.NEVER):
-                sample = model.watch(kind, 1, now, now)
+                sample = model.samples.watch(kind, 1, now, now)
                 if kind == returning:
                     due[now + gap] = sample
             if now in due:
-                model.stop_watching(due.pop(now), now, reused=True)
+                model.samples.stop_watching(due.pop(now), now, reused=True)
             model.learn(now)
         for now, sample in due.items():
-            model.stop_watching(sample, now - gap, reused=False)
+            model.samples.stop_watching(sample, now - gap, reused=False)
 
     def test_with_no_evidence_older_is_worth_less(self):
-        model = ReuseModel()
+        model = HazardModel()
         rates = [model.reuse_rate(self.NEVER, 4**power) for power in range(9)]
         self.assertTrue(all(a > b > 0 for a, b in itertools.pairwise(rates)), rates)
 
     def test_learns_what_returns_and_when(self):
-        model = ReuseModel()
+        model = HazardModel()
         self.train(model, 1500, self.RETURNS)
         young, due, overdue = (model.reuse_rate(self.RETURNS, a) for a in (0, 45, 200))
         self.assertAlmostEqual(young, 1 / 50, delta=0.005)
@@ -105,7 +114,7 @@ class TestReuseModel(unittest.TestCase):
         self.assertLess(model.reuse_rate(self.NEVER, 0), young / 10)
 
     def test_follows_a_change_of_habit(self):
-        model = ReuseModel()
+        model = HazardModel()
         self.train(model, 2000, self.RETURNS)
         self.train(model, 8000, self.NEVER, start=2001)
         self.assertGreater(
@@ -132,16 +141,20 @@ class TestVictimOrder(unittest.TestCase):
     ROOT = 0
 
     def setUp(self):
-        cost = PrefillCost(per_token=100, per_context_token=1)
-        self.policy = LearnedPolicy(cost, 4096, page_size=1, history_pools=16)
+        self.policy = EvictionPolicy(LearnedScorer(COST), 4096, 1, MLAEvictionConfig())
 
-    def leaf(self, node, length=10, finished=True):
-        prompt = tokens(range(node << 20, (node << 20) + length))
-        visit = self.policy.begin_visit(prompt, 0)
-        self.policy.add_chain(self.ROOT, [Span(node, length)])
-        self.policy.use(node, visit)
-        if finished:
-            self.policy.end_visit(visit, NO_ANSWER)
+    def publish(self, event):
+        self.policy.handlers()[type(event)](event)
+
+    def want(self, node):
+        self.publish(events.PrefixWanted(node))
+
+    def leaf(self, node, length=10):
+        request = events.Request(tokens(range(node << 20, (node << 20) + length)), 0)
+        self.publish(events.RequestAdmitted(request))
+        self.publish(events.ChainArrived(self.ROOT, [events.Span(node, length)]))
+        self.publish(events.PrefixStored(node, request))
+        self.publish(events.RequestReleased(request, tokens()))
 
     def order(self):
         victims = list(iter(self.policy.next_victim, None))
@@ -162,21 +175,22 @@ class TestVictimOrder(unittest.TestCase):
     def test_waiting_prefixes_go_last_and_the_head_of_the_queue_last_of_all(self):
         for node in (1, 2, 3):
             self.leaf(node)
-        self.policy.want(2)
-        self.policy.want(1)
+        self.want(2)
+        self.want(1)
         self.assertEqual(self.order(), [3, 2, 1])
 
     def test_a_request_that_never_comes_loses_its_hold(self):
         self.leaf(1)
-        self.policy.want(1)
+        self.want(1)
         for node in range(2, 200):
             self.leaf(node)
         self.assertLess(self.order().index(1), 20)
 
     def test_a_parent_is_offered_once_its_last_child_is_gone(self):
-        self.policy.add_chain(self.ROOT, [Span(1, 10), Span(2, 20)])
-        self.policy.add_chain(1, [Span(3, 20)])
-        self.policy.remove_leaf(2, Span(1, 10))
+        inner = events.Span(1, 10)
+        self.publish(events.ChainArrived(self.ROOT, [inner, events.Span(2, 20)]))
+        self.publish(events.ChainArrived(1, [events.Span(3, 20)]))
+        self.publish(events.LeafLeft(2, inner))
         self.assertEqual(self.order(), [3])
-        self.policy.remove_leaf(3, Span(1, 10))
+        self.publish(events.LeafLeft(3, inner))
         self.assertEqual(self.order(), [1])

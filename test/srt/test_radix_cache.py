@@ -4,12 +4,23 @@ import logging
 from array import array
 
 import torch
-from harness import FLAG, CacheTestCase, audit, fresh, new_driver, record_victims
+from harness import (
+    FLAG,
+    CacheTestCase,
+    audit,
+    fresh,
+    new_driver,
+    record_events,
+    record_victims,
+    victim_order,
+)
 
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, InsertParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
-from sglang_mla_eviction import radix_cache
+from sglang_mla_eviction.cache import events, guard
+
+LIFE = (events.RequestAdmitted, events.RequestReleased, events.RequestFinished)
 
 
 def evict(driver, tokens):
@@ -91,8 +102,9 @@ class TestEviction(CacheTestCase):
     def test_health_checks_are_not_traffic(self):
         driver, prompt = self.driver(64), fresh(8)
         driver.serve(prompt)
+        seen = record_events(driver.cache, *LIFE)
         driver.serve(fresh(2), rid=f"{HEALTH_CHECK_RID_PREFIX}_1")
-        self.assertEqual(driver.cache._policy._history.now, 1)
+        self.assertEqual(seen, [])
         evict(driver, 2)
         self.assertEqual(resident(driver, prompt), 8)
 
@@ -120,32 +132,67 @@ class TestEviction(CacheTestCase):
         self.assertEqual(evict(driver, 64), 64)
 
 
+class TestEvents(CacheTestCase):
+    def test_a_request_has_one_life_however_it_is_chunked_and_retracted(self):
+        driver = self.driver(256, page=4)
+        seen, req = record_events(driver.cache, *LIFE), driver.request(fresh(32))
+        driver.admit(req)
+        driver.prefill(req, 16)
+        driver.prefill(req)
+        driver.decode(req, [1, 2, 3])
+        driver.retract(req)
+        driver.admit(req)
+        driver.prefill(req)
+        driver.decode(req, [4])
+        driver.finish(req)
+        self.assertEqual(tuple(map(type, seen)), LIFE)
+        self.assertEqual(len({event.request for event in seen}), 1)
+        self.assertEqual(list(seen[1].answer), [1, 2])
+        self.assertEqual(list(seen[2].output), [1, 2, 3, 4])
+
+    def test_a_request_that_ends_with_its_prefill_is_still_released(self):
+        driver = self.driver(64)
+        seen, req = record_events(driver.cache, *LIFE), driver.request(fresh(8))
+        driver.admit(req)
+        driver.decode(req, [0])
+        driver.finish(req)
+        self.assertCountEqual(map(type, seen), LIFE)
+
+    def test_a_subscriber_that_fails_is_dropped_alone(self):
+        driver, failures = self.driver(64), []
+        broken = {events.RequestAdmitted: lambda event: 1 / 0}
+        driver.cache.events.subscribe(broken, failures.append)
+        seen = record_events(driver.cache, events.RequestAdmitted)
+        for _ in range(3):
+            driver.serve(fresh(8))
+        self.assertEqual((len(failures), len(seen)), (1, 3))
+
+
 class TestFaults(CacheTestCase):
-    STEPS = (
-        "begin_visit",
-        "end_visit",
-        "borders",
-        "want",
-        "add_chain",
-        "use",
-        "remove_leaf",
-        "next_victim",
-        "end_walk",
-    )
+    QUESTIONS = ("borders", "next_victim", "end_walk")
 
     def break_step(self, driver, step, error):
+        """`step` is one of the policy's methods, or a kind of event that it takes."""
+
         def broken(*args):
             raise error
 
-        setattr(driver.cache._policy, step, broken)
+        policy = driver.cache.guard.policy
+        if step in self.QUESTIONS:
+            setattr(policy, step, broken)
+        else:
+            handlers = policy.handlers() | {step: broken}
+            policy.handlers = lambda: handlers
+            driver.cache.guard.install(policy)
 
     def churn(self, driver):
         shared = fresh(8)
         return [driver.serve(shared + fresh(16), fresh(6)) for _ in range(12)]
 
     def assert_falls_back_once(self, driver):
-        with self.assertLogs(radix_cache.logger, logging.ERROR) as logs:
+        with self.assertLogs(guard.logger, logging.ERROR) as logs:
             self.assertEqual(self.churn(driver)[-1], 8)
+            driver.touch(driver.request(fresh(8)))
             audit(driver)
             driver.cache.reset()
             driver.allocator.clear()
@@ -155,8 +202,8 @@ class TestFaults(CacheTestCase):
         audit(driver)
 
     def test_a_bug_in_any_step_is_logged_once_and_stock_takes_over(self):
-        for step in self.STEPS:
-            with self.subTest(step):
+        for step in (*self.QUESTIONS, *new_driver(96).cache.guard.policy.handlers()):
+            with self.subTest(str(step)):
                 driver = new_driver(96, page=4)
                 self.break_step(driver, step, KeyError("injected"))
                 self.assert_falls_back_once(driver)
@@ -166,26 +213,31 @@ class TestFaults(CacheTestCase):
             with self.subTest(wrong):
                 driver = new_driver(96, page=4)
                 driver.serve(fresh(16), fresh(9))
-                core, policy = driver.cache.tree_core, driver.cache._policy
+                core, policy = driver.cache.tree_core, driver.cache.guard.policy
                 node = {
                     "root": core.root_node_handle(),
-                    "interior": core.get_parent_node_id(policy._leaves.lowest()),
+                    "interior": core.get_parent_node_id(victim_order(policy)[0]),
                     "unknown": 10**9,
                 }[wrong]
                 policy.next_victim = lambda node=node: node
                 self.assert_falls_back_once(driver)
 
     def test_an_error_that_one_rank_may_have_alone_propagates(self):
-        for error in (MemoryError(), torch.OutOfMemoryError(), OSError()):
+        for step, error in (
+            ("next_victim", MemoryError()),
+            ("next_victim", torch.OutOfMemoryError()),
+            (events.RequestAdmitted, OSError()),
+        ):
             driver = new_driver(96, page=4)
-            self.break_step(driver, "next_victim", error)
+            self.break_step(driver, step, error)
             with self.assertRaises(type(error)):
                 self.churn(driver)
             self.assertTrue(driver.cache.policy_active)
 
     def test_stock_frees_what_the_policy_does_not_offer(self):
         driver = self.driver(96, page=4)
-        driver.cache._policy.next_victim = lambda: None
+        driver.cache.guard.policy.next_victim = lambda: None
         victims = record_victims(driver.cache)
         self.assertEqual(self.churn(driver)[-1], 8)
         self.assertTrue(victims)
+        del driver.cache.guard.policy.next_victim

@@ -7,4 +7,5 @@ def test_every_operation_leaves_the_cache_consistent(setup):
     walk = Operations(SETUPS[setup](), seed=0)
     walk.run(3000)
     assert walk.evicted > 1000
-    assert getattr(walk.driver, "host_hit_tokens", 1) > 0
+    if setup.startswith("write-"):
+        assert walk.driver.host_hit_tokens > 0

@@ -1,6 +1,5 @@
 """The flag on SGLang's real HTTP server."""
 
-import os
 import sys
 import time
 from pathlib import Path
@@ -10,6 +9,8 @@ import psutil
 import pytest
 
 from sglang_cpu_platform.server import serve
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +31,8 @@ def server(tiny_model, stock_run, tmp_path_factory):
     )
     launcher = (Path(sys.executable).with_name("sglang"), "serve")
     with serve(tiny_model, "--config", config, *flags, launcher=launcher) as server:
+        # Here, because what the policy learns from one test outlasts a flush.
+        server.first_run = load.send(server, threads=1)
         yield server
 
 
@@ -50,18 +53,21 @@ def test_without_the_flag_the_server_shows_no_trace_of_us(stock_run):
 
 
 def test_more_is_cached_and_outputs_are_the_same(server, stock_run):
-    load.flush(server)
-    outputs, cached = load.send(server, threads=1)
+    outputs, cached = server.first_run
     assert outputs == stock_run.outputs
     assert len({tuple(output) for output in outputs}) == len(outputs)
     assert cached > 1.2 * stock_run.cached_tokens
 
 
-def test_mixed_load_leaks_neither_pages_nor_host_memory(server, stock_run):
-    """One round, or as many as `make soak` has time for."""
-    deadline = time.monotonic() + float(os.environ.get("SOAK_SECONDS", 0))
-    sizes = []
-    while not sizes or time.monotonic() < deadline:
+def test_mixed_load_leaks_no_pages(server, stock_run):
+    load.stress(server, stock_run)
+    assert load.audit(server)[0]["ok"]
+
+
+@pytest.mark.soak
+def test_host_memory_is_flat_under_ten_minutes_of_load(server, stock_run):
+    deadline, sizes = time.monotonic() + 600, []
+    while len(sizes) < 4 or time.monotonic() < deadline:
         load.stress(server, stock_run)
         assert load.audit(server)[0]["ok"]
         children = psutil.Process(server.pid).children(recursive=True)

@@ -1,10 +1,5 @@
-"""Metrics, the audit, the recording and injected faults, on one real server.
+"""Metrics, the audit and injected faults of the pool, on one real server."""
 
-The tests run in order: the last ones break the server, part by part.
-"""
-
-import json
-import math
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,8 +10,8 @@ from harness import FLAG
 from load import eventually, total
 
 from sglang_cpu_platform.server import serve
-from sglang_mla_eviction.sim.replay import POLICIES, replay
-from sglang_mla_eviction.traces.mooncake import read_trace
+
+pytestmark = pytest.mark.slow
 
 BYTES_PER_TOKEN = 2 * 576 * 4
 PAGE_BYTES = 16 * BYTES_PER_TOKEN
@@ -24,14 +19,8 @@ POOL_BYTES = load.POOL_TOKENS * BYTES_PER_TOKEN
 
 
 @pytest.fixture(scope="module")
-def recordings(tmp_path_factory):
-    return tmp_path_factory.mktemp("recordings")
-
-
-@pytest.fixture(scope="module")
-def server(tiny_model, stock_run, recordings):
-    config = json.dumps({"record_dir": str(recordings)})
-    flags = (FLAG, "--mla-eviction-config", config, *load.POOL, "--page-size", 16)
+def server(tiny_model):
+    flags = (FLAG, *load.POOL, "--page-size", 16)
     flags += ("--enable-metrics", "--admin-api-key", "admin")
     flags += ("--enable-streaming-session",)
     env = load.PROBES | {"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "0"}
@@ -48,47 +37,8 @@ def gauge(server, name):
     return total(server, f"sglang:mla_latent_{name}_bytes")
 
 
-def saved(server, cache):
-    return total(server, "sglang:mla_saved_tokens_total", cache=cache)
-
-
-def test_the_evidence_and_a_replayed_recording_match_the_live_run(
-    server, stock_run, recordings, tiny_model
-):
-    assert "policy=learned census=torch" in server.log
-    assert "Traceback" not in server.log
-    server.get("/health_generate")
-    _, cached = load.send(server, threads=1)
-    prompts = sum(map(len, load.PROMPTS))
-    warm_up = total(server, "sglang:mla_prompt_tokens_total") - prompts
-    assert 0 < warm_up < 20
-    assert saved(server, "actual") == cached < saved(server, "never_evict")
-    assert saved(server, "lru") == pytest.approx(
-        stock_run.cached_tokens, abs=prompts / 50
-    )
-    assert (
-        0
-        < total(server, "sglang:mla_saved_flops_total", cache="actual")
-        < total(server, "sglang:mla_prompt_flops_total")
-    )
-    assert total(server, "sglang:mla_eviction_age_seconds_count") > 50
-
-    (path,) = recordings.iterdir()
-    eventually(lambda: len(path.read_text().splitlines()) == len(load.PROMPTS) + 1)
-    result = replay(
-        read_trace(path),
-        str(tiny_model),
-        load.POOL_TOKENS,
-        "ours",
-        POLICIES["ours"],
-        16,
-        1.0,
-    )
-    # One request at a time leaves nothing to timing, so the hits are the same.
-    assert result.hit_pct == pytest.approx(100 * cached / (prompts + warm_up))
-
-
 def test_the_released_metrics_and_keys(server):
+    load.flush(server)
     gauges = ["sharing_saved", "padding", "largest_request", "mismatch"]
     states = ["free", "evictable", "locked", "private"]
     caches = ["actual", "lru", "never_evict"]
@@ -123,6 +73,7 @@ def test_the_released_metrics_and_keys(server):
 
 
 def test_idle_and_flushed_pools_add_up(server):
+    server.generate(load.PROMPTS[0], 1)
     eventually(lambda: pool(server)["evictable"] and not pool(server)["locked"])
     assert sum(pool(server).values()) == POOL_BYTES
     load.flush(server)
@@ -136,6 +87,7 @@ def test_idle_and_flushed_pools_add_up(server):
 
 
 def test_running_requests_are_sized_from_their_rows(server):
+    load.flush(server)
     shared = load.PROMPTS[0][:64]
     server.generate(shared + [9], 1)
     with ThreadPoolExecutor(2) as threads:
@@ -197,25 +149,3 @@ def test_the_audit_names_the_faulty_page(
     assert sum(pool(server).values()) == POOL_BYTES
     load.flush(server)
     assert load.audit(server)[0]["ok"]
-
-
-def test_a_census_fault_turns_off_the_census_alone(server):
-    load.inject(server, "break_census")
-    eventually(lambda: math.isnan(gauge(server, "mismatch")))
-    server.generate(load.PROMPTS[0], 1)
-    eventually(lambda: pool(server)["evictable"])
-    assert server.log.count("census failed, and is off") == 1
-    assert total(server, "sglang:mla_eviction_active") == 1
-
-
-def test_a_policy_bug_falls_back_to_stock_and_shows(server, stock_run):
-    load.inject(server, "break_policy")
-    assert load.send(server)[0] == stock_run.outputs
-    assert server.log.count("hit a bug") == 1
-    eventually(lambda: total(server, "sglang:mla_eviction_active") == 0)
-
-
-def test_a_metrics_fault_leaves_the_server_running(server, stock_run):
-    load.inject(server, "break_metrics")
-    eventually(lambda: "metrics failed, and are off" in server.log)
-    assert load.send(server, prompts=load.PROMPTS[:4])[0] == stock_run.outputs[:4]

@@ -1,21 +1,15 @@
-"""`plan`, `replay`, the trace reader and the recorder."""
+"""`plan`, `replay` and the trace reader."""
 
 import gzip
 import json
-import logging
 
 import pytest
 import workloads
-from harness import DEEPSEEK_V3, FLAG, fresh, model_folder, new_driver, record_victims
-from prometheus_client import CollectorRegistry
+from harness import DEEPSEEK_V3, model_folder
 from test_latent import DEEPSEEK_V32
 
 import sglang.version
-from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
-from sglang_mla_eviction.observe.evidence import Evidence
-from sglang_mla_eviction.observe.recorder import Recorder
 from sglang_mla_eviction.sim.replay import POLICIES, replay
-from sglang_mla_eviction.sim.simulation import Simulation
 from sglang_mla_eviction.tools.cli import main
 from sglang_mla_eviction.traces.mooncake import MAX_LINE_CHARS, read_trace
 
@@ -153,30 +147,6 @@ def test_from_a_cold_start_ours_stays_within_a_point_of_lru(workload):
     assert saved(trace, 1_000_000, "ours") > saved(trace, 1_000_000, "lru") - 1
 
 
-def test_the_lru_policy_keeps_stocks_victims_and_its_shadow_follows_them():
-    trace, victims, registry = workloads.chat(500), [], CollectorRegistry()
-    for flags in ((), (FLAG, "--mla-eviction-config", '{"policy": "lru"}')):
-        driver = new_driver(1_000_000, 64, flags)
-        victims.append(record_victims(driver.cache))
-        if flags:
-            Evidence(driver.cache, {"rank": 0}, registry)
-        hits = sum(Simulation(driver, trace).run(range(500)))
-    assert victims[0] and [v[:2] for v in victims[0]] == [v[:2] for v in victims[1]]
-    shadow = registry.get_sample_value(
-        "sglang:mla_saved_tokens_total", {"rank": "0", "cache": "lru"}
-    )
-    prompts = sum(request.input_length for request in trace.requests)
-    assert shadow == pytest.approx(hits, abs=prompts / 100)
-
-
-def test_the_lru_shadow_drops_whole_nodes_as_stock_does():
-    driver, registry, prompt = new_driver(1000), CollectorRegistry(), fresh(600)
-    Evidence(driver.cache, {"rank": 0}, registry)
-    assert [driver.serve(p) for p in (prompt, fresh(500), prompt)][-1] > 400
-    labels = {"rank": "0", "cache": "lru"}
-    assert registry.get_sample_value("sglang:mla_saved_tokens_total", labels) == 0
-
-
 @pytest.mark.parametrize(
     "config, dtype, size",
     [
@@ -222,47 +192,9 @@ def test_plan_says_why_it_cannot_read_a_config(capsys, tmp_path):
     assert "line 3" in error(tmp_path)
 
 
-def record(folder, max_bytes=1 << 20):
-    driver = new_driver(256, page=4)
-    return driver, Recorder(driver.cache, folder, max_bytes, rank=0)
-
-
-def recorded(recorder):
-    recorder._queue.join()
-    return [json.loads(line) for line in recorder.path.read_text().splitlines()]
-
-
-def test_a_recording_has_keyed_chained_hashes_of_real_traffic_only(tmp_path):
-    prompt, runs = fresh(8), []
-    for name in "ab":
-        driver, recorder = record(tmp_path / name)
-        driver.serve(prompt, [1, 2, 3, 4])
-        driver.serve(fresh(8), rid=HEALTH_CHECK_RID_PREFIX)
-        driver.serve([*prompt, 1, 2, 3, 4, 5])
-        driver.serve(prompt, cache_salt="another tenant")
-        runs.append([row["hash_ids"] for row in recorded(recorder)])
-    first, second_turn, salted = runs[0]
-    assert len(first) == 3 and first == second_turn
-    assert set(first).isdisjoint(salted + runs[1][0])
-
-
 def test_a_recording_of_format_1_still_opens(tmp_path):
     line = (
         '{"timestamp":3.5,"input_length":9,"output_length":4,'
         '"hash_ids":[81,5,77],"block_size":4,"version":1}\n'
     )
     assert read(tmp_path, line) == (4, [(0, 9, 4, [0, 1, 2])])
-
-
-@pytest.mark.parametrize("reason", ["record_max_mb", "No space left"])
-def test_a_recording_stops_and_the_cache_goes_on(tmp_path, caplog, reason):
-    driver, recorder = record(tmp_path, 1000)
-    logging.getLogger().addHandler(caplog.handler)
-    with open("/dev/full", "wb", buffering=0) as full:
-        if reason == "No space left":
-            recorder._file = full
-        prompt = fresh(9)
-        assert [driver.serve(prompt) for _ in range(20)][-1] == 8
-        recorded(recorder)
-    assert recorder.path.stat().st_size <= 1000
-    assert caplog.text.count("has stopped") == caplog.text.count(reason) == 1

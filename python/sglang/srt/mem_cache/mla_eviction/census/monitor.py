@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import torch
 
+from sglang.srt.managers.scheduler_components.internal_state import _UpdateHandler
 from sglang.srt.managers.scheduler_components.state_check import CheckPhase, StateCheck
 from sglang.srt.mem_cache.allocator.page_interleave import page_interleave_shard_size
 from sglang.srt.runtime_context import get_observability, get_parallel
@@ -85,6 +86,10 @@ class LatentMonitor:
             latent = msgspec.to_builtins(layout) | {"compression": layout.compression}
         state["mla_eviction"] = {"active": self._is_active, "latent": latent}
         state[AUDIT_KEY] = self._last_audit
+
+    def add_update_handlers(self, handlers: dict[str, Any]) -> None:
+        """For /set_internal_state."""
+        handlers[AUDIT_KEY] = _UpdateHandler(lambda *_: None, lambda *_: self.audit())
 
     def audit(self) -> None:
         if not self._is_ours or _pages_are_sharded(self._cache):

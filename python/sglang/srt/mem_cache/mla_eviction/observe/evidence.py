@@ -5,17 +5,16 @@ from __future__ import annotations
 import itertools
 import time
 import weakref
-from array import array
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
-from sglang.srt.constants import is_health_check_request
-from sglang.srt.mem_cache.radix_cache import RadixKey
-
+from ..cache import events
 from ..policy.history import chain_hashes
-from ..radix_cache import MLARadixCache, namespace_hash
-from .attach import observe
+from . import log_failure
 from .shadow import ShadowLRU
+
+if TYPE_CHECKING:
+    from ..radix_cache import MLARadixCache
 
 # The shadows' blocks are a power of two of pages, with at most this many to the pool.
 _BLOCKS_PER_POOL = 16384
@@ -23,14 +22,24 @@ _AGE_BUCKETS_S = (1, 3, 10, 30, 60, 120, 300, 600, 1800, 3600, 14400, 86400)
 
 
 class Evidence:
-    def __init__(self, cache: MLARadixCache, labels: Mapping[str, Any], registry: Any):
+    NAME = "the evidence on /metrics"
+
+    def __init__(
+        self,
+        cache: MLARadixCache,
+        labels: Mapping[str, Any],
+        counter_class: Callable[..., Any] | None = None,
+        histogram_class: Callable[..., Any] | None = None,
+    ):
+        """The two classes stand in for prometheus_client's, as Ray's do."""
+        # Late: the client reads its multiprocess folder when it is first imported.
         from prometheus_client import Counter, Histogram
 
-        def counter(name: str, text: str, *more_labels: str) -> Counter:
+        def counter(name: str, text: str, *more_labels: str) -> Any:
             names = [*labels, *more_labels]
-            return Counter(f"sglang:mla_{name}", text, names, registry=registry)
+            return (counter_class or Counter)(f"sglang:mla_{name}_total", text, names)
 
-        def by_cache(name: str, text: str) -> dict[str, Counter]:
+        def by_cache(name: str, text: str) -> dict[str, Any]:
             family = counter(
                 name, f"{text}, by the real cache and two shadows.", "cache"
             )
@@ -41,96 +50,81 @@ class Evidence:
         self._flops = counter("prompt_flops", "FLOPs with no cache.").labels(**labels)
         self._saved_tokens = by_cache("saved_tokens", "Prompt tokens saved")
         self._saved_flops = by_cache("saved_flops", "Prefill FLOPs saved")
-        self._ages = Histogram(
+        self._ages = (histogram_class or Histogram)(
             "sglang:mla_eviction_age_seconds",
             "How long each evicted node had gone unused.",
             list(labels),
             buckets=_AGE_BUCKETS_S,
-            registry=registry,
         ).labels(**labels)
 
         self._cache = cache
-        self._pool_tokens = cache.token_to_kv_pool_allocator.size
-        pages = (self._pool_tokens - 1) // (cache.page_size * _BLOCKS_PER_POOL)
-        self._block = cache.page_size << pages.bit_length()
-        self._forget()
-        observe(
-            cache,
-            "the evidence on /metrics",
-            reset=self._forget,
-            touch_prefix=self._on_touch,
-            checkpoint_into_tree=self._on_checkpoint,
-            claim_kv_row=self._on_release,
-            insert=self._on_insert,
-            _follow_departure=self._on_departure,
-        )
+        pages = (cache.pool_tokens - 1) // (cache.page_size * _BLOCKS_PER_POOL)
+        self._block_tokens = cache.page_size << pages.bit_length()
+        self._on_flush(events.Flushed())
+        handlers: events.Handlers = {
+            events.Flushed: self._on_flush,
+            events.PrefixRefreshed: self._on_refreshed,
+            events.RequestAdmitted: self._on_admitted,
+            events.RequestReleased: self._on_released,
+            events.PrefixStored: self._on_stored,
+            events.LeafLeft: self._on_left,
+        }
+        cache.events.subscribe(handlers, log_failure(self.NAME))
 
-    def _forget(self, _: None = None) -> None:
-        blocks = self._pool_tokens // self._block
+    def _on_flush(self, _: events.Flushed) -> None:
+        blocks = self._cache.pool_tokens // self._block_tokens
         self._lru = ShadowLRU(blocks)
         self._boundless = ShadowLRU(blocks * self._cache.config.history_pools)
-        # Each request's prompt blocks while it runs, and None after that.
-        self._blocks: weakref.WeakKeyDictionary[Any, list[int] | None] = (
+        self._prompt_blocks: weakref.WeakKeyDictionary[events.Request, list[int]] = (
             weakref.WeakKeyDictionary()
         )
-        self._last_used: dict[int, float] = {}
+        self._last_used_s: dict[int, float] = {}
         self._unhashed_tokens = 0
         self._fillers = itertools.count(-1, -1)
 
-    def _hashes(self, key: RadixKey) -> list[int]:
-        return chain_hashes(key.raw_token_ids(), self._block, namespace_hash(key))
+    def _on_refreshed(self, event: events.PrefixRefreshed) -> None:
+        self._lru.touch(chain_hashes(event.tokens, self._block_tokens, event.namespace))
 
-    def _on_touch(self, _: None, key: RadixKey) -> None:
-        self._lru.touch(self._hashes(key))
-
-    def _on_checkpoint(self, _: None, req: Any) -> None:
-        if req in self._blocks or is_health_check_request(req.rid):
-            return
-        prompt, page = len(req.origin_input_ids), self._cache.page_size
-        blocks = self._blocks[req] = self._hashes(
-            RadixKey.from_req(req, req.origin_input_ids)
-        )
-        actual = req.cached_tokens - req.cached_tokens_host - req.cached_tokens_storage
+    def _on_admitted(self, event: events.RequestAdmitted) -> None:
+        request, size, page = event.request, self._block_tokens, self._cache.page_size
+        prompt_tokens, actual = len(request.prompt), request.device_hit_tokens
+        blocks = chain_hashes(request.prompt, size, request.namespace)
+        self._prompt_blocks[request] = blocks
         saved = {"actual": actual}
         for name, shadow in (("lru", self._lru), ("never_evict", self._boundless)):
             # The last token is always computed.
-            hit = min(shadow.admit(blocks) * self._block, (prompt - 1) // page * page)
+            hit = min(shadow.admit(blocks) * size, (prompt_tokens - 1) // page * page)
             # Within a block, only the real cache knows where the match ends.
-            saved[name] = actual if hit // self._block == actual // self._block else hit
+            saved[name] = actual if hit // size == actual // size else hit
         saved["never_evict"] = max(saved.values())
+        if request.is_direct_insert:
+            return
 
         flops = self._cache.cost.of_prefix
-        self._tokens.inc(prompt)
-        self._flops.inc(flops(prompt))
+        self._tokens.inc(prompt_tokens)
+        self._flops.inc(flops(prompt_tokens))
         for name, tokens in saved.items():
             self._saved_tokens[name].inc(tokens)
             self._saved_flops[name].inc(flops(tokens))
-        if req.finished():
-            self._on_release(False, req)
 
-    def _on_release(self, _: bool, req: Any) -> None:
-        if (blocks := self._blocks.get(req)) is None:
-            return
-        self._blocks[req] = None
-        tail = req.origin_input_ids[len(blocks) * self._block :] + req.output_ids[:-1]
-        seed = (
-            blocks[-1] if blocks else namespace_hash(RadixKey.from_req(req, array("q")))
-        )
-        more = chain_hashes(tail, self._block, seed)
+    def _on_released(self, event: events.RequestReleased) -> None:
+        request, size, page = event.request, self._block_tokens, self._cache.page_size
+        blocks = self._prompt_blocks.pop(request)
+        tail = request.prompt[len(blocks) * size :] + event.answer
+        more = chain_hashes(tail, size, blocks[-1] if blocks else request.namespace)
         # Pages past the last whole block take room too, as blocks that never hit.
-        page = self._cache.page_size
-        self._unhashed_tokens += len(tail) % self._block // page * page
-        if self._unhashed_tokens >= self._block:
-            self._unhashed_tokens -= self._block
+        self._unhashed_tokens += len(tail) % size // page * page
+        if self._unhashed_tokens >= size:
+            self._unhashed_tokens -= size
             more.append(next(self._fillers))
         self._lru.release(blocks, more)
         self._boundless.release(blocks, more)
 
-    def _on_insert(self, result: Any, _: Any) -> None:
-        self._last_used[result.last_device_node] = time.monotonic()
+    def _on_stored(self, event: events.PrefixStored) -> None:
+        self._last_used_s[event.node] = time.monotonic()
 
-    def _on_departure(self, _: None, info: Any) -> None:
-        if (used := self._last_used.pop(info.node_id, None)) is not None:
+    def _on_left(self, event: events.LeafLeft) -> None:
+        if (used := self._last_used_s.pop(event.node, None)) is not None:
             self._ages.observe(time.monotonic() - used)
-            parent = info.parent_id
-            self._last_used[parent] = max(used, self._last_used.get(parent, used))
+            parent = event.parent.node
+            self._last_used_s[parent] = max(used, self._last_used_s.get(parent, used))

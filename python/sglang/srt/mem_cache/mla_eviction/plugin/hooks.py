@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from ..config import parse_config
-from ..factory import select_cache_class
+from .. import api
 from .config import PluginConfig
-
-logger = logging.getLogger(__name__)
 
 _SCHEDULER = "managers.scheduler.Scheduler"
 _STATE = "managers.scheduler_components.internal_state.SchedulerInternalStateController"
@@ -60,10 +55,7 @@ def _create_cache(original: Callable[..., Any], ctx: Any, **options: Any) -> Any
             "--enable-mla-aware-eviction conflicts with a plugin that selects the "
             f"cache class {options['cache_class']}. Drop one of the two."
         )
-    from ..census.monitor import census_backend
-
-    config = parse_config(ctx.server_args.mla_eviction_config, PluginConfig)
-    cache_class = select_cache_class(ctx, config, census=census_backend(ctx.params))
+    cache_class = api.cache_class(ctx, PluginConfig, census=api.census_backend(ctx))
     return original(ctx, cache_class=cache_class)
 
 
@@ -98,42 +90,14 @@ def _walk_for_canary(
 
 
 def _init_monitor(original: Callable[..., None], scheduler: Any) -> None:
-    from ..census.monitor import LatentMonitor
+    from ..observe.start import start_observers
 
     original(scheduler)
     scheduler.mla_monitor = None
     if _enabled(scheduler.server_args):
-        collector = scheduler.metrics_collector
-        scheduler.mla_monitor = LatentMonitor(scheduler.invariant_checker, collector)
+        scheduler.mla_monitor = api.start_monitor(scheduler)
         if _is_ours(scheduler.tree_cache):
-            _attach_observers(scheduler)
-
-
-def _attach_observers(scheduler: Any) -> None:
-    """On one rank of each cache, since the others see the same requests."""
-    from sglang.srt.runtime_context import get_parallel
-
-    from ..observe.evidence import Evidence
-    from ..observe.recorder import Recorder
-
-    parallel, cache = get_parallel(), scheduler.tree_cache
-    if (
-        parallel.pp_rank
-        or not scheduler.metrics_collector_context.is_stats_logging_rank
-    ):
-        return
-    if (collector := scheduler.metrics_collector) is not None:
-        from prometheus_client import REGISTRY
-
-        try:
-            Evidence(cache, collector.labels, REGISTRY)
-        except Exception:
-            logger.exception(
-                "MLA eviction: the evidence on /metrics failed, and is off."
-            )
-    if (config := cache.config).record_dir is not None:
-        rank = parallel.dp_rank or parallel.attn_dp_rank
-        Recorder(cache, Path(config.record_dir), config.record_max_mb << 20, rank)
+            start_observers(scheduler)
 
 
 def _on_idle(original: Callable[..., None], scheduler: Any) -> None:
@@ -143,15 +107,9 @@ def _on_idle(original: Callable[..., None], scheduler: Any) -> None:
 
 
 def _update_handlers(original: Callable[..., Any], controller: Any) -> Any:
-    from sglang.srt.managers.scheduler_components.internal_state import _UpdateHandler
-
-    from ..census.monitor import AUDIT_KEY
-
     handlers = original(controller)
     if (monitor := controller.scheduler.mla_monitor) is not None:
-        handlers[AUDIT_KEY] = _UpdateHandler(
-            lambda *_: None, lambda *_: monitor.audit()
-        )
+        monitor.add_update_handlers(handlers)
     return handlers
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+# About the square root of the most leaves in a pool, which makes a search quickest.
 _ROW = 256
 
 

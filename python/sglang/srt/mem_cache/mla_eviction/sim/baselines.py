@@ -2,65 +2,65 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 
+from ..policy.cost import PrefillCost
+from ..policy.eviction import EvictionPolicy
 from ..policy.history import Visit
-from ..policy.learned import LearnedPolicy
+from ..policy.holds import Holds
+from ..policy.scorer import Scorer
 from ..traces.trace import Trace
 
 
-def _policy_arguments(cache: Any) -> tuple[Any, ...]:
-    pool_tokens = cache.token_to_kv_pool_allocator.size
-    return cache.cost, pool_tokens, cache.page_size, cache.config.history_pools
+def use_scorer(cache: Any, scorer: Scorer, **options: Any) -> None:
+    """Gives an empty MLARadixCache another policy. `options` are EvictionPolicy's."""
+    sizes = cache.pool_tokens, cache.page_size
+    cache.guard.install(EvictionPolicy(scorer, *sizes, cache.config, **options))
 
 
-class _CostOverIdleTime(LearnedPolicy):
-    def borders(self, visit: Visit) -> list[int]:
-        return []
+class CostOverIdleTime(Scorer):
+    def __init__(self, cost: PrefillCost):
+        self._cost = cost
 
-    def _predict(self, leaf: Any, visit: Visit) -> float:
-        age = self._history.now - visit.last_used
-        return self._cost.at_depth(leaf.end) / self._cost.per_token / (1 + age)
+    def score(self, visit: Visit, end_tokens: int, age: int) -> float:
+        return self._cost.at_depth(end_tokens) / self._cost.per_token / (1 + age)
 
 
-class _Clairvoyant(LearnedPolicy):
+class Clairvoyant(Scorer):
     """The leaf whose next use is furthest off goes first."""
 
-    def __init__(self, cache: Any, trace: Trace):
-        super().__init__(*_policy_arguments(cache))
-        self._block_size, self._never = trace.block_size, len(trace.requests)
+    def __init__(self, trace: Trace):
+        self._block_tokens, self._never = trace.block_size, len(trace.requests)
         blocks = max(request.blocks.max(initial=0) for request in trace.requests) + 1
         upcoming = np.full(blocks, self._never)
         self._next_use: list[np.ndarray] = []
         for index, request in reversed(list(enumerate(trace.requests))):
             self._next_use.append(np.append(upcoming[request.blocks], self._never))
-            upcoming[request.blocks[: -(-request.input_length // trace.block_size)]] = (
-                index
-            )
+            prompt_blocks = -(-request.input_length // self._block_tokens)
+            upcoming[request.blocks[:prompt_blocks]] = index
         self._next_use.reverse()
 
-    def want(self, node: int) -> None:
-        pass
-
-    def borders(self, visit: Visit) -> list[int]:
+    def borders(self, visit: Visit) -> Sequence[int]:
         changes = np.flatnonzero(np.diff(self._next_use[visit.number - 1])) + 1
-        return (changes * self._block_size).tolist()
+        return (changes * self._block_tokens).tolist()
 
-    def _predict(self, leaf: Any, visit: Visit) -> float:
+    def score(self, visit: Visit, end_tokens: int, age: int) -> float:
         uses = self._next_use[visit.number - 1]
-        return -float(uses[min((leaf.end - 1) // self._block_size, len(uses) - 1)])
+        block = min((end_tokens - 1) // self._block_tokens, len(uses) - 1)
+        return float(self._never - uses[block])
 
 
 def use_cost_over_idle_time(cache: Any, trace: Trace) -> None:
-    cache._policy = _CostOverIdleTime(*_policy_arguments(cache))
+    use_scorer(cache, CostOverIdleTime(cache.cost))
 
 
 def use_clairvoyance(cache: Any, trace: Trace) -> None:
-    cache._policy = _Clairvoyant(cache, trace)
+    use_scorer(cache, Clairvoyant(trace), holds=Holds(lasts_requests=0))
 
 
 def evict_half_the_shortfall(cache: Any, trace: Trace) -> None:

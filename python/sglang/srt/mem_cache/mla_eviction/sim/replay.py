@@ -98,7 +98,7 @@ def replay(
             )
         except AllocationFailed:
             return result
-        if not getattr(driver.cache, "policy_active", True):
+        if FLAG in flags and not driver.cache.policy_active:
             raise RuntimeError(f"{name} hit a bug and fell back to LRU; see above.")
         result.cpu_us_per_request = round(1e6 * driver.cache_seconds / len(fitting))
 

@@ -1,0 +1,1 @@
+"""What MLARadixCache is made of."""

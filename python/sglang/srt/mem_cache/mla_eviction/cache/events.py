@@ -1,0 +1,131 @@
+"""What the cache tells its subscribers. It imports neither SGLang nor torch.
+
+Subscribers only listen: none of them may change the tree.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+
+class Request(msgspec.Struct, eq=False, weakref=True):
+    """One object for a request's whole life. Key state by it weakly, because an
+    aborted request can leave without telling the cache."""
+
+    prompt: array
+    # Keys that cannot share cached tokens have different namespaces.
+    namespace: int
+    device_hit_tokens: int = 0
+    # Tokens that were inserted into the tree with no request behind them.
+    is_direct_insert: bool = False
+
+
+class Span(msgspec.Struct, frozen=True, gc=False):
+    """A tree node and the depth at which it ends."""
+
+    node: int
+    end_tokens: int
+
+
+class PrefixWanted(msgspec.Struct, frozen=True):
+    """A waiting request will use the path to `node`. It may be said many times."""
+
+    node: int
+
+
+class PrefixRefreshed(msgspec.Struct, frozen=True):
+    """The scheduler has moved a waiting request's tokens up in the LRU order."""
+
+    tokens: array
+    namespace: int
+
+
+class RequestAdmitted(msgspec.Struct, frozen=True):
+    """Once for each request, however often it is matched, chunked or retracted."""
+
+    request: Request
+
+
+class RequestReleased(msgspec.Struct, frozen=True):
+    """Once for each admitted request, when it first gives up its tokens."""
+
+    request: Request
+    # The generated tokens that have KV, which the last one sampled has not.
+    answer: array
+
+
+class RequestFinished(msgspec.Struct, frozen=True):
+    """Also for one that never reached the tree, as a streaming session's turns."""
+
+    request: Request
+    output: array
+    # On the clock of time.perf_counter. Ranks differ in it.
+    arrival_s: float
+
+
+class ChainArrived(msgspec.Struct, frozen=True):
+    """`chain` has come onto the device, below `parent`, which already was."""
+
+    parent: int
+    chain: Sequence[Span]
+
+
+class PrefixStored(msgspec.Struct, frozen=True):
+    """An insert has ended at `node`. A health check's or a load's has no request."""
+
+    node: int
+    request: Request | None
+
+
+class LeafLeft(msgspec.Struct, frozen=True):
+    """`node` has left the device, for the host or for good."""
+
+    node: int
+    parent: Span
+
+
+class Flushed(msgspec.Struct, frozen=True):
+    """The tree is empty, and its node ids mean nothing any more."""
+
+
+Event = (
+    PrefixWanted
+    | PrefixRefreshed
+    | RequestAdmitted
+    | RequestReleased
+    | RequestFinished
+    | ChainArrived
+    | PrefixStored
+    | LeafLeft
+    | Flushed
+)
+Handlers = Mapping[type[Event], Callable[[Any], None]]
+OnFailure = Callable[[Exception], None]
+
+
+class Events:
+    def __init__(self) -> None:
+        self._subscribers: dict[OnFailure, Handlers] = {}
+
+    def subscribe(self, handlers: Handlers, on_failure: OnFailure) -> None:
+        """The first handler to raise ends the subscription, unless `on_failure` raises
+        in turn. `on_failure` also names the subscription."""
+        self._subscribers = self._subscribers | {on_failure: handlers}
+
+    def unsubscribe(self, on_failure: OnFailure) -> None:
+        # A new dict, since `publish` may be going through the old one.
+        self._subscribers = self._subscribers.copy()
+        self._subscribers.pop(on_failure, None)
+
+    def publish(self, event: Event) -> None:
+        for on_failure, handlers in self._subscribers.items():
+            if (handle := handlers.get(type(event))) is not None:
+                try:
+                    handle(event)
+                except Exception as error:
+                    on_failure(error)
+                    self.unsubscribe(on_failure)

@@ -1,0 +1,58 @@
+"""Keeps a bug in the policy from stopping the server."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+import torch
+
+if TYPE_CHECKING:
+    from ..policy.eviction import EvictionPolicy
+    from .events import Events
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+# One rank may meet these alone, and the ranks would part ways if it fell back alone.
+_RANK_LOCAL_ERRORS = (
+    MemoryError,
+    OSError,
+    RecursionError,
+    SystemError,
+    torch.OutOfMemoryError,
+    torch.AcceleratorError,
+)
+
+
+class PolicyGuard:
+    """Holds the policy until it first raises. Without one, stock LRU evicts."""
+
+    def __init__(self, events: Events):
+        self._events = events
+        self.policy: EvictionPolicy | None = None
+
+    def install(self, policy: EvictionPolicy) -> None:
+        """The tree must be empty, since a policy knows only the nodes it saw arrive."""
+        self.policy = policy
+        self._events.subscribe(policy.handlers(), self._fall_back)
+
+    def ask(self, question: Callable[[EvictionPolicy], T]) -> T | None:
+        """None without a policy. `question` must leave the tree as it found it."""
+        if self.policy is None:
+            return None
+        try:
+            return question(self.policy)
+        except Exception as error:
+            self._fall_back(error)
+            return None
+
+    def _fall_back(self, error: Exception) -> None:
+        if isinstance(error, _RANK_LOCAL_ERRORS):
+            raise error
+        self.policy = None
+        self._events.unsubscribe(self._fall_back)
+        logger.exception(
+            "MLA-aware eviction hit a bug. Evicting by stock LRU until restart."
+        )

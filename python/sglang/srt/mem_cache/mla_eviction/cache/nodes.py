@@ -1,0 +1,51 @@
+"""Asks the tree about single nodes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import msgspec
+
+if TYPE_CHECKING:
+    from sglang.srt.mem_cache.unified_cache.unified_tree_core_interface import (
+        TreePathNodeInfo,
+        UnifiedTreeCoreInterface,
+    )
+
+
+class NodeReader:
+    """The tree describes a node only with its whole path. Keeping those answers makes
+    the eviction of a long chain linear in its nodes, and not quadratic."""
+
+    def __init__(self, core: UnifiedTreeCoreInterface):
+        self._core = core
+        self._known: dict[int, TreePathNodeInfo] = {}
+
+    def path(self, node: int) -> tuple[TreePathNodeInfo, ...]:
+        return self._core.collect_path_info([node])[0]
+
+    def info(self, node: int) -> TreePathNodeInfo:
+        info = self._known.get(node)
+        # A split gives the node a new parent.
+        if info is None or info.parent_id != self._core.get_parent_node_id(node):
+            path = self.path(node)
+            self._known |= {step.node_id: step for step in path}
+            info = path[-1]
+        return info
+
+    def is_unlocked(self, node: int) -> bool:
+        core, evictable = self._core, self._core.full_evictable_size()
+        core.inc_full_pin(node)
+        unlocked = core.full_evictable_size() < evictable
+        core.dec_full_pin(node)
+        return unlocked
+
+    def child_arrived(self, parent: int) -> None:
+        self._known.pop(parent, None)
+
+    def leaf_left(self, gone: TreePathNodeInfo) -> None:
+        del self._known[gone.node_id]
+        if (parent := self._known.get(gone.parent_id)) is not None:
+            self._known[gone.parent_id] = msgspec.structs.replace(
+                parent, num_children=parent.num_children - 1
+            )

@@ -1,0 +1,50 @@
+"""Which nodes are on the device, and which request each is scored by."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import msgspec
+
+from ..cache.events import Span
+from .history import Visit
+
+
+class Node(msgspec.Struct, gc=False):
+    # A node that we have not met is the head of a split, and so has one child.
+    device_children: int = 1
+    end_tokens: int = 0
+    # The latest visit to end here or in a descendant that has since left.
+    visit: Visit | None = None
+    # The request from which on its score is worth working out again.
+    stale_at: int = 0
+
+
+class Residency:
+    def __init__(self) -> None:
+        self._nodes: dict[int, Node] = {}
+
+    def leaf(self, node: int | None) -> Node | None:
+        """None unless `node` is on the device and has no child there."""
+        state = None if node is None else self._nodes.get(node)
+        return state if state is not None and not state.device_children else None
+
+    def add_chain(self, parent: int, chain: Sequence[Span]) -> None:
+        for span in chain:
+            self._node(parent).device_children += 1
+            self._nodes[span.node] = Node(0, span.end_tokens)
+            parent = span.node
+
+    def use(self, node: int, visit: Visit | None) -> None:
+        state = self._node(node)
+        if visit and (state.visit is None or state.visit.number < visit.number):
+            state.visit = visit
+
+    def remove_leaf(self, node: int, parent: Span) -> None:
+        gone, above = self._nodes.pop(node), self._node(parent.node)
+        above.device_children -= 1
+        above.end_tokens = parent.end_tokens
+        self.use(parent.node, gone.visit)
+
+    def _node(self, node: int) -> Node:
+        return self._nodes.get(node) or self._nodes.setdefault(node, Node())

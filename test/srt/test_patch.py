@@ -13,6 +13,8 @@ from test_install import ROOT, SITE, new_environment, run
 
 from sglang_cpu_platform.server import serve
 
+pytestmark = pytest.mark.slow
+
 ABSENT = "import importlib.util as u; assert not u.find_spec('sglang_mla_eviction')"
 UNIT_TESTS = "test/registered/unit/mem_cache"
 FLAGS = (FLAG, *load.POOL, "--page-size", 4, "--enable-metrics")
@@ -109,6 +111,7 @@ sglang.version.__version__ = "1.0.2.dev2+g1234567"
 from sglang_mla_eviction.sim.driver import build_cache, publish_server_args
 from sglang_mla_eviction.tools.cli import main
 model, trace = sys.argv[1:]
+publish_server_args(model, "--mla-eviction-config", "{{}}")
 cache = build_cache(publish_server_args(model, "{FLAG}"), 64, 64)
 print(type(cache).__module__, file=sys.stderr)
 common = ["--json", "--model-path", model]
@@ -124,6 +127,7 @@ sys.exit(main(["replay", trace, *common, "--pool-tokens", "1024", "--page-size",
     )
     assert done.returncode == 0, done.stderr
     assert "sglang.srt.mem_cache.mla_eviction.radix_cache" in done.stderr.split()
+    assert done.stderr.count(f"has no effect without {FLAG}") == 1
     plan, end = json.JSONDecoder().raw_decode(done.stdout)
     assert plan["active"]
     assert all(result["hit_pct"] for result in json.loads(done.stdout[end:])["results"])

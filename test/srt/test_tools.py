@@ -142,6 +142,7 @@ def test_ours_lies_between_lru_and_the_ceilings():
 
 
 @pytest.mark.parametrize("workload", [workloads.lru_is_ideal, workloads.hot_set_moves])
+@pytest.mark.slow
 def test_from_a_cold_start_ours_stays_within_a_point_of_lru(workload):
     trace = workload(1500)
     assert saved(trace, 1_000_000, "ours") > saved(trace, 1_000_000, "lru") - 1

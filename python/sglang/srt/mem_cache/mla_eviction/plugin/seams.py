@@ -26,6 +26,7 @@ _CORE_METHODS = {
     "inc_full_pin": "node_id",
     "dec_full_pin": "node_id",
     "get_parent_node_id": "node_id",
+    "is_full_device_evicted": "node_id",
     "walk_for_kv_canary": "unlocked_only swa_resident_only",
 }
 

@@ -3,8 +3,7 @@
 from sglang.srt.arg_groups.arg_utils import NS, A
 from sglang.srt.server_args import ServerArgs
 
-from ..config import parse_config
-from ..factory import check_conflicts
+from .. import api
 from . import check_seams, check_sglang_version, is_built_in
 from .config import PluginConfig
 from .hooks import install_hooks
@@ -22,9 +21,8 @@ class MLAServerArgs(ServerArgs):
         if not self.enable_mla_aware_eviction or is_built_in():
             return super().resolve_once()
         check_sglang_version()
-        parse_config(self.mla_eviction_config, PluginConfig)
         # First, so that SGLang does not ask for changes to a flag that has to go.
-        check_conflicts(self)
+        api.check_args(self, PluginConfig)
         super().resolve_once()
         check_seams()
         install_hooks()

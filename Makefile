@@ -4,7 +4,7 @@ READY := .venv/.ready
 SOURCE := python/sglang/srt/mem_cache/mla_eviction
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps
 
-.PHONY: demo test test-fast test-matrix test-gpu soak bench bench-census patch lint lock
+.PHONY: demo test test-fast test-matrix test-gpu soak bench hunt bench-census patch lint lock
 
 demo: $(READY)
 	$(BIN)/python benchmark/demo.py $(if $(TRACE),--trace "$(TRACE)") \
@@ -25,6 +25,9 @@ soak: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmark/policies.py "$(TRACES)" $(if $(SUITE),--suite $(SUITE))
+
+hunt: $(READY)
+	$(BIN)/python benchmark/hunt.py
 
 patch: $(READY)
 	$(BIN)/python upstream/make_patch.py

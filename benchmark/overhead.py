@@ -50,17 +50,30 @@ def megabytes(root):
     return f"{size / 1e6:.1f}"
 
 
-def memory(pool_tokens, page, requests=1500):
-    """The worst case: full contexts, each new by enough for its key to be kept."""
+def conversation_ms(*flags, turns=1000):
+    """The time to evict one idle conversation, as new prompts take its place."""
+    driver = new_driver(turns * 128, 64, turns * 128, *flags)
+    context = array("q")
+    for turn in range(turns):
+        driver.serve(context := context + array("q", [turn]) * 128)
+    start = time.perf_counter()
+    while driver.cache.evict(EvictParams(num_tokens=1024)).num_tokens_evicted:
+        pass
+    return f"{1e3 * (time.perf_counter() - start):.0f}"
+
+
+def memory(pool_tokens, page, short_requests, long_requests=1500):
+    """The worst case: a history full of short requests, and then full contexts, each
+    new by enough for its key to be kept."""
     driver = new_driver(pool_tokens, page, CONTEXT_TOKENS, FLAG)
-    new, sizes = pool_tokens // 95, []
+    new = pool_tokens // 95
     shared = array("q", [0]) * (CONTEXT_TOKENS - new)
-    for number in range(1, 10 * requests + 1):
-        driver.serve(shared + array("q", [number]) * new)
-        if number in (requests, 10 * requests):
-            parts = driver.cache.guard.policy, driver.cache.splitter._long_inserts
-            sizes.append(" + ".join(map(megabytes, parts)))
-    return sizes
+    for number in range(1, short_requests + 1):
+        driver.serve(array("q", [number]) * 250, [number] * 180)
+    for number in range(1, long_requests + 1):
+        driver.serve(shared + array("q", [500_000 + number]) * new)
+    keys = f"{driver.cache.splitter.key_bytes / 1e6:.1f}"
+    return f"{megabytes(driver.cache.guard.policy)} + {keys}"
 
 
 def main():
@@ -75,11 +88,13 @@ def main():
         for leaves in (1000, 40_000)
     ]
     print(format_table(["Leaves", "Page", "Ours, us", "Stock"], rows))
+    ours, stock = conversation_ms(FLAG), conversation_ms()
+    print(f"\nA conversation of 1,000 turns goes in {ours} ms, and stock's in {stock}.")
     rows = [
-        [f"{pool:,}", str(page), *memory(pool, page)]
-        for pool, page in ((1_000_000, 64), (4_000_000, 64), (4_000_000, 1))
+        [str(page), memory(4_000_000, page, 0), memory(4_000_000, page, 30_000, 30)]
+        for page in (64, 1)
     ]
-    header = ["Pool tokens", "Page", "MB at 1,500 requests", "At 15,000"]
+    header = ["Page", "MB, long prompts", "After 30,000 short ones"]
     print(f"\n{format_table(header, rows)}")
 
 

@@ -12,7 +12,6 @@ import workloads
 from tqdm import tqdm
 
 from sglang_mla_eviction.config import FLAG
-from sglang_mla_eviction.policy.cost import PrefillCost
 from sglang_mla_eviction.policy.features import features
 from sglang_mla_eviction.policy.hazard import HazardModel
 from sglang_mla_eviction.policy.holds import Holds
@@ -59,9 +58,9 @@ def _features_without(**fixed):
     return _with(lambda cost: LearnedScorer(cost, describe=describe))
 
 
-def _with(scorer, holds=Holds):
+def _with(scorer, holds=Holds, **options):
     def adapt(cache, trace):
-        use_scorer(cache, scorer(cache.cost), holds=holds())
+        use_scorer(cache, scorer(cache.cost), holds=holds(), **options)
 
     return adapt
 
@@ -70,12 +69,12 @@ def _without_trims(cache, trace):
     cache.splitter.slack_tokens = cache.pool_tokens
 
 
-FLAT_COST = PrefillCost(per_token=1, per_context_token=0)
 ABLATIONS = {
     "learning": _with(lambda cost: LearnedScorer(cost, _Untrained())),
-    "recompute cost": _with(lambda cost: LearnedScorer(FLAT_COST)),
+    "recompute cost": _with(lambda cost: LearnedScorer(cost.weighted(0))),
     "splits at borders": _with(_WithoutBorders),
     "waiting requests": _with(LearnedScorer, lambda: Holds(lasts_requests=0)),
+    "the net": _with(LearnedScorer, heeds_net=False),
     "trims": _without_trims,
     "usual pause": _features_without(pause=0),
     "lengths": _features_without(new=0, answer=0),

@@ -12,6 +12,7 @@ import torch
 
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE
 from sglang.srt.utils.common import ceil_align
+from sglang_mla_eviction.cache.splits import MAX_KEY_BYTES
 from sglang_mla_eviction.config import FLAG
 from sglang_mla_eviction.radix_cache import MLARadixCache
 from sglang_mla_eviction.sim.driver import Driver, build_cache, publish_server_args
@@ -61,9 +62,16 @@ def fresh(count):
     return list(itertools.islice(_TOKENS, count))
 
 
-def new_driver(pool_tokens, page=1, flags=(FLAG,), config=DEEPSEEK_V3, **overrides):
+def new_driver(
+    pool_tokens,
+    page=1,
+    flags=(FLAG,),
+    config=DEEPSEEK_V3,
+    context_tokens=1 << 15,
+    **overrides,
+):
     args = publish_server_args(model_folder(config), "--page-size", page, *flags)
-    context = min(pool_tokens, 1 << 15) + page
+    context = min(pool_tokens, context_tokens) + page
     return Driver(build_cache(args, pool_tokens, context, **overrides))
 
 
@@ -128,7 +136,11 @@ def audit(driver, running=()):
     if isinstance(cache, MLARadixCache) and cache.policy_active:
         offered = set(filter(cache.nodes.is_unlocked, victim_order(cache.guard.policy)))
         assert offered == stock_candidates(cache)
-        assert cache.splitter.keys_held * cache.splitter.slack_tokens < allocator.size
+        assert (
+            cache.guard.policy.residency.tokens
+            == terms["evictable"] + terms["protected"]
+        )
+        assert cache.splitter.key_bytes <= MAX_KEY_BYTES
 
 
 class CacheTestCase(unittest.TestCase):

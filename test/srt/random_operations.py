@@ -22,12 +22,14 @@ def with_host(write_policy, ratio=2):
     return new_hicache_driver(model_folder(), 400, 4, write_policy, FLAG, ratio=ratio)
 
 
+SESSIONS = (None, "a", "b", "c")
 SETUPS = {
     "page 1": lambda: new_driver(400, 1),
     "page 4": lambda: new_driver(800, 4),
     "page 16": lambda: new_driver(640, 16),
     "bigram keys": lambda: new_driver(800, 4, is_eagle=True),
     "python core": lambda: new_driver(800, 4, tree_core_backend="python"),
+    "sessions": lambda: new_driver(800, 4, (FLAG, "--enable-session-radix-cache")),
     "write-through": lambda: with_host("write_through"),
     "write-back": lambda: with_host("write_back"),
     "write-back, small host": lambda: with_host("write_back", ratio=1.1),
@@ -50,6 +52,7 @@ class Operations:
             (self.retract, 5),
             (self.abort, 5),
             (self.evict, 10),
+            (self.close_session, 5),
             (self.flush, 0.1),
             strict=True,
         )
@@ -68,10 +71,12 @@ class Operations:
         keep = self.random.choice([len(earlier), self.random.randint(0, len(earlier))])
         prompt = (earlier[:keep] + self.tokens(40))[:120]
         salt = self.random.choice([None, None, None, "tenant"])
-        self.waiting = [
-            *self.waiting[-8:],
-            self.driver.request(prompt, cache_salt=salt),
-        ]
+        session = self.random.choice(SESSIONS)
+        req = self.driver.request(prompt, cache_salt=salt, session_id=session)
+        self.waiting = [*self.waiting[-8:], req]
+
+    def close_session(self):
+        self.driver.cache.release_radix_session(self.random.choice(SESSIONS[1:]))
 
     def touch(self):
         for req in reversed(self.waiting):
@@ -92,6 +97,11 @@ class Operations:
         if self.waiting and self.fits(req := self.waiting[0], req.seqlen):
             self.running.append(self.waiting.pop(0))
             self.driver.admit(req)
+            if (
+                req.session_id
+                and (cache := self.driver.cache).enable_session_radix_cache
+            ):
+                req.session_generation = cache.ensure_session_generation(req.session_id)
             req.prefilled = False
             self.advance(req)
 
@@ -157,7 +167,7 @@ def soak(operations):
     print(
         f"{operations:,} operations passed. Growth over each second half, MiB: {memory}"
     )
-    # Each flush builds a new policy, and the resident size swings by 17 MiB with that.
+    # The resident size swings by about half of this.
     return max(memory.values()) <= 32
 
 

@@ -60,7 +60,7 @@ def test_the_policy_orders_a_hybrids_leaves_whichever_pool_runs_short():
             sent.append(prompt + answer)
             audit(driver)
         assert hits and victims and driver.cache.policy_active
-        assert not driver.cache.splitter.keys_held
+        assert not driver.cache.splitter.key_bytes
 
 
 def free_states(driver):

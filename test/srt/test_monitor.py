@@ -6,6 +6,7 @@ import prometheus_client
 import pytest
 import torch
 from harness import FLAG, fresh, new_driver
+from test_radix_cache import returns_among_one_offs
 
 from sglang.srt.beam_search import fork
 from sglang.srt.beam_search.beam_group import BeamGroup
@@ -14,6 +15,7 @@ from sglang.srt.managers.scheduler_components.invariant_checker import (
 )
 from sglang.srt.observability.metrics_collector import SchedulerMetricsCollector
 from sglang_mla_eviction.census.monitor import AUDIT_KEY, LatentMonitor
+from sglang_mla_eviction.config import CONFIG_FLAG
 
 LABELS = {"model_name": "tiny", "tp_rank": "0"}
 BYTES_PER_TOKEN = 1152
@@ -44,6 +46,19 @@ def observe(driver, *running):
     monitor.audit()
     monitor.add_to_state(state)
     return registry, state[AUDIT_KEY]
+
+
+def test_the_nets_lean_is_a_gauge():
+    def lean(driver):
+        return observe(driver)[0].get_sample_value(
+            "sglang:mla_eviction_recency_lean", LABELS
+        )
+
+    driver = new_driver(1024, page=4)
+    assert lean(driver) == 0.5
+    returns_among_one_offs(driver.serve, 200)
+    assert lean(driver) == 0
+    assert lean(new_driver(64, flags=(FLAG, CONFIG_FLAG, '{"policy": "lru"}'))) == 1
 
 
 def test_the_gauges_go_to_the_collectors_backend():

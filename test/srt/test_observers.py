@@ -54,6 +54,18 @@ def test_the_lru_shadow_drops_whole_nodes_as_stock_does():
     assert series("saved_tokens_total", cache="lru") == 0
 
 
+def test_savings_are_also_counted_by_prompt_length():
+    driver, short, long = new_driver(8192), fresh(999), fresh(1000)
+    series, flops = evidence(driver.cache), driver.cache.cost.of_prefix
+    for prompt in (short, long, long):
+        driver.serve(prompt)
+    whole = {"0-1k": flops(999), "1k-4k": 2 * flops(1000), "64k+": 0}
+    for length, saved in {"0-1k": 0, "1k-4k": flops(999), "64k+": 0}.items():
+        labels = {"prompt_length": length}
+        assert series("prompt_flops_by_length_total", **labels) == whole[length]
+        assert series("saved_flops_by_length_total", **labels, cache="actual") == saved
+
+
 def record(folder, max_bytes=1 << 20):
     driver = new_driver(256, page=4)
     return driver, Recorder(driver.cache, folder, max_bytes, rank=0)

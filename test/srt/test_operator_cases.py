@@ -233,6 +233,9 @@ class TestRanking(CacheTestCase):
             driver = self.driver(leaves)
             for _ in range(leaves):
                 driver.serve(fresh(1))
+            # The first evictions also score the leaves that the net has let go of.
+            for _ in range(leaves // 25):
+                evict(driver, 1)
             victims, calls = record_victims(driver.cache), []
             policy = driver.cache.guard.policy
             for _ in range(200):

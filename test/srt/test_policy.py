@@ -6,15 +6,18 @@ import random
 import unittest
 from array import array
 
+import numpy as np
+
 from sglang_mla_eviction.cache import events
 from sglang_mla_eviction.config import MLAEvictionConfig
 from sglang_mla_eviction.policy.cost import PrefillCost
 from sglang_mla_eviction.policy.eviction import EvictionPolicy
-from sglang_mla_eviction.policy.features import Kind, features
+from sglang_mla_eviction.policy.features import CURVE_SHAPE, Kind, features
 from sglang_mla_eviction.policy.hazard import HazardModel
 from sglang_mla_eviction.policy.history import History
 from sglang_mla_eviction.policy.learned import LearnedScorer
 from sglang_mla_eviction.policy.leaves import LeafScores
+from sglang_mla_eviction.policy.scorer import Scorer
 
 COST = PrefillCost(per_token=100, per_context_token=1)
 
@@ -25,7 +28,7 @@ def tokens(*runs):
 
 def layout(visit):
     segments = visit.notes.segments
-    return [(s.kind, s.start_block, s.end_block, s.repeats) for s in segments]
+    return [(s.kind, s.start_tokens, s.end_tokens, s.repeats) for s in segments]
 
 
 class TestCost(unittest.TestCase):
@@ -56,21 +59,44 @@ class TestHistory(unittest.TestCase):
         self.visit(range(8), answer=range(8, 12))
         second = self.visit(range(16))
         self.assertEqual(
-            layout(second)[:2], [(Kind.CONTEXT, 0, 6, 1), (Kind.NEW, 6, 8, 1)]
+            layout(second)[:2], [(Kind.CONTEXT, 0, 12, 1), (Kind.NEW, 12, 16, 1)]
         )
 
     def test_a_shared_system_prompt_is_not_a_return(self):
         self.visit(range(4), range(100, 112))
         visit = self.visit(range(4), range(200, 212))
         self.assertEqual(
-            layout(visit)[:2], [(Kind.SHARED, 0, 2, 1), (Kind.NEW, 2, 8, 0)]
+            layout(visit)[:2], [(Kind.SHARED, 0, 4, 1), (Kind.NEW, 4, 16, 0)]
         )
 
-    def test_an_answer_that_the_next_turn_drops_is_not_reused(self):
+    def outcomes(self):
+        """For each kind of segment that was watched, whether it was reused."""
+        seen = self.scorer.model.samples.observations(self.history.now)
+        kinds = np.unravel_index(seen.features[0], CURVE_SHAPE)[0]
+        return sorted(zip(map(Kind, kinds), seen.reused.tolist(), strict=True))
+
+    def test_what_the_next_turn_drops_is_left_behind_and_watched_as_such(self):
         first = self.visit(range(12), answer=range(50, 54))
-        self.visit(range(10), range(70, 76))
-        reused = {segment.kind: segment.reused for segment in first.notes.segments}
-        self.assertEqual(reused, {Kind.NEW: True, Kind.ANSWER: False})
+        self.visit(range(10))
+        self.assertEqual(layout(first), [(Kind.NEW, 0, 10, 0), (Kind.LEFT, 10, 16, 0)])
+        self.assertEqual(
+            self.outcomes(),
+            [
+                (Kind.CONTEXT, False),
+                (Kind.NEW, True),
+                (Kind.ANSWER, False),
+                (Kind.LEFT, False),
+            ],
+        )
+
+    def test_a_prompt_and_an_answer_far_below_a_block_are_watched(self):
+        self.history = History(pool_tokens=10_000_000, page_size=64, history_pools=2)
+        self.visit(range(250), answer=range(250, 600))
+        self.visit(range(5000, 5250), answer=range(350))
+        second = self.visit(range(780))
+        self.assertEqual(layout(second)[0], (Kind.CONTEXT, 0, 576, 1))
+        for kind in (Kind.NEW, Kind.ANSWER):
+            self.assertLessEqual({(kind, True), (kind, False)}, set(self.outcomes()))
 
     def test_namespaces_share_nothing(self):
         self.visit(range(8), namespace=1)
@@ -78,7 +104,7 @@ class TestHistory(unittest.TestCase):
 
     def test_old_prefixes_are_forgotten_from_the_tail(self):
         self.visit(range(20))
-        self.visit(range(1000, 1000 + 2 * 94))
+        self.visit(range(1000, 1000 + 2 * 194))
         self.assertEqual(self.visit(range(20)).notes.new_tokens, 20 - 2 * 6)
 
 
@@ -141,7 +167,11 @@ class TestVictimOrder(unittest.TestCase):
     ROOT = 0
 
     def setUp(self):
-        self.policy = EvictionPolicy(LearnedScorer(COST), 4096, 1, MLAEvictionConfig())
+        self.use(LearnedScorer(COST))
+
+    def use(self, scorer):
+        config = MLAEvictionConfig()
+        self.policy = EvictionPolicy(scorer, COST, 4096, 1, config, heeds_net=False)
 
     def publish(self, event):
         self.policy.handlers()[type(event)](event)
@@ -152,8 +182,8 @@ class TestVictimOrder(unittest.TestCase):
     def leaf(self, node, length=10):
         request = events.Request(tokens(range(node << 20, (node << 20) + length)), 0)
         self.publish(events.RequestAdmitted(request))
-        self.publish(events.ChainArrived(self.ROOT, [events.Span(node, length)]))
-        self.publish(events.PrefixStored(node, request))
+        self.publish(events.ChainArrived(self.ROOT, [events.Span(node, length)], 0))
+        self.publish(events.PrefixStored(node, request, 0))
         self.publish(events.RequestReleased(request, tokens()))
 
     def order(self):
@@ -186,10 +216,24 @@ class TestVictimOrder(unittest.TestCase):
             self.leaf(node)
         self.assertLess(self.order().index(1), 20)
 
+    def test_a_short_branch_is_worth_little_more_than_the_prefix_that_it_keeps(self):
+        class ByVisit(Scorer):
+            def score(self, visit, end_tokens, age):
+                return {1: 100.0, 2: 1.0, 3: 10.0}[visit.number]
+
+        self.use(ByVisit())
+        self.leaf(1, length=1000)
+        # A second question on the same document, which is not expected back.
+        request = events.Request(tokens(range(1 << 20, (1 << 20) + 990), [0] * 10), 0)
+        self.publish(events.RequestAdmitted(request))
+        self.publish(events.RequestReleased(request, tokens()))
+        self.leaf(3)
+        self.assertEqual(self.order(), [1, 3])
+
     def test_a_parent_is_offered_once_its_last_child_is_gone(self):
         inner = events.Span(1, 10)
-        self.publish(events.ChainArrived(self.ROOT, [inner, events.Span(2, 20)]))
-        self.publish(events.ChainArrived(1, [events.Span(3, 20)]))
+        self.publish(events.ChainArrived(self.ROOT, [inner, events.Span(2, 20)], 0))
+        self.publish(events.ChainArrived(1, [events.Span(3, 20)], 10))
         self.publish(events.LeafLeft(2, inner))
         self.assertEqual(self.order(), [3])
         self.publish(events.LeafLeft(3, inner))

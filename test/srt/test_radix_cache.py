@@ -19,6 +19,8 @@ from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, InsertParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang_mla_eviction.cache import events, guard
+from sglang_mla_eviction.cache.splits import MAX_KEY_BYTES
+from sglang_mla_eviction.config import CONFIG_FLAG
 
 LIFE = (events.RequestAdmitted, events.RequestReleased, events.RequestFinished)
 
@@ -48,14 +50,49 @@ class TestEviction(CacheTestCase):
             kept = driver.serve(prompt, cache_salt="tenant", extra_key="adapter")
             self.assertEqual(kept, 19200 - freed)
 
+    def test_with_no_room_for_its_key_a_long_leaf_is_split_at_once(self):
+        driver, held = self.driver(1 << 22, page=64), []
+        for _ in range(MAX_KEY_BYTES // (8 * 32_000) + 1):
+            driver.serve(fresh(64) * 500)
+            held.append(driver.cache.splitter.key_bytes)
+        self.assertTrue(held[-3] < held[-2] == held[-1] <= MAX_KEY_BYTES)
+        key = RadixKey(array("q", fresh(64) * 2000))
+        driver.cache.insert(
+            InsertParams(key=key, value=driver.allocator.alloc(128_000))
+        )
+        victims = record_victims(driver.cache)
+        evict(driver, 1 << 22)
+        self.assertLessEqual(max(end - start for start, end, _ in victims), 41_943)
+        self.assertEqual(driver.cache.splitter.key_bytes, 0)
+
+    def test_a_long_conversation_is_evicted_with_one_walk_of_its_path(self):
+        driver, context = self.driver(2048, page=4), []
+        for _ in range(200):
+            driver.serve(context := context + fresh(4))
+        walks, walk = [], driver.cache.nodes.path
+        driver.cache.nodes.path = lambda node: walks.append(node) or walk(node)
+        self.assertEqual(sum(evict(driver, 4) for _ in range(200)), 800)
+        self.assertEqual(len(walks), 1)
+
+    def test_a_cost_weight_of_zero_counts_tokens_alike(self):
+        for weight, gone in ((1, "short"), (0, "long")):
+            config = (CONFIG_FLAG, f'{{"cost_weight": {weight}}}')
+            driver = self.driver(1 << 16, 64, (FLAG, *config))
+            prompts = {"long": fresh(30_016), "short": fresh(640)}
+            for prompt in (*prompts.values(), *(fresh(1) for _ in range(20))):
+                driver.serve(prompt)
+            evict(driver, 64)
+            trimmed = [n for n, p in prompts.items() if resident(driver, p) < len(p)]
+            self.assertEqual(trimmed, [gone])
+
     def test_directly_inserted_nodes_are_ranked_and_trimmed(self):
         driver = self.driver(2000)
         old, new = fresh(900), fresh(900)
         for prompt in (old, new):
             key, slots = RadixKey(array("q", prompt)), driver.allocator.alloc(900)
             driver.cache.insert(InsertParams(key=key, value=slots))
-        self.assertEqual(evict(driver, 1), 20)
-        self.assertEqual([resident(driver, p) for p in (old, new)], [880, 900])
+        self.assertEqual(evict(driver, 1), 4)
+        self.assertEqual([resident(driver, p) for p in (old, new)], [896, 900])
 
     def test_an_answer_can_go_without_its_prompt(self):
         for checkpointed in (16, 8):
@@ -69,9 +106,9 @@ class TestEviction(CacheTestCase):
             self.assertEqual(evict(driver, 1), 8)
 
     def test_a_shared_prefix_that_comes_back_is_split_from_what_follows(self):
-        driver, shared = self.driver(6400, page=4), fresh(16)
+        driver, shared = self.driver(12800, page=4), fresh(16)
         driver.serve(shared + fresh(24))
-        evict(driver, 6400)
+        evict(driver, 12800)
         driver.serve(shared + fresh(24))
         self.assertEqual(evict(driver, 1), 24)
 
@@ -118,18 +155,79 @@ class TestEviction(CacheTestCase):
         # 100 prompts fit the pool, but not with their answers and second turns.
         self.assertEqual(hit, 20)
 
-    def test_session_references_outlast_everything_else(self):
-        driver = self.driver(64, 4, (FLAG, "--enable-session-radix-cache"))
-        held, req = (prompt := fresh(16)), driver.request(prompt, session_id="a")
-        req.session_generation = driver.cache.ensure_session_generation("a")
-        driver.admit(req)
+    def test_an_answer_that_would_go_at_once_is_not_stored_until_answers_return(self):
+        def stored_answers(returning):
+            stored = []
+            for _ in range(600):
+                prompt, answer = fresh(16), fresh(9)
+                driver.serve(prompt, answer)
+                stored.append(resident(driver, prompt + answer) == 24)
+                waiting.append(prompt + answer * returning + fresh(1))
+                if len(waiting) > 30:
+                    driver.serve(waiting.pop(0))
+            return sum(stored[:10]), sum(stored[-100:])
+
+        driver, waiting = self.driver(400, page=4), []
+        at_first, at_last = stored_answers(returning=False)
+        self.assertEqual(at_first, 10)
+        self.assertLess(at_last, 50)
+        self.assertEqual(stored_answers(returning=True)[1], 100)
+
+
+def returns_among_one_offs(serve, rounds):
+    """Half of the prompts return once, too late for LRU. Gives the later ones' hits."""
+    waiting, hits = [], []
+    for _ in range(rounds):
+        waiting.append(fresh(16))
+        serve(waiting[-1])
+        serve(fresh(64))
+        if len(waiting) > 20:
+            hits.append(serve(waiting.pop(0) + fresh(1)))
+    return sum(hits[-rounds // 2 :])
+
+
+class TestLearning(CacheTestCase):
+    def test_what_was_learned_survives_a_flush(self):
+        driver = self.driver(1024, page=4)
+        cold = returns_among_one_offs(driver.serve, 40)
+        returns_among_one_offs(driver.serve, 300)
+        driver.cache.reset()
+        driver.allocator.clear()
+        warm = returns_among_one_offs(driver.serve, 40)
+        self.assertGreater(warm, max(2 * cold, 0.9 * 20 * 16))
+
+
+class TestSessions(CacheTestCase):
+    FLAGS = (FLAG, "--enable-session-radix-cache")
+
+    def serve(self, driver, prompt, session):
+        req = driver.request(prompt, session_id=session)
+        req.session_generation = driver.cache.ensure_session_generation(session)
+        cached = driver.admit(req)
         driver.prefill(req)
         driver.decode(req, [0])
         driver.finish(req)
+        return cached
+
+    def test_a_sessions_nodes_outlast_all_others_until_it_closes(self):
+        driver, prompt = self.driver(64, 4, self.FLAGS), fresh(16)
+        self.serve(driver, prompt, "a")
         for _ in range(12):
             driver.serve(fresh(16))
-        self.assertEqual(resident(driver, held), 16)
-        self.assertEqual(evict(driver, 64), 64)
+        self.assertEqual(resident(driver, prompt), 16)
+        driver.cache.release_radix_session("a")
+        self.assertEqual(evict(driver, 16), 16)
+        self.assertEqual(resident(driver, prompt), 0)
+
+    def test_an_id_on_every_request_keeps_the_gain(self):
+        def hits(flags):
+            driver = self.driver(1024, 4, flags)
+            return returns_among_one_offs(
+                lambda prompt: self.serve(driver, prompt, str(prompt[0])), 300
+            )
+
+        self.assertEqual(hits(self.FLAGS[1:]), 0)
+        self.assertGreater(hits(self.FLAGS), 0.9 * 150 * 16)
 
 
 class TestEvents(CacheTestCase):
@@ -169,7 +267,7 @@ class TestEvents(CacheTestCase):
 
 
 class TestFaults(CacheTestCase):
-    QUESTIONS = ("borders", "next_victim", "end_walk")
+    QUESTIONS = ("borders", "next_victim", "end_walk", "would_go_at_once")
 
     def break_step(self, driver, step, error):
         """`step` is one of the policy's methods, or a kind of event that it takes."""
@@ -193,6 +291,7 @@ class TestFaults(CacheTestCase):
         with self.assertLogs(guard.logger, logging.ERROR) as logs:
             self.assertEqual(self.churn(driver)[-1], 8)
             driver.touch(driver.request(fresh(8)))
+            driver.cache.release_radix_session("none")
             audit(driver)
             driver.cache.reset()
             driver.allocator.clear()

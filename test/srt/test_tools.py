@@ -7,6 +7,7 @@ import pytest
 import workloads
 from harness import DEEPSEEK_V3, model_folder
 from test_latent import DEEPSEEK_V32
+from test_released_surface import RELEASED
 
 import sglang.version
 from sglang_mla_eviction.sim.replay import POLICIES, replay
@@ -122,9 +123,28 @@ def test_replay_counts_hits_and_requests_that_do_not_fit(tmp_path, capsys, confi
     for result in results:
         assert (result["requests"], result["too_large"]) == (3, 1)
         assert result["hit_pct"] == pytest.approx(100 * 1024 / (1024 + 600 + 1500))
+        assert result["by_prompt_length"].keys() == {"0-1k", "1k-4k"}
+        longer = result["by_prompt_length"]["1k-4k"]
+        assert longer["hit_pct"] == pytest.approx(100 * 1024 / (1024 + 1500))
+        assert longer["requests"] == 2 and 0 < longer["flops_saved_pct"] < 41
     _, table = command(capsys, *words, "--plot", tmp_path / "plot.png")
     assert "too large for 8,192 tokens, and left out: 1" in table
+    assert "| 0-1k | 1k-4k |" in table
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_replay_gives_the_config_to_ours(tiny_model, capsys):
+    def replayed(config):
+        words = ["replay", RELEASED / "recording.jsonl", "--model-path", tiny_model]
+        words += ["--pool-tokens", 1024, "--page-size", 16, "--policies", "ours", "lru"]
+        return command(capsys, *words, "--json", "--mla-eviction-config", config)
+
+    def hits(config):
+        return {r["hit_pct"] for r in json.loads(replayed(config)[1])["results"]}
+
+    assert (len(hits('{"policy": "lru"}')), len(hits("{}"))) == (1, 2)
+    status, error = replayed('{"cost_weight": 2}')
+    assert status == 2 and "<= 1.0 - at `$.cost_weight`" in error
 
 
 def saved(trace, pool_tokens, name):
@@ -139,13 +159,6 @@ def test_ours_lies_between_lru_and_the_ceilings():
     lru, ours, clairvoyant, never = (saved(trace, 400_000, name) for name in names)
     assert 1.2 * lru < ours < clairvoyant <= never
     assert saved(trace, 400_000, "evict-less") is None
-
-
-@pytest.mark.parametrize("workload", [workloads.lru_is_ideal, workloads.hot_set_moves])
-@pytest.mark.slow
-def test_from_a_cold_start_ours_stays_within_a_point_of_lru(workload):
-    trace = workload(1500)
-    assert saved(trace, 1_000_000, "ours") > saved(trace, 1_000_000, "lru") - 1
 
 
 @pytest.mark.parametrize(

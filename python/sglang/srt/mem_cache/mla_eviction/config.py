@@ -22,6 +22,8 @@ class MLAEvictionConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     policy: Literal["learned", "lru"] = "learned"
     # How much traffic is remembered after its eviction, in pool sizes.
     history_pools: Annotated[int, msgspec.Meta(ge=2, le=64)] = 16
+    # 1 values a token by its recompute cost, and 0 values all tokens alike.
+    cost_weight: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0
 
 
 Config = TypeVar("Config", bound=MLAEvictionConfig)

@@ -50,14 +50,19 @@ class LatentGauges:
         self._active = gauge(
             "mla_eviction_active", "1 while the learned policy chooses the victims."
         )
+        self._lean = gauge(
+            "mla_eviction_recency_lean",
+            "How far victims follow LRU: 0 while the policy is ahead of it, up to 1.",
+        )
         self._bytes = gauge("mla_latent_bytes", "The latent pool, by state.", "state")
         self._census = {
             name: gauge(f"mla_latent_{name}_bytes", text)
             for name, text in _CENSUS_GAUGES.items()
         }
 
-    def set_active(self, active: bool) -> None:
+    def set_policy(self, active: bool, lean: float) -> None:
         self._active.labels(**self._labels).set(int(active))
+        self._lean.labels(**self._labels).set(lean)
 
     def set_pool(self, counters: PoolCounters) -> None:
         for state in ("free", "evictable", "locked", "private"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from sglang.srt.mem_cache.base_prefix_cache import (
@@ -72,10 +72,10 @@ class MLARadixCache(UnifiedRadixCache):
         super().__init__(params)
 
         if config.policy == "learned":
+            value = cost.weighted(config.cost_weight)
+            sizes = self.pool_tokens, self.page_size
             self.guard.install(
-                EvictionPolicy(
-                    LearnedScorer(cost), self.pool_tokens, self.page_size, config
-                )
+                EvictionPolicy(LearnedScorer(value), value, *sizes, config)
             )
 
     @property
@@ -119,16 +119,43 @@ class MLARadixCache(UnifiedRadixCache):
 
     def checkpoint_into_tree(self, req: Req, *, up_to: int, **kwargs: Any) -> None:
         outer, request = self._checkpoint, self.requests.checkpoint(req)
+        if request is not None and self._declines_answer(req, request, up_to):
+            found_tokens = req.kv.cache_inserted_len
+            self.events.publish(
+                events.PrefixStored(req.last_node, request, found_tokens)
+            )
+            return
         self._checkpoint = _Checkpoint(req, request, req.kv.cache_inserted_len)
         try:
             super().checkpoint_into_tree(req, up_to=up_to, **kwargs)
         finally:
             self._checkpoint = outer
 
+    def _declines_answer(self, req: Req, request: events.Request, up_to: int) -> bool:
+        """Storing an answer walks the whole context. That is for nothing if it fills no
+        page, or would go at once, as one that clients never send back does."""
+        if not req.finished() or not self._may_split or self.enable_session_radix_cache:
+            return False
+        prompt_tokens, end_tokens = (
+            (tokens - self.tree_core.is_eagle) // self.page_size * self.page_size
+            for tokens in (len(request.prompt), up_to)
+        )
+        if not 0 < prompt_tokens == req.kv.cache_inserted_len:
+            return False
+        return end_tokens == prompt_tokens or bool(
+            self.guard.ask(lambda policy: policy.would_go_at_once(request, end_tokens))
+        )
+
     def claim_kv_row(self, req: Req) -> bool:
         # Every release starts here, also one that ends in a streaming session.
         self.requests.release(req)
         return super().claim_kv_row(req)
+
+    def release_radix_session(self, session_id: str) -> int:
+        leaves = self.components[FULL]._session_leaves.get(session_id, ())
+        nodes = [step.node_id for leaf in leaves for step in self.nodes.path(leaf.id)]
+        self.events.publish(events.SessionClosed(nodes))
+        return super().release_radix_session(session_id)
 
     # ---- Nodes that come onto the device ----
 
@@ -155,32 +182,42 @@ class MLARadixCache(UnifiedRadixCache):
         return previous_end_tokens == len(key) < req.kv.cache_inserted_len
 
     def _after_insert(self, key: RadixKey, node: int, start_tokens: int) -> None:
-        path = self.nodes.path(node) if start_tokens < len(key) else ()
-        self._publish_chain([step for step in path if step.path_start >= start_tokens])
+        end_tokens = start_tokens
+        if start_tokens < len(key):
+            end_tokens = self._publish_chain(node, start_tokens, len(key))
         request = None
         if self._checkpoint is not None:
             request = self._checkpoint.request
         elif not self._has_lower_tier:
             # With a lower tier this is a load, and its request follows.
             request = self.requests.direct_insert(key)
-        self.events.publish(events.PrefixStored(node, request))
+        self.events.publish(events.PrefixStored(node, request, start_tokens))
 
-        if path and self._may_split:
-            self.splitter.remember(node, key, start_tokens)
+        if start_tokens < end_tokens and self._may_split:
             for depth in self.guard.ask(lambda policy: policy.borders(request)) or ():
-                if start_tokens < depth < path[-1].path_end:
+                if start_tokens < depth < end_tokens:
                     self.splitter.split(key, depth)
+            self.splitter.prepare_trims(node, key, start_tokens)
 
     def _commit_load_back(self, node_id: int, *transfer: Any) -> None:
-        path = self.nodes.path(node_id)
+        loaded = [s for s in self.nodes.path(node_id) if s.full_value_len is None]
         super()._commit_load_back(node_id, *transfer)
-        self._publish_chain([step for step in path if step.full_value_len is None])
+        if loaded:
+            self._publish_chain(node_id, loaded[0].path_start, loaded[-1].path_end)
 
-    def _publish_chain(self, chain: Sequence[Any]) -> None:
-        if chain:
-            self.nodes.child_arrived(chain[0].parent_id)
-            spans = [events.Span(step.node_id, step.path_end) for step in chain]
-            self.events.publish(events.ChainArrived(chain[0].parent_id, spans))
+    def _publish_chain(self, node: int, start_tokens: int, end_tokens: int) -> int:
+        """Returns where the chain really ends: the tree drops a key's partial page."""
+        if self._checkpoint is not None and self._may_split:
+            # One node of whole pages, which spares us the walk from the root.
+            parent, spans = self.nodes.parent(node), [events.Span(node, end_tokens)]
+        elif new := [s for s in self.nodes.path(node) if s.path_start >= start_tokens]:
+            parent = new[0].parent_id
+            spans = [events.Span(step.node_id, step.path_end) for step in new]
+        else:
+            return start_tokens
+        self.nodes.child_arrived(parent)
+        self.events.publish(events.ChainArrived(parent, spans, start_tokens))
+        return spans[-1].end_tokens
 
     # ---- Nodes that leave the device ----
 

@@ -20,6 +20,8 @@ class Request(msgspec.Struct, eq=False, weakref=True):
     # Keys that cannot share cached tokens have different namespaces.
     namespace: int
     device_hit_tokens: int = 0
+    # Loaded from the host or from storage.
+    lower_tier_hit_tokens: int = 0
     # Tokens that were inserted into the tree with no request behind them.
     is_direct_insert: bool = False
 
@@ -72,6 +74,7 @@ class ChainArrived(msgspec.Struct, frozen=True):
 
     parent: int
     chain: Sequence[Span]
+    start_tokens: int
 
 
 class PrefixStored(msgspec.Struct, frozen=True):
@@ -79,6 +82,8 @@ class PrefixStored(msgspec.Struct, frozen=True):
 
     node: int
     request: Request | None
+    # How much of the insert was on the device already.
+    found_tokens: int
 
 
 class LeafLeft(msgspec.Struct, frozen=True):
@@ -86,6 +91,12 @@ class LeafLeft(msgspec.Struct, frozen=True):
 
     node: int
     parent: Span
+
+
+class SessionClosed(msgspec.Struct, frozen=True):
+    """A radix session no longer refers to `nodes`. Another one still may."""
+
+    nodes: Sequence[int]
 
 
 class Flushed(msgspec.Struct, frozen=True):
@@ -101,6 +112,7 @@ Event = (
     | ChainArrived
     | PrefixStored
     | LeafLeft
+    | SessionClosed
     | Flushed
 )
 Handlers = Mapping[type[Event], Callable[[Any], None]]

@@ -24,10 +24,13 @@ class NodeReader:
     def path(self, node: int) -> tuple[TreePathNodeInfo, ...]:
         return self._core.collect_path_info([node])[0]
 
+    def parent(self, node: int) -> int:
+        return self._core.get_parent_node_id(node)
+
     def info(self, node: int) -> TreePathNodeInfo:
         info = self._known.get(node)
         # A split gives the node a new parent.
-        if info is None or info.parent_id != self._core.get_parent_node_id(node):
+        if info is None or info.parent_id != self.parent(node):
             path = self.path(node)
             self._known |= {step.node_id: step for step in path}
             info = path[-1]

@@ -78,4 +78,5 @@ class RequestLog:
 def _describe(req: Req) -> Request:
     key = RadixKey.from_req(req, req.origin_input_ids)
     lower_tiers = req.cached_tokens_host + req.cached_tokens_storage
-    return Request(key.token_ids, namespace_hash(key), req.cached_tokens - lower_tiers)
+    on_device = req.cached_tokens - lower_tiers
+    return Request(key.token_ids, namespace_hash(key), on_device, lower_tiers)

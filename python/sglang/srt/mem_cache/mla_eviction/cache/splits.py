@@ -13,16 +13,25 @@ if TYPE_CHECKING:
         TreePathNodeInfo,
     )
 
-# An eviction frees less than this share of the pool beyond its shortfall. A trim walks
-# the whole key, which is too slow to repeat for every page that decode asks for.
-SLACK = 0.01
+# A trim frees up to this share of the pool beyond the shortfall. It walks the whole
+# key, which is too slow to repeat for every page that decode asks for.
+_SLACK = 0.002
+# The host memory for the keys that trims need: those of about 2.6M tokens.
+MAX_KEY_BYTES = 20 << 20
+# Tokens whose key finds no room are split at once, into pieces of this share of the
+# pool. So no eviction frees that much more than it has to.
+_LARGEST_PIECE = 0.01
 
 
 class _LongInsert(NamedTuple):
-    """The key that a trim needs, for new tokens from `start_tokens` on."""
+    """What a trim needs, for new tokens from `start_tokens` on."""
 
     key: RadixKey
     start_tokens: int
+
+    @property
+    def key_bytes(self) -> int:
+        return len(self.key.token_ids) * self.key.token_ids.itemsize
 
 
 class Splitter:
@@ -30,34 +39,37 @@ class Splitter:
 
     def __init__(self, cache: UnifiedRadixCache, pool_tokens: int):
         self._cache, self._page_size = cache, cache.page_size
-        pool_pages = pool_tokens // cache.page_size
-        self.slack_tokens = max(1, int(pool_pages * SLACK)) * cache.page_size
-        # Only while the new tokens exceed the slack, so at most 1 / SLACK of them.
+        self.slack_tokens, self._piece_tokens = (
+            max(1, int(pool_tokens // cache.page_size * share)) * cache.page_size
+            for share in (_SLACK, _LARGEST_PIECE)
+        )
         self._long_inserts: dict[int, _LongInsert] = {}
-
-    @property
-    def keys_held(self) -> int:
-        return len(self._long_inserts)
+        self.key_bytes = 0
 
     def split(self, key: RadixKey, depth_tokens: int) -> None:
         is_bigram = self._cache.tree_core.is_eagle
-        # Stock's, so that no subscriber takes this for a waiting request.
-        UnifiedRadixCache.touch_prefix(
-            self._cache,
-            RadixKey(
-                key.token_ids,
-                key.extra_key,
-                is_bigram=is_bigram,
-                limit=depth_tokens + is_bigram,
-                cache_salt=key.cache_salt,
-                media_identity=key.media_identity,
-            ),
+        head = RadixKey(
+            key.token_ids,
+            key.extra_key,
+            is_bigram=is_bigram,
+            limit=depth_tokens + is_bigram,
+            cache_salt=key.cache_salt,
+            media_identity=key.media_identity,
         )
+        # Stock's, so that no subscriber takes this for a waiting request.
+        UnifiedRadixCache.touch_prefix(self._cache, head)
 
-    def remember(self, node: int, key: RadixKey, start_tokens: int) -> None:
+    def prepare_trims(self, node: int, key: RadixKey, start_tokens: int) -> None:
         """`node` ends the tokens of `key` that were new from `start_tokens` on."""
-        if len(key) - start_tokens > self.slack_tokens:
-            self._long_inserts[node] = _LongInsert(key, start_tokens)
+        if len(key) - start_tokens <= self.slack_tokens:
+            return
+        insert = _LongInsert(key, start_tokens)
+        if self.key_bytes + insert.key_bytes <= MAX_KEY_BYTES:
+            self._hold(node, insert)
+        else:
+            piece = self._piece_tokens
+            for depth in range(start_tokens + piece, len(key), piece):
+                self.split(key, depth)
 
     def trim(self, victim: TreePathNodeInfo, missing_tokens: int) -> None:
         """Splits off the head of a victim that would free too much."""
@@ -70,6 +82,16 @@ class Splitter:
 
     def pass_up(self, gone: TreePathNodeInfo) -> None:
         """The parent may be what a split left of the same insert."""
-        insert = self._long_inserts.pop(gone.node_id, None)
+        insert = self._drop(gone.node_id)
         if insert and gone.path_start - insert.start_tokens > self.slack_tokens:
-            self._long_inserts[gone.parent_id] = insert
+            self._hold(gone.parent_id, insert)
+
+    def _hold(self, node: int, insert: _LongInsert) -> None:
+        self._drop(node)
+        self._long_inserts[node] = insert
+        self.key_bytes += insert.key_bytes
+
+    def _drop(self, node: int) -> _LongInsert | None:
+        if insert := self._long_inserts.pop(node, None):
+            self.key_bytes -= insert.key_bytes
+        return insert

@@ -48,8 +48,9 @@ def _may_go(cache: MLARadixCache, policy: EvictionPolicy, node: int) -> bool:
         childless = policy.is_leaf(node)
     if not childless or cache.tree_core.is_full_device_evicted(node):
         raise RuntimeError(f"The policy offered {info}, which is no device leaf.")
-    # Sessions' nodes are left to the stock walk, which comes last.
-    return cache.nodes.is_unlocked(node) and not _is_in_session(cache, node)
+    if _is_in_session(cache, node) and policy.put_in_session(node):
+        return False
+    return cache.nodes.is_unlocked(node)
 
 
 def _is_in_session(cache: MLARadixCache, node: int) -> bool:

@@ -117,7 +117,8 @@ class LatentMonitor:
         try:
             if self._pending is None:
                 self._next_census = time.monotonic() + CENSUS_INTERVAL_S
-                self._gauges.set_active(self._is_active)
+                lean = self._cache.guard.policy.net.lean if self._is_active else 1.0
+                self._gauges.set_policy(self._is_active, lean)
                 if self._is_ours and not _pages_are_sharded(self._cache):
                     counters = self._read_counters()
                     self._gauges.set_pool(counters)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..cache import events
 from ..policy.history import chain_hashes
+from ..traces.lengths import LENGTH_CLASSES, length_class
 from . import log_failure
 from .shadow import ShadowLRU
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 # The shadows' blocks are a power of two of pages, with at most this many to the pool.
 _BLOCKS_PER_POOL = 16384
+_CACHES = ("actual", "lru", "never_evict")
 _AGE_BUCKETS_S = (1, 3, 10, 30, 60, 120, 300, 600, 1800, 3600, 14400, 86400)
 
 
@@ -43,13 +45,28 @@ class Evidence:
             family = counter(
                 name, f"{text}, by the real cache and two shadows.", "cache"
             )
-            caches = ("actual", "lru", "never_evict")
-            return {name: family.labels(**labels, cache=name) for name in caches}
+            return {name: family.labels(**labels, cache=name) for name in _CACHES}
 
         self._tokens = counter("prompt_tokens", "Prompt tokens.").labels(**labels)
         self._flops = counter("prompt_flops", "FLOPs with no cache.").labels(**labels)
         self._saved_tokens = by_cache("saved_tokens", "Prompt tokens saved")
         self._saved_flops = by_cache("saved_flops", "Prefill FLOPs saved")
+        whole = counter(
+            "prompt_flops_by_length", "FLOPs with no cache.", "prompt_length"
+        )
+        saved = counter(
+            "saved_flops_by_length", "Prefill FLOPs saved.", "prompt_length", "cache"
+        )
+        self._by_length = {
+            length: (
+                whole.labels(**labels, prompt_length=length),
+                {
+                    c: saved.labels(**labels, prompt_length=length, cache=c)
+                    for c in _CACHES
+                },
+            )
+            for length in LENGTH_CLASSES
+        }
         self._ages = (histogram_class or Histogram)(
             "sglang:mla_eviction_age_seconds",
             "How long each evicted node had gone unused.",
@@ -103,9 +120,12 @@ class Evidence:
         flops = self._cache.cost.of_prefix
         self._tokens.inc(prompt_tokens)
         self._flops.inc(flops(prompt_tokens))
+        class_flops, class_saved_flops = self._by_length[length_class(prompt_tokens)]
+        class_flops.inc(flops(prompt_tokens))
         for name, tokens in saved.items():
             self._saved_tokens[name].inc(tokens)
             self._saved_flops[name].inc(flops(tokens))
+            class_saved_flops[name].inc(flops(tokens))
 
     def _on_released(self, event: events.RequestReleased) -> None:
         request, size, page = event.request, self._block_tokens, self._cache.page_size

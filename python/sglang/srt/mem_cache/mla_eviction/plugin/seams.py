@@ -51,6 +51,7 @@ SEAMS: dict[str, str | None] = {
     f"{_CACHE}.touch_prefix": "key",
     f"{_CACHE}.checkpoint_into_tree": "req up_to kwargs",
     f"{_CACHE}.claim_kv_row": "req",
+    f"{_CACHE}.release_radix_session": "session_id",
     f"{_CACHE}._commit_load_back": "node_id device_indices kv_xfer comp_xfers",
     f"{_CACHE}._evict_device_walk": "ct walk_quota request_cnt tracker target_reached "
     "demand satisfied",

@@ -15,6 +15,14 @@ class PrefillCost(msgspec.Struct, frozen=True, kw_only=True):
     per_selected_token: int = 0
     top_k: int = 0
 
+    def weighted(self, weight: float) -> PrefillCost:
+        """With `weight` times the part that grows with depth."""
+        return msgspec.structs.replace(
+            self,
+            per_context_token=round(weight * self.per_context_token),
+            per_selected_token=round(weight * self.per_selected_token),
+        )
+
     def at_depth(self, depth: int) -> int:
         return (
             self.per_token

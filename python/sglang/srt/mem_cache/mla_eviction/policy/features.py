@@ -17,6 +17,7 @@ class Kind(enum.IntEnum):
     CONTEXT = 1  # the earlier turns of its own conversation
     NEW = 2  # the rest of the prompt
     ANSWER = 3
+    LEFT = 4  # what the conversation's next turn did not repeat
 
 
 _REPEAT_CLASSES = 4  # 0, 1, 2 or 3, more
@@ -47,16 +48,23 @@ def features(kind: Kind, repeats: int, pause: float, new: int, answer: int) -> F
     )
 
 
-def curve_table_indices() -> list[np.ndarray]:
-    """For each table, its entry at each [curve, age bin]. Broad tables come first, so
-    that narrow ones explain only what is left."""
+class CurveTable(NamedTuple):
+    # The table's entry at each [curve, age bin].
+    entries: np.ndarray
+    # Whether neighbouring entries are neighbouring ages, and so are alike.
+    is_smooth: bool
+
+
+def curve_tables() -> list[CurveTable]:
+    """Broad tables come first, so that narrow ones explain only what is left."""
     kind, repeats, pause, age = np.indices((*CURVE_SHAPE, BINS)).reshape(4, -1, BINS)
     distance = np.clip(age + 1 - pause, -_BINS_FROM_PAUSE, _BINS_FROM_PAUSE)
     return [
-        np.zeros_like(age),
-        age,
-        kind * _REPEAT_CLASSES + repeats,
-        kind * BINS + age,
-        repeats * BINS + age,
-        np.where(pause > 0, distance + _BINS_FROM_PAUSE + 1, 0),
+        CurveTable(np.zeros_like(age), False),
+        CurveTable(age, True),
+        CurveTable(kind * _REPEAT_CLASSES + repeats, False),
+        CurveTable(kind * BINS + age, True),
+        CurveTable(repeats * BINS + age, True),
+        # Sharp, for conversations that keep a steady pace.
+        CurveTable(np.where(pause > 0, distance + _BINS_FROM_PAUSE + 1, 0), False),
     ]

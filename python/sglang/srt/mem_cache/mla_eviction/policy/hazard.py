@@ -16,7 +16,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .ages import BIN_OF_AGE, EDGE_LIST, EDGES, MAX_AGE, WIDTHS, bin_of
-from .features import CURVE_SHAPE, HEIGHT_ENTRIES, Features, curve_table_indices
+from .features import CURVE_SHAPE, HEIGHT_ENTRIES, Features, curve_tables
 from .samples import Samples
 
 # Ranks by cost over idle time, until there is evidence. The level is low, about 2% of
@@ -26,15 +26,16 @@ _PRIOR_HAZARD = 1 / (16 * EDGES[1:])
 _PRIOR_REUSES = 8
 # The fit takes a step every few requests at first, while a few still change the
 # picture. Later, steps are rare enough to cost tens of microseconds a request.
-_FEWEST_REQUESTS_PER_STEP, _MOST_REQUESTS_PER_STEP = 2, 32
+_FEWEST_REQUESTS_PER_STEP, _MOST_REQUESTS_PER_STEP = 2, 48
 _REQUESTS_PER_SLOWDOWN = 128
 
 
 class HazardModel:
     def __init__(self) -> None:
         self.samples = Samples()
-        self._curve_indices = curve_table_indices()
-        self._curve_tables = [np.ones(i.max() + 1) for i in self._curve_indices]
+        self._curve_tables = [
+            (np.ones(t.entries.max() + 1), *t) for t in curve_tables()
+        ]
         self._height_tables = [np.ones(HEIGHT_ENTRIES) for _ in Features._fields[1:]]
         self._curves = np.tile(_PRIOR_HAZARD, (math.prod(CURVE_SHAPE), 1))
         self._fitting: Iterator[bool] = iter(())
@@ -99,25 +100,41 @@ class HazardModel:
         passing = np.cumsum(ending[:, ::-1], axis=1)[:, ::-1] - ending
         exposure = passing * widths + per_cell(height * time_in_last_bin)
         observed = per_cell(reuses)
-        for table, index in zip(self._curve_tables, self._curve_indices, strict=True):
-            curves *= _refit(table, index[in_use, :bins], observed, exposure * curves)
+        for table, index, is_smooth in self._curve_tables:
+            expected = exposure * curves
+            curves *= _refit(table, index[in_use, :bins], observed, expected, is_smooth)
         yield True
 
         before_bin = (np.cumsum(curves * widths, axis=1) - curves * widths).ravel()
         expected = height * (before_bin[cell] + curves.ravel()[cell] * time_in_last_bin)
         for table, index in zip(self._height_tables, sizes, strict=True):
-            expected *= _refit(table, index, reuses, expected)
+            expected *= _refit(table, index, reuses, expected, is_smooth=True)
         self._curves[:] = _PRIOR_HAZARD
-        for table, index in zip(self._curve_tables, self._curve_indices, strict=True):
+        for table, index, _ in self._curve_tables:
             self._curves *= table[index]
 
 
 def _refit(
-    table: np.ndarray, index: np.ndarray, observed: np.ndarray, expected: np.ndarray
+    table: np.ndarray,
+    index: np.ndarray,
+    observed: np.ndarray,
+    expected: np.ndarray,
+    is_smooth: bool,
 ) -> np.ndarray:
     """Updates `table` in place, and returns the factor by which `expected` changes."""
     seen = np.bincount(index.ravel(), observed.ravel(), len(table))
     predicted = np.bincount(index.ravel(), expected.ravel(), len(table))
+    if is_smooth:
+        seen = _with_neighbours(seen)
+        predicted = _with_neighbours(predicted / table) * table
     change = (seen + _PRIOR_REUSES) / (predicted + _PRIOR_REUSES * table)
     table *= change
     return change[index]
+
+
+def _with_neighbours(values: np.ndarray) -> np.ndarray:
+    """A leaf has to survive every dip in its curve, so noise costs more than blur."""
+    sums = values.copy()
+    sums[1:] += values[:-1]
+    sums[:-1] += values[1:]
+    return sums

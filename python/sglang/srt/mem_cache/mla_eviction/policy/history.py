@@ -8,14 +8,25 @@ from __future__ import annotations
 
 from array import array
 from collections import OrderedDict
+from collections.abc import Iterator
 from itertools import count, takewhile
+from operator import itemgetter
 from typing import Any, NamedTuple, cast
 
 import msgspec
 import xxhash
 
 # The history's resolution. Its memory follows this, and not the pool or page size.
-_BLOCKS_PER_POOL = 4096
+_BLOCKS_PER_POOL = 2048
+# The end of a prompt or an answer is marked more finely, so that one which fills no
+# block can still be recognised. Each request pays a hash for each grain of one block.
+_GRAINS_PER_BLOCK = 32
+# A visit takes about a kilobyte, so this bounds the memory under tiny requests.
+_VISITS_PER_POOL = 1536
+# A waiting prompt is hashed once, and then known by its length and its last tokens.
+# A mix-up would only blur the estimate of LRU.
+_WAITING_KEY_TOKENS = 128
+_WAITING_PROMPTS = 1024
 
 
 def chain_hashes(tokens: array, block_tokens: int, seed: int) -> list[int]:
@@ -33,68 +44,137 @@ class Visit(msgspec.Struct, eq=False, gc=False):
 
     number: int
     last_used: int
-    block_tokens: int
     prompt_tokens: int
+    # A return is recognised to a multiple of this.
+    grain_tokens: int
     # Where hashing resumes once the answer is known.
     last_hash: int
-    unhashed: array
-    running: bool = True
+    unhashed: array | None
     answer_tokens: int = 0
+    # How far later visits have followed this one, and the hash of that prefix.
+    taken_tokens: int = 0
+    taken_hash: int = 0
     # The leaf that was last scored by this visit.
     leaf: int | None = None
     # The scorer's own.
     notes: Any = None
 
+    @property
+    def running(self) -> bool:
+        return self.unhashed is not None
+
 
 class Run(NamedTuple):
-    """A prompt's blocks [start, end), which `owner` was the last to use."""
+    """A part of a prompt, which `owner` was the last to use."""
 
     owner: Visit
-    start_block: int
-    end_block: int
+    start_tokens: int
+    end_tokens: int
 
 
 class History:
     def __init__(self, pool_tokens: int, page_size: int, history_pools: int):
         # The clock counts admitted requests, which all ranks see alike.
         self.now = 0
-        pages = max(1, pool_tokens // (page_size * _BLOCKS_PER_POOL))
-        self._block_tokens = pages * page_size
-        self._capacity_blocks = history_pools * pool_tokens // self._block_tokens
+        block_pages = max(1, pool_tokens // (page_size * _BLOCKS_PER_POOL))
+        grain_pages = -(-block_pages // _GRAINS_PER_BLOCK)
+        self._grain_tokens = grain_pages * page_size
+        self.block_tokens = block_pages // grain_pages * self._grain_tokens
+        # As many again for the marks.
+        self._capacity_entries = 2 * history_pools * pool_tokens // self.block_tokens
+        self._capacity_visits = history_pools * _VISITS_PER_POOL
         self._last_visit: OrderedDict[int, Visit] = OrderedDict()
+        self._waiting: dict[int, list[Visit]] = {}
 
-    def begin(self, prompt: array, namespace: int) -> tuple[Visit, list[Run]]:
+    def begin(
+        self, prompt: array, namespace: int, hit_tokens: int = 0
+    ) -> tuple[Visit, list[Run]]:
         """Also returns the start of the prompt that earlier visits have used."""
         self.now += 1
-        hashes = chain_hashes(prompt, self._block_tokens, namespace)
-        lookups = takewhile(bool, map(self._last_visit.get, hashes))
-        known, start = [], 0
-        for owner, end in dict(zip(lookups, count(1))).items():
-            known.append(Run(cast(Visit, owner), start, end))
-            start = end
+        if self._waiting:
+            self._waiting.pop(_waiting_key(prompt, namespace), None)
+        hashes = chain_hashes(prompt, self.block_tokens, namespace)
+        known, prefix_hashes = self._find(prompt, namespace, hashes)
+        if known:
+            # Within a block, only the real cache knows where the match ends.
+            owner, start, end = known[-1]
+            exact = min(hit_tokens, owner.prompt_tokens + owner.answer_tokens)
+            known[-1] = Run(owner, start, max(end, exact - exact % self._grain_tokens))
+        for (owner, _, end), prefix_hash in zip(known, prefix_hashes, strict=True):
+            if end > owner.taken_tokens:
+                owner.taken_tokens, owner.taken_hash = end, prefix_hash
+
+        last_hash = hashes[-1] if hashes else namespace
+        tail = prompt[len(hashes) * self.block_tokens :]
         visit = Visit(
-            number=self.now,
-            last_used=self.now,
-            block_tokens=self._block_tokens,
-            prompt_tokens=len(prompt),
-            last_hash=hashes[-1] if hashes else namespace,
-            unhashed=prompt[len(hashes) * self._block_tokens :],
+            self.now, self.now, len(prompt), self._grain_tokens, last_hash, tail
         )
-        self._remember(visit, hashes)
+        # The marks that it has matched are its own now, like the blocks.
+        self._remember(visit, hashes + prefix_hashes + self._end_mark(tail, last_hash))
         return visit, known
 
     def end(self, visit: Visit, answer: array) -> None:
         """The visit's idle time starts here."""
+        assert visit.unhashed is not None
         tail = visit.unhashed + answer
-        hashes = chain_hashes(tail, self._block_tokens, visit.last_hash)
+        hashes = chain_hashes(tail, self.block_tokens, visit.last_hash)
+        seed = hashes[-1] if hashes else visit.last_hash
+        hashes += self._end_mark(tail[len(hashes) * self.block_tokens :], seed)
         self._remember(visit, [h for h in hashes if h not in self._last_visit])
-        visit.running, visit.last_used = False, self.now
-        visit.unhashed, visit.answer_tokens = answer[:0], len(answer)
+        visit.last_used, visit.unhashed = self.now, None
+        visit.answer_tokens = len(answer)
+
+    def owners(self, prompt: array, namespace: int) -> list[Visit]:
+        """Who last used each part of a waiting prompt, from the root down."""
+        key = _waiting_key(prompt, namespace)
+        if (owners := self._waiting.get(key)) is None:
+            # Admission removes an entry, but an abort does not.
+            if len(self._waiting) >= _WAITING_PROMPTS:
+                self._waiting.clear()
+            hashes = chain_hashes(prompt, self.block_tokens, namespace)
+            known, _ = self._find(prompt, namespace, hashes)
+            owners = self._waiting[key] = [run.owner for run in known]
+        return owners
+
+    def successor(self, visit: Visit) -> Visit | None:
+        """The last to use the tokens that later visits have taken from `visit`."""
+        return self._last_visit.get(visit.taken_hash)
 
     def drop_excess(self) -> list[Visit]:
         """Forgets the oldest blocks, and returns the visits that lost any."""
-        excess = range(len(self._last_visit) - self._capacity_blocks)
-        return list({self._last_visit.popitem(last=False)[1]: None for _ in excess})
+        entries, lost = self._last_visit, {}
+        for _ in range(len(entries) - self._capacity_entries):
+            lost[entries.popitem(last=False)[1]] = True
+        if (too_old := self.now - self._capacity_visits) > 0:
+            while entries and next(iter(entries.values())).number <= too_old:
+                lost[entries.popitem(last=False)[1]] = True
+        return list(lost)
+
+    def _find(
+        self, prompt: array, namespace: int, hashes: list[int]
+    ) -> tuple[list[Run], list[int]]:
+        """The known runs, and the hash of the prefix that each ends."""
+        size, lookup = self.block_tokens, self._last_visit.get
+        owners = cast(Iterator[Visit], takewhile(bool, map(lookup, hashes)))
+        last_blocks = dict(zip(owners, count(1)))
+        ends = {owner: (n * size, hashes[n - 1]) for owner, n in last_blocks.items()}
+        # The first unknown block may hold the marks of visits that ended in it.
+        blocks = max(last_blocks.values(), default=0)
+        rest = prompt[blocks * size : (blocks + 1) * size - 1]
+        seed = hashes[blocks - 1] if blocks else namespace
+        for grains, mark in enumerate(chain_hashes(rest, self._grain_tokens, seed), 1):
+            if marker := lookup(mark):
+                ends[marker] = blocks * size + grains * self._grain_tokens, mark
+        runs, prefix_hashes, start = [], [], 0
+        for owner, (end, prefix_hash) in sorted(ends.items(), key=itemgetter(1)):
+            runs.append(Run(owner, start, end))
+            prefix_hashes.append(prefix_hash)
+            start = end
+        return runs, prefix_hashes
+
+    def _end_mark(self, tail: array, seed: int) -> list[int]:
+        """For the tokens past the last whole block, if they fill a grain."""
+        return chain_hashes(tail, self._grain_tokens, seed)[-1:]
 
     def _remember(self, visit: Visit, hashes: list[int]) -> None:
         last_visit = self._last_visit
@@ -102,3 +182,9 @@ class History:
         for block_hash in reversed(hashes):
             last_visit[block_hash] = visit
             last_visit.move_to_end(block_hash)
+
+
+def _waiting_key(prompt: array, namespace: int) -> int:
+    return xxhash.xxh3_64_intdigest(prompt[-_WAITING_KEY_TOKENS:], namespace) ^ len(
+        prompt
+    )

@@ -24,8 +24,8 @@ class Holds:
         self._holds[node] = _Hold(now, self._count)
 
     def rank(self, node: int, last_admitted: int, now: int) -> int | None:
-        """Higher for a later hold, and None for none. `last_admitted` is when the
-        node's last user was admitted: after the hold, it was the one that waited."""
+        """From 1 up, higher for a later hold; None for none. A user of the node that
+        was admitted after the hold, at `last_admitted`, is the one that waited."""
         hold = self._holds.get(node)
         if hold is None or last_admitted > hold.since:
             return None

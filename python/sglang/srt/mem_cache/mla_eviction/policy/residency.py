@@ -18,20 +18,33 @@ class Node(msgspec.Struct, gc=False):
     visit: Visit | None = None
     # The request from which on its score is worth working out again.
     stale_at: int = 0
+    # None while its place in the order does not come from the scorer.
+    score: float | None = None
+    in_session: bool = False
 
 
 class Residency:
     def __init__(self) -> None:
         self._nodes: dict[int, Node] = {}
+        self.tokens = 0
+
+    def __getitem__(self, node: int) -> Node:
+        return self._nodes[node]
+
+    def visit_of(self, node: int) -> Visit | None:
+        state = self._nodes.get(node)
+        return state.visit if state else None
 
     def leaf(self, node: int | None) -> Node | None:
         """None unless `node` is on the device and has no child there."""
         state = None if node is None else self._nodes.get(node)
         return state if state is not None and not state.device_children else None
 
-    def add_chain(self, parent: int, chain: Sequence[Span]) -> None:
+    def add_chain(self, parent: int, chain: Sequence[Span], start_tokens: int) -> None:
+        self.tokens += chain[-1].end_tokens - start_tokens
         for span in chain:
-            self._node(parent).device_children += 1
+            above = self._node(parent)
+            above.device_children, above.in_session = above.device_children + 1, False
             self._nodes[span.node] = Node(0, span.end_tokens)
             parent = span.node
 
@@ -42,6 +55,7 @@ class Residency:
 
     def remove_leaf(self, node: int, parent: Span) -> None:
         gone, above = self._nodes.pop(node), self._node(parent.node)
+        self.tokens -= gone.end_tokens - parent.end_tokens
         above.device_children -= 1
         above.end_tokens = parent.end_tokens
         self.use(parent.node, gone.visit)

@@ -15,6 +15,9 @@ from .features import Features
 # all recent traffic and an ever thinner sample of the old. Eight levels reach back
 # about as far as the age bins do, and their rows take a millisecond to fit.
 _LEVELS, _LEVEL_ROWS = 8, 2048
+# Habits change, so what happened in the latest requests counts in full, and all before
+# that for little. Fewer requests than this would not hold enough reuses to fit.
+_RECENT_REQUESTS, _OLD_WEIGHT = 1200, 0.1
 _STILL_IDLE = np.iinfo(np.int64).max
 
 
@@ -24,7 +27,7 @@ class Sample(msgspec.Struct, gc=False):
 
 
 class Observations(NamedTuple):
-    """One column for each sample. The weights average 1."""
+    """Waits from age 0 on. One of negative weight discounts the start of another."""
 
     features: np.ndarray
     weight: np.ndarray
@@ -45,7 +48,7 @@ class Samples:
         self._serials = itertools.count(1)
         self._written = [0] * _LEVELS
 
-    def watch(self, features: Features, blocks: int, request: int, now: int) -> Sample:
+    def watch(self, features: Features, tokens: int, request: int, now: int) -> Sample:
         """Starts timing tokens that have just become idle."""
         level = min((request & -request).bit_length(), _LEVELS) - 1
         row = level * _LEVEL_ROWS + self._written[level] % _LEVEL_ROWS
@@ -53,7 +56,7 @@ class Samples:
         self._serial[row] = serial = next(self._serials)
         self._features[:, row] = features
         # Long runs matter more to the cache, but are still a single observation.
-        self._weight[row] = math.sqrt(blocks)
+        self._weight[row] = math.sqrt(tokens)
         self._idle_from[row], self._idle_until[row] = now, _STILL_IDLE
         self._reused[row] = False
         return Sample(row, serial)
@@ -69,5 +72,15 @@ class Samples:
         weight = self._weight[rows]
         # Not sum(), whose order of additions depends on the processor.
         weight *= len(rows) / np.cumsum(weight)[-1]
-        age = np.minimum(self._idle_until[rows], now) - self._idle_from[rows]
-        return Observations(self._features[:, rows], weight, age, self._reused[rows])
+        since = self._idle_from[rows]
+        age = np.minimum(self._idle_until[rows], now) - since
+        old_age = now - _RECENT_REQUESTS - since
+        is_old = old_age >= age
+        weight[is_old] *= _OLD_WEIGHT
+        began_old = np.flatnonzero(~is_old & (old_age > 0))
+        return Observations(
+            self._features[:, np.append(rows, rows[began_old])],
+            np.append(weight, (_OLD_WEIGHT - 1) * weight[began_old]),
+            np.append(age, old_age[began_old]),
+            np.append(self._reused[rows], np.zeros(len(began_old), bool)),
+        )

@@ -13,77 +13,86 @@ from .samples import Sample
 
 
 class Segment(msgspec.Struct, eq=False, gc=False):
-    """The blocks [start, end) of one visit."""
+    """A run of one visit's tokens."""
 
     kind: Kind
-    start_block: int
-    end_block: int
+    start_tokens: int
+    end_tokens: int
     # How often these tokens or their conversation came back, and the usual pause.
     repeats: int = 0
     pause: float = 0.0
-    reused: bool = False
-    # Both are set when the visit ends.
+    # Set once the visit has ended.
     features: Features | None = None
     sample: Sample | None = None
+    idle_since: int = 0
 
     def again(self, kind: Kind, start: int, end: int, pause: int) -> Segment:
         """This segment's successor in a later visit."""
         usual = math.sqrt(pause * self.pause) if self.repeats else pause
         return Segment(kind, start, end, self.repeats + 1, max(usual, 1.0))
 
-    def is_reused_by(self, matched_blocks: int) -> bool:
-        return _covers_half(matched_blocks, self.start_block, self.end_block)
+    def is_reused_by(self, matched_tokens: int) -> bool:
+        return _covers_half(matched_tokens, self.start_tokens, self.end_tokens)
 
 
 class Layout(msgspec.Struct, eq=False, gc=False):
     """A visit's segments, from the root down."""
 
     segments: list[Segment]
-    # The prompt's blocks that belong to this conversation and no other.
-    own_blocks: range
+    # The prompt's tokens that belong to this conversation and no other.
+    own_start_tokens: int
+    own_end_tokens: int
     new_tokens: int
+    # Has the conversation's repeats and pause, which the next turn counts on from.
+    turn: Segment
 
-    def segment_of(self, block: int) -> Segment:
-        found = (segment for segment in self.segments if block < segment.end_block)
-        return next(found, self.segments[-1])
+    def segment_at(self, depth_tokens: int) -> Segment:
+        """The one with the token just before this depth."""
+        for segment in self.segments:
+            if depth_tokens <= segment.end_tokens:
+                break
+        return segment
 
-    def add_answer(self, end_block: int) -> None:
-        last, start = self.segments[-1], self.own_blocks.stop
-        answer = Segment(Kind.ANSWER, start, end_block, last.repeats, last.pause)
-        self.segments.append(answer)
+    def is_continued_by(self, matched_tokens: int) -> bool:
+        """A hit on the system prompt alone is not the conversation coming back."""
+        return _covers_half(matched_tokens, self.own_start_tokens, self.own_end_tokens)
+
+    def add_answer(self, end_tokens: int) -> None:
+        if end_tokens > (start := self.own_end_tokens):
+            turn = self.turn
+            answer = Segment(Kind.ANSWER, start, end_tokens, turn.repeats, turn.pause)
+            self.segments.append(answer)
 
 
 def lay_out(visit: Visit, known: Sequence[Run]) -> Layout:
     """What is known of the prompt makes at most two segments: its deepest run, and
     all that is above that."""
-    blocks = visit.prompt_tokens // visit.block_tokens
+    length = visit.prompt_tokens // visit.grain_tokens * visit.grain_tokens
     if not known:
-        new = Segment(Kind.NEW, 0, blocks)
-        return Layout([new], range(blocks), visit.prompt_tokens)
+        new = Segment(Kind.NEW, 0, length)
+        return Layout([new], 0, length, visit.prompt_tokens, new)
 
     owner, run_start, end = known[-1]
     earlier: Layout = owner.notes
-    # A hit on the system prompt alone is not the conversation coming back.
-    continues = _covers_half(end, earlier.own_blocks.start, earlier.own_blocks.stop)
-    if continues:
-        kind, source = Kind.CONTEXT, earlier.segments[-1]
-        start = earlier.own_blocks.start
+    if continues := earlier.is_continued_by(end):
+        kind, source, start = Kind.CONTEXT, earlier.turn, earlier.own_start_tokens
     else:
-        kind, source = Kind.SHARED, earlier.segment_of(end - 1)
-        start = source.start_block if source.start_block < end else 0
+        kind, source = Kind.SHARED, earlier.segment_at(end)
+        start = source.start_tokens if source.start_tokens < end else 0
     start = max(start, run_start)
     deepest = source.again(kind, start, end, visit.number - owner.last_used)
-    segments = [deepest, Segment(Kind.NEW, end, blocks)]
+    segments, new = [deepest], Segment(Kind.NEW, end, length)
     if continues:
-        segments[1].repeats, segments[1].pause = deepest.repeats, deepest.pause
+        new.repeats, new.pause = deepest.repeats, deepest.pause
+    if length > end:
+        segments.append(new)
     if start:
-        above = next(run.owner for run in known if start <= run.end_block)
-        source = above.notes.segment_of(start - 1)
-        pause = visit.number - above.last_used
+        above = next(run.owner for run in known if start <= run.end_tokens)
+        source, pause = above.notes.segment_at(start), visit.number - above.last_used
         segments.insert(0, source.again(Kind.SHARED, 0, start, pause))
-    new_tokens = visit.prompt_tokens - end * visit.block_tokens
-    return Layout(segments, range(start if continues else end, blocks), new_tokens)
+    own_start = start if continues else end
+    return Layout(segments, own_start, length, visit.prompt_tokens - end, new)
 
 
-def _covers_half(matched_blocks: int, start: int, end: int) -> bool:
-    return matched_blocks > start and 2 * matched_blocks >= start + end
+def _covers_half(matched: int, start: int, end: int) -> bool:
+    return matched > start and 2 * matched >= start + end

@@ -19,8 +19,8 @@ from ..traces.trace import Trace
 
 def use_scorer(cache: Any, scorer: Scorer, **options: Any) -> None:
     """Gives an empty MLARadixCache another policy. `options` are EvictionPolicy's."""
-    sizes = cache.pool_tokens, cache.page_size
-    cache.guard.install(EvictionPolicy(scorer, *sizes, cache.config, **options))
+    cost, sizes = cache.cost, (cache.pool_tokens, cache.page_size)
+    cache.guard.install(EvictionPolicy(scorer, cost, *sizes, cache.config, **options))
 
 
 class CostOverIdleTime(Scorer):
@@ -56,11 +56,13 @@ class Clairvoyant(Scorer):
 
 
 def use_cost_over_idle_time(cache: Any, trace: Trace) -> None:
-    use_scorer(cache, CostOverIdleTime(cache.cost))
+    use_scorer(cache, CostOverIdleTime(cache.cost), heeds_net=False)
 
 
 def use_clairvoyance(cache: Any, trace: Trace) -> None:
-    use_scorer(cache, Clairvoyant(trace), holds=Holds(lasts_requests=0))
+    use_scorer(
+        cache, Clairvoyant(trace), holds=Holds(lasts_requests=0), heeds_net=False
+    )
 
 
 def evict_half_the_shortfall(cache: Any, trace: Trace) -> None:

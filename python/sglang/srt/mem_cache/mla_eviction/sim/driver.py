@@ -47,6 +47,7 @@ def build_cache(
     context_tokens: int,
     pool: Any = None,
     model: ModelConfig | None = None,
+    create: Callable[[Any], Any] = registry.create_tree_cache,
     **overrides: Any,
 ) -> Any:
     """The cache that SGLang's factory builds. By default its pool holds no memory."""
@@ -69,7 +70,7 @@ def build_cache(
     params = CacheInitParams(**(fields | overrides))
     if hybrid := params.req_to_token_pool.holds_state_slots:
         params.token_to_kv_pool_allocator.state = params.req_to_token_pool.state
-    return registry.create_tree_cache(
+    return create(
         registry.TreeCacheBuildContext(
             server_args=args,
             params=params,

@@ -10,8 +10,15 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from sglang.srt.mem_cache import registry
+
+from .. import api
 from ..config import FLAG
 from ..flops import prefill_cost
+from ..plugin import is_built_in
+from ..plugin.config import PluginConfig
+from ..policy.cost import PrefillCost
+from ..traces.lengths import LENGTH_CLASSES, length_class
 from ..traces.trace import Trace
 from . import baselines
 from .driver import AllocationFailed, Driver, build_cache, publish_server_args
@@ -40,6 +47,14 @@ POLICIES: dict[str, Policy | None] = {
 }
 
 
+class LengthResult(msgspec.Struct, kw_only=True):
+    """For the requests in one class of prompt length."""
+
+    requests: int
+    hit_pct: float
+    flops_saved_pct: float
+
+
 class Result(msgspec.Struct, kw_only=True):
     """The figures are None if the policy made an allocation fail."""
 
@@ -56,6 +71,7 @@ class Result(msgspec.Struct, kw_only=True):
     redone_tflops_mean: float | None = None
     redone_tflops_median: float | None = None
     redone_tflops_p99: float | None = None
+    by_prompt_length: dict[str, LengthResult] | None = None
 
 
 def replay(
@@ -87,7 +103,8 @@ def replay(
         flags = ("--page-size", page, "--log-level", "error", *policy.flags)
         context = max(slots_needed(request, page) for request in fitting)
         args = publish_server_args(NO_MODEL, *flags)
-        driver = Driver(build_cache(args, pool_tokens, context, model=model))
+        driver = Driver(build_cache(args, pool_tokens, context, None, model, _create))
+        learns = FLAG in flags and driver.cache.policy_active
         if policy.adapt:
             policy.adapt(driver.cache, trace)
         simulation = Simulation(driver, trace, _STOCK not in flags, ms_per_token)
@@ -98,22 +115,51 @@ def replay(
             )
         except AllocationFailed:
             return result
-        if FLAG in flags and not driver.cache.policy_active:
+        if learns and not driver.cache.policy_active:
             raise RuntimeError(f"{name} hit a bug and fell back to LRU; see above.")
         result.cpu_us_per_request = round(1e6 * driver.cache_seconds / len(fitting))
 
-    lengths = [request.input_length for request in fitting]
+    prompts = [request.input_length for request in fitting]
+    _add_figures(result, cost, np.array(prompts), np.array(hits))
+    return result
+
+
+def _create(ctx: Any) -> Any:
+    """A patched SGLang would build its own copy, whose events our baselines miss."""
+    if is_built_in() and ctx.server_args.enable_mla_aware_eviction:
+        ours = api.cache_class(ctx, PluginConfig)
+        return registry.create_unified_radix_cache(ctx, cache_class=ours)
+    return registry.create_tree_cache(ctx)
+
+
+def _add_figures(
+    result: Result, cost: PrefillCost, prompts: np.ndarray, hits: np.ndarray
+) -> None:
+    """`prompts` and `hits` have each request's tokens."""
     saved, whole = (
-        np.array([float(cost.of_prefix(n)) for n in x]) for x in (hits, lengths)
+        np.array([float(cost.of_prefix(n)) for n in tokens.tolist()])
+        for tokens in (hits, prompts)
     )
-    halves = [part for part in np.array_split(np.arange(len(hits)), 2) if len(part)]
-    redone = (whole - saved) / 1e12
-    result.hit_pct = 100 * sum(hits) / sum(lengths)
-    result.flops_saved_pct = float(100 * saved.sum() / whole.sum())
+
+    def figures(rows: np.ndarray) -> LengthResult:
+        return LengthResult(
+            requests=len(rows),
+            hit_pct=100 * int(hits[rows].sum()) / int(prompts[rows].sum()),
+            flops_saved_pct=float(100 * saved[rows].sum() / whole[rows].sum()),
+        )
+
+    total = figures(rows := np.arange(len(hits)))
+    result.hit_pct, result.flops_saved_pct = total.hit_pct, total.flops_saved_pct
     result.flops_saved_pct_by_half = [
-        float(100 * saved[half].sum() / whole[half].sum()) for half in halves
+        figures(half).flops_saved_pct for half in np.array_split(rows, 2) if len(half)
     ]
+    classes = np.array([length_class(tokens) for tokens in prompts.tolist()])
+    result.by_prompt_length = {
+        name: figures(rows[classes == name])
+        for name in LENGTH_CLASSES
+        if name in classes
+    }
+    redone = (whole - saved) / 1e12
     result.redone_tflops_mean = float(redone.mean())
     result.redone_tflops_median = float(np.median(redone))
     result.redone_tflops_p99 = float(np.percentile(redone, 99))
-    return result

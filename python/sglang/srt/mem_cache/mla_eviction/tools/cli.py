@@ -17,8 +17,9 @@ from typing import Any
 
 import msgspec
 
-from ..config import CONFIG_FLAG, FLAG
+from ..config import CONFIG_FLAG, FLAG, parse_config
 from ..plugin import check_seams, check_sglang_version
+from ..plugin.config import PluginConfig
 from ..traces.mooncake import MS_PER_UNIT, read_trace
 from .reports import JSON_VERSION
 from .reports.validation import SIDES
@@ -148,6 +149,7 @@ def _parser() -> argparse.ArgumentParser:
         help="of timestamps; by default ms, or s for Bailian",
     )
     add("--ms-per-token", type=_number(float, 0), default=20.0, help="decode speed")
+    add(CONFIG_FLAG, metavar="JSON", help="for `ours`, as on the server")
     add(
         "--plot",
         type=Path,
@@ -223,18 +225,22 @@ def _plan(options: argparse.Namespace, _: Sequence[str]) -> int:
 def _replay(options: argparse.Namespace, _: Sequence[str]) -> int:
     if options.plot and not importlib.util.find_spec("matplotlib"):
         raise ValueError("--plot needs matplotlib. Run: pip install matplotlib")
+    parse_config(options.mla_eviction_config, PluginConfig)
     trace = read_trace(options.trace, options.block_size, options.time_unit)
     check_sglang_version()
     from ..sim import replay
     from .reports.replay import plot, table
 
+    policies = dict(replay.POLICIES)
+    if (config := options.mla_eviction_config) is not None:
+        policies["ours"] = replay.Policy((FLAG, CONFIG_FLAG, config))
     results = [
         replay.replay(
             trace,
             options.model_path,
             pool_tokens,
             name,
-            replay.POLICIES[name],
+            policies[name],
             options.page_size,
             options.ms_per_token,
         )

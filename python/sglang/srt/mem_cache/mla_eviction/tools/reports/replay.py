@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...sim.replay import POLICIES, Result
+from ...traces.lengths import LENGTH_CLASSES
 from .tables import format_table
 
 
@@ -31,7 +32,18 @@ def table(results: Sequence[Result]) -> str:
     for pool, count in {r.pool_tokens: r.too_large for r in results}.items():
         if count:
             text += f"\nRequests too large for {pool:,} tokens, and left out: {count:,}"
-    return text
+    return f"{text}\n\nFLOPs saved %, by prompt tokens:\n\n{length_table(results)}"
+
+
+def length_table(results: Sequence[Result]) -> str:
+    def row(result: Result) -> list[str]:
+        found = result.by_prompt_length or {}
+        saved = (f"{found[n].flops_saved_pct:.2f}" if n in found else "" for n in names)
+        return [f"{result.pool_tokens:,}", result.policy, *saved]
+
+    seen = {name for result in results for name in result.by_prompt_length or ()}
+    names = [name for name in LENGTH_CLASSES if name in seen]
+    return format_table(["Pool tokens", "Policy", *names], map(row, results))
 
 
 def plot(results_by_trace: dict[str, list[Result]], path: Path) -> None:

@@ -1,0 +1,57 @@
+"""The classes of leaves, in the order in which they go.
+
+1. Scored leaves, lowest first.
+2. Leaves that the net protects, oldest first.
+3. The same two for the leaves that a radix session refers to.
+4. Leaves held for a waiting request, the latest hold last.
+5. Running requests' leaves. They are locked, so there is no use in offering them.
+"""
+
+from __future__ import annotations
+
+import math
+
+from .leaves import LeafScores
+
+# Powers of two, which move a score without rounding it. Each clears all before it.
+_LEAST_SCORE = 2.0**-60
+_PROTECTED = 2.0**40
+_SESSION_FACTOR = 2.0**120
+_HELD = 2.0**200
+_RUNNING = 2.0**300
+
+
+class VictimOrder:
+    def __init__(self) -> None:
+        self._leaves = LeafScores()
+        # By last use, to find those whose protection ends.
+        self._protected = LeafScores()
+        self.lowest, self.next_in_turn = self._leaves.lowest, self._leaves.next_in_turn
+        self.oldest_protected = self._protected.lowest
+
+    def set_scored(self, node: int, score: float, in_session: bool) -> None:
+        factor = _SESSION_FACTOR if in_session else 1
+        self._set(node, max(score, _LEAST_SCORE) * factor)
+
+    def set_protected(self, node: int, last_used: int, in_session: bool) -> None:
+        factor = _SESSION_FACTOR if in_session else 1
+        self._leaves.set(node, (_PROTECTED + last_used) * factor)
+        self._protected.set(node, last_used)
+
+    def set_held(self, node: int, rank: int) -> None:
+        self._set(node, _HELD * rank)
+
+    def set_running(self, node: int) -> None:
+        self._set(node, _RUNNING)
+
+    def set_aside(self, node: int) -> None:
+        """`lowest` passes over it until it is set again."""
+        self._set(node, math.inf)
+
+    def discard(self, node: int) -> None:
+        self._leaves.discard(node)
+        self._protected.discard(node)
+
+    def _set(self, node: int, key: float) -> None:
+        self._leaves.set(node, key)
+        self._protected.discard(node)

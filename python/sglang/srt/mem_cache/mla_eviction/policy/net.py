@@ -26,8 +26,9 @@ _MOST_CREDIT = 1.0
 # Debt beyond this is written off, since it would only delay the recovery.
 _LEAST_CREDIT = -_FIRST_CREDIT
 # A scorer that may do nothing could never show that it is right again. So it is lent
-# this share of what LRU redoes, which is also all that a wrong one keeps losing.
-_LOAN_SHARE = 0.01
+# this share of what LRU redoes, which is also all that a wrong one keeps losing. With
+# half of it, a good scorer stayed in the net for much of a chat trace.
+_LOAN_SHARE = 0.02
 # A pool's cost is averaged over about this many pools of prompts.
 _PRICE_POOLS = 2
 

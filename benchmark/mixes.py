@@ -14,7 +14,7 @@ from sglang_mla_eviction.traces.trace import Trace
 BLOCK_TOKENS = 64
 MAX_CONTEXT_BLOCKS = 131_072 // BLOCK_TOKENS
 DECODE_S_PER_BLOCK = 0.02 * BLOCK_TOKENS
-REQUESTS, SECONDS_PER_REQUEST = 2000, 1.5
+REQUESTS, SECONDS_PER_REQUEST = 1200, 1.5
 
 Blocks = list[int]
 # One episode, such as a conversation: each request's time, prompt and answer.

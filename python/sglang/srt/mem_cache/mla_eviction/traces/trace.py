@@ -10,6 +10,10 @@ class Request(msgspec.Struct, frozen=True):
     output_length: int
     # Each id stands for a block together with everything before it.
     blocks: np.ndarray
+    # The turns of one session have the same number, and are in order.
+    session: int | None = None
+    # Set if the turn is sent this long after its session's previous one has ended.
+    delay_ms: float | None = None
 
 
 class Trace(msgspec.Struct, frozen=True):

@@ -1,8 +1,24 @@
 """The format that a server records in: Mooncake's, with two more fields."""
 
+from typing import Annotated
+
 import msgspec
 
 RECORDING_VERSION = 1
+
+_Tokens = Annotated[int, msgspec.Meta(ge=1, le=1 << 32)]
+
+
+class RecordedServer(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The cache that a recording was made on: one data-parallel rank's."""
+
+    pool_tokens: _Tokens
+    page_size: _Tokens
+    # As SGLang's --kv-cache-dtype spells it.
+    kv_dtype: str | None = None
+    # Both are set if it had a host tier.
+    host_tokens: _Tokens | None = None
+    write_policy: str | None = None
 
 
 class RecordedRequest(msgspec.Struct, kw_only=True):

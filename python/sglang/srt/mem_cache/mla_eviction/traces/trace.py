@@ -3,6 +3,8 @@
 import msgspec
 import numpy as np
 
+from .recording import RecordedServer
+
 
 class Request(msgspec.Struct, frozen=True):
     arrival_ms: float
@@ -19,3 +21,6 @@ class Request(msgspec.Struct, frozen=True):
 class Trace(msgspec.Struct, frozen=True):
     block_size: int
     requests: list[Request]
+    name: str = ""
+    # Only a recording knows it.
+    server: RecordedServer | None = None

@@ -19,6 +19,7 @@ COMMANDS = (
     "validate",
     "plan",
     "replay",
+    "simulate",
 )
 
 

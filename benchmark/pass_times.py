@@ -1,0 +1,90 @@
+"""Fits `simulate`'s node figures to AIConfigurator's estimates for DeepSeek-V3.
+
+    .venv/bin/uv run --no-project --python .venv/bin/python \
+        --with aiconfigurator-core==0.12.0 python benchmark/pass_times.py
+"""
+
+import itertools
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from scipy.optimize import nnls
+
+from sglang_mla_eviction.sim.serving.hardware import NODES, Hardware, pass_seconds
+from sglang_mla_eviction.tools.reports.tables import format_table
+from sglang_mla_eviction.tools.simulate import model_costs
+
+MODEL = Path(__file__).parent / "deepseek-v3"
+RATES = ("prefill_tflops", "attention_tflops", "decode_tflops", "memory_gb_s")
+# The share of its peak that AIConfigurator assumes for memory. We assume it for PCIe.
+PCIE_SHARE = 0.8
+
+
+def fit(costs, passes, host_gb_s):
+    """The Hardware with the least relative error, and its error for each pass.
+
+    A pass is (prefills, decodes, seconds), as `pass_seconds` takes and gives them.
+    """
+    free = Hardware(pass_ms=0, host_gb_s=host_gb_s, **dict.fromkeys(RATES, np.inf))
+    # A pass's time is linear in pass_ms and in the inverse of each rate.
+    units = [msgspec.structs.replace(free, **{name: 1}) for name in ("pass_ms", *RATES)]
+    terms = np.array(
+        [
+            [pass_seconds(unit, costs, *work) / s for unit in units]
+            for *work, s in passes
+        ]
+    )
+    scale = terms.max(axis=0)
+    weights = nnls(terms / scale, np.ones(len(passes)))[0] / scale
+    rates = 1 / np.maximum(weights[1:], 1e-9)
+    figures = dict(zip(("pass_ms", *RATES), (weights[0], *rates), strict=True))
+    rounded = {name: float(f"{value:.3g}") for name, value in figures.items()}
+    return msgspec.structs.replace(free, **rounded), terms @ weights - 1
+
+
+def estimates(node):
+    """Passes of SGLang with TP=8, fp8 weights and bf16 latents; and PCIe's GB/s."""
+    from aiconfigurator_core.sdk import common, config, models, perf_database
+    from aiconfigurator_core.sdk.backends.factory import get_backend
+
+    database = perf_database.get_database(f"{node}_sxm", "sglang", "0.5.14")
+    layout = config.ModelConfig(
+        tp_size=8,
+        moe_tp_size=8,
+        moe_ep_size=1,
+        kvcache_quant_mode=common.KVCacheQuantMode.bfloat16,
+        fmha_quant_mode=common.FMHAQuantMode.bfloat16,
+    )
+    model = models.get_model("deepseek-ai/DeepSeek-V3", layout, "sglang")
+
+    def run(mode, **shape):
+        work = config.RuntimeConfig(**shape)
+        return get_backend("sglang").run_static(model, database, work, mode)
+
+    passes = []
+    for new, start in itertools.product((2048, 4096, 8192), (0, 8192, 32768, 98304)):
+        done = run("static_ctx", batch_size=1, isl=start + new, osl=1, prefix=start)
+        ms = sum(done.get_context_latency_dict().values())
+        passes.append(([(start, start + new)], [], ms / 1e3))
+    for batch, context in itertools.product((1, 8, 32, 64), (1024, 16384, 65536)):
+        done = run("static_gen", batch_size=batch, isl=context, osl=2)
+        ms = sum(done.get_generation_latency_dict().values())
+        passes.append(([], [context] * batch, ms / 1e3))
+    return passes, database.system_spec["node"]["pcie_bw"] / 1e9
+
+
+def main():
+    costs, rows = model_costs(str(MODEL), "bf16"), []
+    for node in NODES:
+        passes, pcie_gb_s = estimates(node)
+        hardware, errors = fit(costs, passes, round(PCIE_SHARE * pcie_gb_s))
+        figures = (f"{value:g}" for value in msgspec.structs.astuple(hardware))
+        off = (f"{100 * of(abs(errors)):.0f}" for of in (np.mean, np.max))
+        rows.append([node, *figures, *off])
+    header = ["Node", *Hardware.__struct_fields__, "Misfit %: mean", "largest"]
+    print(format_table(header, rows))
+
+
+if __name__ == "__main__":
+    main()

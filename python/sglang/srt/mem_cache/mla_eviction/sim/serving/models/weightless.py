@@ -1,0 +1,17 @@
+"""The model that the Scheduler loads. `Passes` answers in its place."""
+
+from typing import Any
+
+import torch
+
+
+class DeepseekV3ForCausalLM(torch.nn.Module):
+    def __init__(self, config: Any, **_: Any):
+        super().__init__()
+        self.config = config
+
+    def forward(self, input_ids: Any, positions: Any, forward_batch: Any) -> Any:
+        raise AssertionError("A simulated server runs no model.")
+
+
+EntryClass = DeepseekV3ForCausalLM

@@ -1,0 +1,104 @@
+"""Builds SGLang's Scheduler around a model whose pools take next to no memory."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.distributed import bootstrap
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.scheduler_components.ipc_channels import SchedulerIpcChannels
+from sglang.srt.mem_cache import kv_cache_builder
+from sglang.srt.mem_cache.allocator import paged
+from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
+from sglang.srt.mem_cache.pool_host import common, mla
+from sglang.srt.models.registry import ModelRegistry
+from sglang.srt.runtime_context import SpawnRanks, publish
+from sglang.srt.server_args import PortArgs, prepare_server_args
+
+from .models.weightless import EntryClass
+from .slots import assign_prefill_slots
+from .tokens import END_OF_TEXT, VOCABULARY
+
+# The Scheduler counts tokens, so a latent's width changes none of its decisions.
+_SMALLEST_MLA_MODEL = {
+    "architectures": [EntryClass.__name__],
+    "model_type": "deepseek_v3",
+    "dtype": "bfloat16",
+    "vocab_size": VOCABULARY,
+    "bos_token_id": END_OF_TEXT,
+    "eos_token_id": END_OF_TEXT,
+    "max_position_embeddings": 1 << 30,
+    **dict.fromkeys(("num_hidden_layers", "first_k_dense_replace"), 1),
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 1),
+    **dict.fromkeys(("hidden_size", "kv_lora_rank", "v_head_dim"), 2),
+    **dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim"), 2),
+}
+_FIXED_FLAGS = (
+    *("--device", "cpu", "--load-format", "dummy", "--skip-tokenizer-init"),
+    # Its own work takes no simulated time, which is all that overlap would buy.
+    "--disable-overlap-schedule",
+    *("--hicache-io-backend", "direct", "--hicache-mem-layout", "layer_first"),
+    *("--watchdog-timeout", "1e9"),
+)
+
+
+def build_scheduler(model: ModelConfig, flags: Sequence[str], frontend: Any) -> Any:
+    """`frontend` takes the place of the sockets to the tokenizer and detokenizer."""
+
+    class WithoutSockets(Scheduler):
+        def init_ipc_channels(self, port_args: PortArgs) -> None:
+            self.load_snapshot_writer = self.recv_from_tokenizer = None
+            self.ipc_channels = SchedulerIpcChannels(
+                recv_from_tokenizer=None,
+                send_to_tokenizer=frontend,
+                send_to_detokenizer=frontend,
+                send_metrics_from_scheduler=None,
+            )
+
+        def init_request_receiver(self) -> None:
+            self.request_receiver = frontend
+
+    _do_without_a_device()
+    _price_the_cache_by(model)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(_SMALLEST_MLA_MODEL))
+        os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/ranks"
+        try:
+            args = prepare_server_args([*flags, *_FIXED_FLAGS, "--model-path", folder])
+            args.resolve_once()
+            args.check_server_args()
+            publish(args, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))
+            return WithoutSockets(args, PortArgs("", "", "", 0, "", None, None))
+        # SGLang checks many of its flags with assertions.
+        except AssertionError as error:
+            raise ValueError(f"SGLang refuses these flags: {error}") from error
+
+
+def _do_without_a_device() -> None:
+    def nothing(*_: Any, **__: Any) -> None:
+        pass
+
+    torch.set_num_threads(1)
+    ModelRegistry.models[EntryClass.__name__] = EntryClass
+    # Workers would all bind themselves to the same cores.
+    bootstrap._bind_threads_if_cpu = bootstrap._init_cpu_threads_env = nothing
+    common._cuda_host_register = mla.transfer_kv_direct = nothing
+    paged.alloc_extend_naive = assign_prefill_slots
+    # So that --max-total-tokens alone sizes the pool.
+    KVCacheConfigurator._profile_available_bytes = lambda *_, **__: 1 << 40
+
+
+def _price_the_cache_by(model: ModelConfig) -> None:
+    create = kv_cache_builder.create_tree_cache
+    kv_cache_builder.create_tree_cache = lambda ctx: create(
+        dataclasses.replace(ctx, model_config=model)
+    )

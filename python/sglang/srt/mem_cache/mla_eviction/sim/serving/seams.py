@@ -1,0 +1,53 @@
+"""What only the simulator replaces or calls in SGLang, in plugin/seams.py's form."""
+
+from __future__ import annotations
+
+from ...plugin import SUPPORTED_SGLANG
+from ...plugin.seams import moved_seams
+
+_SCHEDULER = "managers.scheduler.Scheduler"
+_PARTS = "managers.scheduler_components"
+
+SIMULATOR_SEAMS: dict[str, str | None] = {
+    # Replaced.
+    "platforms._current_platform": None,
+    "distributed.bootstrap._bind_threads_if_cpu": "device",
+    "distributed.bootstrap._init_cpu_threads_env": "local_omp_cpuid dist_init_method",
+    "mem_cache.pool_host.common._cuda_host_register": None,
+    "mem_cache.allocator.paged.alloc_extend_naive": "prefix_lens seq_lens last_loc "
+    "free_pages out_indices page_size device",
+    "mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes": (
+        "pre_model_load_memory"
+    ),
+    "mem_cache.kv_cache_builder.create_tree_cache": "ctx",
+    "mem_cache.unified_radix_cache.UnifiedRadixCache.init_load_back": "params",
+    "models.registry.ModelRegistry.models": None,
+    "managers.tp_worker.TpModelWorker.forward_batch_generation": None,
+    f"{_SCHEDULER}.init_ipc_channels": "port_args",
+    f"{_SCHEDULER}.init_request_receiver": "",
+    f"{_PARTS}.output_sender.SenderWrapper.send_output": "output recv_obj",
+    f"{_PARTS}.request_receiver.SchedulerRequestReceiver.recv_requests": "local_reqs",
+    f"{_PARTS}.request_receiver.SchedulerRequestReceiver.has_pending": "",
+    f"{_PARTS}.request_receiver.SchedulerRequestReceiver.wait_for_progress": "",
+    # Called.
+    _SCHEDULER: "server_args port_args",
+    f"{_SCHEDULER}.run_event_loop": "",
+    f"{_PARTS}.ipc_channels.SchedulerIpcChannels": "recv_from_tokenizer "
+    "send_to_tokenizer send_to_detokenizer send_metrics_from_scheduler",
+    "mem_cache.common.evict_from_tree_cache": "tree_cache num_tokens",
+    "managers.req.ReqKvInfo.allocate_decode": "num_tokens",
+    # strides.py does what these would have done in the passes that it skips.
+    f"{_SCHEDULER}._on_step_launch": "batch",
+    f"{_SCHEDULER}._should_defer_prefill": "running_batch",
+    f"{_PARTS}.new_token_ratio_tracker.NewTokenRatioTracker": "init min decay current",
+    "managers.schedule_batch.ScheduleBatch.prepare_for_decode": "",
+    "managers.schedule_policies.planner.WAITING_PREFIX_REFRESH_INTERVAL": None,
+}
+
+
+def check_simulator_seams() -> None:
+    if moved := moved_seams(SIMULATOR_SEAMS):
+        raise ValueError(
+            f"Cannot simulate this SGLang, which has moved or changed "
+            f"{', '.join(moved)}. Install sglang=={SUPPORTED_SGLANG}."
+        )

@@ -1,0 +1,183 @@
+"""Simulate first-token time and throughput, with the flag and without, on SGLang's own
+scheduler. Needs no GPU or weights. Other flags, after the traces, go to SGLang."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...config import CONFIG_FLAG, FLAG, parse_config
+from ...plugin import check_sglang_version
+from ...plugin.config import PluginConfig
+from ...sim.serving.capacity import Target
+from ...sim.serving.clients import Load, sessions_of
+from ...sim.serving.hardware import DEFAULT_NODE, NODES, Hardware, with_figures
+from ...sim.serving.isolation import isolate
+from ...sim.serving.seams import check_simulator_seams
+from ...traces.trace import Trace
+from ..reports import JSON_VERSION
+from .inputs import add_trace_arguments, page_size, pool_sizes, read_traces
+from .options import MODEL_HELP, Add, add_jobs, number, show
+
+
+def add_arguments(add: Add) -> None:
+    add_trace_arguments(add)
+    add("--model-path", required=True, help=MODEL_HELP)
+    add(
+        "--kv-dtype",
+        "--kv-cache-dtype",
+        help="of the pool, as for `plan`; by default as recorded, or bf16",
+    )
+    add(CONFIG_FLAG, metavar="JSON", help="for `ours`, as on the server")
+    add(
+        "--rate",
+        type=number(float, 0.0001, 1_000_000),
+        nargs="+",
+        default=[1.0],
+        metavar="X",
+        help="send requests this many times as fast as their timestamps say",
+    )
+    add(
+        "--clients",
+        type=number(int, 1),
+        nargs="+",
+        metavar="N",
+        help="a closed loop: each client works through one session after another",
+    )
+    add(
+        "--first-token-target",
+        type=number(float, 0),
+        metavar="SECONDS",
+        help="find the most clients, or else the highest rate, at which each side "
+        "holds this",
+    )
+    add(
+        "--percentile",
+        type=number(float, 1),
+        default=90.0,
+        help="of requests, which must meet that target",
+    )
+    add("--node", choices=NODES, default=DEFAULT_NODE, help="eight of these GPUs")
+    add(
+        "--hardware",
+        metavar="JSON",
+        help=f"in place of the node's: {', '.join(Hardware.__struct_fields__)}",
+    )
+    add("--plot", type=Path, metavar="FILE.png", help="draw latency against load")
+    add_jobs(add)
+
+
+def takes_sglang_flags(_: argparse.Namespace) -> bool:
+    return True
+
+
+def run(options: argparse.Namespace, sglang_flags: Sequence[str]) -> int:
+    _check_options(options)
+    node = with_figures(NODES[options.node], options.hardware or "{}")
+    traces = read_traces(options)
+    pools = [(trace, size) for trace in traces for size in pool_sizes(options, trace)]
+    loads = [
+        Load(rate, clients)
+        for clients in dict.fromkeys(options.clients or [None])
+        for rate in dict.fromkeys(options.rate)
+    ]
+    for trace in traces:
+        _check_loop(trace, closed=options.clients is not None)
+
+    isolate()
+    check_sglang_version()
+    check_simulator_seams()
+    from ...sim.serving.flags import parse_flags
+    from ...sim.serving.server import Setup
+    from .. import simulate
+    from ..reports.simulate import describe, plot
+
+    flags = [word for word in sglang_flags if word != "--"]
+    given = parse_flags(flags)
+    if given.enable_mla_aware_eviction or given.mla_eviction_config is not None:
+        raise ValueError(
+            f"Drop {FLAG}: both sides run, and `ours` gets it. Put {CONFIG_FLAG} "
+            "before any `--`."
+        )
+    pairs = []
+    for trace, pool_tokens in pools:
+        recorded_dtype = trace.server.kv_dtype if trace.server else None
+        kv_dtype = options.kv_dtype or recorded_dtype or "bf16"
+        host = _recorded_host(trace, pool_tokens) if given.hicache_ratio != 0 else []
+        for load in loads:
+            setup = Setup(
+                trace=trace,
+                pool_tokens=pool_tokens,
+                page_size=page_size(options, trace),
+                flags=(*host, *flags),
+                load=load,
+                node=node,
+            )
+            stock = simulate.Cell(setup, options.model_path, kv_dtype)
+            pairs.append(simulate.both_sides(stock, options.mla_eviction_config))
+
+    report = {"version": JSON_VERSION, "simulated": True, "hardware": node.hardware}
+    if options.first_token_target is None:
+        results = simulate.simulate([c for pair in pairs for c in pair], options.jobs)
+        text = describe(node.hardware, results)
+    else:
+        target = Target(options.first_token_target, options.percentile)
+        capacities, results = simulate.find_capacities(pairs, target, options.jobs)
+        report |= {"target": target, "capacity": capacities}
+        text = describe(node.hardware, results, target, capacities)
+    show(options, report | {"results": results}, text)
+    if options.plot:
+        plot(results, options.plot)
+    return 0
+
+
+def _check_options(options: argparse.Namespace) -> None:
+    """Before the long part."""
+    if options.plot and not importlib.util.find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib. Run: pip install matplotlib")
+    if options.plot and not options.plot.parent.is_dir():
+        raise ValueError(f"--plot: there is no folder {options.plot.parent}.")
+    if options.percentile > 100:
+        raise ValueError("--percentile must be at most 100.")
+    several = len(options.rate) > 1 or len(options.clients or ()) > 1
+    if several and options.first_token_target is not None:
+        raise ValueError(
+            "--first-token-target searches from one load. Give --rate and --clients "
+            "one value each, at most."
+        )
+    if parse_config(options.mla_eviction_config, PluginConfig).record_dir is not None:
+        raise ValueError(
+            f"Drop record_dir from {CONFIG_FLAG}: simulated requests would be mistaken "
+            "for real ones."
+        )
+
+
+def _check_loop(trace: Trace, closed: bool) -> None:
+    requests = trace.requests
+    paused = any(request.delay_ms is not None for request in requests)
+    if closed and not paused:
+        raise ValueError(
+            f"--clients needs rows with `session_id` and `delay`, and {trace.name} has "
+            "none. Set its load with --rate."
+        )
+    starts = [requests[turns[0]].arrival_ms for turns in sessions_of(requests)]
+    if paused and not closed and len(starts) > 1 and len(set(starts)) == 1:
+        raise ValueError(
+            f"{trace.name} does not say when its sessions begin. Pass --clients, with "
+            "how many run at a time."
+        )
+
+
+def _recorded_host(trace: Trace, pool_tokens: int) -> list[str]:
+    """Flags for a host tier of the recorded size. The user's come later, and win."""
+    server = trace.server
+    if server is None or server.host_tokens is None:
+        return []
+    # SGLang adds a page to what it is asked for, as it did on that server.
+    ratio = max(server.host_tokens - server.page_size / 2, 1) / pool_tokens
+    flags = ["--enable-hierarchical-cache", f"--hicache-ratio={ratio}"]
+    if server.write_policy is not None:
+        flags.append(f"--hicache-write-policy={server.write_policy}")
+    return flags

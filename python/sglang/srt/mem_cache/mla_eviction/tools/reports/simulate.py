@@ -1,0 +1,167 @@
+"""The tables and the picture of `simulate`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from ...sim.serving.capacity import Target
+from ...sim.serving.figures import Figures
+from ...sim.serving.hardware import Hardware
+from ...traces.lengths import LENGTH_CLASSES
+from ..simulate import Capacity, Result
+from .tables import format_table
+
+_TIMES: dict[str, Callable[[Figures], float]] = {
+    "First token, s: mean": lambda figures: figures.first_token_s,
+    "median": lambda figures: figures.first_token_median_s,
+    "p99": lambda figures: figures.first_token_p99_s,
+    "longest": lambda figures: figures.first_token_max_s,
+    "Turn, s": lambda figures: figures.turn_s,
+}
+
+
+def describe(
+    hardware: Hardware,
+    results: Sequence[Result],
+    target: Target | None = None,
+    capacities: Sequence[Capacity] = (),
+) -> str:
+    figures = msgspec.structs.asdict(hardware).items()
+    parts = [
+        "Simulated: SGLang's scheduler, with estimated pass times. Nothing here has "
+        "been checked against a GPU.\n"
+        f"Hardware: {', '.join(f'{name} {value:g}' for name, value in figures)}"
+    ]
+    for (trace, _), runs in _by_pool(results).items():
+        parts += [
+            f"{trace}: {_sizes(runs[0])}",
+            _main_table(runs) + "".join(dict.fromkeys(_remarks(runs))),
+            "By prompt tokens:",
+            _length_table(runs),
+        ]
+    if target is not None:
+        parts += [
+            f"The highest simulated load at which {target.percentile:g}% of requests "
+            f"get a first token within {target.first_token_s:g} s:",
+            _capacity_table(capacities),
+        ]
+    return "\n\n".join(parts)
+
+
+def _by_pool(results: Sequence[Result]) -> dict[tuple[str, int], list[Result]]:
+    groups: dict[tuple[str, int], list[Result]] = {}
+    for result in results:
+        groups.setdefault((result.trace, result.pool_tokens), []).append(result)
+    for runs in groups.values():
+        runs.sort(key=lambda run: (run.clients or 0, run.rate, run.policy))
+    return groups
+
+
+def _sizes(run: Result) -> str:
+    def size(tokens: int) -> str:
+        return (
+            f"{tokens:,} tokens ({_short(tokens * run.pool_gib / run.pool_tokens)} GiB)"
+        )
+
+    host = f", and {size(run.host_tokens)} on the host" if run.host_tokens else ""
+    return f"one data-parallel rank with a pool of {size(run.pool_tokens)}{host}"
+
+
+def _short(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _name(run: Result) -> list[str]:
+    load = [] if run.clients is None else [f"{run.clients:,} clients"]
+    if run.clients is None or run.rate != 1:
+        load.append(f"rate {_short(run.rate)}")
+    return [", ".join(load), run.policy]
+
+
+def _cells(figures: Figures) -> list[str]:
+    times = (_short(read(figures)) for read in _TIMES.values())
+    return [*times, f"{figures.flops_saved_pct:.1f}"]
+
+
+def _main_table(runs: Sequence[Result]) -> str:
+    rows = ([*_name(run), *_cells(run), _short(run.turns_per_min)] for run in runs)
+    header = ["Load", "Policy", *_TIMES, "Prefill saved %", "Turns a minute"]
+    return format_table(header, rows)
+
+
+def _remarks(runs: Sequence[Result]) -> Iterable[str]:
+    for run in runs:
+        if run.too_large:
+            yield f"\nToo large for the pool or context, left out: {run.too_large:,}"
+        if run.aborted:
+            name = ", ".join(_name(run))
+            yield f"\nAborted by SGLang, left out ({name}): {run.aborted:,}"
+
+
+def _length_table(runs: Sequence[Result]) -> str:
+    rows = (
+        [length, *_name(run), f"{figures.requests:,}", *_cells(figures)]
+        for length in LENGTH_CLASSES
+        for run in runs
+        if (figures := run.by_prompt_length.get(length))
+    )
+    header = ["Prompt", "Load", "Policy", "Requests", *_TIMES, "Prefill saved %"]
+    return format_table(header, rows)
+
+
+def _capacity_table(capacities: Sequence[Capacity]) -> str:
+    def row(found: Capacity) -> list[str]:
+        def limit(side: str, load: float | None) -> str:
+            bound = "at least " if side in found.never_missed else ""
+            return "none" if load is None else bound + _short(load)
+
+        return [
+            *(found.trace, f"{found.pool_tokens:,}", found.load),
+            *(limit("lru", found.lru), limit("ours", found.ours)),
+            "" if found.ratio is None else f"{found.ratio:.2f}",
+        ]
+
+    header = ["Trace", "Pool tokens", "Load", "lru", "ours", "ours / lru"]
+    return format_table(header, map(row, capacities))
+
+
+def plot(results: Sequence[Result], path: Path) -> None:
+    """Draws latency against load, with a row of panels for each trace and pool."""
+    from matplotlib.figure import Figure
+
+    groups = _by_pool(results)
+    if not groups:
+        raise ValueError("No run held the target, so there is nothing to plot.")
+    figure = Figure(figsize=(12, 3.6 * len(groups)), layout="constrained")
+    rows = figure.subfigures(len(groups), squeeze=False)[:, 0]
+    times = {
+        "Median first token": _TIMES["median"],
+        "p99 first token": _TIMES["p99"],
+        "Mean turn": _TIMES["Turn, s"],
+    }
+    for row, ((trace, _), runs) in zip(rows, groups.items(), strict=True):
+        row.suptitle(f"Simulated. {trace}: {_sizes(runs[0])}", parse_math=False)
+        load, lines = _lines(runs)
+        for panel, (time, read) in zip(row.subplots(1, 3), times.items(), strict=True):
+            for name, points in lines.items():
+                loads = [getattr(run, load) for run in points]
+                panel.plot(loads, list(map(read, points)), "o-", label=name)
+            panel.set(xlabel=load.capitalize(), ylabel=f"{time}, s", ylim=(0, None))
+        panel.legend()
+    figure.savefig(path, dpi=100)
+
+
+def _lines(runs: Sequence[Result]) -> tuple[str, dict[str, list[Result]]]:
+    """The field that goes on the x axis, and the runs of each line."""
+    rates, clients = {run.rate for run in runs}, {run.clients for run in runs}
+    by_clients = None not in clients and len(clients) >= len(rates)
+    lines: dict[str, list[Result]] = {}
+    for run in sorted(runs, key=lambda run: run.policy):
+        name = run.policy
+        if len(rates) > 1 and len(clients) > 1:
+            name += f", rate {run.rate:g}" if by_clients else f", {run.clients} clients"
+        lines.setdefault(name, []).append(run)
+    return "clients" if by_clients else "rate", lines

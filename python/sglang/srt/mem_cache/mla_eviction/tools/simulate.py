@@ -1,0 +1,196 @@
+"""Serves traces with stock SGLang and with the flag, in simulated time."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import msgspec
+
+from sglang.srt.configs.hybrid_arch import mambaish_config
+
+from ..config import CONFIG_FLAG, FLAG
+from ..flops import prefill_cost
+from ..sim.model import load_mla_model
+from ..sim.serving.capacity import Search, Target
+from ..sim.serving.clients import Load, sessions_of
+from ..sim.serving.figures import Summary, summarize
+from ..sim.serving.hardware import ModelCosts
+from ..sim.serving.server import Setup, SimulatedServer
+from .cells import Progress, run_cells
+from .plan import empty_pool
+from .sizes import bytes_per_token
+
+# A search for a rate stays within this factor of where it began.
+_RATE_RANGE = 1024
+# Progress and the target are looked at once in this many passes.
+_WATCH_PASSES = 64
+
+
+class Cell(msgspec.Struct, frozen=True):
+    """One run. It is `ours` if its flags have ours."""
+
+    setup: Setup
+    model_path: str
+    kv_dtype: str = "bf16"
+
+    @property
+    def policy(self) -> str:
+        return "ours" if FLAG in self.setup.flags else "lru"
+
+    def changed(self, **fields: object) -> Cell:
+        setup = msgspec.structs.replace(self.setup, **fields)
+        return msgspec.structs.replace(self, setup=setup)
+
+
+class Result(Summary, kw_only=True):
+    trace: str
+    policy: str
+    pool_tokens: int
+    pool_gib: float
+    host_tokens: int
+    rate: float
+    clients: int | None
+    # Requests that do not fit the pool or the context. They are not sent.
+    too_large: int
+
+
+class Capacity(msgspec.Struct, kw_only=True):
+    """The highest load at which each side holds the target, or None if none does."""
+
+    trace: str
+    pool_tokens: int
+    # "clients" or "rate".
+    load: str
+    lru: float | None
+    ours: float | None
+    # The sides that held at the highest load that could be tried.
+    never_missed: list[str]
+    # Ours over stock's, if both limits were found.
+    ratio: float | None
+
+
+def both_sides(stock: Cell, config: str | None = None) -> list[Cell]:
+    ours = (FLAG,) if config is None else (FLAG, f"{CONFIG_FLAG}={config}")
+    return [stock, stock.changed(flags=(*stock.setup.flags, *ours))]
+
+
+@functools.cache
+def model_costs(model_path: str, kv_dtype: str) -> ModelCosts:
+    model = load_mla_model(model_path)
+    if mambaish_config(model) or model.is_hybrid_swa:
+        raise ValueError(
+            f"Cannot simulate {model_path}: its linear or sliding-window layers have a "
+            "pool of their own, which the simulation lacks. `replay` takes the model."
+        )
+    cost, whole = prefill_cost(model), bytes_per_token(model_path, kv_dtype)
+    layers = empty_pool(model, kv_dtype).kv_buffer
+    latents = sum(layer.nbytes // len(layer) for layer in layers if len(layer))
+    return ModelCosts(cost, whole, whole - latents if cost.top_k else 0)
+
+
+def start(cell: Cell) -> SimulatedServer:
+    """Only in a process of its own, such as a worker of `run_cells`."""
+    costs = model_costs(cell.model_path, cell.kv_dtype)
+    return SimulatedServer(cell.setup, load_mla_model(cell.model_path), costs)
+
+
+def simulate(cells: Sequence[Cell], jobs: int | None = None) -> list[Result]:
+    """Each cell in a new process. This one is left as it was."""
+    _load_models(cells)
+    return [result for result in run_cells(_serve, cells, jobs) if result]
+
+
+def find_capacities(
+    pairs: Sequence[Sequence[Cell]], target: Target, jobs: int | None = None
+) -> tuple[list[Capacity], list[Result]]:
+    """For each pair from `both_sides`, and the runs that held the target on the way."""
+    cells = list(itertools.chain.from_iterable(pairs))
+    _load_models(cells)
+    searches = [_search_for(cell) for cell in cells]
+    results: list[Result] = []
+    while going := [(c, s) for c, s in zip(cells, searches, strict=True) if s.next]:
+        trials = [_at_load(cell, search.next) for cell, search in going if search.next]
+        outcomes = run_cells(functools.partial(_serve, target=target), trials, jobs)
+        for (_, search), result in zip(going, outcomes, strict=True):
+            search.record(held=result is not None)
+        results += filter(None, outcomes)
+    sides = zip(cells[::2], searches[::2], searches[1::2], strict=True)
+    return list(itertools.starmap(_compare, sides)), results
+
+
+def _load_models(cells: Sequence[Cell]) -> None:
+    """Once, and not in each worker."""
+    for cell in cells:
+        model_costs(cell.model_path, cell.kv_dtype)
+
+
+def _serve(
+    cell: Cell, progress: Progress, target: Target | None = None
+) -> Result | None:
+    """None as soon as the target is missed."""
+    server, setup = start(cell), cell.setup
+    timeline, cache = server.clients.timeline, server.scheduler.tree_cache
+    count, calls = len(timeline.sent_s), itertools.count()
+    learns = cell.policy == "ours" and cache.policy_active
+
+    def is_missed() -> bool:
+        return target is not None and target.is_missed(timeline, server.clock.now_s)
+
+    def watch() -> bool:
+        if next(calls) % _WATCH_PASSES:
+            return False
+        progress(1 - server.clients.unfinished / count)
+        return is_missed()
+
+    server.run(watch)
+    if learns and not cache.policy_active:
+        raise RuntimeError("The policy hit a bug and fell back to LRU; see above.")
+    if is_missed():
+        return None
+    costs = model_costs(cell.model_path, cell.kv_dtype)
+    pool_tokens, host = server.scheduler.max_total_num_tokens, cache.cache_controller
+    return Result(
+        **msgspec.structs.asdict(summarize(timeline, costs.prefill)),
+        trace=setup.trace.name,
+        policy=cell.policy,
+        pool_tokens=pool_tokens,
+        pool_gib=pool_tokens * costs.bytes_per_token / 2**30,
+        host_tokens=host.mem_pool_host.size if host else 0,
+        rate=setup.load.rate,
+        clients=setup.load.clients,
+        too_large=len(setup.trace.requests) - count,
+    )
+
+
+def _search_for(cell: Cell) -> Search:
+    load = cell.setup.load
+    if load.clients is None:
+        least, most = load.rate / _RATE_RANGE, load.rate * _RATE_RANGE
+        return Search(load.rate, least, most, whole=False)
+    sessions = len(sessions_of(cell.setup.trace.requests))
+    return Search(load.clients, 1, sessions, whole=True)
+
+
+def _at_load(cell: Cell, value: float) -> Cell:
+    load = cell.setup.load
+    return cell.changed(
+        load=Load(value) if load.clients is None else Load(load.rate, int(value))
+    )
+
+
+def _compare(cell: Cell, lru: Search, ours: Search) -> Capacity:
+    setup = cell.setup
+    unbounded = [name for name, s in (("lru", lru), ("ours", ours)) if s.fails is None]
+    return Capacity(
+        trace=setup.trace.name,
+        pool_tokens=setup.pool_tokens - setup.pool_tokens % setup.page_size,
+        load="rate" if setup.load.clients is None else "clients",
+        lru=lru.holds,
+        ours=ours.holds,
+        never_missed=unbounded,
+        ratio=ours.holds / lru.holds
+        if lru.holds and ours.holds and not unbounded
+        else None,
+    )

@@ -6,6 +6,7 @@ import time
 from array import array
 from statistics import median
 
+import torch
 from policies import MODEL
 
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
@@ -29,9 +30,9 @@ def eviction_us(leaves, page, *flags):
     for leaf in range(leaves):
         driver.serve([leaf] * page)
     for leaf in range(leaves, leaves + 300):
-        start = time.perf_counter()
+        start = time.thread_time()
         driver.cache.evict(EvictParams(num_tokens=page))
-        times.append(time.perf_counter() - start)
+        times.append(time.thread_time() - start)
         driver.serve([leaf] * page)
     return f"{1e6 * median(times):.0f}"
 
@@ -56,10 +57,10 @@ def conversation_ms(*flags, turns=1000):
     context = array("q")
     for turn in range(turns):
         driver.serve(context := context + array("q", [turn]) * 128)
-    start = time.perf_counter()
+    start = time.thread_time()
     while driver.cache.evict(EvictParams(num_tokens=1024)).num_tokens_evicted:
         pass
-    return f"{1e3 * (time.perf_counter() - start):.0f}"
+    return 1e3 * (time.thread_time() - start)
 
 
 def memory(pool_tokens, page, short_requests, long_requests=1500):
@@ -77,6 +78,7 @@ def memory(pool_tokens, page, short_requests, long_requests=1500):
 
 
 def main():
+    torch.set_num_threads(1)
     rows = [
         [
             f"{leaves:,}",
@@ -88,7 +90,8 @@ def main():
         for leaves in (1000, 40_000)
     ]
     print(format_table(["Leaves", "Page", "Ours, us", "Stock"], rows))
-    ours, stock = conversation_ms(FLAG), conversation_ms()
+    runs = [(conversation_ms(FLAG), conversation_ms()) for _ in range(5)]
+    ours, stock = (round(median(side)) for side in zip(*runs, strict=True))
     print(f"\nA conversation of 1,000 turns goes in {ours} ms, and stock's in {stock}.")
     rows = [
         [str(page), memory(4_000_000, page, 0), memory(4_000_000, page, 30_000, 30)]

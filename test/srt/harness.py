@@ -134,7 +134,9 @@ def audit(driver, running=()):
         cache.sanity_check()
 
     if isinstance(cache, MLARadixCache) and cache.policy_active:
-        offered = set(filter(cache.nodes.is_unlocked, victim_order(cache.guard.policy)))
+        offered = set(
+            filter(cache.nodes.unlocked_tokens, victim_order(cache.guard.policy))
+        )
         assert offered == stock_candidates(cache)
         assert (
             cache.guard.policy.residency.tokens

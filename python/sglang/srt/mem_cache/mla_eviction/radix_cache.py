@@ -91,14 +91,14 @@ class MLARadixCache(UnifiedRadixCache):
         self.events.publish(events.Flushed())
 
     @property
-    def _has_lower_tier(self) -> bool:
+    def has_lower_tier(self) -> bool:
         return self.cache_controller is not None or self.linker is not None
 
     @property
     def _may_split(self) -> bool:
         # A recurrent state is only valid at the end of its node, and a lower tier
         # copies whole nodes.
-        whole_nodes = len(self.components) > 1 or self._has_lower_tier
+        whole_nodes = len(self.components) > 1 or self.has_lower_tier
         return self.policy_active and not whole_nodes
 
     # ---- Requests ----
@@ -188,7 +188,7 @@ class MLARadixCache(UnifiedRadixCache):
         request = None
         if self._checkpoint is not None:
             request = self._checkpoint.request
-        elif not self._has_lower_tier:
+        elif not self.has_lower_tier:
             # With a lower tier this is a load, and its request follows.
             request = self.requests.direct_insert(key)
         self.events.publish(events.PrefixStored(node, request, start_tokens))

@@ -36,12 +36,14 @@ class NodeReader:
             info = path[-1]
         return info
 
-    def is_unlocked(self, node: int) -> bool:
+    def unlocked_tokens(self, node: int) -> int:
+        """How much of the path to `node` has no lock. A lock covers all above it, so
+        this is the path's end. Walks the whole path."""
         core, evictable = self._core, self._core.full_evictable_size()
         core.inc_full_pin(node)
-        unlocked = core.full_evictable_size() < evictable
+        tokens = evictable - core.full_evictable_size()
         core.dec_full_pin(node)
-        return unlocked
+        return tokens
 
     def child_arrived(self, parent: int) -> None:
         self._known.pop(parent, None)

@@ -23,10 +23,21 @@ def victims(
     cache: MLARadixCache, tracker: Tracker, quota_tokens: int, shortfall_tokens: int
 ) -> Iterator[int]:
     """Yields leaves, trimmed to the shortfall, while `tracker` is below the quota."""
+    # For victims' parents: the depth from which their path has no lock.
+    unlocked_from: dict[int, int] = {}
+
+    def is_unlocked(node: int) -> bool:
+        info = cache.nodes.info(node)
+        if (depth := unlocked_from.get(node)) is None:
+            depth = info.path_end - cache.nodes.unlocked_tokens(node)
+        # Only a copy to a lower tier takes locks during a walk.
+        if depth < info.path_start and not cache.has_lower_tier:
+            unlocked_from[info.parent_id] = depth
+        return depth < info.path_end
 
     def next_evictable(policy: EvictionPolicy) -> int | None:
         while (node := policy.next_victim()) is not None:
-            if _may_go(cache, policy, node):
+            if _may_go(cache, policy, node) and is_unlocked(node):
                 break
         return node
 
@@ -48,9 +59,7 @@ def _may_go(cache: MLARadixCache, policy: EvictionPolicy, node: int) -> bool:
         childless = policy.is_leaf(node)
     if not childless or cache.tree_core.is_full_device_evicted(node):
         raise RuntimeError(f"The policy offered {info}, which is no device leaf.")
-    if _is_in_session(cache, node) and policy.put_in_session(node):
-        return False
-    return cache.nodes.is_unlocked(node)
+    return not (_is_in_session(cache, node) and policy.put_in_session(node))
 
 
 def _is_in_session(cache: MLARadixCache, node: int) -> bool:

@@ -12,7 +12,9 @@ from tqdm import tqdm
 from sglang_cpu_platform.model import VOCAB, build_tiny_model
 from sglang_cpu_platform.server import serve
 from sglang_mla_eviction.config import FLAG
-from sglang_mla_eviction.traces.mooncake import MOONCAKE_BLOCK_TOKENS, read_trace
+from sglang_mla_eviction.traces.forms import read_trace
+from sglang_mla_eviction.traces.mooncake import MOONCAKE_BLOCK_TOKENS
+from sglang_mla_eviction.traces.reading import Reading
 from sglang_mla_eviction.traces.trace import Trace
 
 POOL_TOKENS = 8192
@@ -63,7 +65,7 @@ def main() -> None:
         parser.error("--requests must be at least 1")
     try:
         if options.trace:
-            trace = read_trace(options.trace, options.block_size)
+            trace = read_trace(options.trace, Reading(block_size=options.block_size))
         else:
             trace = workloads.chat(options.requests)
     except ValueError as error:

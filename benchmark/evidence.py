@@ -15,7 +15,7 @@ from sglang_mla_eviction.observe.evidence import Evidence
 from sglang_mla_eviction.observe.recorder import Recorder
 from sglang_mla_eviction.sim.replay import POLICIES, Policy, replay
 from sglang_mla_eviction.tools.reports.tables import format_table
-from sglang_mla_eviction.traces.mooncake import read_trace
+from sglang_mla_eviction.traces.forms import read_trace
 
 
 def other_threads_seconds():

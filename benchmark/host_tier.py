@@ -14,7 +14,7 @@ from sglang_mla_eviction.sim.hicache import new_hicache_driver
 from sglang_mla_eviction.sim.model import load_mla_model
 from sglang_mla_eviction.sim.simulation import Simulation
 from sglang_mla_eviction.tools.reports.tables import format_table
-from sglang_mla_eviction.traces.mooncake import read_trace
+from sglang_mla_eviction.traces.forms import read_trace
 
 VARIANTS = {"Stock": None, "Ours": None, "Without cost": ABLATIONS["recompute cost"]}
 

@@ -20,7 +20,7 @@ from sglang_mla_eviction.sim.baselines import use_scorer
 from sglang_mla_eviction.sim.replay import POLICIES, Policy, replay
 from sglang_mla_eviction.tools.reports.replay import plot, table
 from sglang_mla_eviction.tools.reports.tables import format_table
-from sglang_mla_eviction.traces.mooncake import read_trace
+from sglang_mla_eviction.traces.forms import read_trace
 
 MODEL = str(Path(__file__).with_name("deepseek-v3"))
 MILLION = 1_000_000

@@ -19,7 +19,7 @@ from sglang_cpu_platform.model import build_tiny_model
 from sglang_cpu_platform.server import serve
 from sglang_mla_eviction.config import FLAG
 from sglang_mla_eviction.tools.reports.tables import format_table
-from sglang_mla_eviction.traces.mooncake import read_trace
+from sglang_mla_eviction.traces.forms import read_trace
 
 STATISTICS = ("mean", "median", "p90", "p99")
 

@@ -17,6 +17,7 @@ from harness import FLAG, fresh, model_folder, new_driver, publish_server_args
 
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang_mla_eviction import config
+from sglang_mla_eviction.observe.recorder import Recorder
 from sglang_mla_eviction.plugin.server_args import MLAServerArgs
 from sglang_mla_eviction.radix_cache import MLARadixCache
 from sglang_mla_eviction.sim.driver import Driver
@@ -129,6 +130,17 @@ def test_a_released_recording_replays_whole(tiny_model, capsys):
         if old["policy"] not in ("ours", "clairvoyant"):
             same = old.keys() - {"cpu_us_per_request"}
         assert {key: new[key] for key in same} == {key: old[key] for key in same}
+
+
+def test_a_new_recording_has_the_released_fields(tmp_path):
+    driver = new_driver(256, page=16)
+    recorder = Recorder(driver.cache, tmp_path, 1 << 20, rank=0)
+    driver.serve(fresh(6), fresh(8))
+    recorder.wait()
+    with (RELEASED / "recording.jsonl").open() as file:
+        old = json.loads(file.readline())
+    new = json.loads(recorder.path.read_text())
+    assert old.items() <= (new | {"timestamp": old["timestamp"]}).items()
 
 
 def test_released_validation_runs_give_the_released_report(tmp_path, capsys):

@@ -13,7 +13,7 @@ from load import eventually, total
 
 from sglang_cpu_platform.server import serve
 from sglang_mla_eviction.sim.replay import POLICIES, replay
-from sglang_mla_eviction.traces.mooncake import read_trace
+from sglang_mla_eviction.traces.forms import read_trace
 
 pytestmark = pytest.mark.slow
 

@@ -1,6 +1,5 @@
-"""`plan`, `replay` and the trace reader."""
+"""`plan`, and `replay` on one cache."""
 
-import gzip
 import json
 
 import pytest
@@ -12,7 +11,6 @@ from test_released_surface import RELEASED
 import sglang.version
 from sglang_mla_eviction.sim.replay import POLICIES, replay
 from sglang_mla_eviction.tools.cli import main
-from sglang_mla_eviction.traces.mooncake import MAX_LINE_CHARS, read_trace
 
 ROWS = [
     {"timestamp": 0, "input_length": 1024, "output_length": 5, "hash_ids": [1, 2]},
@@ -31,80 +29,10 @@ def lines(rows):
     return "".join(json.dumps(row) + "\n" for row in rows)
 
 
-def read(folder, text, name="trace.jsonl"):
-    data = text.encode()
-    (folder / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
-    trace = read_trace(folder / name)
-    return trace.block_size, [
-        (r.arrival_ms, r.input_length, r.output_length, r.blocks.tolist())
-        for r in trace.requests
-    ]
-
-
 def command(capsys, *words):
     status = main([str(word) for word in words])
     printed = capsys.readouterr()
     return status, printed.out if status == 0 else printed.err
-
-
-def as_text(value):
-    return list(map(str, value)) if isinstance(value, list) else str(value)
-
-
-@pytest.mark.parametrize(
-    "text, name",
-    [
-        (lines(ROWS), "trace.jsonl.gz"),
-        ("\ufeff" + lines(ROWS), "bom.jsonl"),
-        (lines(ROWS).replace("\n", "\r\n\r\n"), "crlf.jsonl"),
-        (lines(ROWS).strip(), "no-last-newline.jsonl"),
-        (
-            lines({k: as_text(v) for k, v in row.items()} for row in ROWS),
-            "strings.jsonl",
-        ),
-        (lines(reversed(ROWS)), "reversed.jsonl"),
-        (lines(ROWS) + lines(ROWS)[:40], "cut-by-a-crash.jsonl"),
-    ],
-    ids=lambda value: value if len(value) < 30 else "",
-)
-def test_a_trace_as_users_save_it_reads_like_a_clean_one(tmp_path, text, name):
-    assert read(tmp_path, text, name) == read(tmp_path, lines(ROWS))
-
-
-def test_bailian_ids_are_chained_and_its_seconds_converted(tmp_path):
-    turn = {"chat_id": 1, "input_length": 32, "output_length": 1}
-    rows = [
-        turn | {"timestamp": t, "hash_ids": ids}
-        for t, ids in enumerate([[7, 8], [9, 8], [7, 9]])
-    ]
-    assert read(tmp_path, lines(rows)) == (
-        16,
-        [(0, 32, 1, [0, 1]), (1000, 32, 1, [2, 3]), (2000, 32, 1, [0, 4])],
-    )
-
-
-@pytest.mark.parametrize(
-    "line, cause",
-    [
-        ("nonsense", "JSON is malformed"),
-        (json.dumps(ROWS[0])[:30], "malformed"),
-        (json.dumps(ROWS[0] | {"input_length": -1}), "input_length"),
-        (json.dumps(ROWS[0] | {"input_length": 100}), "--block-size"),
-        (json.dumps(ROWS[0] | {"timestamp": "nan"}), "timestamp"),
-        (json.dumps(ROWS[0] | {"version": 2}), "version"),
-        ("9" * MAX_LINE_CHARS, "limit of 4 MiB"),
-    ],
-    ids=range(7),
-)
-def test_a_bad_line_gets_a_short_error_with_its_number(tmp_path, capsys, line, cause):
-    (path := tmp_path / "trace.jsonl").write_text(
-        f"{lines(ROWS[:2])}{line}\n{lines(ROWS)}"
-    )
-    status, error = command(
-        capsys, "replay", path, "--model-path", "x", "--pool-tokens", 1
-    )
-    assert (status, error.count("\n")) == (2, 1)
-    assert "line 3: " in error and cause in error
 
 
 @pytest.mark.parametrize("config", [DEEPSEEK_V3, DEEPSEEK_V32])
@@ -204,11 +132,3 @@ def test_plan_says_why_it_cannot_read_a_config(capsys, tmp_path):
     assert "has no config.json" in error(tmp_path)
     (tmp_path / "config.json").write_text('{\n"hidden_size": 7168,\n}')
     assert "line 3" in error(tmp_path)
-
-
-def test_a_recording_of_format_1_still_opens(tmp_path):
-    line = (
-        '{"timestamp":3.5,"input_length":9,"output_length":4,'
-        '"hash_ids":[81,5,77],"block_size":4,"version":1}\n'
-    )
-    assert read(tmp_path, line) == (4, [(0, 9, 4, [0, 1, 2])])

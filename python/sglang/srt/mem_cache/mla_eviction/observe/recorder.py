@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
+import torch
 
 from ..cache.events import RequestFinished
-from ..traces.recording import RecordedRequest
+from ..latent import latent_pool
+from ..traces.recording import RecordedRequest, RecordedServer
 from . import log_failure
 
 if TYPE_CHECKING:
@@ -27,6 +29,13 @@ logger = logging.getLogger(__name__)
 _BLOCKS_PER_POOL = 65536
 # A writer that falls this far behind ends the recording, which bounds our memory.
 _MAX_QUEUED_TOKENS = 16 << 20
+_KV_DTYPES = {
+    torch.bfloat16: "bf16",
+    torch.float8_e4m3fn: "fp8_e4m3",
+    torch.float8_e4m3fnuz: "fp8_e4m3",
+    torch.float8_e5m2: "fp8_e5m2",
+    torch.float4_e2m1fn_x2: "nvfp4",
+}
 
 
 class _Finished(NamedTuple):
@@ -42,6 +51,7 @@ class Recorder:
     def __init__(self, cache: MLARadixCache, folder: Path, max_bytes: int, rank: int):
         pages = cache.pool_tokens // cache.page_size
         self._block_tokens = cache.page_size * -(-pages // _BLOCKS_PER_POOL)
+        self._server = _describe(cache)
         # Never stored, so nobody can test a guessed prompt against the hashes.
         self._secret = os.urandom(32)
         self._room_bytes = max_bytes
@@ -117,9 +127,27 @@ class Recorder:
             output_length=len(request.tokens) - request.prompt_tokens,
             hash_ids=hash_ids,
             block_size=self._block_tokens,
+            server=self._server,
         )
         return msgspec.json.encode(row) + b"\n"
 
     def _stop(self, reason: str) -> None:
         self.stopped = True
         logger.warning("The recording %s has stopped: %s.", self.path, reason)
+
+
+def _describe(cache: MLARadixCache) -> RecordedServer:
+    pool = latent_pool(cache.token_to_kv_pool_allocator.get_kvcache())
+    host = cache.cache_controller
+    # In its other mode, host memory is only a buffer on the way to storage.
+    if host is not None and cache.host_memory_mode != "cache":
+        host = None
+    return RecordedServer(
+        pool_tokens=cache.pool_tokens,
+        page_size=cache.page_size,
+        kv_dtype=_KV_DTYPES.get(pool.dtype) if pool else None,
+        host_tokens=cache.host_pool_group.anchor_entry.host_pool.logical_size
+        if host
+        else None,
+        write_policy=host.write_policy if host else None,
+    )

@@ -14,7 +14,7 @@ from ..policy.eviction import EvictionPolicy
 from ..policy.history import Visit
 from ..policy.holds import Holds
 from ..policy.scorer import Scorer
-from ..traces.trace import Trace
+from ..traces.trace import Trace, count_blocks
 
 
 def use_scorer(cache: Any, scorer: Scorer, **options: Any) -> None:
@@ -36,11 +36,11 @@ class Clairvoyant(Scorer):
 
     def __init__(self, trace: Trace):
         self._block_tokens, self._never = trace.block_size, len(trace.requests)
-        blocks = max(request.blocks.max(initial=0) for request in trace.requests) + 1
-        upcoming = np.full(blocks, self._never)
+        upcoming = np.full(count_blocks(trace), self._never, np.int32)
+        never = np.int32(self._never)
         self._next_use: list[np.ndarray] = []
         for index, request in reversed(list(enumerate(trace.requests))):
-            self._next_use.append(np.append(upcoming[request.blocks], self._never))
+            self._next_use.append(np.append(upcoming[request.blocks], never))
             prompt_blocks = -(-request.input_length // self._block_tokens)
             upcoming[request.blocks[:prompt_blocks]] = index
         self._next_use.reverse()
@@ -81,12 +81,12 @@ def never_evict_hits(trace: Trace, page: int) -> list[int]:
     """Each request's cached tokens, had all earlier requests finished and stayed."""
     size, hits = trace.block_size, []
     # For each block, the depth to which some request has filled it.
-    reached: dict[int, int] = {}
+    reached = np.zeros(count_blocks(trace), np.int32)
     for request in trace.requests:
-        blocks = request.blocks.tolist()
-        hit = max((reached.get(block, 0) for block in blocks), default=0)
+        depths = reached[request.blocks]
+        hit = int(depths.max(initial=0))
         hits.append(min(hit, request.input_length - 1) // page * page)
         length = request.input_length + max(request.output_length - 1, 0)
-        for end, block in enumerate(blocks, start=1):
-            reached[block] = max(reached.get(block, 0), min(end * size, length))
+        ends = np.minimum(size * np.arange(1, len(depths) + 1), length)
+        reached[request.blocks] = np.maximum(depths, ends)
     return hits

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.managers.req import Req
+from sglang.srt.mem_cache import registry
 from sglang.srt.mem_cache.base_prefix_cache import InitLoadBackParams
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
@@ -58,6 +60,8 @@ def new_hicache_driver(
     *flags: Any,
     ratio: float = 2,
     model: ModelConfig | None = None,
+    context_tokens: int | None = None,
+    create: Callable[[Any], Any] = registry.create_tree_cache,
 ) -> HiCacheDriver:
     _copy_nothing()
     args = publish_server_args(
@@ -70,8 +74,8 @@ def new_hicache_driver(
     pool = MLATokenToKVPool(
         pool_tokens, page_size, torch.float32, 4, 4, 1, "cpu", False
     )
-    context_tokens = min(pool_tokens, _MAX_CONTEXT_TOKENS) + page_size
-    cache = build_cache(args, pool_tokens, context_tokens, pool, model)
+    context_tokens = context_tokens or min(pool_tokens, _MAX_CONTEXT_TOKENS) + page_size
+    cache = build_cache(args, pool_tokens, context_tokens, pool, model, create)
     params = CacheInitParams(
         False, cache.req_to_token_pool, cache.token_to_kv_pool_allocator, page_size
     )

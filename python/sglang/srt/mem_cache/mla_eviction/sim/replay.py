@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from sglang.srt.mem_cache import registry
 
@@ -17,13 +15,14 @@ from ..config import FLAG
 from ..flops import prefill_cost
 from ..plugin import is_built_in
 from ..plugin.config import PluginConfig
-from ..policy.cost import PrefillCost
-from ..traces.lengths import LENGTH_CLASSES, length_class
+from ..traces.reading import MS_PER_TOKEN
 from ..traces.trace import Trace
 from . import baselines
 from .driver import AllocationFailed, Driver, build_cache, publish_server_args
+from .hicache import HiCacheDriver, new_hicache_driver
 from .model import NO_MODEL, load_mla_model
-from .simulation import MS_PER_TOKEN, Simulation, slots_needed
+from .results import Outcome, Result, summarize
+from .simulation import Simulation, slots_needed
 
 
 class Policy(NamedTuple):
@@ -47,31 +46,9 @@ POLICIES: dict[str, Policy | None] = {
 }
 
 
-class LengthResult(msgspec.Struct, kw_only=True):
-    """For the requests in one class of prompt length."""
-
-    requests: int
-    hit_pct: float
-    flops_saved_pct: float
-
-
-class Result(msgspec.Struct, kw_only=True):
-    """The figures are None if the policy made an allocation fail."""
-
-    policy: str
-    pool_tokens: int
-    requests: int
-    # Requests that do not fit the pool. They count in no figure.
-    too_large: int
-    hit_pct: float | None = None
-    flops_saved_pct: float | None = None
-    flops_saved_pct_by_half: list[float] | None = None
-    cpu_us_per_request: float | None = None
-    # What a request still has to prefill, which stands in for time to first token.
-    redone_tflops_mean: float | None = None
-    redone_tflops_median: float | None = None
-    redone_tflops_p99: float | None = None
-    by_prompt_length: dict[str, LengthResult] | None = None
+class HostTier(NamedTuple):
+    tokens: int
+    write_policy: str
 
 
 def replay(
@@ -83,45 +60,92 @@ def replay(
     page: int = 64,
     ms_per_token: float = MS_PER_TOKEN,
 ) -> Result:
-    model = load_mla_model(model_path)
-    cost = prefill_cost(model)
+    """The figures of one cache with no host tier."""
+    outcome = run(trace, model_path, pool_tokens, policy, page, ms_per_token)
+    return summarize(name, [outcome], prefill_cost(load_mla_model(model_path)))
+
+
+def run(
+    trace: Trace,
+    model_path: str,
+    pool_tokens: int,
+    policy: Policy | None,
+    page: int,
+    ms_per_token: float,
+    host: HostTier | None = None,
+    progress: Callable[[float], None] = lambda share: None,
+) -> Outcome:
     pool_tokens -= pool_tokens % page
     fitting = [r for r in trace.requests if slots_needed(r, page) <= pool_tokens]
-    if not fitting:
-        raise ValueError(f"No request fits a pool of {pool_tokens:,} tokens.")
-    result = Result(
-        policy=name,
+    outcome = Outcome(
         pool_tokens=pool_tokens,
-        requests=len(fitting),
         too_large=len(trace.requests) - len(fitting),
+        prompts=np.array([request.input_length for request in fitting], np.int64),
+        hits=np.zeros(len(fitting), np.int64),
     )
+    if not fitting:
+        return outcome
     trace = Trace(trace.block_size, fitting)
     if policy is None:
-        hits = baselines.never_evict_hits(trace, page)
-    else:
-        torch.set_num_threads(1)
-        flags = ("--page-size", page, "--log-level", "error", *policy.flags)
-        context = max(slots_needed(request, page) for request in fitting)
-        args = publish_server_args(NO_MODEL, *flags)
-        driver = Driver(build_cache(args, pool_tokens, context, None, model, _create))
-        learns = FLAG in flags and driver.cache.policy_active
-        if policy.adapt:
-            policy.adapt(driver.cache, trace)
-        simulation = Simulation(driver, trace, _STOCK not in flags, ms_per_token)
-        label = f"{name} at {pool_tokens:,}"
-        try:
-            hits = simulation.run(
-                tqdm(range(len(fitting)), label, leave=False, disable=None)
-            )
-        except AllocationFailed:
-            return result
-        if learns and not driver.cache.policy_active:
-            raise RuntimeError(f"{name} hit a bug and fell back to LRU; see above.")
-        result.cpu_us_per_request = round(1e6 * driver.cache_seconds / len(fitting))
+        outcome.hits = np.array(baselines.never_evict_hits(trace, page))
+        return outcome
 
-    prompts = [request.input_length for request in fitting]
-    _add_figures(result, cost, np.array(prompts), np.array(hits))
-    return result
+    context = max(slots_needed(request, page) for request in fitting)
+    driver = _new_driver(model_path, pool_tokens, page, context, policy, host)
+    learns = FLAG in policy.flags and driver.cache.policy_active
+    if policy.adapt:
+        policy.adapt(driver.cache, trace)
+
+    def indices() -> Iterator[int]:
+        for index in range(len(fitting)):
+            progress(index / len(fitting))
+            yield index
+
+    simulation = Simulation(driver, trace, _STOCK not in policy.flags, ms_per_token)
+    try:
+        outcome.hits = np.array(simulation.run(indices()))
+    except AllocationFailed:
+        outcome.hits = None
+        return outcome
+    if learns and not driver.cache.policy_active:
+        raise RuntimeError("The policy hit a bug and fell back to LRU; see above.")
+    outcome.cache_seconds = driver.cache_seconds
+    if isinstance(driver, HiCacheDriver):
+        outcome.host_hit_tokens = driver.host_hit_tokens
+    return outcome
+
+
+def warm_up(model_path: str) -> None:
+    """A process's first cache takes seconds of imports, which its forks can share."""
+    _new_driver(model_path, 64, 64, 64, Policy((FLAG,)), None).serve([1])
+
+
+def _new_driver(
+    model_path: str,
+    pool_tokens: int,
+    page: int,
+    context_tokens: int,
+    policy: Policy,
+    host: HostTier | None,
+) -> Driver:
+    torch.set_num_threads(1)
+    model, flags = load_mla_model(model_path), ("--log-level", "error", *policy.flags)
+    if host is None:
+        args = publish_server_args(NO_MODEL, "--page-size", page, *flags)
+        cache = build_cache(args, pool_tokens, context_tokens, None, model, _create)
+        return Driver(cache)
+    return new_hicache_driver(
+        NO_MODEL,
+        pool_tokens,
+        page,
+        host.write_policy,
+        *flags,
+        # SGLang rounds down to a page, and adds one.
+        ratio=(host.tokens - page / 2) / pool_tokens,
+        model=model,
+        context_tokens=context_tokens,
+        create=_create,
+    )
 
 
 def _create(ctx: Any) -> Any:
@@ -130,36 +154,3 @@ def _create(ctx: Any) -> Any:
         ours = api.cache_class(ctx, PluginConfig)
         return registry.create_unified_radix_cache(ctx, cache_class=ours)
     return registry.create_tree_cache(ctx)
-
-
-def _add_figures(
-    result: Result, cost: PrefillCost, prompts: np.ndarray, hits: np.ndarray
-) -> None:
-    """`prompts` and `hits` have each request's tokens."""
-    saved, whole = (
-        np.array([float(cost.of_prefix(n)) for n in tokens.tolist()])
-        for tokens in (hits, prompts)
-    )
-
-    def figures(rows: np.ndarray) -> LengthResult:
-        return LengthResult(
-            requests=len(rows),
-            hit_pct=100 * int(hits[rows].sum()) / int(prompts[rows].sum()),
-            flops_saved_pct=float(100 * saved[rows].sum() / whole[rows].sum()),
-        )
-
-    total = figures(rows := np.arange(len(hits)))
-    result.hit_pct, result.flops_saved_pct = total.hit_pct, total.flops_saved_pct
-    result.flops_saved_pct_by_half = [
-        figures(half).flops_saved_pct for half in np.array_split(rows, 2) if len(half)
-    ]
-    classes = np.array([length_class(tokens) for tokens in prompts.tolist()])
-    result.by_prompt_length = {
-        name: figures(rows[classes == name])
-        for name in LENGTH_CLASSES
-        if name in classes
-    }
-    redone = (whole - saved) / 1e12
-    result.redone_tflops_mean = float(redone.mean())
-    result.redone_tflops_median = float(np.median(redone))
-    result.redone_tflops_p99 = float(np.percentile(redone, 99))

@@ -12,10 +12,10 @@ import numpy as np
 
 from sglang.srt.utils.common import ceil_align
 
+from ..traces.reading import MS_PER_TOKEN
 from ..traces.trace import Request, Trace
 from .driver import Driver
 
-MS_PER_TOKEN = 20.0
 # Decode takes its pages in steps of at least this many tokens, to keep replays quick.
 _DECODE_STEP = 64
 # Tokens stay below twice this: SGLang takes ids from a million up for images.

@@ -5,14 +5,14 @@ from __future__ import annotations
 import multiprocessing
 import os
 import signal
-import sys
 import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
 import psutil
-from tqdm import tqdm
+
+from ..traces.progress import progress_bar
 
 Cell = TypeVar("Cell")
 Outcome = TypeVar("Outcome")
@@ -74,21 +74,6 @@ def run_cells(
                 process.kill()
                 process.join()
     return [outcomes[index] for index in range(len(cells))]
-
-
-def progress_bar(label: str, total: float) -> tqdm:
-    """On stderr, once the work has taken a while. A log gets few updates."""
-    terminal = sys.stderr.isatty()
-    return tqdm(
-        desc=label,
-        total=total,
-        bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
-        delay=1 if terminal else 10,
-        mininterval=_POLL_S if terminal else 10,
-        miniters=0,
-        smoothing=0,
-        leave=not terminal,
-    )
 
 
 def _usable_cores() -> int:

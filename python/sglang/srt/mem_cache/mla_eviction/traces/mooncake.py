@@ -1,130 +1,153 @@
-"""Reads request traces in the Mooncake and Bailian formats."""
+"""Reads rows of lengths and `hash_ids`: Mooncake's, our recordings, and their kin."""
 
 from __future__ import annotations
 
-import gzip
-import itertools
 import logging
 import math
-import zlib
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Annotated
 
 import msgspec
-import numpy as np
 
-from .recording import RECORDING_VERSION
-from .trace import Request, Trace
+from .arrivals import choose_unit, in_order
+from .blocks import as_words
+from .lines import Line, decode_lines
+from .reading import BlockTokens, Draft, Drafts, Duration, Reading, Time, Tokens
+from .recording import RECORDING_VERSION, RecordedServer
+from .trace import Trace
+from .turns import with_whole_prompts
 
 logger = logging.getLogger(__name__)
 
-MAX_LINE_CHARS = 4 << 20
-MAX_REQUEST_TOKENS = 1 << 24
 MOONCAKE_BLOCK_TOKENS, BAILIAN_BLOCK_TOKENS = 512, 16
-MS_PER_UNIT = {"s": 1e3, "ms": 1.0, "us": 1e-3, "ns": 1e-6}
-
-_Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_REQUEST_TOKENS)]
 
 
 class Row(msgspec.Struct):
     """One line of a trace."""
 
-    timestamp: float
-    input_length: _Tokens
-    output_length: _Tokens
-    hash_ids: list[int]
+    timestamp: Time | None = None
+    # These two are required, and have a default only to keep their places.
+    input_length: Tokens = -1
+    output_length: Tokens = -1
+    hash_ids: list[int] | None = None
     # Marks a Bailian trace.
     chat_id: int | str | None = None
+    # In AIPerf's.
+    session_id: int | str | None = None
+    delay: Duration | None = None
     # In our own recordings.
-    block_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_REQUEST_TOKENS)] | None = None
+    block_size: BlockTokens | None = None
     version: Annotated[int, msgspec.Meta(le=RECORDING_VERSION)] = RECORDING_VERSION
+    server: RecordedServer | None = None
 
 
-def read_trace(
-    path: Path, block_size: int | None = None, time_unit: str | None = None
-) -> Trace:
-    """Raises ValueError, with the line's number, on anything it cannot be sure of."""
-    rows: list[Row] = []
-    for number, row in _parse_lines(path):
-        if not rows:
-            bailian = row.chat_id is not None
-            usual = BAILIAN_BLOCK_TOKENS if bailian else MOONCAKE_BLOCK_TOKENS
-            block = block_size or row.block_size or usual
-            unit = time_unit or ("s" if bailian else "ms")
+def read(lines: Iterable[Line], name: str, reading: Reading) -> Trace:
+    drafts, fit, servers = Drafts(name), _Fit(), set()
+    block, unit, is_stated, has_ids = MOONCAKE_BLOCK_TOKENS, "ms", False, False
+    for line, row in decode_lines(lines, Row):
+        if not drafts.all:
+            if row.chat_id is not None:
+                block, unit = BAILIAN_BLOCK_TOKENS, "s"
+            is_stated = bool(reading.block_size or row.block_size)
+            block = reading.block_size or row.block_size or block
         if problem := _contradiction(row, block):
-            raise ValueError(f"{path}, line {number}: {problem}")
-        rows.append(row)
-    if not rows:
-        raise ValueError(f"{path} holds no requests.")
-    return trace_of(rows, block, MS_PER_UNIT[unit])
+            raise ValueError(f"{line}: {problem}")
+        has_ids |= row.hash_ids is not None
+        servers.add(row.server)
+        fit.add(line, row, block)
+        _add(drafts, row, block)
 
-
-def trace_of(rows: Iterable[Row], block_size: int, ms_per_unit: float = 1.0) -> Trace:
-    # Rows with equal timestamps are ordered by content, so file order never matters.
-    ordered = sorted(
-        rows, key=lambda r: (r.timestamp, r.hash_ids, r.input_length, r.output_length)
-    )
-    # Bailian's ids name a block's content alone, so all ids are chained here.
-    chained: dict[tuple[int, int], int] = {}
-    requests = []
-    for row in ordered:
-        blocks = itertools.accumulate(
-            row.hash_ids,
-            lambda prefix, block: chained.setdefault((prefix, block), len(chained)),
-            initial=-1,
-        )
-        requests.append(
-            Request(
-                (row.timestamp - ordered[0].timestamp) * ms_per_unit,
-                row.input_length,
-                row.output_length,
-                np.fromiter(blocks, np.int64)[1:],
-            )
-        )
-    return Trace(block_size, requests)
-
-
-def _parse_lines(path: Path) -> Iterator[tuple[int, Row]]:
-    decoder = msgspec.json.Decoder(Row, strict=False)
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            lines = iter(lambda: file.readline(MAX_LINE_CHARS + 1), "")
-            for number, line in enumerate(lines, start=1):
-                where = f"{path}, line {number}"
-                if len(line) > MAX_LINE_CHARS:
-                    raise ValueError(f"{where}: longer than the limit of 4 MiB.")
-                if not line.strip():
-                    continue
-                try:
-                    yield number, decoder.decode(line)
-                except msgspec.DecodeError as error:
-                    cut = "truncated" in str(error) and not line.endswith("\n")
-                    if not cut:
-                        raise ValueError(f"{where}: {error}.") from None
-                    logger.warning("%s: the last line is cut short; skipped.", where)
-    except UnicodeDecodeError:
+    trace = in_order(drafts, block, reading, choose_unit(drafts, reading, unit))
+    if not has_ids and all(request.session is None for request in trace.requests):
         raise ValueError(
-            f"{path} is not UTF-8 text. Save it as UTF-8 or, if it is gzipped, end "
-            "its name in .gz."
-        ) from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise ValueError(f"Cannot read {path}: {error}") from None
+            f"{name} has no `hash_ids` or `session_id`, so nothing says which prompts "
+            "share a prefix."
+        )
+    fit.judge(name, block, is_stated)
+    return msgspec.structs.replace(
+        trace,
+        requests=with_whole_prompts(trace.requests, drafts, block, reading),
+        server=servers.pop() if len(servers) == 1 else None,
+    )
+
+
+def trace_of(rows: Iterable[Row], block_size: int) -> Trace:
+    """For generated rows, with whole prompts and timestamps in milliseconds."""
+    drafts = Drafts("The generated trace")
+    for row in sorted(rows, key=lambda row: row.timestamp or 0.0):
+        _add(drafts, row, block_size)
+    return in_order(drafts, block_size, Reading(), "ms")
+
+
+def _add(drafts: Drafts, row: Row, block: int) -> None:
+    contents = as_words((row.hash_ids or [])[: _most_ids(row, block)])
+    session = None if row.session_id in (None, "") else str(row.session_id)
+    lengths = row.input_length, row.output_length
+    drafts.add(
+        Draft(row.timestamp, *lengths, drafts.ids.chain(contents), session, row.delay)
+    )
+
+
+def _most_ids(row: Row, block: int) -> int:
+    """Ids may run on over the answer."""
+    return -(-(row.input_length + row.output_length) // block)
 
 
 def _contradiction(row: Row, block: int) -> str | None:
-    if not math.isfinite(row.timestamp):
-        return f"timestamp is {row.timestamp}."
+    for field in ("input_length", "output_length"):
+        if getattr(row, field) < 0:
+            return f"`{field}` is missing."
     if row.input_length == 0:
         return "input_length is 0."
     if row.block_size not in (None, block):
         return f"block_size is {row.block_size}, and the trace's is {block}."
-    # Ids may leave out the prompt's last partial block, or run on over the answer.
-    most = math.ceil((row.input_length + row.output_length) / block)
-    if not row.input_length // block <= len(row.hash_ids) <= most:
-        return (
-            f"{len(row.hash_ids)} hash_ids of {block} tokens do not fit an "
-            f"input_length of {row.input_length}. Set the trace's --block-size."
-        )
     return None
+
+
+class _Fit:
+    """How well the ids fit the lengths, which is all that shows a wrong block size."""
+
+    def __init__(self) -> None:
+        self._rows = self._ids = self._tokens = 0
+        self._short = self._long = self._uncovered_tokens = 0
+        self._examples: dict[bool, str] = {}
+
+    def add(self, line: Line, row: Row, block: int) -> None:
+        ids = len(row.hash_ids or ())
+        if ids:
+            self._rows += 1
+            self._ids += ids
+            self._tokens += row.input_length
+        # They may leave out the prompt's last partial block.
+        short, long = ids < row.input_length // block, ids > _most_ids(row, block)
+        if short:
+            self._uncovered_tokens += row.input_length - ids * block
+        if ids and (short or long):
+            self._short += short
+            self._long += long
+            self._examples.setdefault(
+                long,
+                f"{line}: {ids} hash_ids of {block} tokens do not fit an input_length "
+                f"of {row.input_length}",
+            )
+
+    def judge(self, name: str, block: int, is_stated: bool) -> None:
+        too_long = self._long > (self._rows / 2 if is_stated else 0)
+        if too_long or (self._short > self._rows / 2 and not is_stated):
+            each = self._tokens / self._ids
+            likely = 2 ** max(0, round(math.log2(each)))
+            hint = f" The file has {each:.0f} tokens an id, which suggests {likely}."
+            raise ValueError(
+                f"{self._examples[too_long]}. Set the trace's --block-size."
+                + (hint if likely != block else "")
+            )
+        findings = []
+        if self._uncovered_tokens:
+            findings.append(
+                f"{self._uncovered_tokens:,} prompt tokens have no hash id, and count "
+                "as unique"
+            )
+        if self._long:
+            findings.append(f"{self._long:,} rows have spare ids, which are dropped")
+        if findings:
+            logger.warning("%s: %s.", name, "; ".join(findings))

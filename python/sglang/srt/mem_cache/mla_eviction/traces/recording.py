@@ -1,9 +1,10 @@
-"""The format that a server records in: Mooncake's, with two more fields."""
+"""The format that a server records in: Mooncake's, with a few more fields."""
 
 from typing import Annotated
 
 import msgspec
 
+# New fields leave it alone, since readers skip what they do not know.
 RECORDING_VERSION = 1
 
 _Tokens = Annotated[int, msgspec.Meta(ge=1, le=1 << 32)]
@@ -32,3 +33,5 @@ class RecordedRequest(msgspec.Struct, kw_only=True):
     hash_ids: list[int]
     block_size: int
     version: int = RECORDING_VERSION
+    # On every line, so that any part of a file has it. Early recordings lack it.
+    server: RecordedServer

@@ -24,3 +24,10 @@ class Trace(msgspec.Struct, frozen=True):
     name: str = ""
     # Only a recording knows it.
     server: RecordedServer | None = None
+    # If not, the arrivals are our estimate for some number of clients.
+    has_timestamps: bool = True
+
+
+def count_blocks(trace: Trace) -> int:
+    """One more than the highest id."""
+    return 1 + max(int(request.blocks.max(initial=0)) for request in trace.requests)

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import functools
+import logging
 from pathlib import Path
+from typing import Any
 
-import msgspec
-
-from ...traces.mooncake import MS_PER_UNIT, read_trace
+from ...traces.arrivals import MS_PER_UNIT
+from ...traces.forms import read_trace
+from ...traces.reading import MAX_REQUEST_TOKENS, NoRequests, Reading
 from ...traces.trace import Trace
+from ..tokenizer import tokenize
 from .options import Add, number
+
+logger = logging.getLogger(__name__)
 
 MAX_POOL_TOKENS = 1 << 27
 DEFAULT_PAGE_TOKENS = 64
@@ -22,7 +28,8 @@ def add_trace_arguments(add: Add) -> None:
         type=Path,
         nargs="+",
         metavar="TRACE",
-        help="recordings or other traces, optionally .gz; each has its own cache",
+        help="recordings, SGLang request logs or other traces, as files (optionally "
+        ".gz) or folders; each has its own cache",
     )
     add(
         "--pool-tokens",
@@ -34,12 +41,12 @@ def add_trace_arguments(add: Add) -> None:
     )
     add(
         "--page-size",
-        type=number(int, 1),
+        type=number(int, 1, MAX_REQUEST_TOKENS),
         help=f"as on the server; by default as recorded, or {DEFAULT_PAGE_TOKENS}",
     )
     add(
         "--block-size",
-        type=number(int, 1),
+        type=number(int, 1, MAX_REQUEST_TOKENS),
         help="tokens a hash id; by default 512, 16 for Bailian, or as the file says",
     )
     add(
@@ -47,16 +54,38 @@ def add_trace_arguments(add: Add) -> None:
         choices=MS_PER_UNIT,
         help="of timestamps; by default that of the file's form",
     )
+    add(
+        "--turns",
+        choices=("whole", "new"),
+        help="whether a session's rows hold whole prompts or only new tokens; by "
+        "default told from their ids",
+    )
+    add("--tokenizer-path", help="for traces that have text; by default the model's")
 
 
-def read_traces(options: argparse.Namespace) -> list[Trace]:
-    """One for each file, with its `name` and, if it was recorded, its `server`."""
-    return [
-        msgspec.structs.replace(
-            read_trace(path, options.block_size, options.time_unit), name=str(path)
-        )
-        for path in options.traces
-    ]
+def read_traces(options: argparse.Namespace, **pace: Any) -> list[Trace]:
+    """`pace` has those of `Reading`'s fields that estimate missing arrivals."""
+    tokenizer_path = options.tokenizer_path or options.model_path
+    reading = Reading(
+        block_size=options.block_size,
+        time_unit=options.time_unit,
+        turns=options.turns,
+        page_size=options.page_size or DEFAULT_PAGE_TOKENS,
+        tokenize=functools.partial(tokenize, tokenizer_path),
+        **pace,
+    )
+    traces, empty = [], []
+    for path in dict.fromkeys(options.traces):
+        try:
+            traces.append(read_trace(path, reading))
+        # An idle rank leaves an empty recording.
+        except NoRequests as error:
+            empty.append(error)
+    if not traces:
+        raise empty[0]
+    for reason in empty:
+        logger.warning("%s It is left out.", reason)
+    return traces
 
 
 def pool_sizes(options: argparse.Namespace, trace: Trace) -> list[int]:

@@ -21,7 +21,7 @@ def add_arguments(add: Add) -> None:
         "--memory-gib",
         type=number(float, 0, MAX_MEMORY_GIB),
         default=40.0,
-        help="KV memory on one GPU",
+        help="KV memory on one GPU, which sets the pool of its data-parallel rank",
     )
 
 

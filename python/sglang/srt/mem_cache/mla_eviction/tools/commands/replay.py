@@ -4,23 +4,68 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ...config import CONFIG_FLAG, FLAG, parse_config
 from ...plugin import check_sglang_version
 from ...plugin.config import PluginConfig
+from ...traces.arrivals import DEFAULT_CLIENTS
+from ...traces.reading import MS_PER_TOKEN
+from ...traces.routing import MAX_REPLICAS, ROUTINGS, deal
+from ...traces.trace import Trace
 from ..reports import JSON_VERSION
-from .inputs import add_trace_arguments, page_size, pool_sizes, read_traces
-from .options import MODEL_HELP, Add, number, show
+from .inputs import (
+    MAX_POOL_TOKENS,
+    add_trace_arguments,
+    page_size,
+    pool_sizes,
+    read_traces,
+)
+from .options import MODEL_HELP, Add, add_jobs, number, show
+
+if TYPE_CHECKING:
+    from ..fleet import Cache, Fleet
 
 DEFAULT_POLICIES = ("ours", "lru", "slru", "lfu", "clairvoyant", "never-evict")
 MORE_POLICIES = ("tlru", "cost-idle", "evict-less")
+WRITE_POLICIES = ("write_through", "write_back", "write_through_selective")
+# SGLang's.
+DEFAULT_HOST_RATIO = 2
 
 
 def add_arguments(add: Add) -> None:
     add_trace_arguments(add)
     add("--model-path", required=True, help=MODEL_HELP)
+    add(
+        "--kv-dtype",
+        help="for sizes in GiB, as in `plan`; by default as recorded, or bf16",
+    )
+    add(
+        "--hicache-ratio",
+        type=number(float, 0, 1024),
+        metavar="X",
+        help="a host tier of this many pools, or 0 for none; by default as recorded",
+    )
+    add(
+        "--hicache-write-policy",
+        choices=WRITE_POLICIES,
+        help=f"of the host tier; by default as recorded, or {WRITE_POLICIES[0]}",
+    )
+    add(
+        "--replicas",
+        type=number(int, 1, MAX_REPLICAS + 1),
+        metavar="N",
+        help="deal each trace to this many data-parallel ranks or servers",
+    )
+    add(
+        "--routing",
+        nargs="+",
+        choices=ROUTINGS,
+        help="how to deal to the replicas; by default both ways",
+    )
     add(
         "--policies",
         nargs="+",
@@ -29,7 +74,19 @@ def add_arguments(add: Add) -> None:
         metavar="NAME",
         help=f"also: {', '.join(MORE_POLICIES)}",
     )
-    add("--ms-per-token", type=number(float, 0), default=20.0, help="decode speed")
+    add(
+        "--ms-per-token",
+        type=number(float, 0),
+        default=MS_PER_TOKEN,
+        help="decode speed",
+    )
+    add(
+        "--clients",
+        type=number(int, 1),
+        metavar="N",
+        help=f"for a trace with no timestamps; by default {DEFAULT_CLIENTS} sessions "
+        "run at a time, or one request",
+    )
     add(CONFIG_FLAG, metavar="JSON", help="for `ours`, as on the server")
     add(
         "--plot",
@@ -37,35 +94,104 @@ def add_arguments(add: Add) -> None:
         metavar="FILE.png",
         help="draw saved compute against pool size",
     )
+    add_jobs(add)
 
 
 def run(options: argparse.Namespace, _: Sequence[str]) -> int:
+    _check_options(options)
+    # A forked worker could not use a GPU, and a server may be running on it.
+    os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
+    traces = read_traces(
+        options, clients=options.clients, ms_per_token=options.ms_per_token
+    )
+    for trace in traces:
+        pool_sizes(options, trace)
+        if options.clients and trace.has_timestamps:
+            raise ValueError(f"Drop --clients: {trace.name} has timestamps.")
+    check_sglang_version()
+    from ...sim.replay import POLICIES, Policy
+    from ..fleet import replay_fleets
+    from ..reports.replay import describe, plot
+
+    policies = {name: POLICIES[name] for name in options.policies}
+    if (config := options.mla_eviction_config) is not None and "ours" in policies:
+        policies["ours"] = Policy((FLAG, CONFIG_FLAG, config))
+    results = replay_fleets(
+        _fleets(options, traces),
+        policies,
+        options.model_path,
+        options.ms_per_token,
+        options.jobs,
+    )
+    show(options, {"version": JSON_VERSION, "results": results}, describe(results))
+    if options.plot:
+        title = Path(traces[0].name).name if len(traces) == 1 else "All traces"
+        panels: dict[str, list] = {}
+        for result in results:
+            panel = f"{title}, {result.routing}" if result.routing else title
+            panels.setdefault(panel, []).append(result)
+        plot(panels, options.plot)
+    return 0
+
+
+def _check_options(options: argparse.Namespace) -> None:
+    """Before the long part."""
     if options.plot and not importlib.util.find_spec("matplotlib"):
         raise ValueError("--plot needs matplotlib. Run: pip install matplotlib")
+    if options.plot and not options.plot.parent.is_dir():
+        raise ValueError(f"--plot: there is no folder {options.plot.parent}.")
+    if options.routing and not options.replicas:
+        raise ValueError("--routing needs --replicas.")
     parse_config(options.mla_eviction_config, PluginConfig)
-    traces = read_traces(options)
-    check_sglang_version()
-    from ...sim import replay
-    from ..reports.replay import plot, table
 
-    policies = dict(replay.POLICIES)
-    if (config := options.mla_eviction_config) is not None:
-        policies["ours"] = replay.Policy((FLAG, CONFIG_FLAG, config))
-    results = [
-        replay.replay(
-            trace,
-            options.model_path,
-            pool_tokens,
-            name,
-            policies[name],
-            page_size(options, trace),
-            options.ms_per_token,
-        )
-        for trace in traces
-        for pool_tokens in pool_sizes(options, trace)
-        for name in options.policies
-    ]
-    show(options, {"version": JSON_VERSION, "results": results}, table(results))
-    if options.plot:
-        plot({options.traces[0].name: results}, options.plot)
-    return 0
+
+def _fleets(options: argparse.Namespace, traces: Sequence[Trace]) -> list[Fleet]:
+    """One for each routing and pool size."""
+    from ..fleet import Fleet
+
+    fleets = []
+    routings = (
+        dict.fromkeys(options.routing or ROUTINGS) if options.replicas else [None]
+    )
+    for routing in routings:
+        hands: list[tuple[int | None, Trace]] = []
+        for trace in traces:
+            if routing is None:
+                hands.append((None, trace))
+            else:
+                hands += enumerate(deal(trace, options.replicas, routing))
+        for pools in zip(*(pool_sizes(options, t) for _, t in hands), strict=True):
+            caches = [
+                _cache(options, trace, replica, pool_tokens)
+                for (replica, trace), pool_tokens in zip(hands, pools, strict=True)
+            ]
+            fleets.append(Fleet(caches, routing))
+    return fleets
+
+
+def _cache(
+    options: argparse.Namespace, trace: Trace, replica: int | None, pool_tokens: int
+) -> Cache:
+    """Flags win over what was recorded."""
+    from ...sim.replay import HostTier
+    from ..fleet import Cache
+
+    server, page = trace.server, page_size(options, trace)
+    pool_tokens -= pool_tokens % page
+    ratio, host_tokens = options.hicache_ratio, server and server.host_tokens
+    if ratio is None and options.hicache_write_policy and not host_tokens:
+        ratio = DEFAULT_HOST_RATIO
+    if ratio is not None:
+        # As SGLang sizes it.
+        host_tokens = ratio and (int(ratio * pool_tokens) // page + 1) * page
+    host = None
+    if host_tokens:
+        if host_tokens >= MAX_POOL_TOKENS:
+            raise ValueError(
+                f"A host tier of {host_tokens:,} tokens is past the limit of "
+                f"{MAX_POOL_TOKENS:,}. Lower --hicache-ratio."
+            )
+        write_policy = options.hicache_write_policy or (server and server.write_policy)
+        host = HostTier(max(host_tokens, page), write_policy or WRITE_POLICIES[0])
+    kv_dtype = options.kv_dtype or (server and server.kv_dtype) or "bf16"
+    return Cache(trace, replica, pool_tokens, page, kv_dtype, host)

@@ -23,4 +23,6 @@ Bytes per token:          {report["bytes_per_token"]:,} ({report["kv_dtype"]})
 Compression against MHA:  {report["compression_vs_mha"]}x
 {f"Tokens in {report['memory_gib']:g} GiB:":26}{report["tokens_that_fit"]:,}
 
+That is one data-parallel rank's pool. Its tensor-parallel GPUs each hold a copy.
+
 {by_depth}"""

@@ -1,34 +1,39 @@
-"""The table and the picture of `replay`."""
+"""The tables and the picture of `replay`."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...sim.replay import POLICIES, Result
+from ...sim.replay import POLICIES
+from ...sim.results import Result
 from ...traces.lengths import LENGTH_CLASSES
-from .tables import format_table
+from ..fleet import CacheResult, FleetResult, SizedResult
+from .tables import as_cell, format_columns
+
+
+def describe(results: Sequence[FleetResult]) -> str:
+    first, parts = results[0], []
+    text = f"The pool is one data-parallel rank's. GiB are in {first.kv_dtype}."
+    if first.write_policy:
+        text += f" Hits count both tiers, and the host's is {first.write_policy}."
+    if len(first.caches) > 1:
+        parts += ["Each cache:", _cache_table(results)]
+        parts += [f"The total of {len(first.caches)} caches, with their mean size:"]
+    return "\n\n".join([text, *parts, table(results)])
 
 
 def table(results: Sequence[Result]) -> str:
-    def row(result: Result) -> list[str]:
-        start = [f"{result.pool_tokens:,}", result.policy]
-        if result.hit_pct is None:
-            return [*start, "out of memory", *[""] * 5]
+    def row(result: Result) -> dict[str, str]:
+        cells = _name(result) | _savings(result)
+        redone = {
+            "TFLOPs redone: mean": result.redone_tflops_mean,
+            "median": result.redone_tflops_median,
+            "p99": result.redone_tflops_p99,
+        }
+        cells |= {name: _short(x) for name, x in redone.items() if x is not None}
         cpu = result.cpu_us_per_request
-        redone = (
-            result.redone_tflops_mean,
-            result.redone_tflops_median,
-            result.redone_tflops_p99,
-        )
-        return [
-            *start,
-            f"{result.hit_pct:.2f}",
-            f"{result.flops_saved_pct:.2f}",
-            *(f"{x:,.0f}" if x and x >= 100 else f"{x:.3g}" for x in redone),
-            "" if cpu is None else f"{cpu:,}",
-        ]
+        return cells | {"CPU us/request": "" if cpu is None else f"{cpu:,}"}
 
-    header = ["Pool tokens", "Policy", "Hit %", "FLOPs saved %", "TFLOPs redone: mean"]
-    text = format_table([*header, "median", "p99", "CPU us/request"], map(row, results))
+    text = format_columns(map(row, results))
     for pool, count in {r.pool_tokens: r.too_large for r in results}.items():
         if count:
             text += f"\nRequests too large for {pool:,} tokens, and left out: {count:,}"
@@ -36,14 +41,53 @@ def table(results: Sequence[Result]) -> str:
 
 
 def length_table(results: Sequence[Result]) -> str:
-    def row(result: Result) -> list[str]:
+    def row(result: Result) -> dict[str, str]:
         found = result.by_prompt_length or {}
-        saved = (f"{found[n].flops_saved_pct:.2f}" if n in found else "" for n in names)
-        return [f"{result.pool_tokens:,}", result.policy, *saved]
+        return _name(result) | {
+            n: f"{found[n].flops_saved_pct:.2f}" if n in found else "" for n in names
+        }
 
     seen = {name for result in results for name in result.by_prompt_length or ()}
     names = [name for name in LENGTH_CLASSES if name in seen]
-    return format_table(["Pool tokens", "Policy", *names], map(row, results))
+    return format_columns(map(row, results))
+
+
+def _cache_table(results: Sequence[FleetResult]) -> str:
+    def row(fleet: FleetResult, cache: CacheResult) -> dict[str, str]:
+        cells = {"Trace": as_cell(cache.trace)} if several else {}
+        if fleet.routing:
+            cells |= {"Routing": fleet.routing, "Replica": str(cache.replica)}
+        requests = {"Requests": f"{cache.requests:,}"}
+        return cells | _name(cache) | requests | _savings(cache)
+
+    several = len({cache.trace for cache in results[0].caches}) > 1
+    return format_columns(row(f, cache) for f in results for cache in f.caches)
+
+
+def _name(result: Result) -> dict[str, str]:
+    cells = {}
+    if isinstance(result, FleetResult) and result.routing:
+        cells["Routing"] = result.routing
+    cells["Pool tokens"] = f"{result.pool_tokens:,}"
+    if isinstance(result, SizedResult):
+        cells["GiB"] = _short(result.pool_gib)
+        if result.host_tokens and result.host_gib:
+            cells["Host tokens"] = f"{result.host_tokens:,}"
+            cells["Host GiB"] = _short(result.host_gib)
+    return cells | {"Policy": result.policy}
+
+
+def _savings(result: Result) -> dict[str, str]:
+    if result.hit_pct is None:
+        return {"Hit %": "out of memory" if result.requests else ""}
+    cells = {"Hit %": f"{result.hit_pct:.2f}"}
+    if result.host_hit_pct is not None:
+        cells["From host"] = f"{result.host_hit_pct:.2f}"
+    return cells | {"FLOPs saved %": f"{result.flops_saved_pct:.2f}"}
+
+
+def _short(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def plot(results_by_trace: dict[str, list[Result]], path: Path) -> None:
@@ -70,6 +114,7 @@ def plot(results_by_trace: dict[str, list[Result]], path: Path) -> None:
                     markersize=4,
                 )
         panel.set_title(title, parse_math=False)
-        panel.set(xlabel="Pool tokens", ylabel="Prefill FLOPs saved, %", ylim=(0, None))
+        panel.set_xlabel("Pool tokens of one data-parallel rank")
+        panel.set(ylabel="Prefill FLOPs saved, %", ylim=(0, None))
     figure.legend(lines.values(), lines.keys(), loc="outside right upper")
     figure.savefig(path, dpi=100)

@@ -1,6 +1,6 @@
 """Tables that read well in a terminal and paste into Markdown."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -10,3 +10,19 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(
         f"| {' | '.join(map(str.rjust, line, widths))} |" for line in lines
     )
+
+
+def format_columns(rows: Iterable[Mapping[str, str]]) -> str:
+    """Rows name their columns, and may leave some out."""
+    rows = list(rows)
+    fullest_first = sorted(rows, key=len, reverse=True)
+    header = list(dict.fromkeys(name for row in fullest_first for name in row))
+    return format_table(
+        header, ([row.get(name, "") for name in header] for row in rows)
+    )
+
+
+def as_cell(text: str) -> str:
+    """A user's text, which must not end its cell or steer the terminal."""
+    shown = (c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return "".join(shown).replace("|", "\\|")

@@ -1,0 +1,59 @@
+"""Numbers blocks, so that equal ids mean a shared prefix."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+
+class BlockIds:
+    """Counts from 0. A radix tree, since a dict of blocks takes 25 times the memory."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        # By what precedes a run and its first content: its first id, and its contents.
+        self._runs: dict[tuple[Hashable, int], tuple[int, np.ndarray]] = {}
+
+    def chain(self, contents: np.ndarray, namespace: tuple = ()) -> np.ndarray:
+        """`contents` name each block alone, or with all before it. Either will do."""
+        ids, done = np.empty(len(contents), np.int32), 0
+        before: Hashable = namespace
+        while len(rest := contents[done:]):
+            if (key := (before, int(rest[0]))) not in self._runs:
+                self._runs[key] = self._count, rest.copy()
+                self._count += len(rest)
+            first, run = self._runs[key]
+            same = run[: len(rest)] == rest[: len(run)]
+            # The first block is the same, so 0 means that all are.
+            length = int(same.argmin()) or len(same)
+            ids[done : done + length] = np.arange(first, first + length)
+            before, done = first + length - 1, done + length
+        return ids
+
+    def fresh(self, count: int) -> np.ndarray:
+        """Ids that nothing else has."""
+        self._count += count
+        return np.arange(self._count - count, self._count, dtype=np.int32)
+
+
+def as_words(numbers: Sequence[int]) -> np.ndarray:
+    """The low 64 bits of each, since traces have signed, unsigned and wider hashes."""
+    try:
+        return np.array(numbers, np.int64).view(np.uint64)
+    except OverflowError:
+        return np.array([number % (1 << 64) for number in numbers], np.uint64)
+
+
+def hash_groups(words: np.ndarray, size: int) -> np.ndarray:
+    """One word for each whole group of `size`."""
+    groups = words[: len(words) // size * size].reshape(-1, size)
+    return groups @ _multipliers(size)
+
+
+@functools.cache
+def _multipliers(size: int) -> np.ndarray:
+    return (
+        np.random.default_rng(0).integers(1 << 63, size=size, dtype=np.uint64) * 2 + 1
+    )

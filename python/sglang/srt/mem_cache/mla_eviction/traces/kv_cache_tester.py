@@ -1,0 +1,117 @@
+"""Reads kv-cache-tester's traces, which are one JSON file for each conversation."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+import numpy as np
+
+from .arrivals import in_order
+from .blocks import as_words, hash_groups
+from .lines import decode, read_lines
+from .reading import BlockTokens, Draft, Drafts, Duration, Reading, Tokens
+from .trace import Trace
+
+logger = logging.getLogger(__name__)
+
+MAX_FILE_CHARS = 256 << 20
+SPREAD_S = 3600
+# Past this many bytes of files, blocks are merged, so that the trace fits in memory.
+_LARGE_BYTES, _MERGED_TOKENS = 64 << 20, 512
+
+
+class _Call(msgspec.Struct):
+    # Seconds since the conversation began.
+    t: Duration
+    type: str = ""
+    input_length: Tokens | None = msgspec.field(name="in", default=None)
+    output_length: Tokens | None = msgspec.field(name="out", default=None)
+    # Decoded one call at a time, since a file can have millions.
+    hash_ids: msgspec.Raw = msgspec.Raw(b"")
+    # Seconds since the previous call ended.
+    think_time: Duration | None = None
+
+
+class _Conversation(msgspec.Struct):
+    block_size: BlockTokens
+    requests: list[_Call]
+    hash_id_scope: Literal["local", "global"] = "local"
+
+
+def read(paths: Sequence[Path], name: str, reading: Reading) -> Trace:
+    drafts, block, dropped = Drafts(name), reading.block_size, 0
+    starts = dict(zip(paths, starts_s(len(paths)), strict=True))
+    for path, conversation in _conversations(paths):
+        own = conversation.block_size
+        block = block or _choose_block(own, paths, name)
+        if block % own:
+            raise ValueError(
+                f"{path}: its blocks of {own} tokens cannot be merged into blocks of "
+                f"{block}. Set --block-size to a multiple of every file's."
+            )
+        start_s = starts[path]
+        scope = (own, path if conversation.hash_id_scope == "local" else None)
+        for index, call in enumerate(conversation.requests):
+            where = f"{path}, request {index + 1}"
+            if call.type == "subagent" or call.input_length == 0:
+                dropped += 1
+                continue
+            prompt, answer = call.input_length, call.output_length
+            if prompt is None or answer is None or not call.hash_ids:
+                raise ValueError(f"{where}: it needs `in`, `out` and `hash_ids`.")
+            ids = decode(call.hash_ids, list[int], f"{where}, hash_ids")
+            contents = _merge(as_words(ids[: -(-prompt // own)]), block // own)
+            delay_ms = None if call.think_time is None else 1000 * call.think_time
+            blocks = drafts.ids.chain(contents, scope)
+            drafts.add(Draft(start_s + call.t, prompt, answer, blocks, path, delay_ms))
+    trace = in_order(drafts, block or 1, reading, "s")
+    logger.warning(
+        "%s: conversations start at random over an hour.%s",
+        name,
+        f" Sub-agents and empty calls left out: {dropped:,}." if dropped else "",
+    )
+    return trace
+
+
+def starts_s(count: int) -> list[float]:
+    """The files have no common clock. The seed is that of our benchmark's trace."""
+    draw = random.Random(1)
+    return [draw.random() * SPREAD_S for _ in range(count)]
+
+
+def _conversations(paths: Sequence[Path]) -> Iterator[tuple[Path, _Conversation]]:
+    lines = read_lines(paths, MAX_FILE_CHARS)
+    for path, own_lines in itertools.groupby(lines, lambda line: line.path):
+        text = bytearray()
+        for line in own_lines:
+            text += line.text.encode()
+            if len(text) > MAX_FILE_CHARS:
+                raise ValueError(
+                    f"{path} is longer than the limit of {MAX_FILE_CHARS >> 20} MiB."
+                )
+        yield path, decode(text, _Conversation, path)
+
+
+def _choose_block(own: int, paths: Sequence[Path], name: str) -> int:
+    large = sum(path.stat().st_size for path in paths) > _LARGE_BYTES
+    if not large or own >= _MERGED_TOKENS:
+        return own
+    merged = _MERGED_TOKENS // own * own
+    logger.warning(
+        "%s is large, so its blocks are merged into %d tokens. --block-size overrides "
+        "that.",
+        *(name, merged),
+    )
+    return merged
+
+
+def _merge(words: np.ndarray, size: int) -> np.ndarray:
+    """A last group that is short is a block too, as in Mooncake's traces."""
+    padding = np.full(-len(words) % size, np.iinfo(np.uint64).max, np.uint64)
+    return hash_groups(np.append(words, padding), size)

@@ -1,0 +1,93 @@
+"""What every reader takes, and what it fills in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+
+from .blocks import BlockIds
+
+MAX_REQUEST_TOKENS = 1 << 24
+MAX_REQUESTS, MAX_BLOCKS = 4_000_000, 100_000_000
+MS_PER_TOKEN = 20.0
+
+Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_REQUEST_TOKENS)]
+BlockTokens = Annotated[int, msgspec.Meta(ge=1, le=MAX_REQUEST_TOKENS)]
+# The bounds also keep out NaN and the infinities.
+Time = Annotated[float, msgspec.Meta(ge=-1e24, le=1e24)]
+Duration = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+# Takes a text, and whether it starts a prompt and so gets the model's special tokens.
+Tokenize = Callable[[str, bool], list[int]]
+
+
+class NoRequests(ValueError):
+    pass
+
+
+def _no_tokenizer(text: str, is_prompt: bool) -> list[int]:
+    raise ValueError("The trace has text, and there is no tokenizer.")
+
+
+class Reading(msgspec.Struct, frozen=True, kw_only=True):
+    """How to read a trace. None leaves the choice to its reader."""
+
+    block_size: int | None = None
+    time_unit: str | None = None
+    turns: Literal["whole", "new"] | None = None
+    # For the forms that have tokens or text, and no blocks of their own.
+    page_size: int = 64
+    tokenize: Tokenize = _no_tokenizer
+    # For the arrivals that a file leaves out.
+    clients: int | None = None
+    ms_per_token: float = MS_PER_TOKEN
+
+    @property
+    def hashed_tokens(self) -> int:
+        """The size of the blocks that we make from tokens."""
+        return self.block_size or self.page_size * -(-16 // self.page_size)
+
+
+class Draft(msgspec.Struct, gc=False):
+    """A request as its file has it."""
+
+    # In the file's unit.
+    time: float | None
+    input_length: int
+    output_length: int
+    blocks: np.ndarray
+    session: Hashable | None = None
+    delay_ms: float | None = None
+
+
+class Drafts:
+    """A trace's requests so far, in the file's order."""
+
+    def __init__(self, name: str):
+        self.name, self.ids = name, BlockIds()
+        self.all: list[Draft] = []
+        self._blocks = 0
+
+    def add(self, draft: Draft) -> Draft:
+        if len(self.all) == MAX_REQUESTS:
+            raise ValueError(
+                f"{self.name} has more than the limit of {MAX_REQUESTS:,} requests. "
+                "Pass a part of it."
+            )
+        self.all.append(draft)
+        self._count(len(draft.blocks))
+        return draft
+
+    def set_blocks(self, draft: Draft, blocks: np.ndarray) -> None:
+        self._count(len(blocks) - len(draft.blocks))
+        draft.blocks = blocks
+
+    def _count(self, blocks: int) -> None:
+        self._blocks += blocks
+        if self._blocks > MAX_BLOCKS:
+            raise ValueError(
+                f"{self.name} has more than the limit of {MAX_BLOCKS:,} blocks. "
+                "Pass a part of it."
+            )

@@ -1,0 +1,423 @@
+"""The readers, on files as their makers and their users write them."""
+
+import functools
+import gzip
+import json
+import logging
+import os
+import random
+
+import agent_trace
+import numpy as np
+import pytest
+from test_tools import ROWS, command, lines
+
+from sglang_mla_eviction.tools.tokenizer import tokenize
+from sglang_mla_eviction.traces import kv_cache_tester, reading
+from sglang_mla_eviction.traces.blocks import BlockIds, as_words
+from sglang_mla_eviction.traces.forms import read_trace
+from sglang_mla_eviction.traces.lines import MAX_LINE_CHARS
+from sglang_mla_eviction.traces.reading import Reading
+
+
+@pytest.fixture
+def notes(caplog):
+    """Returns the readers' warnings so far."""
+    logging.getLogger().addHandler(caplog.handler)
+    caplog.set_level(logging.WARNING, "sglang_mla_eviction.traces")
+    return lambda: [r.message for r in caplog.records if ".traces." in r.name]
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(content, name="trace.jsonl"):
+        data = lines(content) if isinstance(content, list) else content
+        data = data.encode() if isinstance(data, str) else data
+        (path := tmp_path / name).parent.mkdir(exist_ok=True)
+        path.write_bytes(gzip.compress(data, 1) if name.endswith(".gz") else data)
+        return path
+
+    return save
+
+
+def read(path, **how):
+    """Block ids are renumbered in order of use, since only their equality counts."""
+    trace, ids = read_trace(path, Reading(**how)), {}
+    return [
+        (
+            round(r.arrival_ms, 3),
+            r.input_length,
+            r.output_length,
+            [ids.setdefault(block, len(ids)) for block in r.blocks.tolist()],
+        )
+        for r in trace.requests
+    ]
+
+
+def row(ids, tokens=None, **fields):
+    tokens = tokens or 512 * len(ids)
+    return {"input_length": tokens, "output_length": 5, "hash_ids": ids, **fields}
+
+
+def test_ids_are_equal_exactly_where_prefixes_are():
+    draw, ids, named = random.Random(0), BlockIds(), {}
+    for _ in range(500):
+        contents = draw.choices([-1, 0, 1 << 63], k=draw.randrange(9))
+        for end, block in enumerate(ids.chain(as_words(contents)).tolist(), start=1):
+            assert named.setdefault(tuple(contents[:end]), block) == block
+    assert sorted(named.values()) == list(range(len(named)))
+
+
+def as_text(value):
+    return list(map(str, value)) if isinstance(value, list) else str(value)
+
+
+@pytest.mark.parametrize(
+    "text, name",
+    [
+        (lines(ROWS), "trace.jsonl.gz"),
+        (lines(ROWS), "lines.json"),
+        ("\ufeff" + lines(ROWS), "bom.jsonl"),
+        (lines(ROWS).replace("\n", "\r\n\r\n"), "crlf.jsonl"),
+        (lines(ROWS).strip(), "no-last-newline.jsonl"),
+        (lines({k: as_text(v) for k, v in r.items()} for r in ROWS), "strings.jsonl"),
+        (lines([ROWS[3], *ROWS[:3]]), "out-of-order.jsonl"),
+    ],
+    ids=lambda value: value if len(value) < 30 else "",
+)
+def test_a_trace_as_users_save_it_reads_like_a_clean_one(save, text, name):
+    assert read(save(text, name)) == read(save(ROWS))
+
+
+def test_a_trace_can_come_through_a_pipe(save):
+    source, sink = os.pipe()
+    os.write(sink, lines(ROWS).encode())
+    os.close(sink)
+    assert read(save(ROWS).joinpath(f"/dev/fd/{source}")) == read(save(ROWS))
+    os.close(source)
+
+
+def test_a_last_line_may_be_cut_at_any_byte(save, notes):
+    last = (
+        b'{"timestamp": 1234.5e-1, "a": [-1, null, true, {}], "b": "\\u00e9\xc3\xa9"}'
+    )
+    clean = read(save(ROWS))
+    for end in range(1, len(last)):
+        assert read(save(lines(ROWS).encode() + last[:end])) == clean, last[:end]
+    assert len(notes()) == len(last) - 1
+    assert all("line 5: the last line is cut short" in note for note in notes())
+
+
+@pytest.mark.parametrize(
+    "last", ["nonsense", "{'a': 1}", '{"input_length": "x"}', "{},"]
+)
+def test_a_bad_last_line_is_not_taken_for_a_cut(save, last):
+    with pytest.raises(ValueError, match="line 5"):
+        read(save(lines(ROWS) + last))
+
+
+@pytest.mark.parametrize(
+    "line, cause",
+    [
+        ("nonsense", "JSON is malformed"),
+        (json.dumps(ROWS[0])[:30], "malformed"),
+        (json.dumps(ROWS[0] | {"input_length": -1}), "input_length"),
+        ('{"timestamp": 0, "input_length": 9}', "`output_length` is missing"),
+        (json.dumps(ROWS[0] | {"input_length": 100}), "--block-size"),
+        (json.dumps(ROWS[0] | {"timestamp": "nan"}), "timestamp"),
+        (json.dumps(ROWS[0] | {"delay": -1}), "delay"),
+        (json.dumps(ROWS[0] | {"version": 2}), "version"),
+        ('{"x": ' + "[" * 100_000, "nested past the limit"),
+        ("9" * MAX_LINE_CHARS, "limit of 32 MiB"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_line_gets_a_short_error_with_its_number(save, capsys, line, cause):
+    path = save(f"{lines(ROWS[:2])}{line}\n{lines(ROWS)}")
+    words = ["replay", path, "--model-path", "x", "--pool-tokens", 1]
+    status, error = command(capsys, *words)
+    assert (status, error.count("\n")) == (2, 1)
+    assert "line 3: " in error and cause in error
+
+
+@pytest.mark.parametrize(
+    "content, cause",
+    [
+        ("\n \n", "holds no requests"),
+        ("\n" * 100_001, "limit of 100,000 blank lines"),
+        ("[" * 100_000, "one JSON object a line"),
+        (json.dumps(ROWS), "one JSON object a line"),
+        ([{"prompt_len": 5}], "A row needs `input_length`"),
+        ([{"input_length": 5, "output_length": 1}], "no `hash_ids`"),
+        ([ROWS[0], row([1])], "request 2 has no timestamp"),
+        (lines(ROWS).encode("utf-16"), "not UTF-8"),
+    ],
+    ids=range(8),
+)
+def test_a_file_that_is_no_trace_is_refused(save, content, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(save(content))
+
+
+def test_a_small_gzip_of_huge_rows_is_refused(tmp_path):
+    member = gzip.compress(lines([row([1] * 500_000, 1 << 24, block_size=16)]).encode())
+    (tmp_path / "trace.gz").write_bytes(member * 1000)
+    with pytest.raises(ValueError, match="limit of 200 times its size"):
+        read(tmp_path / "trace.gz")
+
+
+@pytest.mark.parametrize("limit, most", [("MAX_REQUESTS", 4), ("MAX_BLOCKS", 25)])
+def test_a_trace_has_a_limit_on_its_size(save, monkeypatch, limit, most):
+    monkeypatch.setattr(reading, limit, most)
+    assert len(read(save(ROWS))) == 4
+    with pytest.raises(ValueError, match=f"more than the limit of {most} "):
+        read(save([*ROWS, ROWS[0]]))
+
+
+def test_a_recording_with_no_server_still_opens(save):
+    line = (
+        '{"timestamp":3.5,"input_length":9,"output_length":4,'
+        '"hash_ids":[81,5,77],"block_size":4,"version":1}\n'
+    )
+    trace = read_trace(save(line))
+    assert (trace.block_size, trace.server) == (4, None)
+    assert read(save(line)) == [(0, 9, 4, [0, 1, 2])]
+
+
+def test_bailian_ids_are_chained_and_its_seconds_converted(save):
+    ids = [[7, 8], [9, 8], [7, 9]]
+    path = save([row(ids[t], 32, chat_id=1, timestamp=t) for t in range(3)])
+    assert read(path) == [
+        (0, 32, 5, [0, 1]),
+        (1000, 32, 5, [2, 3]),
+        (2000, 32, 5, [0, 4]),
+    ]
+
+
+def test_rows_with_no_timestamp_follow_one_another(save):
+    path = save([row([2]), row([1]), row([2])])
+    assert read(path) == [(0, 512, 5, [0]), (100, 512, 5, [1]), (200, 512, 5, [0])]
+    assert [request[0] for request in read(path, clients=2)] == [0, 0, 100]
+    assert not read_trace(path).has_timestamps
+
+
+@pytest.mark.parametrize("unit, zeros", [("s", 0), ("ms", 3), ("us", 6), ("ns", 9)])
+def test_dates_show_their_unit(save, notes, unit, zeros):
+    path = save([row([1], timestamp=f"175378060{s}{'0' * zeros}") for s in (7, 5)])
+    assert [request[0] for request in read(path)] == [0, 2000]
+    assert [f"as {unit} since 1970" in note for note in notes()] == [True] * (
+        unit != "ms"
+    )
+    assert read(path, time_unit="s")[1][0] == 2000 * 10**zeros
+
+
+def test_tokens_that_no_id_covers_are_unique(save, notes):
+    rows = [row([*range(64)], 2288, timestamp=0)] * 2
+    path = save([*rows, row([*range(21)], 377, timestamp=0)])
+    with pytest.raises(ValueError, match="line 1.*--block-size.*suggests 32"):
+        read(path)
+    blocks = [request[3] for request in read(path, block_size=32)]
+    assert blocks == [[*range(64)], [*range(64)], [*range(12)]]
+    (note,) = notes()
+    assert "480 prompt tokens have no hash id" in note and "1 rows have spare" in note
+
+
+@pytest.mark.parametrize("tokens, stated", [(2048, None), (128, 512)])
+def test_a_block_size_that_most_rows_contradict_is_refused(save, tokens, stated):
+    with pytest.raises(ValueError, match=f"suggests {tokens // 2}"):
+        read(save([row([1, 2], tokens, timestamp=0)]), block_size=stated)
+
+
+def session(name, turns, **first):
+    later = [row(ids, session_id=name, delay=1000) for ids in turns[1:]]
+    return [row(turns[0], session_id=name, **first), *later]
+
+
+def test_turns_of_new_tokens_build_on_their_session(save, notes):
+    rows = session("a", [[1, 2, 3, 4], [5], [6]], timestamp=0)
+    path = save(rows + session("b", [[1, 2, 3, 4], [5]], timestamp=9000))
+    assert read(path) == [
+        (0, 2048, 5, [0, 1, 2, 3, 4]),
+        (1100, 2565, 5, [0, 1, 2, 3, 4, 5]),
+        (2200, 3082, 5, [0, 1, 2, 3, 4, 5, 6]),
+        (9000, 2048, 5, [0, 1, 2, 3, 7]),
+        (10100, 2565, 5, [0, 1, 2, 3, 7, 8]),
+    ]
+    (note,) = notes()
+    assert "only its turn's new tokens" in note
+    turns = [(r.session, r.delay_ms) for r in read_trace(path).requests]
+    assert turns == [(0, None), (0, 1000), (0, 1000), (1, None), (1, 1000)]
+    assert [r[1] for r in read(path, turns="whole")] == [2048, 512, 512, 2048, 512]
+
+
+def test_turns_that_repeat_ids_are_whole_prompts(save, notes):
+    path = save(session("a", [[1], [1, 2], [1, 2, 3]]) + session("b", [[4], [4, 5]]))
+    assert [request[:2] for request in read(path, clients=1)] == [
+        *[(0, 512), (1100, 1024), (2200, 1536)],
+        *[(2300, 512), (3400, 1024)],
+    ]
+    assert "1 at a time" in notes()[0] and "taken as a whole prompt" in notes()[1]
+    assert [request[0] for request in read(path)] == [0, 0, 1100, 1100, 2200]
+    assert read(path, turns="new")[-1][1] == 3082
+
+
+def test_turns_of_both_kinds_need_the_flag(save):
+    path = save(session("a", [[1], [1, 2], [3]]))
+    with pytest.raises(ValueError, match="1 of 2 later turns.*--turns whole"):
+        read(path)
+    assert len(read(path, turns="whole")) == 3
+
+
+def test_turns_cannot_build_up_past_the_limit(save):
+    rows = [{"session_id": 1, "input_length": 1 << 23, "output_length": 1}] * 2
+    with pytest.raises(ValueError, match="built up, its turns pass the limit"):
+        read(save(rows))
+
+
+def words(ids):
+    return " ".join(f"w{index}" for index in ids)
+
+
+@pytest.fixture
+def text(tiny_model):
+    return {"tokenize": functools.partial(tokenize, str(tiny_model)), "page_size": 16}
+
+
+def test_lmcache_text_is_tokenized(save, text, tmp_path):
+    def call(seconds, prompt, answer, session_id):
+        when = {"timestamp": 1740787200000000 + seconds * 10**6}
+        texts = {"input": words(prompt), "output": words(answer)}
+        return when | texts | {"session_id": session_id}
+
+    first = call(0, range(10, 34), range(34, 44), "a")
+    save([call(7, range(10, 60), [], "a"), first], "agent/a.jsonl")
+    save([call(3, [*range(10, 26), *range(70, 86)], [9], "b")], "agent/b.jsonl")
+    assert read(tmp_path / "agent", **text) == [
+        (0, 24, 10, [0, 1]),
+        (3000, 32, 1, [0, 2]),
+        (7000, 50, 0, [0, 1, 3]),
+    ]
+
+
+def test_text_needs_a_tokenizer(save, capsys, tmp_path):
+    path = save([{"input": "a", "output": "b"}])
+    words = ["replay", path, "--model-path", tmp_path, "--pool-tokens", 64]
+    status, error = command(capsys, *words)
+    assert status == 2 and "--tokenizer-path" in error
+
+
+def event(second, rid, out=None, **obj):
+    kind = "request.finished" if out else "request.received"
+    date = f"2026-03-01T10:00:{second:02}"
+    fields = {"timestamp": date, "event": kind, "rid": rid, "obj": obj}
+    fields |= {"out": out} if out else {}
+    return f"[{date.replace('T', ' ')}] {json.dumps(fields)}\n"
+
+
+def answer(ids, **meta):
+    return {"output_ids": ids, "meta_info": {"completion_tokens": len(ids), **meta}}
+
+
+def test_a_request_log_is_read_among_other_output(save, text, notes):
+    first, second = [*range(10, 34)], [*range(10, 50)]
+    log = [
+        "[2026-03-01 10:00:00] server_args={'port': 1}\n",
+        event(1, "a", input_ids=first),
+        event(2, "HEALTH_CHECK_1", input_ids=[0]),
+        event(2, "began-earlier", answer([7], e2e_latency=2), input_ids=[7]),
+        event(3, "a", answer([*range(34, 44)]), input_ids=first),
+        event(4, ["b", "c"], text=[words(second)] * 2, cache_salt=[None, "salt"]),
+        event(5, "c", answer([7]), text=words(second), cache_salt="salt"),
+        event(6, "d", input_ids=first)[:-30],
+    ]
+    assert read(save("".join(log), "server.log"), **text) == [
+        (0, 1, 1, []),
+        (1000, 24, 10, [0, 1]),
+        (4000, 40, 0, [0, 1]),
+        (4000, 40, 1, [2, 3]),
+    ]
+    cut, unanswered = notes()
+    assert (
+        "cut short" in cut and "never finish, and count with no answer: 1" in unanswered
+    )
+
+
+def test_a_log_of_arrivals_alone_goes_by_the_lines_dates(save):
+    fields = json.dumps({"event": "request.received", "obj": {"input_ids": [5] * 64}})
+    log = "".join(f"[2026-03-01 10:00:0{second}] {fields}\n" for second in (1, 3))
+    assert read(save(log)) == [(0, 64, 0, [0]), (2000, 64, 0, [0])]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        event(0, "a"),
+        event(0, "a", input_ids=[1] * 1024 + ["..."] + [1] * 1024),
+        event(0, "a", text="x" * 1024 + "..." + "x" * 1024),
+        "[2026-03-01 10:00:00] Receive: obj=GenerateReqInput(rid='a')\n",
+    ],
+    ids=["level 1", "level 2 ids", "level 2 text", "text format"],
+)
+def test_a_log_without_whole_prompts_names_the_flags(save, line):
+    with pytest.raises(ValueError, match="level 3 --log-requests-format json"):
+        read(save(line))
+
+
+def conversation(*calls, scope="local"):
+    requests = [
+        {"t": t, "in": 64 * len(ids), "out": 5, "hash_ids": ids, "think_time": 2}
+        for t, ids in calls
+    ]
+    requests.append({"t": 1, "type": "subagent", "requests": requests[:1]})
+    fields = {"block_size": 64, "hash_id_scope": scope, "requests": requests}
+    return json.dumps(fields, indent=1)
+
+
+@pytest.mark.parametrize("scope, other", [("local", [3, 4]), ("global", [0, 1])])
+def test_kv_cache_testers_folder_is_one_trace(save, notes, scope, other):
+    first = save(conversation((0, [1, 2]), (9, [1, 2, 3]), scope=scope), "kv/1.json")
+    save(conversation((0, [1, 2]), scope=scope), "kv/2.json")
+    save("Notes", "kv/cache_hit_rates.txt")
+    early, late = kv_cache_tester.starts_s(2)
+    own = [(0, 128, 5, [0, 1]), (9000, 192, 5, [0, 1, 2])]
+    assert read(first.parent) == [
+        *own,
+        (round(1000 * (late - early), 3), 128, 5, other),
+    ]
+    assert "left out: 2" in notes()[0]
+    assert read(first) == own
+    turns = [(r.session, r.delay_ms) for r in read_trace(first.parent).requests]
+    assert turns == [(0, None), (0, 2000), (1, None)]
+
+
+def test_kv_cache_testers_blocks_can_be_merged(save, monkeypatch):
+    calls = (0, [*range(9)]), (1, [*range(16)]), (2, [*range(7), 99])
+    path = save(conversation(*calls), "1.json")
+    merged = read(path, block_size=512)
+    assert [request[3] for request in merged] == [[0, 1], [0, 2], [3]]
+    monkeypatch.setattr(kv_cache_tester, "_LARGE_BYTES", 100)
+    assert read(path) == merged
+    with pytest.raises(ValueError, match="cannot be merged"):
+        read(path, block_size=100)
+
+
+def test_the_agent_trace_is_an_hour_of_what_fits_the_context(save):
+    too_long = np.arange(2048).tolist()
+    save(conversation((0, [1]), (5, [1, 2]), (6, too_long), (7, [1])), "kv/1.json")
+    folder = save(conversation((0, [1]), (3600, [1, 2])), "kv/2.json").parent
+    rows = [(r["timestamp"], r["input_length"]) for r in agent_trace.rows(folder)]
+    assert rows == [(483_711, 64), (488_711, 128), (3_050_761, 64)]
+
+
+@pytest.mark.parametrize(
+    "names, cause",
+    [
+        (["a.jsonl", "b.jsonl"], "its own cache"),
+        (["a.jsonl", "b.json"], "of one form"),
+        (["a.csv"], "has no .json"),
+    ],
+)
+def test_an_unclear_folder_is_refused(save, names, cause):
+    paths = [save(ROWS, f"folder/{name}") for name in names]
+    with pytest.raises(ValueError, match=cause):
+        read(paths[0].parent)

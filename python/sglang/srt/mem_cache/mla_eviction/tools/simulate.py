@@ -82,7 +82,7 @@ def model_costs(model_path: str, kv_dtype: str) -> ModelCosts:
     if mambaish_config(model) or model.is_hybrid_swa:
         raise ValueError(
             f"Cannot simulate {model_path}: its linear or sliding-window layers have a "
-            "pool of their own, which the simulation lacks. `replay` takes the model."
+            "pool of their own, which the simulation lacks."
         )
     cost, whole = prefill_cost(model), bytes_per_token(model_path, kv_dtype)
     layers = empty_pool(model, kv_dtype).kv_buffer

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -46,6 +47,7 @@ SIMULATED = frozenset(
         "uniboost_gamma",
     )
 )
+_AT_LEAST_ONE = ("context_length", "max_running_requests")
 _ONE_RANK = "it runs one data-parallel rank, whose GPUs --node and --hardware describe"
 _POOL = "the pool's size comes from --pool-tokens"
 # By how a flag's name begins.
@@ -80,4 +82,9 @@ def parse_flags(flags: Sequence[str]) -> argparse.Namespace:
                 f"Cannot simulate --{name.replace('_', '-')}: "
                 f"{next(reasons, _OTHER_REASON)}. Drop the flag."
             )
+    for name in _AT_LEAST_ONE:
+        if (value := getattr(given, name)) is not None and value < 1:
+            raise ValueError(f"--{name.replace('_', '-')} must be at least 1.")
+    if not (0 <= (given.hicache_ratio or 0) < math.inf and given.hicache_size >= 0):
+        raise ValueError("--hicache-ratio and --hicache-size must be 0 or more.")
     return given

@@ -1,6 +1,8 @@
 """Keeps this process off the machine's accelerators and its network."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 
 _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -11,12 +13,31 @@ _ENVIRONMENT = {
     "SGLANG_HOST_IP": "127.0.0.1",
     "SGLANG_RUST_SERVER": "0",
     "SGLANG_PLATFORM": "",
-    "SGLANG_EXTERNAL_MODEL_PACKAGE": f"{__package__}.models",
 }
 
 
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """On a machine with a GPU, enter it before anything imports SGLang."""
+    before = {name: os.environ.get(name) for name in _ENVIRONMENT}
+    os.environ.update(_ENVIRONMENT)
+    from sglang.srt import platforms
+
+    platform = platforms._current_platform
+    isolate()
+    try:
+        yield
+    finally:
+        platforms._current_platform = platform
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
 def isolate() -> None:
-    """On a machine with a GPU, call it before anything imports SGLang."""
+    """For the rest of a worker's life."""
     os.environ.update(_ENVIRONMENT)
     from sglang.srt import platforms
     from sglang.srt.platforms.cpu import CpuDeviceMixin

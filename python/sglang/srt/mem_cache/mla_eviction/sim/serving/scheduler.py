@@ -20,7 +20,9 @@ from sglang.srt.mem_cache import kv_cache_builder
 from sglang.srt.mem_cache.allocator import paged
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.mem_cache.pool_host import common, mla
-from sglang.srt.models.registry import ModelRegistry
+
+# The Scheduler imports it late, which would cost each worker a second.
+from sglang.srt.model_executor import model_runner  # noqa: F401
 from sglang.srt.runtime_context import SpawnRanks, publish
 from sglang.srt.server_args import PortArgs, prepare_server_args
 
@@ -68,6 +70,7 @@ def build_scheduler(model: ModelConfig, flags: Sequence[str], frontend: Any) -> 
             self.request_receiver = frontend
 
     _do_without_a_device()
+    _do_without_weights()
     _price_the_cache_by(model)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(_SMALLEST_MLA_MODEL))
@@ -88,13 +91,20 @@ def _do_without_a_device() -> None:
         pass
 
     torch.set_num_threads(1)
-    ModelRegistry.models[EntryClass.__name__] = EntryClass
     # Workers would all bind themselves to the same cores.
     bootstrap._bind_threads_if_cpu = bootstrap._init_cpu_threads_env = nothing
     common._cuda_host_register = mla.transfer_kv_direct = nothing
     paged.alloc_extend_naive = assign_prefill_slots
     # So that --max-total-tokens alone sizes the pool.
     KVCacheConfigurator._profile_available_bytes = lambda *_, **__: 1 << 40
+
+
+def _do_without_weights() -> None:
+    # Saves importing every model that SGLang has, unless that is done already.
+    os.environ["SGLANG_EXTERNAL_MODEL_PACKAGE"] = f"{__package__}.models"
+    from sglang.srt.models.registry import ModelRegistry
+
+    ModelRegistry.models[EntryClass.__name__] = EntryClass
 
 
 def _price_the_cache_by(model: ModelConfig) -> None:

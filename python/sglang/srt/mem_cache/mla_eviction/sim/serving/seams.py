@@ -21,7 +21,7 @@ SIMULATOR_SEAMS: dict[str, str | None] = {
     ),
     "mem_cache.kv_cache_builder.create_tree_cache": "ctx",
     "mem_cache.unified_radix_cache.UnifiedRadixCache.init_load_back": "params",
-    "models.registry.ModelRegistry.models": None,
+    "environ.envs.SGLANG_EXTERNAL_MODEL_PACKAGE": None,
     "managers.tp_worker.TpModelWorker.forward_batch_generation": None,
     f"{_SCHEDULER}.init_ipc_channels": "port_args",
     f"{_SCHEDULER}.init_request_receiver": "",

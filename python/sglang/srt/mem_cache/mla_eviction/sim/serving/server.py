@@ -91,7 +91,7 @@ class SimulatedServer:
         # SGLang keeps a few tokens of the context to itself.
         enough = min(longest, setup.pool_tokens) + self._asked_tokens + 8
         context = min(given.context_length or enough, enough)
-        running = max(_MIN_RUNNING, min(_TABLE_SLOTS // max(context, 1), _MAX_RUNNING))
+        running = max(_MIN_RUNNING, min(_TABLE_SLOTS // context, _MAX_RUNNING))
         defaults = (
             *("--log-level", "error", "--random-seed", 0, "--hicache-ratio", 2),
             *("--chunked-prefill-size", setup.node.chunked_prefill_size),

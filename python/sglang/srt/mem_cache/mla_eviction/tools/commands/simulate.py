@@ -5,21 +5,28 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
 
 from ...config import CONFIG_FLAG, FLAG, parse_config
 from ...plugin import check_sglang_version
 from ...plugin.config import PluginConfig
 from ...sim.serving.capacity import Target
-from ...sim.serving.clients import Load, sessions_of
-from ...sim.serving.hardware import DEFAULT_NODE, NODES, Hardware, with_figures
-from ...sim.serving.isolation import isolate
+from ...sim.serving.clients import Load
+from ...sim.serving.hardware import DEFAULT_NODE, NODES, Hardware, Node, with_figures
+from ...sim.serving.isolation import isolated
 from ...sim.serving.seams import check_simulator_seams
+from ...traces.recording import RecordedServer
 from ...traces.trace import Trace
 from ..reports import JSON_VERSION
 from .inputs import add_trace_arguments, page_size, pool_sizes, read_traces
 from .options import MODEL_HELP, Add, add_jobs, number, show
+
+if TYPE_CHECKING:
+    from ..simulate import Cell
 
 
 def add_arguments(add: Add) -> None:
@@ -76,57 +83,30 @@ def takes_sglang_flags(_: argparse.Namespace) -> bool:
 def run(options: argparse.Namespace, sglang_flags: Sequence[str]) -> int:
     _check_options(options)
     node = with_figures(NODES[options.node], options.hardware or "{}")
-    traces = read_traces(options)
-    pools = [(trace, size) for trace in traces for size in pool_sizes(options, trace)]
-    loads = [
-        Load(rate, clients)
-        for clients in dict.fromkeys(options.clients or [None])
-        for rate in dict.fromkeys(options.rate)
-    ]
-    for trace in traces:
-        _check_loop(trace, closed=options.clients is not None)
+    with isolated():
+        closed = options.clients is not None
+        traces = [_for_loop(trace, closed) for trace in read_traces(options)]
+        pools = [(t, tokens) for t in traces for tokens in pool_sizes(options, t)]
+        check_sglang_version()
+        check_simulator_seams()
+        from .. import simulate
+        from ..reports.simulate import describe, plot
 
-    isolate()
-    check_sglang_version()
-    check_simulator_seams()
-    from ...sim.serving.flags import parse_flags
-    from ...sim.serving.server import Setup
-    from .. import simulate
-    from ..reports.simulate import describe, plot
-
-    flags = [word for word in sglang_flags if word != "--"]
-    given = parse_flags(flags)
-    if given.enable_mla_aware_eviction or given.mla_eviction_config is not None:
-        raise ValueError(
-            f"Drop {FLAG}: both sides run, and `ours` gets it. Put {CONFIG_FLAG} "
-            "before any `--`."
-        )
-    pairs = []
-    for trace, pool_tokens in pools:
-        recorded_dtype = trace.server.kv_dtype if trace.server else None
-        kv_dtype = options.kv_dtype or recorded_dtype or "bf16"
-        host = _recorded_host(trace, pool_tokens) if given.hicache_ratio != 0 else []
-        for load in loads:
-            setup = Setup(
-                trace=trace,
-                pool_tokens=pool_tokens,
-                page_size=page_size(options, trace),
-                flags=(*host, *flags),
-                load=load,
-                node=node,
-            )
-            stock = simulate.Cell(setup, options.model_path, kv_dtype)
-            pairs.append(simulate.both_sides(stock, options.mla_eviction_config))
-
-    report = {"version": JSON_VERSION, "simulated": True, "hardware": node.hardware}
-    if options.first_token_target is None:
-        results = simulate.simulate([c for pair in pairs for c in pair], options.jobs)
-        text = describe(node.hardware, results)
-    else:
-        target = Target(options.first_token_target, options.percentile)
-        capacities, results = simulate.find_capacities(pairs, target, options.jobs)
-        report |= {"target": target, "capacity": capacities}
-        text = describe(node.hardware, results, target, capacities)
+        flags = [word for word in sglang_flags if word != "--"]
+        pairs = [
+            simulate.both_sides(cell, options.mla_eviction_config)
+            for trace, pool_tokens in pools
+            for cell in _stock_cells(options, flags, node, trace, pool_tokens)
+        ]
+        report = {"version": JSON_VERSION, "simulated": True, "hardware": node.hardware}
+        if options.first_token_target is None:
+            results = simulate.simulate(sum(pairs, []), options.jobs)
+            text = describe(node.hardware, results)
+        else:
+            target = Target(options.first_token_target, options.percentile)
+            capacities, results = simulate.find_capacities(pairs, target, options.jobs)
+            report |= {"target": target, "capacity": capacities}
+            text = describe(node.hardware, results, target, capacities)
     show(options, report | {"results": results}, text)
     if options.plot:
         plot(results, options.plot)
@@ -154,30 +134,74 @@ def _check_options(options: argparse.Namespace) -> None:
         )
 
 
-def _check_loop(trace: Trace, closed: bool) -> None:
-    requests = trace.requests
-    paused = any(request.delay_ms is not None for request in requests)
-    if closed and not paused:
+def _for_loop(trace: Trace, closed: bool) -> Trace:
+    """Raises ValueError if the trace does not say enough for that kind of loop."""
+    if trace.has_timestamps:
+        if closed and all(request.delay_ms is None for request in trace.requests):
+            raise ValueError(
+                f"--clients needs rows with `session_id` and `delay`, and {trace.name} "
+                "has none. Set its load with --rate."
+            )
+        return trace
+    if not closed:
         raise ValueError(
-            f"--clients needs rows with `session_id` and `delay`, and {trace.name} has "
-            "none. Set its load with --rate."
+            f"{trace.name} has no timestamps. Pass --clients, with how many of its "
+            "sessions run at a time."
         )
-    starts = [requests[turns[0]].arrival_ms for turns in sessions_of(requests)]
-    if paused and not closed and len(starts) > 1 and len(set(starts)) == 1:
-        raise ValueError(
-            f"{trace.name} does not say when its sessions begin. Pass --clients, with "
-            "how many run at a time."
-        )
+    # Nothing else would send a request that belongs to no session.
+    requests = [
+        msgspec.structs.replace(r, session=-1 - index) if r.session is None else r
+        for index, r in enumerate(trace.requests)
+    ]
+    return msgspec.structs.replace(trace, requests=requests)
 
 
-def _recorded_host(trace: Trace, pool_tokens: int) -> list[str]:
-    """Flags for a host tier of the recorded size. The user's come later, and win."""
-    server = trace.server
-    if server is None or server.host_tokens is None:
+def _stock_cells(
+    options: argparse.Namespace,
+    flags: Sequence[str],
+    node: Node,
+    trace: Trace,
+    pool_tokens: int,
+) -> Iterator[Cell]:
+    """One for each load."""
+    from ...sim.serving.flags import parse_flags
+    from ...sim.serving.server import Setup
+    from ..simulate import Cell
+
+    given = parse_flags(flags)
+    if given.enable_mla_aware_eviction or given.mla_eviction_config is not None:
+        raise ValueError(
+            f"Both sides run, and `ours` gets {FLAG}. Drop that flag, and spell "
+            f"{CONFIG_FLAG} in full before any `--`."
+        )
+    recorded_dtype = trace.server.kv_dtype if trace.server else None
+    for clients in dict.fromkeys(options.clients or [None]):
+        for rate in dict.fromkeys(options.rate):
+            setup = Setup(
+                trace=trace,
+                pool_tokens=pool_tokens,
+                page_size=page_size(options, trace),
+                # Later flags win.
+                flags=(*_host_flags(given, trace.server, pool_tokens), *flags),
+                load=Load(rate, clients),
+                node=node,
+            )
+            kv_dtype = options.kv_dtype or recorded_dtype or "bf16"
+            yield Cell(setup, options.model_path, kv_dtype)
+
+
+def _host_flags(
+    given: argparse.Namespace, server: RecordedServer | None, pool_tokens: int
+) -> list[str]:
+    """As in `replay`, a size turns the host tier on, and a ratio of 0 turns it off."""
+    flags = ["--enable-hierarchical-cache"]
+    if given.hicache_ratio == 0 and not given.hicache_size:
         return []
-    # SGLang adds a page to what it is asked for, as it did on that server.
+    if server is None or server.host_tokens is None:
+        return flags if given.hicache_ratio or given.hicache_size else []
+    # SGLang rounds down to a page and adds one, as it did on that server.
     ratio = max(server.host_tokens - server.page_size / 2, 1) / pool_tokens
-    flags = ["--enable-hierarchical-cache", f"--hicache-ratio={ratio}"]
+    flags.append(f"--hicache-ratio={ratio}")
     if server.write_policy is not None:
         flags.append(f"--hicache-write-policy={server.write_policy}")
     return flags

@@ -12,7 +12,7 @@ from ...sim.serving.figures import Figures
 from ...sim.serving.hardware import Hardware
 from ...traces.lengths import LENGTH_CLASSES
 from ..simulate import Capacity, Result
-from .tables import format_table
+from .tables import as_cell, format_table
 
 _TIMES: dict[str, Callable[[Figures], float]] = {
     "First token, s: mean": lambda figures: figures.first_token_s,
@@ -37,7 +37,7 @@ def describe(
     ]
     for (trace, _), runs in _by_pool(results).items():
         parts += [
-            f"{trace}: {_sizes(runs[0])}",
+            f"{as_cell(trace)}: {_sizes(runs[0])}",
             _main_table(runs) + "".join(dict.fromkeys(_remarks(runs))),
             "By prompt tokens:",
             _length_table(runs),
@@ -119,7 +119,7 @@ def _capacity_table(capacities: Sequence[Capacity]) -> str:
             return "none" if load is None else bound + _short(load)
 
         return [
-            *(found.trace, f"{found.pool_tokens:,}", found.load),
+            *(as_cell(found.trace), f"{found.pool_tokens:,}", found.load),
             *(limit("lru", found.lru), limit("ours", found.ours)),
             "" if found.ratio is None else f"{found.ratio:.2f}",
         ]
@@ -143,7 +143,9 @@ def plot(results: Sequence[Result], path: Path) -> None:
         "Mean turn": _TIMES["Turn, s"],
     }
     for row, ((trace, _), runs) in zip(rows, groups.items(), strict=True):
-        row.suptitle(f"Simulated. {trace}: {_sizes(runs[0])}", parse_math=False)
+        row.suptitle(
+            f"Simulated. {as_cell(trace)}: {_sizes(runs[0])}", parse_math=False
+        )
         load, lines = _lines(runs)
         for panel, (time, read) in zip(row.subplots(1, 3), times.items(), strict=True):
             for name, points in lines.items():

@@ -81,6 +81,7 @@ def as_text(value):
         (lines(ROWS).replace("\n", "\r\n\r\n"), "crlf.jsonl"),
         (lines(ROWS).strip(), "no-last-newline.jsonl"),
         (lines({k: as_text(v) for k, v in r.items()} for r in ROWS), "strings.jsonl"),
+        (lines(r | {"server": "gpu-1"} for r in ROWS), "more-fields.jsonl"),
         (lines([ROWS[3], *ROWS[:3]]), "out-of-order.jsonl"),
     ],
     ids=lambda value: value if len(value) < 30 else "",
@@ -150,9 +151,10 @@ def test_a_bad_line_gets_a_short_error_with_its_number(save, capsys, line, cause
         ([{"prompt_len": 5}], "A row needs `input_length`"),
         ([{"input_length": 5, "output_length": 1}], "no `hash_ids`"),
         ([ROWS[0], row([1])], "request 2 has no timestamp"),
+        ([ROWS[0], row([1], session_id="b")], "request 2 begins session 'b' and"),
         (lines(ROWS).encode("utf-16"), "not UTF-8"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_file_that_is_no_trace_is_refused(save, content, cause):
     with pytest.raises(ValueError, match=cause):
@@ -182,6 +184,17 @@ def test_a_recording_with_no_server_still_opens(save):
     trace = read_trace(save(line))
     assert (trace.block_size, trace.server) == (4, None)
     assert read(save(line)) == [(0, 9, 4, [0, 1, 2])]
+
+
+def test_only_a_recording_of_one_server_names_it(save):
+    rows = [
+        row([1], block_size=512, server={"pool_tokens": tokens, "page_size": 1})
+        for tokens in (4096, 4096, 8192, 0)
+    ]
+    assert read_trace(save(rows[:2])).server.pool_tokens == 4096
+    assert read_trace(save(rows[:3])).server is None
+    with pytest.raises(ValueError, match="line 4, server.*pool_tokens"):
+        read_trace(save(rows))
 
 
 def test_bailian_ids_are_chained_and_its_seconds_converted(save):
@@ -340,6 +353,20 @@ def test_a_request_log_is_read_among_other_output(save, text, notes):
     assert (
         "cut short" in cut and "never finish, and count with no answer: 1" in unanswered
     )
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        event(1, "a", input_ids=["5"] * 64),
+        event(1, ["a"], input_ids=[[5] * 64]),
+        "sglang-1 | \x1b[32m" + event(1, "a", input_ids=[5] * 64)[:-1] + "\x1b[0m\r\n",
+        event(1, "a", input_ids=[5] * 64).partition("] ")[2],
+    ],
+    ids=["strings", "batch", "captured", "bare"],
+)
+def test_a_log_as_users_save_it_reads_like_a_clean_one(save, line):
+    assert read(save(line)) == [(0, 64, 0, [0])]
 
 
 def test_a_log_of_arrivals_alone_goes_by_the_lines_dates(save):

@@ -45,9 +45,11 @@ def in_order(drafts: Drafts, block_tokens: int, reading: Reading, unit: str) -> 
     untimed = [turns[0] for turns in sessions.values() if turns[0].time is None]
     if untimed and any(draft.time is not None for draft in drafts.all):
         number = 1 + next(i for i, d in enumerate(drafts.all) if d is untimed[0])
+        begun = untimed[0].session
+        begins = "" if begun is None else f" begins session {begun!r:.80} and"
         raise ValueError(
-            f"{drafts.name}: request {number} has no timestamp, though others do. Only "
-            "a session's later turns may leave it out."
+            f"{drafts.name}: request {number}{begins} has no timestamp, though others "
+            "do. Only a session's later turns may leave it out."
         )
     if untimed:
         has_turns = len(sessions) < len(drafts.all)

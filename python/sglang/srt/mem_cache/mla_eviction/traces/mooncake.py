@@ -5,13 +5,13 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
 from .arrivals import choose_unit, in_order
 from .blocks import as_words
-from .lines import Line, decode_lines
+from .lines import Line, decode, decode_lines
 from .reading import BlockTokens, Draft, Drafts, Duration, Reading, Time, Tokens
 from .recording import RECORDING_VERSION, RecordedServer
 from .trace import Trace
@@ -20,6 +20,7 @@ from .turns import with_whole_prompts
 logger = logging.getLogger(__name__)
 
 MOONCAKE_BLOCK_TOKENS, BAILIAN_BLOCK_TOKENS = 512, 16
+_Server: Any = RecordedServer | None
 
 
 class Row(msgspec.Struct):
@@ -38,11 +39,13 @@ class Row(msgspec.Struct):
     # In our own recordings.
     block_size: BlockTokens | None = None
     version: Annotated[int, msgspec.Meta(le=RECORDING_VERSION)] = RECORDING_VERSION
-    server: RecordedServer | None = None
+    # Other traces may mean something else by it.
+    server: msgspec.Raw = msgspec.Raw(b"null")
 
 
 def read(lines: Iterable[Line], name: str, reading: Reading) -> Trace:
-    drafts, fit, servers = Drafts(name), _Fit(), set()
+    drafts, fit = Drafts(name), _Fit()
+    servers: dict[bytes, RecordedServer | None] = {}
     block, unit, is_stated, has_ids = MOONCAKE_BLOCK_TOKENS, "ms", False, False
     for line, row in decode_lines(lines, Row):
         if not drafts.all:
@@ -53,21 +56,28 @@ def read(lines: Iterable[Line], name: str, reading: Reading) -> Trace:
         if problem := _contradiction(row, block):
             raise ValueError(f"{line}: {problem}")
         has_ids |= row.hash_ids is not None
-        servers.add(row.server)
+        if row.block_size and (stated := bytes(row.server)) not in servers:
+            servers[stated] = decode(row.server, _Server, f"{line}, server")
         fit.add(line, row, block)
         _add(drafts, row, block)
 
-    trace = in_order(drafts, block, reading, choose_unit(drafts, reading, unit))
+    if any(servers.values()):
+        unit = reading.time_unit or unit
+    else:
+        unit = choose_unit(drafts, reading, unit)
+    trace = in_order(drafts, block, reading, unit)
     if not has_ids and all(request.session is None for request in trace.requests):
         raise ValueError(
             f"{name} has no `hash_ids` or `session_id`, so nothing says which prompts "
             "share a prefix."
         )
     fit.judge(name, block, is_stated)
+    # Recordings of different servers may have been joined.
+    distinct = set(servers.values())
     return msgspec.structs.replace(
         trace,
         requests=with_whole_prompts(trace.requests, drafts, block, reading),
-        server=servers.pop() if len(servers) == 1 else None,
+        server=distinct.pop() if len(distinct) == 1 else None,
     )
 
 

@@ -1,12 +1,13 @@
 """The format that a server records in: Mooncake's, with a few more fields."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
 # New fields leave it alone, since readers skip what they do not know.
 RECORDING_VERSION = 1
 
+WritePolicy = Literal["write_through", "write_back", "write_through_selective"]
 _Tokens = Annotated[int, msgspec.Meta(ge=1, le=1 << 32)]
 
 
@@ -19,7 +20,7 @@ class RecordedServer(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     kv_dtype: str | None = None
     # Both are set if it had a host tier.
     host_tokens: _Tokens | None = None
-    write_policy: str | None = None
+    write_policy: WritePolicy | None = None
 
 
 class RecordedRequest(msgspec.Struct, kw_only=True):

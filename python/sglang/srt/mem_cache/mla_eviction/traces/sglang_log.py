@@ -95,7 +95,11 @@ class _Log:
                 start = max(0, line.text.find("{", 0, event.start()))
                 date = _LINE_DATE.search(line.text, 0, start)
                 self._line_date, found = date[1] if date else None, True
-                yield line._replace(text=line.text[start:])
+                text = line.text[start:]
+                if text.endswith("\n"):
+                    # A terminal's capture may add colour codes.
+                    text = text[: text.rfind("}") + 1] + "\n"
+                yield line._replace(text=text)
         if not found:
             raise ValueError(
                 f"{first}: this is neither a trace, with one JSON object a line, "
@@ -162,7 +166,7 @@ class _Log:
     def _prompts(self, line: Line, event: _Event) -> Iterator[_Prompt]:
         obj = event.obj
         given: Any = obj.input_ids or obj.text or ""
-        is_batch = isinstance(given, list) and not isinstance(given[0], int)
+        is_batch = isinstance(given[0] if obj.input_ids else given, list)
         for index, one in enumerate(given if is_batch else [given]):
             rid = _own(event.rid or obj.rid, index)
             if rid and rid.startswith(_HEALTH_CHECK):

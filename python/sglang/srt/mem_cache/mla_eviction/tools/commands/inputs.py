@@ -96,6 +96,11 @@ def pool_sizes(options: argparse.Namespace, trace: Trace) -> list[int]:
             f"{trace.name} does not note its server's pool. Pass --pool-tokens, with "
             "the tokens that one data-parallel rank holds."
         )
+    if trace.server.pool_tokens >= MAX_POOL_TOKENS:
+        raise ValueError(
+            f"The pool of {trace.name} is past the limit of {MAX_POOL_TOKENS:,} "
+            "tokens. Pass --pool-tokens."
+        )
     return [trace.server.pool_tokens]
 
 

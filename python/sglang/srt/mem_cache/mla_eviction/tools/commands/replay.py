@@ -5,15 +5,17 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from ...config import CONFIG_FLAG, FLAG, parse_config
 from ...plugin import check_sglang_version
 from ...plugin.config import PluginConfig
 from ...traces.arrivals import DEFAULT_CLIENTS
 from ...traces.reading import MS_PER_TOKEN
+from ...traces.recording import WritePolicy
 from ...traces.routing import MAX_REPLICAS, ROUTINGS, deal
 from ...traces.trace import Trace
 from ..reports import JSON_VERSION
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
 
 DEFAULT_POLICIES = ("ours", "lru", "slru", "lfu", "clairvoyant", "never-evict")
 MORE_POLICIES = ("tlru", "cost-idle", "evict-less")
-WRITE_POLICIES = ("write_through", "write_back", "write_through_selective")
+WRITE_POLICIES = get_args(WritePolicy)
 # SGLang's.
 DEFAULT_HOST_RATIO = 2
 
@@ -52,7 +54,8 @@ def add_arguments(add: Add) -> None:
     add(
         "--hicache-write-policy",
         choices=WRITE_POLICIES,
-        help=f"of the host tier; by default as recorded, or {WRITE_POLICIES[0]}",
+        help="of the host tier, which it turns on; by default as recorded, or "
+        f"{WRITE_POLICIES[0]}",
     )
     add(
         "--replicas",
@@ -100,7 +103,8 @@ def add_arguments(add: Add) -> None:
 def run(options: argparse.Namespace, _: Sequence[str]) -> int:
     _check_options(options)
     # A forked worker could not use a GPU, and a server may be running on it.
-    os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
+    if "torch" not in sys.modules:
+        os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
     traces = read_traces(
         options, clients=options.clients, ms_per_token=options.ms_per_token
     )

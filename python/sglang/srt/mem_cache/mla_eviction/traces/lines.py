@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 MAX_LINE_CHARS = 32 << 20
 MAX_BLANK_LINES_IN_A_ROW = 100_000
-# Real traces pack up to about 30-fold. Small files may pack better.
+# Only a file that repeats itself packs this well. A small one does no harm.
 MAX_EXPANSION, _FREE_CHARS = 200, 16 << 20
 
 Decoded = TypeVar("Decoded")

@@ -21,26 +21,22 @@ RATES = ("prefill_tflops", "attention_tflops", "decode_tflops", "memory_gb_s")
 PCIE_SHARE = 0.8
 
 
-def fit(costs, passes, host_gb_s):
-    """The Hardware with the least relative error, and its error for each pass.
+def fit(costs, passes, host_gb_s, relative):
+    """The Hardware with the least squared error, and the seconds that it gives.
 
     A pass is (prefills, decodes, seconds), as `pass_seconds` takes and gives them.
     """
     free = Hardware(pass_ms=0, host_gb_s=host_gb_s, **dict.fromkeys(RATES, np.inf))
     # A pass's time is linear in pass_ms and in the inverse of each rate.
     units = [msgspec.structs.replace(free, **{name: 1}) for name in ("pass_ms", *RATES)]
-    terms = np.array(
-        [
-            [pass_seconds(unit, costs, *work) / s for unit in units]
-            for *work, s in passes
-        ]
-    )
-    scale = terms.max(axis=0)
-    weights = nnls(terms / scale, np.ones(len(passes)))[0] / scale
+    terms = np.array([[pass_seconds(u, costs, *p[:2]) for u in units] for p in passes])
+    seconds, scale = np.array([p[2] for p in passes]), terms.max(axis=0)
+    per = seconds if relative else np.ones_like(seconds)
+    weights = nnls(terms / scale / per[:, None], seconds / per)[0] / scale
     rates = 1 / np.maximum(weights[1:], 1e-9)
     figures = dict(zip(("pass_ms", *RATES), (weights[0], *rates), strict=True))
     rounded = {name: float(f"{value:.3g}") for name, value in figures.items()}
-    return msgspec.structs.replace(free, **rounded), terms @ weights - 1
+    return msgspec.structs.replace(free, **rounded), terms @ weights
 
 
 def estimates(node):
@@ -78,7 +74,9 @@ def main():
     costs, rows = model_costs(str(MODEL), "bf16"), []
     for node in NODES:
         passes, pcie_gb_s = estimates(node)
-        hardware, errors = fit(costs, passes, round(PCIE_SHARE * pcie_gb_s))
+        host_gb_s = round(PCIE_SHARE * pcie_gb_s)
+        hardware, fitted = fit(costs, passes, host_gb_s, relative=True)
+        errors = fitted / [seconds for *_, seconds in passes] - 1
         figures = (f"{value:g}" for value in msgspec.structs.astuple(hardware))
         off = (f"{100 * of(abs(errors)):.0f}" for of in (np.mean, np.max))
         rows.append([node, *figures, *off])

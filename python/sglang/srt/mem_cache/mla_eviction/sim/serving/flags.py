@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import math
 from collections.abc import Sequence
 from typing import NoReturn
@@ -37,8 +38,6 @@ SIMULATED = frozenset(
         "prefill_decode_interval",
         "prefill_decode_interval_min_bs",
         "prefill_max_requests",
-        "radix_eviction_policy",
-        "radix_eviction_policy_config",
         "random_seed",
         "retraction_policy",
         "schedule_conservativeness",
@@ -58,6 +57,7 @@ _REASONS = {
     ("disaggregation",): "it runs prefill and decode on one server",
     ("hicache_storage",): "it has no storage tier",
     ("disable_radix_cache",): "there would be no cache to compare",
+    ("radix_eviction",): "it compares ours with lru; `replay` has the other policies",
     ("trust_remote_code",): "it reads the model's config alone",
 }
 _OTHER_REASON = "it honours only the flags for scheduling, eviction and the host tier"
@@ -82,9 +82,16 @@ def parse_flags(flags: Sequence[str]) -> argparse.Namespace:
                 f"Cannot simulate --{name.replace('_', '-')}: "
                 f"{next(reasons, _OTHER_REASON)}. Drop the flag."
             )
+    _check_values(given)
+    return given
+
+
+def _check_values(given: argparse.Namespace) -> None:
+    """Those that SGLang would crash on, or that we use before it has seen them."""
+    if given.log_level.upper() not in logging.getLevelNamesMapping():
+        raise ValueError("--log-level must be debug, info, warning or error.")
     for name in _AT_LEAST_ONE:
         if (value := getattr(given, name)) is not None and value < 1:
             raise ValueError(f"--{name.replace('_', '-')} must be at least 1.")
     if not (0 <= (given.hicache_ratio or 0) < math.inf and given.hicache_size >= 0):
         raise ValueError("--hicache-ratio and --hicache-size must be 0 or more.")
-    return given

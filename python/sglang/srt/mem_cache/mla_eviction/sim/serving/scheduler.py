@@ -24,6 +24,7 @@ from sglang.srt.mem_cache.pool_host import common, mla
 # The Scheduler imports it late, which would cost each worker a second.
 from sglang.srt.model_executor import model_runner  # noqa: F401
 from sglang.srt.runtime_context import SpawnRanks, publish
+from sglang.srt.sampling.sampling_params_pool import SamplingParamsPool
 from sglang.srt.server_args import PortArgs, prepare_server_args
 
 from .models.weightless import EntryClass
@@ -86,14 +87,15 @@ def build_scheduler(model: ModelConfig, flags: Sequence[str], frontend: Any) -> 
             raise ValueError(f"SGLang refuses these flags: {error}") from error
 
 
-def _do_without_a_device() -> None:
-    def nothing(*_: Any, **__: Any) -> None:
-        pass
+def _nothing(*_: Any, **__: Any) -> None:
+    pass
 
+
+def _do_without_a_device() -> None:
     torch.set_num_threads(1)
     # Workers would all bind themselves to the same cores.
-    bootstrap._bind_threads_if_cpu = bootstrap._init_cpu_threads_env = nothing
-    common._cuda_host_register = mla.transfer_kv_direct = nothing
+    bootstrap._bind_threads_if_cpu = bootstrap._init_cpu_threads_env = _nothing
+    common._cuda_host_register = mla.transfer_kv_direct = _nothing
     paged.alloc_extend_naive = assign_prefill_slots
     # So that --max-total-tokens alone sizes the pool.
     KVCacheConfigurator._profile_available_bytes = lambda *_, **__: 1 << 40
@@ -105,6 +107,8 @@ def _do_without_weights() -> None:
     from sglang.srt.models.registry import ModelRegistry
 
     ModelRegistry.models[EntryClass.__name__] = EntryClass
+    # Nothing is sampled, and preparing for it would take a tenth of a run.
+    SamplingParamsPool.admit = Scheduler._set_sampling_launch_state = _nothing
 
 
 def _price_the_cache_by(model: ModelConfig) -> None:

@@ -23,6 +23,8 @@ SIMULATOR_SEAMS: dict[str, str | None] = {
     "mem_cache.unified_radix_cache.UnifiedRadixCache.init_load_back": "params",
     "environ.envs.SGLANG_EXTERNAL_MODEL_PACKAGE": None,
     "managers.tp_worker.TpModelWorker.forward_batch_generation": None,
+    "sampling.sampling_params_pool.SamplingParamsPool.admit": "reqs",
+    f"{_SCHEDULER}._set_sampling_launch_state": "batch",
     f"{_SCHEDULER}.init_ipc_channels": "port_args",
     f"{_SCHEDULER}.init_request_receiver": "",
     f"{_PARTS}.output_sender.SenderWrapper.send_output": "output recv_obj",

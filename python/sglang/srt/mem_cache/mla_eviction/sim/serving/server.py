@@ -29,6 +29,8 @@ _RESERVED_ANSWER_TOKENS = 4096
 # SGLang's default is the second or more, which would take gigabytes of request table
 # for long contexts. Between the two, the table gets this many slots.
 _MIN_RUNNING, _MAX_RUNNING, _TABLE_SLOTS = 256, 2048, 1 << 26
+# 4 GiB.
+_MAX_TABLE_SLOTS = 1 << 30
 # While requests wait and nothing runs, the clock moves on by this share of the stall.
 _STALL_STEP, _MIN_STALL_STEP_S, _MAX_STALL_S = 0.02, 0.001, 3600
 
@@ -52,6 +54,11 @@ class SimulatedServer:
     """To the Scheduler, it is the other processes of a server."""
 
     def __init__(self, setup: Setup, model: ModelConfig, costs: ModelCosts):
+        if setup.pool_tokens < setup.page_size:
+            raise ValueError(
+                f"A pool of {setup.pool_tokens:,} tokens holds no page of "
+                f"{setup.page_size:,}."
+            )
         isolate()
         self._setup, self.clock = setup, Clock()
         requests = setup.trace.requests
@@ -91,21 +98,35 @@ class SimulatedServer:
         # SGLang keeps a few tokens of the context to itself.
         enough = min(longest, setup.pool_tokens) + self._asked_tokens + 8
         context = min(given.context_length or enough, enough)
-        running = max(_MIN_RUNNING, min(_TABLE_SLOTS // context, _MAX_RUNNING))
         defaults = (
             *("--log-level", "error", "--random-seed", 0, "--hicache-ratio", 2),
             *("--chunked-prefill-size", setup.node.chunked_prefill_size),
-            *("--max-running-requests", running),
         )
         sizes = [
             *("--max-total-tokens", setup.pool_tokens, "--page-size", setup.page_size),
             *("--context-length", context),
+            *(
+                "--max-running-requests",
+                self._rows(given.max_running_requests, context),
+            ),
         ]
         if given.hicache_size > 0:
             # Gigabytes of the real model's latents.
             tokens = given.hicache_size * 1e9 / costs.bytes_per_token
             sizes += "--hicache-size", 0, "--hicache-ratio", tokens / setup.pool_tokens
         return [str(word) for word in (*defaults, *setup.flags, *sizes)]
+
+    def _rows(self, max_running: int | None, context: int) -> int:
+        """Of the table that has a slot for each running request's each token."""
+        usual = max(_MIN_RUNNING, min(_TABLE_SLOTS // context, _MAX_RUNNING))
+        most = max(1, _MAX_TABLE_SLOTS // context)
+        rows = min(max_running or min(usual, most), len(self._setup.trace.requests))
+        if rows > most:
+            raise ValueError(
+                f"With contexts of {context:,} tokens, a simulation has memory for "
+                f"--max-running-requests {most} at most."
+            )
+        return rows
 
     def _fits(self, request: Request) -> bool:
         scheduler, prompt = self.scheduler, request.input_length

@@ -1,4 +1,4 @@
-"""Writes dist/*.patch: our source as a series of two commits on SGLang 1.0.1."""
+"""Writes dist/*.patch: our source as a series of commits on SGLang 1.0.1."""
 
 import importlib.util
 import re
@@ -125,7 +125,7 @@ def write_series(output: Path, tree: Path) -> None:
     run(
         "git",
         "format-patch",
-        "-2",
+        f"-{len(SERIES)}",
         "--zero-commit",
         "--no-signature",
         "-o",

@@ -33,6 +33,7 @@ def before(path: str, anchor: str, lines: str) -> Edit:
 OURS = "from sglang.srt.mem_cache.mla_eviction"
 CPU_CI = 'register_cpu_ci(est_time=20, suite="base-a-test-cpu")'
 GPU_CI = 'register_cuda_ci(est_time=60, stage="base-b", runner_config="1-gpu-small")'
+HOOK = "arg_groups/kv_cache_hook.py"
 REGISTRY = "mem_cache/registry.py"
 LPM = "managers/schedule_policies/bounded_lpm.py"
 SCHEDULER = "managers/scheduler.py"
@@ -84,7 +85,7 @@ default, and then nothing changes.""",
             '    "enable_mla_aware_eviction",\n    "mla_eviction_config",\n',
         ),
         after(
-            "arg_groups/kv_cache_hook.py",
+            HOOK,
             "def handle_cache_compatibility(server_args: Any) -> None:\n"
             "    cfg = resolving_view(server_args)\n",
             f"""\
@@ -123,7 +124,7 @@ CENSUS = Part(
 With MLA-aware eviction on, a Triton kernel sizes the running requests' latents
 for /metrics, and /set_internal_state starts an audit of page ownership. The KV
 canary learns MLA pools.""",
-    ends_at=None,
+    ends_at="# ---- Admission ----",
     source=["api.py", "canary.py", "metrics.py", "census/*.py"],
     test_helpers=[],
     tests={"test_census_kernel.py": f"{CPU_CI}\n{GPU_CI}"},
@@ -187,4 +188,44 @@ canary learns MLA pools.""",
     ],
 )
 
-SERIES = (POLICY, CENSUS)
+ADMISSION = Part(
+    message="""[Feat] scheduler: hold back contexts that would thrash the cache
+
+With "admission": true in --mla-eviction-config, a new context waits while it
+would displace contexts that are about to return. Warm turns and short requests
+go first, and every wait is bounded. It is off by default.""",
+    ends_at=None,
+    source=["api.py", "admission/*.py", "policy/admission/*.py"],
+    test_helpers=[],
+    tests={"test_gate.py": CPU_CI},
+    docs={"admission.md": "mla_admission"},
+    edits=[
+        Edit(
+            HOOK,
+            "        mla_eviction.check_args(cfg)\n",
+            "        mla_eviction.check_args(cfg, mla_eviction.AdmissionConfig)\n"
+            "        mla_eviction.check_admission_args(cfg)\n",
+        ),
+        Edit(
+            REGISTRY,
+            "ctx, census=",
+            "ctx, mla_eviction.AdmissionConfig, census=",
+        ),
+        after(
+            SCHEDULER,
+            "            self.mla_monitor = mla_eviction.start_monitor(self)\n",
+            "            mla_eviction.start_admission(self)\n",
+        ),
+        after(
+            STATE,
+            "            self.scheduler.mla_monitor.add_to_state(state)\n",
+            f"""\
+            {OURS} import api as mla_eviction
+
+            mla_eviction.add_admission_to_state(self.scheduler, state)
+""",
+        ),
+    ],
+)
+
+SERIES = (POLICY, CENSUS, ADMISSION)

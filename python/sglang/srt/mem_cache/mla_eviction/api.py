@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from . import factory
+from .admission.config import AdmissionConfig, check_conflicts
 from .config import MLAEvictionConfig, parse_config
 
 if TYPE_CHECKING:
@@ -48,3 +49,32 @@ def start_monitor(scheduler: Any) -> Any:
     from .census.monitor import LatentMonitor
 
     return LatentMonitor(scheduler.invariant_checker, scheduler.metrics_collector)
+
+
+# ---- Admission ----
+
+
+def check_admission_args(
+    args: Any, kind: type[AdmissionConfig] = AdmissionConfig
+) -> None:
+    """Raises ValueError if admission is on, and cannot work with these arguments."""
+    if args.enable_mla_aware_eviction:
+        check_conflicts(parse_config(args.mla_eviction_config, kind), args)
+
+
+def start_admission(scheduler: Any) -> None:
+    """Replaces the scheduler's planner, if the cache is ours and its config says so."""
+    from .admission.planner import AdmissionPlanner
+    from .radix_cache import MLARadixCache
+
+    cache = scheduler.tree_cache
+    if isinstance(cache, MLARadixCache) and getattr(cache.config, "admission", False):
+        AdmissionPlanner(scheduler)
+
+
+def add_admission_to_state(scheduler: Any, state: dict[str, Any]) -> None:
+    """For /server_info, after the monitor's `add_to_state`."""
+    from .admission.planner import AdmissionPlanner
+
+    is_on = isinstance(scheduler.schedule_planner, AdmissionPlanner)
+    state["mla_eviction"]["admission"] = is_on

@@ -82,6 +82,17 @@ class MLARadixCache(UnifiedRadixCache):
     def policy_active(self) -> bool:
         return self.guard.policy is not None
 
+    @property
+    def capacity_tokens(self) -> int:
+        """The different tokens that the device and the host can hold together."""
+        if self.cache_controller is None:
+            return self.pool_tokens
+        host_tokens = self.cache_controller.mem_pool_host.logical_size
+        # Under write-through the host has a copy of all that is on the device.
+        if self.is_write_back:
+            return self.pool_tokens + host_tokens
+        return max(self.pool_tokens, host_tokens)
+
     def reset(self) -> None:
         """Stock's constructor calls this too."""
         super().reset()

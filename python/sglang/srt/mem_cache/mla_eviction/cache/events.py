@@ -25,6 +25,10 @@ class Request(msgspec.Struct, eq=False, weakref=True):
     # Tokens that were inserted into the tree with no request behind them.
     is_direct_insert: bool = False
 
+    @property
+    def hit_tokens(self) -> int:
+        return self.device_hit_tokens + self.lower_tier_hit_tokens
+
 
 class Span(msgspec.Struct, frozen=True, gc=False):
     """A tree node and the depth at which it ends."""

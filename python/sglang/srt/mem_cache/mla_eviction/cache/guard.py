@@ -26,6 +26,11 @@ _RANK_LOCAL_ERRORS = (
 )
 
 
+def raise_if_rank_local(error: Exception) -> None:
+    if isinstance(error, _RANK_LOCAL_ERRORS):
+        raise error
+
+
 class PolicyGuard:
     """Holds the policy until it first raises. Without one, stock LRU evicts."""
 
@@ -49,8 +54,7 @@ class PolicyGuard:
             return None
 
     def _fall_back(self, error: Exception) -> None:
-        if isinstance(error, _RANK_LOCAL_ERRORS):
-            raise error
+        raise_if_rank_local(error)
         self.policy = None
         self._events.unsubscribe(self._fall_back)
         logger.exception(

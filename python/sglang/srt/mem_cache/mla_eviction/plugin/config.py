@@ -4,9 +4,9 @@ from typing import Annotated
 
 import msgspec
 
-from ..config import MLAEvictionConfig
+from ..admission.config import AdmissionConfig
 
 
-class PluginConfig(MLAEvictionConfig, frozen=True):
+class PluginConfig(AdmissionConfig, frozen=True):
     record_dir: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     record_max_mb: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] = 1024

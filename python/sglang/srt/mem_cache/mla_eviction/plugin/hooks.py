@@ -96,6 +96,7 @@ def _init_monitor(original: Callable[..., None], scheduler: Any) -> None:
     scheduler.mla_monitor = None
     if _enabled(scheduler.server_args):
         scheduler.mla_monitor = api.start_monitor(scheduler)
+        api.start_admission(scheduler)
         if _is_ours(scheduler.tree_cache):
             start_observers(scheduler)
 
@@ -117,4 +118,5 @@ def _get_internal_state(original: Callable[..., Any], controller: Any, req: Any)
     output = original(controller, req)
     if (monitor := controller.scheduler.mla_monitor) is not None:
         monitor.add_to_state(output.internal_state)
+        api.add_admission_to_state(controller.scheduler, output.internal_state)
     return output

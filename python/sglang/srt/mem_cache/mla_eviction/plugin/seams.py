@@ -16,6 +16,7 @@ _PARTS = "managers.scheduler_components"
 _CHECKER = f"{_PARTS}.invariant_checker.SchedulerInvariantChecker"
 _STATE = f"{_PARTS}.internal_state.SchedulerInternalStateController"
 _LPM = "managers.schedule_policies.bounded_lpm"
+_PLANNER = "managers.schedule_policies.planner.SchedulePlanner"
 _CANARY = "kv_canary.pool_patcher"
 _COLLECTOR = "observability.metrics_collector.SchedulerMetricsCollector"
 _CORE_METHODS = {
@@ -79,6 +80,16 @@ SEAMS: dict[str, str | None] = {
     f"{_STATE}.get_internal_state": "recv_req",
     f"{_LPM}.UnifiedRadixCache": None,
     f"{_LPM}.BoundedLpmAdmission._should_start_batch": "waiting_queue",
+    f"{_PLANNER}.calc_priority": "waiting running_reqs processed_tokens "
+    "bootstrap_queue",
+    f"{_PLANNER}.chunked_req_limit": "chunked_req waiting_queue budget page_size "
+    "processed_tokens",
+    f"{_PLANNER}.bounded_lpm_active": None,
+    f"{_PLANNER}.admission_candidates": "waiting",
+    f"{_PLANNER}.allows_admission": "req",
+    f"{_PLANNER}.mark_admission_skipped": "req",
+    f"{_PLANNER}.retire_waiting_members": "reqs",
+    f"{_PARTS}.request_list.IndexedReqList.set_on_leave": "callback",
     "beam_search.beam_group.BeamGroup.extra_uncached_tokens": "",
     "beam_search.beam_group.BeamGroup.num_member_rows": None,
     "beam_search.fork.StagedOrphans.old_mapping": None,

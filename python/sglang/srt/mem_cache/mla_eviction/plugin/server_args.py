@@ -23,6 +23,7 @@ class MLAServerArgs(ServerArgs):
         check_sglang_version()
         # First, so that SGLang does not ask for changes to a flag that has to go.
         api.check_args(self, PluginConfig)
+        api.check_admission_args(self, PluginConfig)
         super().resolve_once()
         check_seams()
         install_hooks()

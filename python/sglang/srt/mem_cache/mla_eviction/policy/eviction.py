@@ -70,6 +70,9 @@ class EvictionPolicy:
             events.Flushed: self._on_flush,
         }
 
+    def visit_of(self, request: events.Request) -> tuple[Visit, list[Run] | None]:
+        return self._visits[request]
+
     def borders(self, request: events.Request | None) -> Sequence[int]:
         """The depths, in tokens, at which the request's nodes should be split."""
         return self.scorer.borders(self._visits[request][0]) if request else ()
@@ -131,8 +134,9 @@ class EvictionPolicy:
 
     def _on_admitted(self, event: events.RequestAdmitted) -> None:
         request = event.request
-        hit_tokens = request.device_hit_tokens + request.lower_tier_hit_tokens
-        visit, known = self.history.begin(request.prompt, request.namespace, hit_tokens)
+        visit, known = self.history.begin(
+            request.prompt, request.namespace, request.hit_tokens
+        )
         self._visits[request] = visit, known
         self._bar *= _BAR_KEPT_PER_REQUEST
         self.scorer.begin(visit, known)

@@ -131,10 +131,19 @@ class History:
             # Admission removes an entry, but an abort does not.
             if len(self._waiting) >= _WAITING_PROMPTS:
                 self._waiting.clear()
-            hashes = chain_hashes(prompt, self.block_tokens, namespace)
-            known, _ = self._find(prompt, namespace, hashes)
+            known = self.known(prompt, namespace)
             owners = self._waiting[key] = [run.owner for run in known]
         return owners
+
+    def known(self, prompt: array, namespace: int) -> list[Run]:
+        """The start of a prompt that earlier visits have used. Changes nothing."""
+        hashes = chain_hashes(prompt, self.block_tokens, namespace)
+        return self._find(prompt, namespace, hashes)[0]
+
+    def prospect(self, prompt_tokens: int) -> Visit:
+        """A visit that might come next, and is not remembered."""
+        number = self.now + 1
+        return Visit(number, number, prompt_tokens, self._grain_tokens, 0, None)
 
     def successor(self, visit: Visit) -> Visit | None:
         """The last to use the tokens that later visits have taken from `visit`."""

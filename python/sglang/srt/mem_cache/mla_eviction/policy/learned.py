@@ -64,6 +64,18 @@ class LearnedScorer(Scorer):
         cost = self._cost.at_depth((start + end_tokens) // 2) / self._cost.per_token
         return rate * cost / (1 + age * _TIE_BREAK_PER_AGE)
 
+    def forecast(
+        self, visit: Visit, known: Sequence[Run], depth_tokens: int, answer_tokens: int
+    ) -> float:
+        """The score that a prompt's tokens at this depth would have after its visit."""
+        layout = lay_out(visit, known)
+        part = layout.segment_at(depth_tokens)
+        described = self._describe(
+            part.kind, part.repeats, part.pause, layout.new_tokens, answer_tokens
+        )
+        cost = self._cost.at_depth(depth_tokens) / self._cost.per_token
+        return self.model.reuse_rate(described, 0) * cost
+
     def _rate(self, segment: Segment, now: int) -> float:
         assert segment.features is not None
         return self.model.reuse_rate(segment.features, now - segment.idle_since)

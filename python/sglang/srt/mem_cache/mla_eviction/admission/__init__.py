@@ -1,0 +1,1 @@
+"""The scheduler's side of admission. The decision is in `policy/admission`."""

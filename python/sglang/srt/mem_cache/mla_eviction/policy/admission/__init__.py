@@ -1,0 +1,1 @@
+"""Decides when a new context may enter a full cache."""

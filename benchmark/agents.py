@@ -15,6 +15,13 @@ class Turn(NamedTuple):
     seconds: float
 
 
+def send(server, prompt, new_tokens):
+    start = time.perf_counter()
+    reply = server.generate(prompt, new_tokens)
+    cached, output = reply["meta_info"]["cached_tokens"], reply["output_ids"]
+    return Turn(len(prompt), cached, output, time.perf_counter() - start)
+
+
 def run(server, context_tokens, agents=12, turns=8, seed=0):
     """Each agent starts from a context of its own, and appends every answer and a
     tool's result. Returns the turns, agent by agent."""
@@ -23,11 +30,8 @@ def run(server, context_tokens, agents=12, turns=8, seed=0):
         draw, done = random.Random(f"{seed}/{number}"), []
         context = draw.choices(range(8, VOCAB), k=context_tokens)
         for _ in range(turns):
-            start = time.perf_counter()
-            reply = server.generate(context, draw.randint(2, 6))
-            cached, output = reply["meta_info"]["cached_tokens"], reply["output_ids"]
-            done.append(Turn(len(context), cached, output, time.perf_counter() - start))
-            context = context + output + draw.choices(range(8, VOCAB), k=8)
+            done.append(turn := send(server, context, draw.randint(2, 6)))
+            context = context + turn.output + draw.choices(range(8, VOCAB), k=8)
         return done
 
     with ThreadPoolExecutor(agents) as threads:

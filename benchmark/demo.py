@@ -3,15 +3,18 @@
 import argparse
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from statistics import mean
 
+import agents
 import numpy as np
 import workloads
 from tqdm import tqdm
 
 from sglang_cpu_platform.model import VOCAB, build_tiny_model
 from sglang_cpu_platform.server import serve
-from sglang_mla_eviction.config import FLAG
+from sglang_mla_eviction.config import CONFIG_FLAG, FLAG
 from sglang_mla_eviction.traces.forms import read_trace
 from sglang_mla_eviction.traces.mooncake import MOONCAKE_BLOCK_TOKENS
 from sglang_mla_eviction.traces.reading import Reading
@@ -22,6 +25,9 @@ POOL_TOKENS = 8192
 PAGE = 4
 MAX_NEW_TOKENS = 3
 SERVER_FLAGS = ("--max-total-tokens", POOL_TOKENS, "--page-size", PAGE)
+# Admission holds nothing while requests come one at a time, as the trace's do.
+OURS = (FLAG, CONFIG_FLAG, '{"admission": true}')
+AGENTS, AGENT_CONTEXT_TOKENS, AGENT_TURNS = 14, 1000, 5
 
 
 def shrink(
@@ -43,22 +49,46 @@ def shrink(
 
 
 def run(model: Path, traffic: list, label: str, *flags: str) -> tuple[list, list]:
+    """The agents' turns, and then the trace's."""
     print(f"Starting SGLang ({label}) ...", flush=True)
-    with serve(model, *SERVER_FLAGS, "--skip-tokenizer-init", *flags) as server:
+    flags = (*flags, "--skip-tokenizer-init", "--chunked-prefill-size", "256")
+    with serve(model, *SERVER_FLAGS, *flags) as server:
         if ("impl=MLARadixCache" in server.log) != (FLAG in flags):
             sys.exit(f"The server built the wrong cache:\n{server.log}")
-        replies = [
-            server.generate(prompt, min(new_tokens, MAX_NEW_TOKENS))
+        of_agents = agents.run(server, AGENT_CONTEXT_TOKENS, AGENTS, AGENT_TURNS)
+        server.post("/flush_cache?timeout=60", {})
+        return of_agents, [
+            agents.send(server, prompt, min(new_tokens, MAX_NEW_TOKENS))
             for prompt, new_tokens in tqdm(traffic, desc=label, unit="request")
         ]
-    cached = [reply["meta_info"]["cached_tokens"] for reply in replies]
-    return cached, [reply["output_ids"] for reply in replies]
+
+
+def compare(title: str, stock: list, ours: list, flops: Callable, timed: bool) -> None:
+    def saved(turns: list) -> float:
+        total = sum(flops(turn.prompt_tokens) for turn in turns)
+        return sum(flops(turn.cached_tokens) for turn in turns) / total
+
+    rows = [
+        ("Cached tokens", ",", lambda turns: sum(t.cached_tokens for t in turns)),
+        ("Prefill compute saved", ".1%", saved),
+    ]
+    if timed:
+        rows.append(("Seconds a turn", ".1f", lambda ts: mean(t.seconds for t in ts)))
+    print(f"\n{title}\n{'':24}{'stock':>10}{'with the flag':>16}{'ratio':>8}")
+    for name, form, measure in rows:
+        before, after = measure(stock), measure(ours)
+        ratio = f"{after / before:.2f}x" if before else "-"
+        print(f"{name:24}{before:>10{form}}{after:>16{form}}{ratio:>8}")
+    differing = sum(a.output != b.output for a, b in zip(stock, ours, strict=True))
+    if differing:
+        sys.exit(f"FAILED: {differing} of {len(stock):,} outputs differ.")
+    print(f"All {len(stock):,} outputs are identical.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trace", type=Path, help="default: generated traffic")
-    parser.add_argument("--requests", type=int, default=1200)
+    parser.add_argument("--requests", type=int, default=800)
     parser.add_argument("--block-size", type=int, help="tokens per hash id")
     options = parser.parse_args()
     if options.requests < 1:
@@ -88,22 +118,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = build_tiny_model(Path(folder))
         flops = prefill_cost(ModelConfig(str(model))).of_prefix
-        stock, stock_outputs = run(model, traffic, "stock")
-        ours, our_outputs = run(model, traffic, "with the flag", FLAG)
-
-    print(f"\n{'':24}{'stock':>10}{'with the flag':>16}{'ratio':>8}")
-    total = sum(map(flops, lengths))
-    for name, form, measure in (
-        ("Cached tokens", ",", sum),
-        ("Prefill compute saved", ".1%", lambda hits: sum(map(flops, hits)) / total),
-    ):
-        before, after = measure(stock), measure(ours)
-        ratio = f"{after / before:.2f}x" if before else "-"
-        print(f"{name:24}{before:>10{form}}{after:>16{form}}{ratio:>8}")
-    differing = sum(a != b for a, b in zip(stock_outputs, our_outputs, strict=True))
-    if differing:
-        sys.exit(f"FAILED: {differing} of {len(traffic):,} outputs differ.")
-    print(f"All {len(traffic):,} outputs are identical.")
+        stock = run(model, traffic, "stock")
+        ours = run(model, traffic, "with the flag", *OURS)
+    title = f"{AGENTS} agents at once, with {AGENT_CONTEXT_TOKENS:,} tokens each"
+    compare(title, stock[0], ours[0], flops, timed=True)
+    compare(f"One at a time: {source}", stock[1], ours[1], flops, timed=False)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ MODEL = str(Path(__file__).with_name("deepseek-v3"))
 MILLION = 1_000_000
 # Other traces in the folder get the first one's pool sizes.
 POOLS = {"default": (1, 2, 4), "agent_coding": (2, 3, 4)}
+RIVALS = ("ours", "lru", "slru", "lfu", "never-evict")
 GENERATED_POOLS = {
     "chat": (1,),
     "agents": (1, 2),
@@ -101,7 +102,8 @@ def jobs_of(suite, traces):
             for name in ("ours", "lru", *ABLATIONS)
         ]
     pools = {path: POOLS.get(name_of(path), POOLS["default"]) for path in traces}
-    return [(t, pool, name) for t in traces for pool in pools[t] for name in POLICIES]
+    names = POLICIES if suite == "every-policy" else RIVALS
+    return [(t, pool, name) for t in traces for pool in pools[t] for name in names]
 
 
 def name_of(source):
@@ -157,6 +159,7 @@ def report_ablation(results, folder):
 
 REPORTS = {
     "public": report_public,
+    "every-policy": report_public,
     "generated": report_generated,
     "ablation": report_ablation,
 }

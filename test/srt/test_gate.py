@@ -54,7 +54,7 @@ class GateTest(unittest.TestCase):
         for _ in range(200):
             verdicts.append(self.gate.verdict(0))
             self.gate.count_passes(1)
-        self.assertEqual(verdicts[:40], [Verdict.HOLD] * 40)
+        self.assertEqual(verdicts[:25], [Verdict.HOLD] * 25)
         self.assertIs(verdicts[-1], Verdict.OVERDUE)
         self.assertIs(self.gate.verdict(1), Verdict.HOLD)
 

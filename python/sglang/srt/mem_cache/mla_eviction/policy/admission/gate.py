@@ -1,6 +1,6 @@
 """Which requests go at once, and how long the oldest of the others has to wait.
 
-Time is the work that the server has done, in FLOPs, which all ranks count alike.
+Time is counted in FLOPs, from passes and prefills, which all ranks see alike.
 """
 
 from __future__ import annotations
@@ -20,21 +20,22 @@ from .room import Room
 
 # A pass reads the weights whatever its batch, in the time that a GPU takes to prefill
 # about this many tokens.
-_TOKENS_PER_PASS = 256
+_TOKENS_PER_PASS = 288
 # With less of it cached, a turn would win its room back from the next context, and
 # that one from the next.
 _WARM_SHARE = 0.75
 # A request is short if its new tokens are worth under this share of a usual context.
-_SHORT_SHARE = 0.2
-# The longest wait at the head of the line, in units of the request's own prefill. So
-# even a full cache spends a third of its work on swapping contexts in.
-_MOST_PATIENCE = 2.0
+_SHORT_SHARE = 0.22
+# A hold wastes the passes' fixed cost, which a larger batch would have shared. The head
+# of the line goes once that has cost as much as the line's mean prefill, at the latest.
+# Prefill wastes nothing, and counts for this share only so that no wait is endless.
+_PREFILL_SHARE = 0.125
 # Displacing contexts that save this share of all work earns the whole wait.
 _COSTLY_SHARE = 1 / 32
 # So does a line that wants this share of the cache. A shorter one cannot thrash it.
-_LONG_LINE_SHARE = 1 / 3
-# A wait shorter than this is not worth the latency.
-_LEAST_PATIENCE = 0.25
+_LONG_LINE_SHARE = 0.4
+# This share of the longest wait is not worth the latency.
+_LEAST_PATIENCE = 0.125
 # The work for a request is averaged over about fifty, and the usual context over about
 # two caches' worth of tokens.
 _WORK_KEPT_PER_REQUEST, _CONTEXT_CACHES = 0.98, 2
@@ -91,8 +92,9 @@ class Gate(Generic[Key]):
         self._capacity_tokens, self._look_up = capacity_tokens, look_up
         self._room = Room(self._scorer, capacity_tokens)
         self.line: OrderedDict[Key, Waiter] = OrderedDict()
-        self._line_tokens = 0
-        self._now = self._last_admitted_at = self._head_since = 0
+        self._line_tokens = self._line_flops = 0
+        self._now = self._head_since = 0.0
+        self._flops_since_admission = 0
         self._request_flops, self._context_worth = _Mean(), _Mean()
         self._answer_tokens = 1.0
         # Kept until the cache or the line changes, since each pass asks again.
@@ -106,7 +108,9 @@ class Gate(Generic[Key]):
         }
 
     def count_passes(self, passes: int) -> None:
-        self._now += passes * _TOKENS_PER_PASS * self._cost.per_token
+        flops = passes * _TOKENS_PER_PASS * self._cost.per_token
+        self._now += flops
+        self._flops_since_admission += flops
 
     def goes_at_once(self, waiter: Waiter) -> bool:
         """Whether it is a warm turn or a short request."""
@@ -131,22 +135,23 @@ class Gate(Generic[Key]):
 
     def leave(self, key: Key, admitted: bool) -> None:
         waiter = self.line.pop(key)
-        self._line_tokens -= waiter.new_tokens
+        self._count(waiter, -1)
         self._losses.clear()
         if admitted:
             # Its prefill is about to be counted, and is no part of the next one's wait.
-            self._head_since = self._now + self._flops(waiter)
+            self._head_since = self._now + _PREFILL_SHARE * self._flops(waiter)
 
     def verdict(self, key: Key, promised_tokens: int = 0) -> Verdict:
         """`promised_tokens` are on their way into the cache, ahead of this request."""
         loss, waited = self._loss(key, promised_tokens), 0.0
         if key is next(iter(self.line)):
-            waited = max(self._now - self._head_since, 0) / self._flops(self.line[key])
-        if waited >= _MOST_PATIENCE:
+            mean_flops = self._line_flops / len(self.line)
+            waited = max(self._now - self._head_since, 0) / mean_flops
+        if waited >= 1:
             return Verdict.OVERDUE
         costly_flops = max(_COSTLY_SHARE * self._request_flops.value, 1)
         length = self._line_tokens / (_LONG_LINE_SHARE * self._capacity_tokens)
-        patience = min(loss / costly_flops, 1) * min(length * length, _MOST_PATIENCE)
+        patience = min(loss / costly_flops, 1) * min(length * length, 1)
         return Verdict.HOLD if waited < patience - _LEAST_PATIENCE else Verdict.GO
 
     def _loss(self, key: Key, promised_tokens: int) -> float:
@@ -162,9 +167,13 @@ class Gate(Generic[Key]):
 
     def _put(self, key: Key, waiter: Waiter) -> None:
         if (before := self.line.get(key)) is not None:
-            self._line_tokens -= before.new_tokens
-        self._line_tokens += waiter.new_tokens
+            self._count(before, -1)
+        self._count(waiter, 1)
         self.line[key] = waiter
+
+    def _count(self, waiter: Waiter, sign: int) -> None:
+        self._line_tokens += sign * waiter.new_tokens
+        self._line_flops += sign * self._flops(waiter)
 
     def _flops(self, waiter: Waiter) -> int:
         flops = self._cost.of_prefix
@@ -178,9 +187,10 @@ class Gate(Generic[Key]):
         self._room.admit(visit, known or (), request.hit_tokens)
         self._losses.clear()
         waiter = Waiter(request.prompt, request.namespace, request.hit_tokens)
-        self._now += self._flops(waiter)
-        flops, self._last_admitted_at = self._now - self._last_admitted_at, self._now
+        self._now += _PREFILL_SHARE * self._flops(waiter)
+        flops = self._flops_since_admission + self._flops(waiter)
         self._request_flops.add(flops, 1, _WORK_KEPT_PER_REQUEST)
+        self._flops_since_admission = 0
 
     def _on_released(self, event: events.RequestReleased) -> None:
         visit, _ = self._policy.visit_of(event.request)

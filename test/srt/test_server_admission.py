@@ -1,0 +1,106 @@
+"""Admission on the real server, with closed-loop agents that overflow its pool."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import agents
+import load
+import pytest
+from harness import FLAG
+from test_server_matrix import HICACHE, SERIAL, TWO_CORES
+
+from sglang_cpu_platform.server import serve
+from sglang_mla_eviction.config import CONFIG_FLAG
+
+pytestmark = pytest.mark.slow
+POOL_TOKENS = 4096
+COMMON = (
+    *("--max-total-tokens", POOL_TOKENS, "--page-size", 16),
+    *("--chunked-prefill-size", 256, "--admin-api-key", "admin"),
+)
+ON = (FLAG, CONFIG_FLAG, '{"admission": true}', "--enable-metrics")
+HELD = "sglang:mla_admission_held_requests"
+
+
+def run(server):
+    turns = agents.run(server, context_tokens=900, agents=8, turns=6)
+    return [turn.output for turn in turns], sum(turn.cached_tokens for turn in turns)
+
+
+def is_on(server):
+    states = server.get("/server_info", headers=load.ADMIN).json()["internal_states"]
+    return all(state["mla_eviction"]["admission"] for state in states)
+
+
+@pytest.fixture(scope="module")
+def stock(tiny_model):
+    with serve(tiny_model, *COMMON, "--enable-metrics") as server:
+        return run(server)
+
+
+def check_agents(server, stock):
+    outputs, cached = run(server)
+    assert outputs == stock[0]
+    assert cached > max(2 * stock[1], 10_000)
+    assert is_on(server) and all(result["ok"] for result in load.audit(server))
+
+
+def test_agents_and_then_all_that_can_happen_to_a_held_request(
+    tiny_model, stock, stock_run
+):
+    env = load.PROBES | {
+        "SGLANG_TEST_RETRACT": "1",
+        "SGLANG_TEST_RETRACT_INTERVAL": "50",
+    }
+    with serve(tiny_model, *COMMON, *ON, env=env) as server:
+        check_agents(server, stock)
+        assert load.total(server, "sglang:mla_admission_hold_seconds_count") > 0
+
+        with ThreadPoolExecutor(1) as background:
+            busy = background.submit(agents.run, server, 900, agents=8, turns=3, seed=1)
+            load.eventually(lambda: load.total(server, HELD))
+            server.get("/health_generate")
+            whole_pool = server.generate([9] * (POOL_TOKENS - 64), 2)
+            assert len(whole_pool["output_ids"]) == 2
+            busy.result()
+
+        with ThreadPoolExecutor(8) as background:
+            prompts = ([token] * 900 for token in range(10, 18))
+            replies = background.map(lambda p: server.generate(p, 100), prompts)
+            load.eventually(lambda: load.total(server, HELD))
+            server.post("/abort_request", {"abort_all": True}, headers=load.ADMIN)
+            ends = [reply["meta_info"]["finish_reason"]["type"] for reply in replies]
+        assert "abort" in ends and load.total(server, HELD) == 0
+
+        load.stress(server, stock_run)
+        assert "Testing retraction" in server.log
+        assert is_on(server) and load.total(server, "sglang:mla_admission_active") == 1
+
+        load.inject(server, "break_policy")
+        assert load.send(server)[0] == stock_run.outputs
+        assert not is_on(server)
+        assert load.total(server, "sglang:mla_admission_active") == 0
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    "flags, ranks",
+    [
+        ("--tp-size 2", 2),
+        (f"{SERIAL} --schedule-policy lpm --enable-mixed-chunk", 1),
+        (f"{HICACHE} write_through --hicache-ratio 1.25", 1),
+    ],
+)
+def test_agents_in_other_setups(flags, ranks, tiny_model, stock):
+    env = load.PROBES | TWO_CORES if ranks > 1 else load.PROBES
+    with serve(tiny_model, *COMMON, *ON, *flags.split(), env=env) as server:
+        check_agents(server, stock)
+        assert len({digest for _, digest, _ in load.probe_reports(server, ranks)}) == 1
+
+
+@pytest.mark.matrix
+def test_each_rank_of_dp_attention_holds_for_itself(tiny_model):
+    flags = ("--tp-size", 2, "--attn-dp-size", 2)
+    with serve(tiny_model, *COMMON, *ON, *flags, env=TWO_CORES) as server:
+        assert len(agents.run(server, 900, agents=16, turns=2)) == 32
+        assert is_on(server)
+        assert load.total(server, "sglang:mla_admission_hold_seconds_count") > 0

@@ -11,12 +11,16 @@ import mixes
 import numpy as np
 from tqdm import tqdm
 
-from sglang_mla_eviction.sim.replay import POLICIES, replay
+from sglang_mla_eviction.flops import prefill_cost
+from sglang_mla_eviction.sim.model import load_mla_model
+from sglang_mla_eviction.sim.replay import POLICIES, HostTier, run
+from sglang_mla_eviction.sim.results import summarize
+from sglang_mla_eviction.sim.simulation import MS_PER_TOKEN, slots_needed
 from sglang_mla_eviction.tools.reports.tables import format_table
 
 MODEL = str(Path(__file__).with_name("deepseek-v3"))
 PERCENTILES = {"Worst": 0, "5%": 5, "25%": 25, "Median": 50, "75%": 75, "Best": 100}
-WORST_SHOWN = 5
+WORST_SHOWN, PAGE = 5, 64
 
 
 class Outcome(NamedTuple):
@@ -27,13 +31,25 @@ class Outcome(NamedTuple):
     description: str
 
 
-def against_lru(seed, requests=mixes.REQUESTS, ours=POLICIES["ours"]):
+def against_lru(seed, requests=mixes.REQUESTS, with_host=False):
+    """With a host, the mix's pool is what both tiers hold. Odd seeds write back."""
     description, trace, pool_tokens = mixes.mix(seed, requests)
-    saved, lru = (
-        replay(trace, MODEL, pool_tokens, name, policy).flops_saved_pct
-        for name, policy in (("ours", ours), ("lru", POLICIES["lru"]))
-    )
-    return Outcome(saved - lru, lru, seed, description)
+    host = None
+    if with_host:
+        largest = max(slots_needed(request, PAGE) for request in trace.requests)
+        joint_tokens, pool_tokens = pool_tokens, max(pool_tokens // 3, largest + PAGE)
+        host = HostTier(joint_tokens, "write_through")
+        if seed % 2:
+            host = HostTier(joint_tokens - pool_tokens, "write_back")
+        description += f"; {host.write_policy}"
+
+    def saved(name):
+        policy, cost = POLICIES[name], prefill_cost(load_mla_model(MODEL))
+        outcome = run(trace, MODEL, pool_tokens, policy, PAGE, MS_PER_TOKEN, host)
+        return summarize(name, [outcome], cost).flops_saved_pct
+
+    ours, lru = saved("ours"), saved("lru")
+    return Outcome(ours - lru, lru, seed, description)
 
 
 def report(outcomes):
@@ -54,13 +70,15 @@ def main():
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--mixes", type=int, default=200)
     parser.add_argument("--requests", type=int, default=mixes.REQUESTS)
+    parser.add_argument("--host", action="store_true", help="against stock HiCache")
     parser.add_argument("--jobs", type=int, default=min(4, os.cpu_count()))
     options = parser.parse_args()
     if min(options.mixes, options.requests, options.jobs) < 1:
         parser.error("--mixes, --requests and --jobs must be at least 1")
     seeds = range(options.first_seed, options.first_seed + options.mixes)
     with ProcessPoolExecutor(options.jobs) as workers:
-        outcomes = workers.map(partial(against_lru, requests=options.requests), seeds)
+        job = partial(against_lru, requests=options.requests, with_host=options.host)
+        outcomes = workers.map(job, seeds)
         report(list(tqdm(outcomes, total=len(seeds))))
 
 

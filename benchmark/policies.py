@@ -16,7 +16,6 @@ from sglang_mla_eviction.policy.features import features
 from sglang_mla_eviction.policy.hazard import HazardModel
 from sglang_mla_eviction.policy.holds import Holds
 from sglang_mla_eviction.policy.learned import LearnedScorer
-from sglang_mla_eviction.sim.baselines import use_scorer
 from sglang_mla_eviction.sim.replay import POLICIES, Policy, replay
 from sglang_mla_eviction.tools.reports.replay import plot, table
 from sglang_mla_eviction.tools.reports.tables import format_table
@@ -61,7 +60,7 @@ def _features_without(**fixed):
 
 def _with(scorer, holds=Holds, **options):
     def adapt(cache, trace):
-        use_scorer(cache, scorer(cache.cost), holds=holds(), **options)
+        cache.use_scorer(scorer(cache.cost), holds=holds(), **options)
 
     return adapt
 

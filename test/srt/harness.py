@@ -10,7 +10,9 @@ from pathlib import Path
 
 import torch
 
+from sglang.srt.environ import envs
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.utils.common import ceil_align
 from sglang_mla_eviction.cache.splits import MAX_KEY_BYTES
 from sglang_mla_eviction.config import FLAG
@@ -98,8 +100,8 @@ def stock_candidates(cache):
 
 
 def victim_order(policy):
-    nodes = list(iter(policy.next_victim, None))
-    policy.end_walk()
+    nodes = list(iter(policy.device.next_victim, None))
+    policy.device.end_walk()
     return nodes
 
 
@@ -130,7 +132,7 @@ def audit(driver, running=()):
     pages = used.tolist() + allocator.get_all_free_pages().tolist()
     shared = [p for p, owners in collections.Counter(pages).items() if owners > 1]
     assert sorted(pages) == list(range(1, allocator.size // page + 1)), shared
-    if not running:
+    if not running and not cache.transfers_in_flight():
         cache.sanity_check()
 
     if isinstance(cache, MLARadixCache) and cache.policy_active:
@@ -139,10 +141,25 @@ def audit(driver, running=()):
         )
         assert offered == stock_candidates(cache)
         assert (
-            cache.guard.policy.residency.tokens
+            cache.guard.policy.device.nodes.tokens
             == terms["evictable"] + terms["protected"]
         )
         assert cache.splitter.key_bytes <= MAX_KEY_BYTES
+        if cache.host is not None:
+            audit_host(cache)
+
+
+def audit_host(cache):
+    """The policy offers exactly the leaves that the tree has only on the host."""
+    ranking, locked = cache.guard.policy.host, set(cache.host.locks)
+    assert set(iter(ranking.next_victim, None)) == locked
+    ranking.end_walk()
+    for node in locked:
+        info = cache.nodes.path(node)[-1]
+        assert info.full_value_len is None and not info.num_children
+    # Stock would find any other.
+    with envs.SGLANG_HICACHE_SKIP_HOST_DUPLICATE_RECLAIM.override(True):
+        assert UnifiedRadixCache.evict_host(cache, 1) == 0
 
 
 class CacheTestCase(unittest.TestCase):

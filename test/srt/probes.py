@@ -11,10 +11,13 @@ from sglang.srt.managers.schedule_policies import lpm_opportunity
 from sglang.srt.managers.schedule_policies.bounded_lpm import BoundedLpmAdmission
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import get_parallel
+from sglang_mla_eviction.cache.host import HostLeaves
+from sglang_mla_eviction.hints.scorer import HintedScorer
 
 logger = logging.getLogger(__name__)
 victims = hashlib.sha256()
 counts = {"victims": 0, "trims": 0, "lpm_batches": 0}
+counts |= {"host_victims": 0, "expired_hints": 0}
 # Bounded LPM looks for shared prefixes of 4,096 tokens, which a CPU is too slow for.
 lpm_opportunity.PREFIX_TOKENS = 256
 
@@ -61,7 +64,7 @@ def corrupt_evictions(cache):
 
 
 def break_policy(cache):
-    cache.guard.policy.next_victim = broken
+    cache.guard.policy.device.next_victim = broken
 
 
 def break_census(cache):
@@ -97,6 +100,22 @@ def _evict(original, cache, node, tracker):
     victims.update(repr((info.path_start, info.path_end, int(slots[0]))).encode())
     counts["victims"] += 1
     return original(cache, node, tracker)
+
+
+@wrap(HostLeaves, "_evict_leaf")
+def _evict_host(original, host, node, missing_tokens):
+    freed = original(host, node, missing_tokens)
+    victims.update(repr((node, freed)).encode())
+    counts["host_victims"] += bool(freed)
+    return freed
+
+
+@wrap(HintedScorer, "advance")
+def _advance(original, scorer, now_s):
+    expired = original(scorer, now_s)
+    victims.update(repr((now_s, [visit.number for visit in expired])).encode())
+    counts["expired_hints"] += len(expired)
+    return expired
 
 
 @wrap(UnifiedRadixCache, "touch_prefix")

@@ -1,6 +1,7 @@
 """Seeded random operations on a real cache, with an audit after each.
 
-`python random_operations.py N` runs N of them, spread over every set-up.
+`python random_operations.py N [PREFIX]` runs N of them, spread over every set-up, or
+those whose name starts with PREFIX.
 """
 
 import os
@@ -14,12 +15,28 @@ from harness import FLAG, audit, model_folder, new_driver
 from tqdm import tqdm
 
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.utils.common import ceil_align
 from sglang_mla_eviction.sim.hicache import HiCacheDriver, new_hicache_driver
 
 
-def with_host(write_policy, ratio=2):
-    return new_hicache_driver(model_folder(), 400, 4, write_policy, FLAG, ratio=ratio)
+def with_host(write_policy, *flags, ratio=2):
+    return new_hicache_driver(
+        model_folder(), 400, 4, write_policy, FLAG, *flags, ratio=ratio
+    )
+
+
+def with_bad_copies(driver):
+    """Copies mostly finish some operations later, and one in ten fails to start."""
+    draw, controller = random.Random(0), driver.cache.cache_controller
+
+    def sometimes(call, share):
+        return lambda *a, **k: call(*a, **k) if draw.random() < share else None
+
+    driver.settle_now, driver.settle = driver.settle, sometimes(driver.settle, 0.1)
+    controller.write = sometimes(controller.write, 0.9)
+    controller.load = sometimes(controller.load, 0.9)
+    return driver
 
 
 SESSIONS = (None, "a", "b", "c")
@@ -33,6 +50,11 @@ SETUPS = {
     "write-through": lambda: with_host("write_through"),
     "write-back": lambda: with_host("write_back"),
     "write-back, small host": lambda: with_host("write_back", ratio=1.1),
+    "write-through, host under the pool": lambda: with_host("write_through", ratio=0.5),
+    "write-back, host under the pool": lambda: with_host("write_back", ratio=0.5),
+    "write-through, bad copies": lambda: with_bad_copies(with_host("write_through")),
+    "write-back, bad copies": lambda: with_bad_copies(with_host("write_back")),
+    "write-through, selective": lambda: with_host("write_through_selective"),
 }
 
 
@@ -52,6 +74,7 @@ class Operations:
             (self.retract, 5),
             (self.abort, 5),
             (self.evict, 10),
+            (self.evict_host, 5),
             (self.close_session, 5),
             (self.flush, 0.1),
             strict=True,
@@ -148,20 +171,30 @@ class Operations:
         assert freed >= owed
         self.evicted += freed
 
+    def evict_host(self):
+        if (host := (cache := self.driver.cache).host) is not None:
+            wanted = self.random.choice([1, 10, 10, 100, 10_000])
+            if cache.evict_host(wanted) < wanted:
+                host.unlock_all()
+                assert UnifiedRadixCache.evict_host(cache, 1) == 0
+                with host.unlocked():
+                    pass
+
     def flush(self):
         while self.running:
             self.abort()
-        self.settle()
+        getattr(self.driver, "settle_now", self.settle)()
         self.driver.cache.reset()
         self.driver.allocator.clear()
 
 
-def soak(operations):
+def soak(operations, prefix=""):
     rounds, memory = 10, {}
-    for name, setup in SETUPS.items():
+    setups = {name: new for name, new in SETUPS.items() if name.startswith(prefix)}
+    for name, setup in setups.items():
         walk, sizes = Operations(setup(), seed=1), []
         for _ in tqdm(range(rounds), desc=name):
-            walk.run(operations // (rounds * len(SETUPS)))
+            walk.run(operations // (rounds * len(setups)))
             sizes.append(psutil.Process().memory_info().rss >> 20)
         memory[name] = sizes[-1] - sizes[rounds // 2 - 1]
     print(
@@ -172,4 +205,4 @@ def soak(operations):
 
 
 if __name__ == "__main__":
-    sys.exit(0 if soak(int(sys.argv[1])) else "Host memory grew.")
+    sys.exit(0 if soak(int(sys.argv[1]), *sys.argv[2:]) else "Host memory grew.")

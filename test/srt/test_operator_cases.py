@@ -239,8 +239,8 @@ class TestRanking(CacheTestCase):
             victims, calls = record_victims(driver.cache), []
             policy = driver.cache.guard.policy
             for _ in range(200):
-                lowest = policy.next_victim()
-                policy.end_walk()
+                lowest = policy.device.next_victim()
+                policy.device.end_walk()
                 sys.setprofile(lambda _, event, function: calls.append(function))
                 try:
                     evict(driver, 1)

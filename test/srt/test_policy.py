@@ -187,8 +187,8 @@ class TestVictimOrder(unittest.TestCase):
         self.publish(events.RequestReleased(request, tokens()))
 
     def order(self):
-        victims = list(iter(self.policy.next_victim, None))
-        self.policy.end_walk()
+        victims = list(iter(self.policy.device.next_victim, None))
+        self.policy.device.end_walk()
         return victims
 
     def test_equal_leaves_go_oldest_first_and_are_offered_once_a_walk(self):

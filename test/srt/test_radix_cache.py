@@ -277,7 +277,7 @@ class TestFaults(CacheTestCase):
 
         policy = driver.cache.guard.policy
         if step in self.QUESTIONS:
-            setattr(policy, step, broken)
+            setattr(policy if hasattr(policy, step) else policy.device, step, broken)
         else:
             handlers = policy.handlers() | {step: broken}
             policy.handlers = lambda: handlers
@@ -301,7 +301,8 @@ class TestFaults(CacheTestCase):
         audit(driver)
 
     def test_a_bug_in_any_step_is_logged_once_and_stock_takes_over(self):
-        for step in (*self.QUESTIONS, *new_driver(96).cache.guard.policy.handlers()):
+        kinds = new_driver(96).cache.guard.policy.handlers()
+        for step in (*self.QUESTIONS, *(k for k in kinds if "Host" not in k.__name__)):
             with self.subTest(str(step)):
                 driver = new_driver(96, page=4)
                 self.break_step(driver, step, KeyError("injected"))
@@ -318,7 +319,7 @@ class TestFaults(CacheTestCase):
                     "interior": core.get_parent_node_id(victim_order(policy)[0]),
                     "unknown": 10**9,
                 }[wrong]
-                policy.next_victim = lambda node=node: node
+                policy.device.next_victim = lambda node=node: node
                 self.assert_falls_back_once(driver)
 
     def test_an_error_that_one_rank_may_have_alone_propagates(self):
@@ -335,8 +336,8 @@ class TestFaults(CacheTestCase):
 
     def test_stock_frees_what_the_policy_does_not_offer(self):
         driver = self.driver(96, page=4)
-        driver.cache.guard.policy.next_victim = lambda: None
+        driver.cache.guard.policy.device.next_victim = lambda: None
         victims = record_victims(driver.cache)
         self.assertEqual(self.churn(driver)[-1], 8)
         self.assertTrue(victims)
-        del driver.cache.guard.policy.next_victim
+        del driver.cache.guard.policy.device.next_victim

@@ -12,7 +12,6 @@ from test_radix_cache import returns_among_one_offs
 
 from sglang_mla_eviction.policy.learned import LearnedScorer
 from sglang_mla_eviction.policy.scorer import Scorer
-from sglang_mla_eviction.sim.baselines import use_scorer
 from sglang_mla_eviction.sim.replay import POLICIES, Policy, replay
 from sglang_mla_eviction.sim.simulation import Simulation
 from sglang_mla_eviction.traces.mooncake import Row, trace_of
@@ -32,7 +31,7 @@ class Reversible(LearnedScorer):
 
 
 def with_scorer(build, **options):
-    return Policy((FLAG,), lambda cache, _: use_scorer(cache, build(cache), **options))
+    return Policy((FLAG,), lambda cache, _: cache.use_scorer(build(cache), **options))
 
 
 def points(trace, pool_tokens, policy=POLICIES["ours"]):
@@ -55,7 +54,7 @@ def test_a_wrong_scorer_ends_within_two_points_of_lru(build):
 
 def test_the_net_lets_go_once_the_scorer_is_right_again():
     driver, draw = new_driver(1024, page=4), random.Random(0)
-    use_scorer(driver.cache, scorer := Reversible(driver.cache.cost))
+    driver.cache.use_scorer(scorer := Reversible(driver.cache.cost))
     net, recent = driver.cache.guard.policy.net, []
     for _ in range(150):
         recent = [*recent[-20:], fresh(32)]

@@ -6,6 +6,7 @@ import agents
 import load
 import pytest
 from harness import FLAG
+from test_hints import action, envelope
 from test_server_matrix import HICACHE, SERIAL, TWO_CORES
 
 from sglang_cpu_platform.server import serve
@@ -17,7 +18,7 @@ COMMON = (
     *("--max-total-tokens", POOL_TOKENS, "--page-size", 16),
     *("--chunked-prefill-size", 256, "--admin-api-key", "admin"),
 )
-ON = (FLAG, CONFIG_FLAG, '{"admission": true}', "--enable-metrics")
+ON = (FLAG, CONFIG_FLAG, '{"admission": true, "hints": true}', "--enable-metrics")
 HELD = "sglang:mla_admission_held_requests"
 
 
@@ -42,6 +43,24 @@ def check_agents(server, stock):
     assert outputs == stock[0]
     assert cached > max(2 * stock[1], 10_000)
     assert is_on(server) and all(result["ok"] for result in load.audit(server))
+
+
+def check_hints(server):
+    def chat(seconds):
+        body = {
+            "model": "tiny",
+            "messages": [{"role": "user", "content": load.CHATS[1]}],
+            "max_tokens": 2,
+            "custom_params": {"mla_eviction_retain_seconds": seconds},
+        }
+        server.post("/v1/chat/completions", body)
+
+    for seconds in (0, 30, "soon"):
+        server.generate(load.PROMPTS[1], 2, kv_hints=envelope(action(seconds=seconds)))
+        chat(seconds)
+    counted = load.samples(server, "sglang:mla_hints_total")
+    outcomes = {labels["outcome"]: count for labels, count in counted}
+    assert outcomes == {"applied": 4, "malformed": 2, "over_share": 0}
 
 
 def test_agents_and_then_all_that_can_happen_to_a_held_request(
@@ -75,6 +94,7 @@ def test_agents_and_then_all_that_can_happen_to_a_held_request(
         assert "Testing retraction" in server.log
         assert is_on(server) and load.total(server, "sglang:mla_admission_active") == 1
 
+        check_hints(server)
         load.inject(server, "break_policy")
         assert load.send(server)[0] == stock_run.outputs
         assert not is_on(server)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import load
 import pytest
 from harness import FLAG
+from test_hints import action, envelope
 
 from sglang_cpu_platform.model import build_tiny_hybrid, build_tiny_model
 from sglang_cpu_platform.server import free_port, serve
@@ -83,20 +84,39 @@ def test_ranks_of_a_group_evict_alike(flags, groups, tiny_model, stock_run):
     [
         "write_back --hicache-ratio 1.5",
         pytest.param("write_through --hicache-ratio 1.5", marks=slow),
+        pytest.param("write_through --hicache-ratio 1", marks=slow),
+        pytest.param("write_back --hicache-ratio 0.5", marks=slow),
     ],
 )
 def test_hicache_with_a_host_pool_that_fills(flags, tiny_model, stock_run):
     with start(tiny_model, f"{HICACHE} {flags} --enable-metrics") as server:
         stress(server, stock_run)
-        assert load.total(server, "sglang:load_back_tokens_total") > 0
+        assert load.probe_reports(server)[0][2]["host_victims"] > 20
+        if "1.5" in flags:
+            assert load.total(server, "sglang:load_back_tokens_total") > 0
 
 
 @slow
-def test_hicache_with_a_storage_backend(tiny_model, stock_run, tmp_path):
-    flags = "write_through --hicache-ratio 1.5 --hicache-storage-backend file"
+def test_ranks_drop_the_same_host_nodes_and_expire_hints_alike(tiny_model, stock_run):
+    def hint(index):
+        return {"kv_hints": envelope(action(seconds=index % 3 / 2))}
+
+    flags = f"{HICACHE} write_back --hicache-ratio 1 --tp-size 2 --enable-metrics"
+    config = '--mla-eviction-config {"hints":true,"admission":true}'
+    with start(tiny_model, f"{flags} {config}", TWO_CORES) as server:
+        reports = stress(server, stock_run, ranks=2, fields=hint)
+        assert all(counts["host_victims"] > 20 for _, _, counts in reports)
+        assert all(counts["expired_hints"] > 5 for _, _, counts in reports)
+
+
+@slow
+@pytest.mark.parametrize("write", ["write_through", "write_back"])
+def test_hicache_with_a_storage_backend(write, tiny_model, stock_run, tmp_path):
+    flags = f"{write} --hicache-ratio 1.5 --hicache-storage-backend file"
     env = {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(tmp_path)}
     with start(tiny_model, f"{HICACHE} {flags}", env) as server:
-        stress(server, stock_run)
+        ((_, _, counts),) = stress(server, stock_run)
+        assert counts["host_victims"] > 20
     assert any(tmp_path.iterdir())
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -19,6 +20,7 @@ from sglang.srt.utils.rank_consensus_checker import rank_consensus
 
 from .cache import events
 from .cache.guard import PolicyGuard
+from .cache.host import HostLeaves
 from .cache.nodes import NodeReader
 from .cache.requests import RequestLog, namespace_hash
 from .cache.splits import Splitter
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from .config import MLAEvictionConfig
     from .latent import LatentLayout
     from .policy.cost import PrefillCost
+    from .policy.scorer import Scorer
 
 T = TypeVar("T")
 
@@ -64,19 +67,41 @@ class MLARadixCache(UnifiedRadixCache):
         self.config, self.cost, self.layout = config, cost, layout
         self.pool_tokens: int = params.token_to_kv_pool_allocator.size
         self.events = events.Events()
-        self.guard = PolicyGuard(self.events)
+        self.guard = PolicyGuard(self.events, self._after_fallback)
+        # None unless the policy chooses the host's victims.
+        self.host: HostLeaves | None = None
         # Stock's checkpoint and stock's walk call back into this class, and have no
         # parameter that could say what they are working on.
         self._checkpoint: _Checkpoint | None = None
         self._victims: Iterator[int] | None = None
         super().__init__(params)
-
         if config.policy == "learned":
-            value = cost.weighted(config.cost_weight)
-            sizes = self.pool_tokens, self.page_size
-            self.guard.install(
-                EvictionPolicy(LearnedScorer(value), value, *sizes, config)
-            )
+            self.use_scorer(LearnedScorer(cost.weighted(config.cost_weight)))
+
+    def init_hicache(self, server_args: Any, params: CacheInitParams) -> None:
+        super().init_hicache(server_args, params)
+        # Other components, sessions and selective writes have their own rules there.
+        if (
+            (policy := self.guard.policy) is not None
+            and self.host_memory_mode == "cache"
+            and self.cache_controller.write_policy != "write_through_selective"
+            and len(self.components) == 1
+            and not self.enable_session_radix_cache
+        ):
+            self.host = HostLeaves(self)
+            self.use_scorer(policy.scorer)
+
+    def use_scorer(self, scorer: Scorer, **options: Any) -> None:
+        """Gives an empty cache a new policy. `options` are EvictionPolicy's."""
+        if self.host is not None:
+            options["host_tokens"] = self.capacity_tokens - self.pool_tokens
+        cost = self.cost.weighted(self.config.cost_weight)
+        sizes = self.pool_tokens, self.page_size
+        self.guard.install(EvictionPolicy(scorer, cost, *sizes, self.config, **options))
+
+    def _after_fallback(self) -> None:
+        if self.host is not None:
+            self.host.unlock_all()
 
     @property
     def policy_active(self) -> bool:
@@ -99,6 +124,8 @@ class MLARadixCache(UnifiedRadixCache):
         self.requests = RequestLog(self.events)
         self.nodes = NodeReader(self.tree_core)
         self.splitter = Splitter(self, self.pool_tokens)
+        if self.host is not None:
+            self.host.clear()
         self.events.publish(events.Flushed())
 
     @property
@@ -106,27 +133,36 @@ class MLARadixCache(UnifiedRadixCache):
         return self.cache_controller is not None or self.linker is not None
 
     @property
+    def _is_plain(self) -> bool:
+        """Whether the policy runs one tier, whose nodes hold latents alone."""
+        has_more = len(self.components) > 1 or self.has_lower_tier
+        return self.policy_active and not has_more
+
+    @property
     def _may_split(self) -> bool:
-        # A recurrent state is only valid at the end of its node, and a lower tier
-        # copies whole nodes.
-        whole_nodes = len(self.components) > 1 or self.has_lower_tier
-        return self.policy_active and not whole_nodes
+        # A recurrent state is only valid at the end of its node.
+        return self._is_plain or (self.policy_active and self.host is not None)
 
     # ---- Requests ----
 
     def _match_tree(self, params: MatchPrefixParams) -> MatchResult:
         result = super()._match_tree(params)
         if params.req is not None:
-            self.events.publish(events.PrefixWanted(result.last_device_node))
+            self.keep_for_waiting(result)
         return result
 
     def touch_prefix(self, key: RadixKey) -> None:
         # As stock, which does not return the node.
         result = self.tree_core.match_prefix(MatchPrefixParams(key=key))
         self._apply_cache_actions(result.cache_actions)
-        self.events.publish(events.PrefixWanted(result.last_device_node))
+        self.keep_for_waiting(result)
         tokens = key.raw_token_ids()
         self.events.publish(events.PrefixRefreshed(tokens, namespace_hash(key)))
+
+    def keep_for_waiting(self, match: MatchResult) -> None:
+        self.events.publish(events.PrefixWanted(match.last_device_node))
+        if self.host is not None:
+            self.events.publish(events.HostPrefixWanted(match.best_match_node))
 
     def checkpoint_into_tree(self, req: Req, *, up_to: int, **kwargs: Any) -> None:
         outer, request = self._checkpoint, self.requests.checkpoint(req)
@@ -145,7 +181,7 @@ class MLARadixCache(UnifiedRadixCache):
     def _declines_answer(self, req: Req, request: events.Request, up_to: int) -> bool:
         """Storing an answer walks the whole context. That is for nothing if it fills no
         page, or would go at once, as one that clients never send back does."""
-        if not req.finished() or not self._may_split or self.enable_session_radix_cache:
+        if not req.finished() or not self._is_plain or self.enable_session_radix_cache:
             return False
         prompt_tokens, end_tokens = (
             (tokens - self.tree_core.is_eagle) // self.page_size * self.page_size
@@ -187,7 +223,7 @@ class MLARadixCache(UnifiedRadixCache):
     def _only_repeats_a_split(self, key: RadixKey) -> bool:
         """A checkpoint's second insert splits the path at the end of the prompt. Mostly
         the last checkpoint ended just there, and the walk would be for nothing."""
-        if self._checkpoint is None or not self._may_split:
+        if self._checkpoint is None or not self._is_plain:
             return False
         req, _, previous_end_tokens = self._checkpoint
         return previous_end_tokens == len(key) < req.kv.cache_inserted_len
@@ -218,7 +254,7 @@ class MLARadixCache(UnifiedRadixCache):
 
     def _publish_chain(self, node: int, start_tokens: int, end_tokens: int) -> int:
         """Returns where the chain really ends: the tree drops a key's partial page."""
-        if self._checkpoint is not None and self._may_split:
+        if self._checkpoint is not None and self._is_plain:
             # One node of whole pages, which spares us the walk from the root.
             parent, spans = self.nodes.parent(node), [events.Span(node, end_tokens)]
         elif new := [s for s in self.nodes.path(node) if s.path_start >= start_tokens]:
@@ -227,6 +263,9 @@ class MLARadixCache(UnifiedRadixCache):
         else:
             return start_tokens
         self.nodes.child_arrived(parent)
+        if self.host is not None:
+            for span in spans:
+                self.host.revived(span.node)
         self.events.publish(events.ChainArrived(parent, spans, start_tokens))
         return spans[-1].end_tokens
 
@@ -239,7 +278,9 @@ class MLARadixCache(UnifiedRadixCache):
         self._follow(super()._demote, node_id, tracker)
 
     def _drop_subtree_no_host(self, node_id: int, tracker: Tracker) -> bool:
-        return self._follow(super()._drop_subtree_no_host, node_id, tracker)
+        # Stock declines to drop a subtree that has a host lock in it.
+        with self.host.unlocked() if self.host else contextlib.nullcontext():
+            return self._follow(super()._drop_subtree_no_host, node_id, tracker)
 
     def _follow(self, step: Callable[..., T], node: int, tracker: Tracker) -> T:
         """Goes by what `step` did: a write-back victim may well stay on the device."""
@@ -247,9 +288,13 @@ class MLARadixCache(UnifiedRadixCache):
         result = step(node, tracker)
         if tracker[FULL] > freed_tokens:
             self.nodes.leaf_left(info)
-            self.splitter.pass_up(info)
             parent = events.Span(info.parent_id, info.path_start)
-            self.events.publish(events.LeafLeft(node, parent))
+            if self.host is not None and self.host.has(node):
+                self.events.publish(events.LeafLeft(node, parent, stays_on_host=True))
+                self.host.demoted(node)
+            else:
+                self.splitter.pass_up(info)
+                self.events.publish(events.LeafLeft(node, parent))
         return result
 
     # ---- Choosing victims ----
@@ -279,7 +324,7 @@ class MLARadixCache(UnifiedRadixCache):
                             break
             finally:
                 self._victims = None
-                self.guard.ask(lambda policy: policy.end_walk())
+                self.guard.ask(lambda policy: policy.device.end_walk())
             if tracker[ct] >= walk_quota or target_reached(ct):
                 return
             if tracker[ct] == freed_tokens:
@@ -293,3 +338,8 @@ class MLARadixCache(UnifiedRadixCache):
             return super()._evict_device_next_node(component_type, tracker)
         node = next(self._victims, None)
         return node, node is not None
+
+    def evict_host(self, num_tokens: int, component_type: ComponentType = FULL) -> int:
+        if self.host is None or not self.policy_active:
+            return super().evict_host(num_tokens, component_type)
+        return self.host.evict(num_tokens)

@@ -9,11 +9,10 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.constants import is_health_check_request
-from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
+from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams, MatchResult
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.utils.common import ceil_align
 
-from ..cache import events
 from ..cache.guard import raise_if_rank_local
 from ..cache.requests import namespace_hash
 from ..policy.admission.gate import Gate, Verdict, Waiter
@@ -157,10 +156,10 @@ class AdmissionPlanner:
         for req in waiting[len(self._at_once) + len(self.gate.line) :]:
             if req in self._at_once or req in self.gate.line:
                 raise RuntimeError("A request has joined the queue out of turn.")
-            waiter, node = self._match(req)
+            waiter, match = self._match(req)
             if self._is_exempt(req) or self.gate.goes_at_once(waiter):
                 self._at_once[req] = waiter.new_tokens + len(req.output_ids)
-                self._cache.events.publish(events.PrefixWanted(node))
+                self._cache.keep_for_waiting(match)
             else:
                 self.gate.join(req, waiter)
                 if self._metrics is not None:
@@ -208,13 +207,13 @@ class AdmissionPlanner:
     def _look_up(self, req: Req) -> Waiter:
         return self._match(req)[0]
 
-    def _match(self, req: Req) -> tuple[Waiter, int]:
+    def _match(self, req: Req) -> tuple[Waiter, MatchResult]:
         """With no request, so that the cache does not keep a held one's prefix."""
         key = RadixKey.from_req(req, req.origin_input_ids)
         result = self._cache.match_prefix(MatchPrefixParams(key=key))
         hit_tokens = result.device_prefix_len + result.host_hit_length
         waiter = Waiter(key.token_ids, namespace_hash(key), hit_tokens)
-        return waiter, result.last_device_node
+        return waiter, result
 
     def _fall_back(self, error: Exception) -> None:
         raise_if_rank_local(error)

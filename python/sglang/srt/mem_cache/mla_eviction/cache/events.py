@@ -43,6 +43,12 @@ class PrefixWanted(msgspec.Struct, frozen=True):
     node: int
 
 
+class HostPrefixWanted(msgspec.Struct, frozen=True):
+    """The same for the end of its path on either tier, if the host is ruled."""
+
+    node: int
+
+
 class PrefixRefreshed(msgspec.Struct, frozen=True):
     """The scheduler has moved a waiting request's tokens up in the LRU order."""
 
@@ -54,6 +60,8 @@ class RequestAdmitted(msgspec.Struct, frozen=True):
     """Once for each request, however often it is matched, chunked or retracted."""
 
     request: Request
+    # SGLang's own, which no subscriber may keep. None for a direct insert.
+    req: Any = None
 
 
 class RequestReleased(msgspec.Struct, frozen=True):
@@ -95,6 +103,23 @@ class LeafLeft(msgspec.Struct, frozen=True):
 
     node: int
     parent: Span
+    # Only if the policy rules the host.
+    stays_on_host: bool = False
+
+
+class HostNodeSeen(msgspec.Struct, frozen=True):
+    """A node is only on the host. A leaf has no child on either tier."""
+
+    span: Span
+    is_leaf: bool
+
+
+class HostNodeLeft(msgspec.Struct, frozen=True):
+    """A host-only node is gone. `parent` is None if stock dropped a whole subtree."""
+
+    node: int
+    parent: int | None
+    parent_is_host_only: bool
 
 
 class SessionClosed(msgspec.Struct, frozen=True):
@@ -109,6 +134,7 @@ class Flushed(msgspec.Struct, frozen=True):
 
 Event = (
     PrefixWanted
+    | HostPrefixWanted
     | PrefixRefreshed
     | RequestAdmitted
     | RequestReleased
@@ -116,6 +142,8 @@ Event = (
     | ChainArrived
     | PrefixStored
     | LeafLeft
+    | HostNodeSeen
+    | HostNodeLeft
     | SessionClosed
     | Flushed
 )

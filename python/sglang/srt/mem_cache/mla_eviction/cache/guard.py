@@ -34,8 +34,8 @@ def raise_if_rank_local(error: Exception) -> None:
 class PolicyGuard:
     """Holds the policy until it first raises. Without one, stock LRU evicts."""
 
-    def __init__(self, events: Events):
-        self._events = events
+    def __init__(self, events: Events, after_fallback: Callable[[], None]):
+        self._events, self._after_fallback = events, after_fallback
         self.policy: EvictionPolicy | None = None
 
     def install(self, policy: EvictionPolicy) -> None:
@@ -57,6 +57,7 @@ class PolicyGuard:
         raise_if_rank_local(error)
         self.policy = None
         self._events.unsubscribe(self._fall_back)
+        self._after_fallback()
         logger.exception(
             "MLA-aware eviction hit a bug. Evicting by stock LRU until restart."
         )

@@ -48,7 +48,7 @@ class RequestLog:
         if (request := self._admitted.get(req)) is None:
             request = self._admitted[req] = _describe(req)
             self._running.add(req)
-            self._events.publish(RequestAdmitted(request))
+            self._events.publish(RequestAdmitted(request, req))
             # Its release came before this, its only checkpoint.
             if req.finished():
                 self._stop_running(req)

@@ -82,16 +82,16 @@ class Splitter:
 
     def pass_up(self, gone: TreePathNodeInfo) -> None:
         """The parent may be what a split left of the same insert."""
-        insert = self._drop(gone.node_id)
+        insert = self.forget(gone.node_id)
         if insert and gone.path_start - insert.start_tokens > self.slack_tokens:
             self._hold(gone.parent_id, insert)
 
     def _hold(self, node: int, insert: _LongInsert) -> None:
-        self._drop(node)
+        self.forget(node)
         self._long_inserts[node] = insert
         self.key_bytes += insert.key_bytes
 
-    def _drop(self, node: int) -> _LongInsert | None:
+    def forget(self, node: int) -> _LongInsert | None:
         if insert := self._long_inserts.pop(node, None):
             self.key_bytes -= insert.key_bytes
         return insert

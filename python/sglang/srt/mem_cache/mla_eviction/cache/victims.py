@@ -36,7 +36,7 @@ def victims(
         return depth < info.path_end
 
     def next_evictable(policy: EvictionPolicy) -> int | None:
-        while (node := policy.next_victim()) is not None:
+        while (node := policy.device.next_victim()) is not None:
             if _may_go(cache, policy, node) and is_unlocked(node):
                 break
         return node
@@ -44,8 +44,10 @@ def victims(
     while tracker[FULL] < quota_tokens:
         if (node := cache.guard.ask(next_evictable)) is None:
             return
-        missing_tokens = max(1, shortfall_tokens - tracker[FULL])
-        cache.splitter.trim(cache.nodes.info(node), missing_tokens)
+        # What goes to the host is not lost, and is trimmed there.
+        if cache.host is None:
+            missing_tokens = max(1, shortfall_tokens - tracker[FULL])
+            cache.splitter.trim(cache.nodes.info(node), missing_tokens)
         yield node
 
 
@@ -56,7 +58,7 @@ def _may_go(cache: MLARadixCache, policy: EvictionPolicy, node: int) -> bool:
     if cache.cache_controller is None:
         childless = info.num_children == 0
     else:
-        childless = policy.is_leaf(node)
+        childless = policy.device.nodes.leaf(node) is not None
     if not childless or cache.tree_core.is_full_device_evicted(node):
         raise RuntimeError(f"The policy offered {info}, which is no device leaf.")
     return not (_is_in_session(cache, node) and policy.put_in_session(node))

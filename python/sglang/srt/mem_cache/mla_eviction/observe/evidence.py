@@ -17,9 +17,9 @@ from .shadow import ShadowLRU
 if TYPE_CHECKING:
     from ..radix_cache import MLARadixCache
 
-# The shadows' blocks are a power of two of pages, with at most this many to the pool.
+# The shadows' blocks are a power of two of pages, with at most this many to the cache.
 _BLOCKS_PER_POOL = 16384
-_CACHES = ("actual", "lru", "never_evict")
+_CACHES = ("actual", "lru", "actual_with_host", "lru_with_host", "never_evict")
 _AGE_BUCKETS_S = (1, 3, 10, 30, 60, 120, 300, 600, 1800, 3600, 14400, 86400)
 
 
@@ -43,7 +43,7 @@ class Evidence:
 
         def by_cache(name: str, text: str) -> dict[str, Any]:
             family = counter(
-                name, f"{text}, by the real cache and two shadows.", "cache"
+                name, f"{text}, by the real cache and its shadows.", "cache"
             )
             return {name: family.labels(**labels, cache=name) for name in _CACHES}
 
@@ -75,7 +75,7 @@ class Evidence:
         ).labels(**labels)
 
         self._cache = cache
-        pages = (cache.pool_tokens - 1) // (cache.page_size * _BLOCKS_PER_POOL)
+        pages = (cache.capacity_tokens - 1) // (cache.page_size * _BLOCKS_PER_POOL)
         self._block_tokens = cache.page_size << pages.bit_length()
         self._on_flush(events.Flushed())
         handlers: events.Handlers = {
@@ -89,9 +89,13 @@ class Evidence:
         cache.events.subscribe(handlers, log_failure(self.NAME))
 
     def _on_flush(self, _: events.Flushed) -> None:
-        blocks = self._cache.pool_tokens // self._block_tokens
-        self._lru = ShadowLRU(blocks)
-        self._boundless = ShadowLRU(blocks * self._cache.config.history_pools)
+        cache, size = self._cache, self._block_tokens
+        blocks = cache.capacity_tokens // size
+        self._lrus = {"lru": ShadowLRU(cache.pool_tokens // size)}
+        if cache.capacity_tokens > cache.pool_tokens:
+            self._lrus["lru_with_host"] = ShadowLRU(blocks)
+        boundless = ShadowLRU(blocks * cache.config.history_pools)
+        self._shadows = self._lrus | {"never_evict": boundless}
         self._prompt_blocks: weakref.WeakKeyDictionary[events.Request, list[int]] = (
             weakref.WeakKeyDictionary()
         )
@@ -100,19 +104,26 @@ class Evidence:
         self._fillers = itertools.count(-1, -1)
 
     def _on_refreshed(self, event: events.PrefixRefreshed) -> None:
-        self._lru.touch(chain_hashes(event.tokens, self._block_tokens, event.namespace))
+        blocks = chain_hashes(event.tokens, self._block_tokens, event.namespace)
+        for shadow in self._lrus.values():
+            shadow.touch(blocks)
 
     def _on_admitted(self, event: events.RequestAdmitted) -> None:
         request, size, page = event.request, self._block_tokens, self._cache.page_size
-        prompt_tokens, actual = len(request.prompt), request.device_hit_tokens
+        prompt_tokens = len(request.prompt)
         blocks = chain_hashes(request.prompt, size, request.namespace)
         self._prompt_blocks[request] = blocks
-        saved = {"actual": actual}
-        for name, shadow in (("lru", self._lru), ("never_evict", self._boundless)):
+        saved = {
+            "actual": request.device_hit_tokens,
+            "actual_with_host": request.hit_tokens,
+        }
+        for name, shadow in self._shadows.items():
+            actual = saved["actual" if name == "lru" else "actual_with_host"]
             # The last token is always computed.
             hit = min(shadow.admit(blocks) * size, (prompt_tokens - 1) // page * page)
             # Within a block, only the real cache knows where the match ends.
             saved[name] = actual if hit // size == actual // size else hit
+        saved.setdefault("lru_with_host", saved["lru"])
         saved["never_evict"] = max(saved.values())
         if request.is_direct_insert:
             return
@@ -137,8 +148,8 @@ class Evidence:
         if self._unhashed_tokens >= size:
             self._unhashed_tokens -= size
             more.append(next(self._fillers))
-        self._lru.release(blocks, more)
-        self._boundless.release(blocks, more)
+        for shadow in self._shadows.values():
+            shadow.release(blocks, more)
 
     def _on_stored(self, event: events.PrefixStored) -> None:
         self._last_used_s[event.node] = time.monotonic()

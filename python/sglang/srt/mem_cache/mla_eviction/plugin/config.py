@@ -1,4 +1,4 @@
-"""The config keys that only the package has, since recording stays out of SGLang."""
+"""The config keys that only the package has, for recording and for hints."""
 
 from typing import Annotated
 
@@ -10,3 +10,9 @@ from ..admission.config import AdmissionConfig
 class PluginConfig(AdmissionConfig, frozen=True):
     record_dir: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     record_max_mb: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] = 1024
+    # Lets clients say how long their contexts are worth keeping.
+    hints: bool = False
+
+    def __post_init__(self) -> None:
+        if self.hints and self.policy == "lru":
+            raise ValueError('"hints" has no effect on "policy": "lru"')

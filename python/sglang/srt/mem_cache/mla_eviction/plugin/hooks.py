@@ -96,9 +96,35 @@ def _init_monitor(original: Callable[..., None], scheduler: Any) -> None:
     scheduler.mla_monitor = None
     if _enabled(scheduler.server_args):
         scheduler.mla_monitor = api.start_monitor(scheduler)
-        api.start_admission(scheduler)
         if _is_ours(scheduler.tree_cache):
+            # First, since it replaces the policy.
+            if scheduler.tree_cache.config.hints:
+                _start_hints(scheduler)
+            api.start_admission(scheduler)
             start_observers(scheduler)
+
+
+def _start_hints(scheduler: Any) -> None:
+    from sglang.srt.runtime_context import get_parallel
+
+    from ..hints.listener import HintListener
+
+    parallel = get_parallel()
+    is_only_rank = parallel.tp_size == parallel.pp_size == 1
+    HintListener(scheduler.tree_cache, is_only_rank, scheduler.metrics_collector)
+    if not is_only_rank:
+        _wrap(
+            "managers.scheduler_components.request_receiver._draw_filler_seeds", _stamp
+        )
+
+
+def _stamp(original: Callable[..., None], recv_reqs: list[Any]) -> None:
+    """Runs on the rank that receives requests, before any other sees them."""
+    from ..hints.reading import stamp
+
+    original(recv_reqs)
+    if recv_reqs:
+        stamp(recv_reqs)
 
 
 def _on_idle(original: Callable[..., None], scheduler: Any) -> None:

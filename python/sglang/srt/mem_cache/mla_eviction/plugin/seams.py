@@ -28,6 +28,7 @@ _CORE_METHODS = {
     "dec_full_pin": "node_id",
     "get_parent_node_id": "node_id",
     "is_full_device_evicted": "node_id",
+    "insert_host": "node_id key host_value hash_value rotation_base",
     "walk_for_kv_canary": "unlocked_only swa_resident_only",
 }
 
@@ -60,6 +61,10 @@ SEAMS: dict[str, str | None] = {
     f"{_CACHE}._evict_device_leaf": "node_id tracker",
     f"{_CACHE}._demote": "node_id tracker",
     f"{_CACHE}._drop_subtree_no_host": "node_id tracker",
+    f"{_CACHE}.init_hicache": "server_args params",
+    f"{_CACHE}.evict_host": "num_tokens component_type",
+    f"{_CACHE}.inc_host_lock_ref": "node_id",
+    f"{_CACHE}.dec_host_lock_ref": "node_id params",
     f"{_CACHE}.all_values_flatten": "",
     f"{_CACHE}.session_records": "",
     f"{_CACHE}.transfers_in_flight": "",
@@ -89,6 +94,7 @@ SEAMS: dict[str, str | None] = {
     f"{_PLANNER}.allows_admission": "req",
     f"{_PLANNER}.mark_admission_skipped": "req",
     f"{_PLANNER}.retire_waiting_members": "reqs",
+    f"{_PARTS}.request_receiver._draw_filler_seeds": "recv_reqs",
     f"{_PARTS}.request_list.IndexedReqList.set_on_leave": "callback",
     "beam_search.beam_group.BeamGroup.extra_uncached_tokens": "",
     "beam_search.beam_group.BeamGroup.num_member_rows": None,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -13,23 +12,15 @@ from .history import History, Run, Visit
 from .holds import Holds
 from .lru_estimate import LRUEstimate
 from .net import SafetyNet
-from .order import VictimOrder
-from .residency import Node, Residency
+from .ranking import Ranking
 from .scorer import Scorer
 
 if TYPE_CHECKING:
     from ..config import MLAEvictionConfig
 
-# A request adds about one leaf, so this goes round them all several times in the life
-# of one, at a cost that does not grow with their number.
-_LEAVES_CHECKED_PER_REQUEST = 8
-# When the net lets go of many leaves at once, scoring them all would be a stall.
-_LEAVES_RELEASED_PER_VICTIM = 16
 # The bar is the highest score among recent victims, and halves in a few requests. An
 # answer at half of it would not outlast those requests either.
 _BAR_KEPT_PER_REQUEST, _BAR_SHARE = 0.9, 0.5
-# A score lasts until its age has grown by a quarter, which is under one age bin.
-_SCORE_LASTS_AGE_DIVISOR = 4
 
 
 class EvictionPolicy:
@@ -42,20 +33,31 @@ class EvictionPolicy:
         config: MLAEvictionConfig,
         holds: Holds | None = None,
         heeds_net: bool = True,
+        host_tokens: int | None = None,
     ):
+        """`host_tokens` is what a host tier adds, if the policy rules one."""
+        self._pool_tokens, self._host_tokens = pool_tokens, host_tokens
+        tokens = pool_tokens + (host_tokens or 0)
         self.scorer = scorer
-        self.history = History(pool_tokens, page_size, config.history_pools)
+        self.history = History(tokens, page_size, config.history_pools)
         lru = LRUEstimate(page_size, self.history.block_tokens)
-        self.net, self._heeds_net = SafetyNet(cost, pool_tokens, lru), heeds_net
-        self._pool_tokens, self._holds = pool_tokens, holds or Holds()
-        self.residency, self._order = Residency(), VictimOrder()
+        self.net, self._heeds_net = SafetyNet(cost, tokens, lru), heeds_net
+
+        def recompute_cost(end_tokens: int) -> float:
+            return cost.at_depth(end_tokens // 2) / cost.per_token
+
+        # Leaving the device for the host costs a copy back, the same at any depth.
+        discount = None if host_tokens is None else recompute_cost
+        self.device = Ranking(scorer, self.history, holds or Holds(), discount)
+        self.host = Ranking(scorer, self.history, Holds())
+        self._tiers = (
+            (self.device,) if host_tokens is None else (self.device, self.host)
+        )
         # Each request's visit and, until the net has seen it, what was known of it.
         self._visits: weakref.WeakKeyDictionary[
             events.Request, tuple[Visit, list[Run] | None]
         ] = weakref.WeakKeyDictionary()
-        self._protects_after = math.inf
         self._has_evicted, self._bar = False, 0.0
-        self._offered: list[int] = []
 
     def handlers(self) -> events.Handlers:
         return {
@@ -66,6 +68,9 @@ class EvictionPolicy:
             events.ChainArrived: self._on_chain,
             events.PrefixStored: self._on_stored,
             events.LeafLeft: self._on_left,
+            events.HostPrefixWanted: self._on_host_wanted,
+            events.HostNodeSeen: self._on_host_seen,
+            events.HostNodeLeft: self._on_host_left,
             events.SessionClosed: self._on_session_closed,
             events.Flushed: self._on_flush,
         }
@@ -80,51 +85,35 @@ class EvictionPolicy:
     def would_go_at_once(self, request: events.Request, end_tokens: int) -> bool:
         """Whether a new leaf of a released request is worth far less than victims."""
         visit = self._visits[request][0]
-        if not self._bar or visit.last_used > self._protects_after:
+        if not self._bar or visit.last_used > self.device.protects_after:
             return False
-        return self._price(visit, end_tokens, self.history.now) < _BAR_SHARE * self._bar
-
-    def is_leaf(self, node: int) -> bool:
-        return self.residency.leaf(node) is not None
-
-    # ---- Eviction ----
-
-    def next_victim(self) -> int | None:
-        """Offers each leaf once, in the order of `VictimOrder`, until `end_walk`."""
-        for _ in range(_LEAVES_RELEASED_PER_VICTIM):
-            node = self._order.oldest_protected()
-            if node is None or self._is_protected(self.residency[node]):
-                break
-            self._rescore(node)
-        while (node := self._order.lowest()) is not None:
-            leaf = self.residency[node]
-            if leaf.score is None or not self._is_protected(leaf):
-                self._order.set_aside(node)
-                self._offered.append(node)
-                break
-            self._rescore(node)
-        return node
+        return self.device.price(visit, end_tokens) < _BAR_SHARE * self._bar
 
     def put_in_session(self, node: int) -> bool:
         """Moves an offered leaf behind those of no session. False if it was there."""
-        leaf = self.residency[node]
+        leaf = self.device.nodes[node]
         if leaf.in_session:
             return False
         leaf.in_session = True
-        self._rescore(node)
+        self.device.rescore(node)
         return True
 
-    def end_walk(self) -> None:
-        for node in self._offered:
-            self._rescore(node)
-        self._offered.clear()
+    def rescore(self, visit: Visit) -> None:
+        for tier in self._tiers:
+            tier.rescore(visit.leaf)
 
     # ---- Requests ----
 
     def _on_wanted(self, event: events.PrefixWanted) -> None:
-        self._holds.hold(event.node, self.history.now)
-        self._rescore(event.node)
-        if visit := self.residency.visit_of(event.node):
+        self._hold(self.device, event.node)
+
+    def _on_host_wanted(self, event: events.HostPrefixWanted) -> None:
+        self._hold(self.host, event.node)
+
+    def _hold(self, tier: Ranking, node: int) -> None:
+        tier.holds.hold(node, self.history.now)
+        tier.rescore(node)
+        if visit := tier.nodes.visit_of(node):
             self.net.lru.touch(visit, self.history.now)
 
     def _on_refreshed(self, event: events.PrefixRefreshed) -> None:
@@ -142,10 +131,9 @@ class EvictionPolicy:
         self.scorer.begin(visit, known)
         self._forget_excess()
         if known:
-            self._rescore(known[-1].owner.leaf)
-        for node in self._order.next_in_turn(_LEAVES_CHECKED_PER_REQUEST):
-            if self.residency[node].stale_at <= visit.number:
-                self._rescore(node)
+            self.rescore(known[-1].owner)
+        for tier in self._tiers:
+            tier.rescore_some()
 
     def _on_released(self, event: events.RequestReleased) -> None:
         visit = self._visits[event.request][0]
@@ -153,7 +141,7 @@ class EvictionPolicy:
         self._forget_excess()
         self.scorer.end(visit)
         self.net.lru.release(visit)
-        self._rescore(visit.leaf)
+        self.rescore(visit)
 
     def _forget_excess(self) -> None:
         for visit in self.history.drop_excess():
@@ -162,80 +150,71 @@ class EvictionPolicy:
     # ---- The tree ----
 
     def _on_chain(self, event: events.ChainArrived) -> None:
-        self.residency.add_chain(event.parent, event.chain, event.start_tokens)
-        self._order.discard(event.parent)
-        self._rescore(event.chain[-1].node)
+        device = self.device
+        device.nodes.add_chain(event.parent, event.chain, event.start_tokens)
+        if self._host_tokens is not None:
+            for span in event.chain:
+                device.nodes.use(span.node, self.host.nodes.discard(span.node))
+                self.host.order.discard(span.node)
+        device.order.discard(event.parent)
+        device.rescore(event.chain[-1].node)
 
     def _on_stored(self, event: events.PrefixStored) -> None:
+        nodes = self.device.nodes
         if (request := event.request) is not None:
             visit, known = self._visits[request]
-            self.residency.use(event.node, visit)
+            nodes.use(event.node, visit)
             if known is not None:
                 self._visits[request] = visit, None
                 # Not the request's own hit: LRU, too, would have had no use of tokens
                 # that lack their recurrent state, or that its own batch computed.
-                found_tokens = event.found_tokens - request.lower_tier_hit_tokens
-                self.net.settle(visit, known, max(found_tokens, 0))
+                found_tokens = event.found_tokens
+                if self._host_tokens is None:
+                    found_tokens = max(found_tokens - request.lower_tier_hit_tokens, 0)
+                self.net.settle(visit, known, found_tokens)
         # After an eviction the tree fills all the room that running requests leave.
         full, self._has_evicted = self._has_evicted, False
-        self.net.lru.shrink(self.residency.tokens if full else self._pool_tokens)
+        room_tokens = nodes.tokens if full else self._pool_tokens
+        self.net.lru.shrink(room_tokens + (self._host_tokens or 0))
         if self._heeds_net:
-            self._protects_after = self.net.protects_after(self.history.now)
-        self._rescore(event.node)
+            protects_after = self.net.protects_after(self.history.now)
+            self.device.protects_after = self.host.protects_after = protects_after
+        self.device.rescore(event.node)
 
     def _on_left(self, event: events.LeafLeft) -> None:
+        device, node, parent = self.device, event.node, event.parent
         self._has_evicted = True
-        self._bar = max(self._bar, self.residency[event.node].score or 0.0)
-        self.residency.remove_leaf(event.node, event.parent)
-        self._holds.pass_up(event.node, event.parent.node)
-        self._order.discard(event.node)
-        self._rescore(event.parent.node)
+        self._bar = max(self._bar, device.nodes[node].score or 0.0)
+        if event.stays_on_host:
+            self.host.nodes.use(node, device.nodes[node].visit)
+        else:
+            self.host.holds.pass_up(node, parent.node)
+        device.nodes.remove_leaf(node, parent)
+        device.holds.pass_up(node, parent.node)
+        device.order.discard(node)
+        device.rescore(parent.node)
+
+    def _on_host_seen(self, event: events.HostNodeSeen) -> None:
+        self.host.nodes.place(event.span, event.is_leaf)
+        self.host.order.discard(event.span.node)
+        self.host.rescore(event.span.node)
+
+    def _on_host_left(self, event: events.HostNodeLeft) -> None:
+        visit = self.host.nodes.discard(event.node)
+        self.host.order.discard(event.node)
+        self.host.holds.pass_up(event.node, event.parent)
+        if event.parent is not None and event.parent_is_host_only:
+            self.host.nodes.use(event.parent, visit)
 
     def _on_session_closed(self, event: events.SessionClosed) -> None:
         for node in event.nodes:
-            if leaf := self.residency.leaf(node):
+            if leaf := self.device.nodes.leaf(node):
                 leaf.in_session = False
-                self._rescore(node)
+                self.device.rescore(node)
 
     def _on_flush(self, _: events.Flushed) -> None:
         """What was learned about the traffic stays, and so does the net's credit."""
-        self.residency, self._order = Residency(), VictimOrder()
-        self._holds.clear()
+        for tier in self._tiers:
+            tier.clear()
         self.net.lru.clear()
         self._bar = 0.0
-
-    # ---- Scores ----
-
-    def _is_protected(self, leaf: Node) -> bool:
-        return leaf.visit is not None and leaf.visit.last_used > self._protects_after
-
-    def _rescore(self, node: int | None) -> None:
-        if node is None or (leaf := self.residency.leaf(node)) is None:
-            return
-        visit, now = leaf.visit, self.history.now
-        leaf.stale_at, leaf.score = now, None
-        if visit is not None:
-            visit.leaf = node
-        if rank := self._holds.rank(node, visit.number if visit else 0, now):
-            self._order.set_held(node, rank)
-        elif visit is None:
-            self._order.set_scored(node, 0.0, leaf.in_session)
-        elif visit.running:
-            self._order.set_running(node)
-        elif self._is_protected(leaf):
-            self._order.set_protected(node, visit.last_used, leaf.in_session)
-        else:
-            leaf.stale_at += (now - visit.last_used) // _SCORE_LASTS_AGE_DIVISOR
-            leaf.score = self._price(visit, leaf.end_tokens, now)
-            self._order.set_scored(node, leaf.score, leaf.in_session)
-
-    def _price(self, visit: Visit, end_tokens: int, now: int) -> float:
-        """A branch keeps the prefix that later visits took from it, and is of no use
-        without that. So a prefix that is worth less pulls it down, by its size."""
-        score = self.scorer.score(visit, end_tokens, now - visit.last_used)
-        if 0 < (taken := visit.taken_tokens) < end_tokens:
-            above = self.history.successor(visit)
-            if above is not None and not above.running:
-                prefix = self.scorer.score(above, taken, now - above.last_used)
-                score -= max(score - prefix, 0.0) * taken / end_tokens
-        return score

@@ -56,8 +56,9 @@ class Visit(msgspec.Struct, eq=False, gc=False):
     taken_hash: int = 0
     # The leaf that was last scored by this visit.
     leaf: int | None = None
-    # The scorer's own.
+    # The scorer's own, and a subclass's.
     notes: Any = None
+    claim: Any = None
 
     @property
     def running(self) -> bool:

@@ -31,8 +31,8 @@ class Holds:
             return None
         return hold.order if now - hold.since < self._lasts_requests else None
 
-    def pass_up(self, gone: int, parent: int) -> None:
-        if (hold := self._holds.pop(gone, None)) is not None:
+    def pass_up(self, gone: int, parent: int | None) -> None:
+        if (hold := self._holds.pop(gone, None)) is not None and parent is not None:
             self._holds[parent] = max(hold, self._holds.get(parent, hold))
 
     def clear(self) -> None:

@@ -64,6 +64,9 @@ class LearnedScorer(Scorer):
         cost = self._cost.at_depth((start + end_tokens) // 2) / self._cost.per_token
         return rate * cost / (1 + age * _TIE_BREAK_PER_AGE)
 
+    # What was learned alone, whatever a subclass makes of it.
+    learned_score = score
+
     def forecast(
         self, visit: Visit, known: Sequence[Run], depth_tokens: int, answer_tokens: int
     ) -> float:

@@ -1,4 +1,4 @@
-"""Which nodes are on the device, and which request each is scored by."""
+"""Which nodes are on one tier, and which request each is scored by."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .history import Visit
 
 class Node(msgspec.Struct, gc=False):
     # A node that we have not met is the head of a split, and so has one child.
-    device_children: int = 1
+    children: int = 1
     end_tokens: int = 0
     # The latest visit to end here or in a descendant that has since left.
     visit: Visit | None = None
@@ -36,15 +36,15 @@ class Residency:
         return state.visit if state else None
 
     def leaf(self, node: int | None) -> Node | None:
-        """None unless `node` is on the device and has no child there."""
+        """None unless `node` is on this tier and has no child there."""
         state = None if node is None else self._nodes.get(node)
-        return state if state is not None and not state.device_children else None
+        return state if state is not None and not state.children else None
 
     def add_chain(self, parent: int, chain: Sequence[Span], start_tokens: int) -> None:
         self.tokens += chain[-1].end_tokens - start_tokens
         for span in chain:
             above = self._node(parent)
-            above.device_children, above.in_session = above.device_children + 1, False
+            above.children, above.in_session = above.children + 1, False
             self._nodes[span.node] = Node(0, span.end_tokens)
             parent = span.node
 
@@ -56,9 +56,19 @@ class Residency:
     def remove_leaf(self, node: int, parent: Span) -> None:
         gone, above = self._nodes.pop(node), self._node(parent.node)
         self.tokens -= gone.end_tokens - parent.end_tokens
-        above.device_children -= 1
+        above.children -= 1
         above.end_tokens = parent.end_tokens
         self.use(parent.node, gone.visit)
+
+    # The host's nodes come and go one by one, and the tree says which are leaves.
+
+    def place(self, span: Span, is_leaf: bool) -> None:
+        state = self._node(span.node)
+        state.children, state.end_tokens = int(not is_leaf), span.end_tokens
+
+    def discard(self, node: int) -> Visit | None:
+        state = self._nodes.pop(node, None)
+        return state.visit if state else None
 
     def _node(self, node: int) -> Node:
         return self._nodes.get(node) or self._nodes.setdefault(node, Node())

@@ -10,17 +10,10 @@ import numpy as np
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 
 from ..policy.cost import PrefillCost
-from ..policy.eviction import EvictionPolicy
 from ..policy.history import Visit
 from ..policy.holds import Holds
 from ..policy.scorer import Scorer
 from ..traces.trace import Trace, count_blocks
-
-
-def use_scorer(cache: Any, scorer: Scorer, **options: Any) -> None:
-    """Gives an empty MLARadixCache another policy. `options` are EvictionPolicy's."""
-    cost, sizes = cache.cost, (cache.pool_tokens, cache.page_size)
-    cache.guard.install(EvictionPolicy(scorer, cost, *sizes, cache.config, **options))
 
 
 class CostOverIdleTime(Scorer):
@@ -56,13 +49,11 @@ class Clairvoyant(Scorer):
 
 
 def use_cost_over_idle_time(cache: Any, trace: Trace) -> None:
-    use_scorer(cache, CostOverIdleTime(cache.cost), heeds_net=False)
+    cache.use_scorer(CostOverIdleTime(cache.cost), heeds_net=False)
 
 
 def use_clairvoyance(cache: Any, trace: Trace) -> None:
-    use_scorer(
-        cache, Clairvoyant(trace), holds=Holds(lasts_requests=0), heeds_net=False
-    )
+    cache.use_scorer(Clairvoyant(trace), holds=Holds(lasts_requests=0), heeds_net=False)
 
 
 def evict_half_the_shortfall(cache: Any, trace: Trace) -> None:

@@ -40,6 +40,7 @@ class HiCacheDriver(Driver):
             self.cache.unlock(lock)
             self.cache.ready_to_load_host_cache()
             self.host_hit_tokens += loaded
+            req.cached_tokens_host = loaded
             req.prefix_len += loaded
             req.kv.protect_prefix(req.prefix_len)
 

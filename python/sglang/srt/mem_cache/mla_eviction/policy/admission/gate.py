@@ -197,7 +197,7 @@ class Gate(Generic[Key]):
         self._room.release(visit)
         self._losses.clear()
         tokens = visit.prompt_tokens
-        worth = tokens * self._scorer.score(visit, tokens // 2, 0)
+        worth = tokens * self._scorer.learned_score(visit, tokens // 2, 0)
         kept = 1 / (1 + tokens / (_CONTEXT_CACHES * self._capacity_tokens))
         self._context_worth.add(worth, tokens, kept)
         # An eighth of the way there in ratio, so that one long answer counts little.

@@ -57,6 +57,8 @@ class Room:
         self._free_tokens -= visit.answer_tokens
         if context.tokens:
             self._idle[visit] = context
+            if not self._score(visit, context, visit.last_used):
+                self._idle.move_to_end(visit, last=False)
 
     def loss(self, new_tokens: int, now: int) -> float:
         """The summed score of the tokens that would have to go. Infinite if running

@@ -1,0 +1,150 @@
+"""Lets the policy choose the host's victims.
+
+The tree has no call that evicts a named host node. So each leaf that is only on the
+host carries a standing lock, and a victim is unlocked to be the only candidate.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from sglang.srt.environ import envs
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+
+from . import events
+
+if TYPE_CHECKING:
+    from sglang.srt.mem_cache.base_prefix_cache import DecLockRefParams, InsertResult
+    from sglang.srt.mem_cache.unified_cache.unified_tree_core_interface import (
+        TreePathNodeInfo,
+    )
+
+    from ..radix_cache import MLARadixCache
+
+
+class HostLeaves:
+    """Takes the tree's word for every node, so a wrong offer evicts nothing."""
+
+    def __init__(self, cache: MLARadixCache):
+        self._cache, self._core = cache, cache.tree_core
+        self.locks: dict[int, DecLockRefParams] = {}
+        # The host-only nodes that we have met, leaves or not.
+        self._met: dict[int, None] = {}
+        # A prefetch from storage reaches the tree by no method of the cache.
+        self._insert_host, self._core.insert_host = (
+            self._core.insert_host,
+            self._insert_prefetched,
+        )
+
+    def has(self, node: int) -> bool:
+        """Whether a node is in the tree, and only on the host."""
+        try:
+            return self._core.is_full_device_evicted(node)
+        except KeyError:
+            return False
+
+    def demoted(self, node: int) -> None:
+        self._review(node)
+
+    def revived(self, node: int) -> None:
+        self._unlock(node)
+        self._met.pop(node, None)
+
+    def clear(self) -> None:
+        """For a tree that was reset, and has forgotten the locks."""
+        self.locks.clear()
+        self._met.clear()
+
+    def unlock_all(self) -> None:
+        for node in list(self.locks):
+            self._unlock(node)
+
+    @contextlib.contextmanager
+    def unlocked(self) -> Iterator[None]:
+        """For stock code that may drop any nodes. It takes a look at each."""
+        self.unlock_all()
+        yield
+        for node in list(self._met):
+            self._review(node)
+
+    def evict(self, tokens: int) -> int:
+        """Frees at least what stock would, up to `tokens`."""
+        cache, freed = self._cache, 0
+        if cache.is_write_back:
+            # First the copies of nodes that are on the device too.
+            freed = self._stock_evict(tokens)
+        with envs.SGLANG_HICACHE_SKIP_HOST_DUPLICATE_RECLAIM.override(True):
+            while freed < tokens:
+                node = cache.guard.ask(lambda policy: policy.host.next_victim())
+                if node is None:
+                    break
+                freed += self._evict_leaf(node, tokens - freed)
+        cache.guard.ask(lambda policy: policy.host.end_walk())
+        if freed < tokens:
+            with self.unlocked():
+                freed += self._stock_evict(tokens - freed)
+        return freed
+
+    def _evict_leaf(self, node: int, missing_tokens: int) -> int:
+        if node not in self.locks:
+            return 0
+        self._unlock(node)
+        self._cache.splitter.trim(self._info(node), missing_tokens)
+        victim = self._info(node)
+        freed = self._stock_evict(1)
+        if self.has(node):
+            # A copy under way has its own lock on it.
+            self._lock(node)
+            return freed
+        self._left(node, victim.parent_id)
+        self._cache.splitter.pass_up(victim)
+        self._review_parent(victim)
+        return freed
+
+    def _insert_prefetched(self, *args: Any, **kwargs: Any) -> InsertResult:
+        result = self._insert_host(*args, **kwargs)
+        if (node := result.inserted_host_node) is not None:
+            self._cache.events.publish(events.HostPrefixWanted(node))
+            self._review_parent(self._info(node))
+            self._review(node)
+        return result
+
+    def _review_parent(self, child: TreePathNodeInfo) -> None:
+        if child.path_start:
+            self._review(child.parent_id)
+
+    def _review(self, node: int) -> None:
+        """Brings a node's lock, and the policy, in line with the tree."""
+        if not self._cache.policy_active:
+            return
+        if not self.has(node):
+            if node in self._met:
+                self._left(node, None)
+                self._cache.splitter.forget(node)
+        else:
+            info = self._info(node)
+            self._met[node], is_leaf = None, not info.num_children
+            (self._lock if is_leaf else self._unlock)(node)
+            span = events.Span(node, info.path_end)
+            self._cache.events.publish(events.HostNodeSeen(span, is_leaf))
+
+    def _left(self, node: int, parent: int | None) -> None:
+        self._met.pop(node, None)
+        on_host = parent is not None and self.has(parent)
+        self._cache.events.publish(events.HostNodeLeft(node, parent, on_host))
+
+    def _info(self, node: int) -> TreePathNodeInfo:
+        return self._cache.nodes.path(node)[-1]
+
+    def _lock(self, node: int) -> None:
+        if node not in self.locks and self._cache.policy_active:
+            self.locks[node] = self._cache.inc_host_lock_ref(node).to_dec_params()
+
+    def _unlock(self, node: int) -> None:
+        if (receipt := self.locks.pop(node, None)) is not None:
+            self._cache.dec_host_lock_ref(node, receipt)
+
+    def _stock_evict(self, tokens: int) -> int:
+        return UnifiedRadixCache.evict_host(self._cache, tokens)

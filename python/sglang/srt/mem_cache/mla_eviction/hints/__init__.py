@@ -1,0 +1,1 @@
+"""Retention hints from clients, which rank their own contexts."""

@@ -1,0 +1,149 @@
+"""Retention hints, on a real cache."""
+
+from array import array
+
+import pytest
+from harness import FLAG, audit, fresh, new_driver, record_events
+
+from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
+from sglang.srt.managers.kv_hints import decode_kv_hints_envelope
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams
+from sglang_mla_eviction.cache.events import RequestAdmitted
+from sglang_mla_eviction.config import CONFIG_FLAG
+from sglang_mla_eviction.hints import reading
+from sglang_mla_eviction.hints.listener import HintListener
+from sglang_mla_eviction.policy.admission.gate import Gate, Verdict, Waiter
+
+POOL_TOKENS = 4096
+
+
+def action(kind=reading.ACTION_TYPE, version="1", **payload):
+    fields = {"action_id": "a", "action_type": kind, "action_version": version}
+    return fields | {"payload": payload}
+
+
+def envelope(*actions):
+    return {"protocol_version": "1", "message_id": "m", "actions": list(actions)}
+
+
+class Hinted:
+    """A cache whose clock is the stamps on its requests, as on several ranks."""
+
+    def __init__(self):
+        self.driver, self.now_s = new_driver(POOL_TOKENS, page=4), 0.0
+        self.listener = HintListener(self.driver.cache, is_only_rank=False)
+        # A new policy's net would keep half of the cache in LRU's order.
+        self.driver.cache.use_scorer(self.listener.scorer, heeds_net=False)
+
+    def serve(self, prompt, *actions, seconds=None):
+        if seconds is not None:
+            actions = (action(seconds=seconds),)
+        stamp = action("mla_eviction.received", at_s=self.now_s)
+        hints = decode_kv_hints_envelope(envelope(*actions, stamp))
+        return self.driver.serve(prompt, kv_hints=hints)
+
+    def churn(self):
+        for _ in range(40):
+            self.serve(fresh(256))
+
+    def evict(self, tokens):
+        self.driver.cache.evict(EvictParams(num_tokens=tokens))
+
+
+@pytest.fixture
+def cache():
+    yield (cache := Hinted())
+    assert cache.driver.cache.policy_active
+    audit(cache.driver)
+
+
+def test_a_conversation_that_wont_return_goes_first_with_all_its_turns(cache):
+    older, ended = fresh(256), fresh(256)
+    cache.serve(older)
+    cache.serve(ended)
+    cache.serve(ended := ended + fresh(64), seconds=0)
+    cache.evict(320)
+    assert [cache.serve(prompt + [1]) for prompt in (older, ended)] == [256, 0]
+
+
+@pytest.mark.parametrize("seconds", [0, 60])
+def test_a_hint_leaves_a_shared_prefix_alone(cache, seconds):
+    document, scorer = fresh(512), cache.listener.scorer
+    cache.serve(document + fresh(64))
+    admitted = record_events(cache.driver.cache, RequestAdmitted)
+    cache.serve(document + fresh(64), seconds=seconds)
+    visit, _ = cache.driver.cache.guard.policy.visit_of(admitted[0].request)
+    assert scorer.score(visit, 512, 1) == scorer.learned_score(visit, 512, 1)
+    assert scorer.score(visit, 576, 1) != scorer.learned_score(visit, 576, 1)
+
+
+def test_a_context_is_kept_until_its_time_is_up(cache):
+    plain, kept, expired = fresh(256), fresh(256), fresh(256)
+    cache.serve(plain)
+    cache.serve(kept, seconds=100)
+    cache.serve(expired, seconds=10)
+    cache.churn()
+    cache.now_s += 11
+    cache.churn()
+    assert [cache.serve(p + [1]) for p in (kept, expired, plain)] == [256, 0, 0]
+    assert cache.listener.scorer.kept_tokens == 0
+
+
+def test_kept_contexts_hold_a_quarter_at_most_and_never_fail_an_allocation(cache):
+    prompts = [fresh(256) for _ in range(8)]
+    for prompt in prompts:
+        cache.serve(prompt, seconds=100)
+    assert cache.listener.counts == {"applied": 4, "over_share": 4}
+    cache.serve(fresh(POOL_TOKENS - 4))
+    assert cache.serve(prompts[0]) <= 4
+
+
+@pytest.mark.parametrize(
+    "actions",
+    [
+        *(
+            [action(seconds=bad)]
+            for bad in (-1, 1e9, "60", None, [1], True, float("nan"))
+        ),
+        [action()],
+        [action(version="2", seconds=1)],
+        [action(seconds=0), action(seconds=9)],
+    ],
+)
+def test_a_malformed_hint_is_counted_and_ignored(cache, actions):
+    cache.serve(fresh(64), *actions)
+    cache.serve(fresh(64), action("someone.elses", seconds="x"))
+    cache.serve(fresh(64), seconds=5)
+    assert cache.listener.counts == {"malformed": 1, "applied": 1}
+
+
+def test_a_client_cannot_set_the_clock():
+    forged = envelope(action("mla_eviction.received", at_s=1e18))
+    fields = dict.fromkeys(TokenizedGenerateReqInput.__struct_fields__)
+    sent = TokenizedGenerateReqInput(
+        **fields | {"kv_hints": decode_kv_hints_envelope(forged)}
+    )
+    reading.stamp([sent, "not a request"])
+    assert reading.stamped_s(sent) < 1e18
+
+
+def test_admission_counts_contexts_that_wont_return_as_room():
+    def verdict(seconds):
+        cache = Hinted()
+        ours, waiter = cache.driver.cache, Waiter(array("q", fresh(1000)), 0, 0)
+        gate = Gate(ours.guard.policy, ours.cost, POOL_TOKENS, lambda _: waiter)
+        ours.events.subscribe(gate.handlers(), pytest.fail)
+        contexts = [fresh(1000) for _ in range(4)]
+        for context in contexts * 8:
+            cache.serve(context)
+        cache.serve(contexts[-1], seconds=seconds)
+        for key in range(4):
+            gate.join(key, waiter)
+        return gate.verdict(0)
+
+    assert (verdict(None), verdict(0)) == (Verdict.HOLD, Verdict.GO)
+
+
+def test_hints_need_the_learned_policy():
+    with pytest.raises(ValueError, match='"hints" has no effect'):
+        new_driver(64, flags=(FLAG, CONFIG_FLAG, '{"hints": true, "policy": "lru"}'))

@@ -29,7 +29,7 @@ def fill(driver):
 @both_policies
 def test_the_host_keeps_what_returns_from_beyond_lrus_reach(write):
     def hits(driver):
-        """Each long prompt returns once, after more than a cache's worth of short ones."""
+        """Each long prompt returns once, after over a cache of short ones."""
         longs, found = [], 0
         for step in range(70):
             for _ in range(16):

@@ -1,59 +1,51 @@
-"""Replays traces with HiCache's real host tier, and counts device plus host hits."""
+"""Replays traces with HiCache's real host tier, beside one pool of the joint size."""
 
 import argparse
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import torch
-from policies import ABLATIONS, MODEL, name_of
-from tqdm import tqdm
+from policies import MODEL, name_of
 
-from sglang_mla_eviction.config import FLAG
 from sglang_mla_eviction.flops import prefill_cost
-from sglang_mla_eviction.sim.hicache import new_hicache_driver
 from sglang_mla_eviction.sim.model import load_mla_model
-from sglang_mla_eviction.sim.simulation import Simulation
+from sglang_mla_eviction.sim.replay import POLICIES, HostTier, run
+from sglang_mla_eviction.sim.results import summarize
+from sglang_mla_eviction.sim.simulation import MS_PER_TOKEN
+from sglang_mla_eviction.tools.cells import run_cells
 from sglang_mla_eviction.tools.reports.tables import format_table
 from sglang_mla_eviction.traces.forms import read_trace
+from sglang_mla_eviction.traces.trace import Trace
 
-VARIANTS = {"Stock": None, "Ours": None, "Without cost": ABLATIONS["recompute cost"]}
-
-
-def run(job):
-    """The percentages of tokens hit on either tier, and on the device, and of FLOPs."""
-    path, write_policy, variant, options = job
-    torch.set_num_threads(1)
-    trace, change = read_trace(path), VARIANTS[variant]
-    flags = ("--log-level", "error", *([] if variant == "Stock" else [FLAG]))
-    lengths = [request.input_length for request in trace.requests[: options.requests]]
-    driver = new_hicache_driver(MODEL, options.pool_tokens, 64, write_policy, *flags)
-    if change:
-        change(driver.cache, trace)
-    hits = Simulation(driver, trace).run(range(len(lengths)))
-    if FLAG in flags and not driver.cache.policy_active:
-        raise RuntimeError(f"{variant} hit a bug and fell back to LRU.")
-    flops = prefill_cost(load_mla_model(MODEL)).of_prefix
-    shares = (
-        sum(hits) / sum(lengths),
-        (sum(hits) - driver.host_hit_tokens) / sum(lengths),
-        sum(map(flops, hits)) / sum(map(flops, lengths)),
-    )
-    return " / ".join(f"{100 * share:.2f}" for share in shares)
+PAGE, HOST_RATIO = 64, 2
+# What the two tiers hold together, in device pools.
+JOINT_POOLS = {"write_through": HOST_RATIO, "write_back": 1 + HOST_RATIO}
+COLUMNS = ("Stock", "Ours", "Ours, in one pool")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", type=Path, nargs="+")
     parser.add_argument("--pool-tokens", type=int, default=1_000_000)
-    parser.add_argument("--requests", type=int, default=4000)
-    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--requests", type=int, default=3000)
+    parser.add_argument("--jobs", type=int)
     options = parser.parse_args()
-    cells = [(t, w) for t in options.traces for w in ("write_through", "write_back")]
-    jobs = [(*cell, variant, options) for cell in cells for variant in VARIANTS]
-    with ProcessPoolExecutor(options.jobs) as workers:
-        done = iter(list(tqdm(workers.map(run, jobs), total=len(jobs))))
-    rows = [[name_of(t), w, *(next(done) for _ in VARIANTS)] for t, w in cells]
-    print(format_table(["Trace", "Write policy", *VARIANTS], rows))
+    cost = prefill_cost(load_mla_model(MODEL))
+
+    def saved(cell, progress):
+        path, write_policy, column = cell
+        whole, pool = read_trace(path), options.pool_tokens
+        trace = Trace(whole.block_size, whole.requests[: options.requests])
+        host = HostTier(HOST_RATIO * pool, write_policy)
+        if column == COLUMNS[-1]:
+            pool, host = JOINT_POOLS[write_policy] * pool, None
+        policy = POLICIES["lru" if column == "Stock" else "ours"]
+        outcome = run(trace, MODEL, pool, policy, PAGE, MS_PER_TOKEN, host, progress)
+        return f"{summarize(column, [outcome], cost).flops_saved_pct:.2f}"
+
+    rows = [(path, write) for path in options.traces for write in JOINT_POOLS]
+    cells = [(*row, column) for row in rows for column in COLUMNS]
+    done = iter(run_cells(saved, cells, options.jobs))
+    table = [[name_of(t), write, *(next(done) for _ in COLUMNS)] for t, write in rows]
+    print(format_table(["Trace", "Write policy", *COLUMNS], table))
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ class Hinted:
     def serve(self, prompt, *actions, seconds=None):
         if seconds is not None:
             actions = (action(seconds=seconds),)
-        stamp = action("mla_eviction.received", at_s=self.now_s)
+        stamp = action(reading.STAMP_TYPE, at_s=self.now_s)
         hints = decode_kv_hints_envelope(envelope(*actions, stamp))
         return self.driver.serve(prompt, kv_hints=hints)
 
@@ -118,7 +118,7 @@ def test_a_malformed_hint_is_counted_and_ignored(cache, actions):
 
 
 def test_a_client_cannot_set_the_clock():
-    forged = envelope(action("mla_eviction.received", at_s=1e18))
+    forged = envelope(action(reading.STAMP_TYPE, at_s=1e18))
     fields = dict.fromkeys(TokenizedGenerateReqInput.__struct_fields__)
     sent = TokenizedGenerateReqInput(
         **fields | {"kv_hints": decode_kv_hints_envelope(forged)}

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 ACTION_TYPE, ACTION_VERSION = "mla_eviction.retain", "1"
 CUSTOM_PARAM = "mla_eviction_retain_seconds"
 MAX_SECONDS = 3600
-_STAMP_TYPE = "mla_eviction.received"
+STAMP_TYPE = "mla_eviction.received"
 
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_SECONDS)]
 
@@ -41,7 +41,7 @@ def stamp(received: Iterable[Any]) -> None:
     """On the rank that receives requests, so that all ranks go by its clock."""
     action = KvHintAction(
         action_id="",
-        action_type=_STAMP_TYPE,
+        action_type=STAMP_TYPE,
         action_version=ACTION_VERSION,
         payload={"at_s": time.monotonic()},
     )
@@ -59,6 +59,6 @@ def stamp(received: Iterable[Any]) -> None:
 def stamped_s(req: Req) -> float | None:
     """The stamp is the last action, so a client cannot forge it."""
     actions = req.kv_hints.actions if req.kv_hints else ()
-    if actions and actions[-1].action_type == _STAMP_TYPE:
+    if actions and actions[-1].action_type == STAMP_TYPE:
         return actions[-1].payload["at_s"]
     return None

@@ -54,6 +54,19 @@ def test_the_lru_shadow_drops_whole_nodes_as_stock_does():
     assert series("saved_tokens_total", cache="lru") == 0
 
 
+@pytest.mark.parametrize("agents, low, high", [(3, 0, 0), (5, 0.5, 1)])
+def test_the_guides_share_of_redone_prefill_shows_thrashing(agents, low, high):
+    driver = new_driver(1024, 4, (FLAG, "--mla-eviction-config", '{"policy": "lru"}'))
+    series = evidence(driver.cache)
+    for context in [fresh(256) for _ in range(agents)] * 6:
+        driver.serve(context + fresh(1))
+    most, actual = (
+        series("saved_flops_total", cache=name)
+        for name in ("never_evict", "actual_with_host")
+    )
+    assert low <= (most - actual) / (series("prompt_flops_total") - actual) <= high
+
+
 def test_savings_are_also_counted_by_prompt_length():
     driver, short, long = new_driver(8192), fresh(999), fresh(1000)
     series, flops = evidence(driver.cache), driver.cache.cost.of_prefix

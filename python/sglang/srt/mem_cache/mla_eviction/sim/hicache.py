@@ -13,7 +13,7 @@ from sglang.srt.mem_cache import registry
 from sglang.srt.mem_cache.base_prefix_cache import InitLoadBackParams
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
-from sglang.srt.mem_cache.pool_host import common, mla
+from sglang.srt.mem_cache.pool_host import base, common, mla
 
 from .driver import Driver, build_cache, publish_server_args
 
@@ -64,7 +64,7 @@ def new_hicache_driver(
     context_tokens: int | None = None,
     create: Callable[[Any], Any] = registry.create_tree_cache,
 ) -> HiCacheDriver:
-    _copy_nothing()
+    pretend_host_tier()
     args = publish_server_args(
         model_path,
         *("--page-size", page_size, "--enable-hierarchical-cache"),
@@ -84,6 +84,8 @@ def new_hicache_driver(
     return HiCacheDriver(cache)
 
 
-def _copy_nothing() -> None:
+def pretend_host_tier() -> None:
     """These two need a GPU, and with no model nothing reads what they would copy."""
     common._cuda_host_register = mla.transfer_kv_direct = lambda *_, **__: None
+    # Such a tier takes megabytes, and a laptop may lack the 10 GiB that SGLang spares.
+    base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0

@@ -11,7 +11,7 @@ from sglang_mla_eviction.cache.events import RequestAdmitted
 from sglang_mla_eviction.config import FLAG
 from sglang_mla_eviction.hints import reading
 from sglang_mla_eviction.hints.listener import HintListener
-from sglang_mla_eviction.sim.replay import POLICIES, Policy, replay
+from sglang_mla_eviction.sim.replay import POLICIES, Policy, replay, warm_up
 from sglang_mla_eviction.tools.cells import run_cells
 from sglang_mla_eviction.tools.reports.tables import format_table
 from sglang_mla_eviction.traces.forms import read_trace
@@ -84,6 +84,7 @@ def main():
         return f"{result.flops_saved_pct:.2f}"
 
     cells = [(path, name) for path in options.traces for name in policies]
+    warm_up(MODEL)
     done = iter(run_cells(saved, cells, options.jobs))
     rows = [[name_of(path), *(next(done) for _ in policies)] for path in options.traces]
     print(format_table(["Trace", *policies], rows))

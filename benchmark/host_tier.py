@@ -7,7 +7,7 @@ from policies import MODEL, name_of
 
 from sglang_mla_eviction.flops import prefill_cost
 from sglang_mla_eviction.sim.model import load_mla_model
-from sglang_mla_eviction.sim.replay import POLICIES, HostTier, run
+from sglang_mla_eviction.sim.replay import POLICIES, HostTier, run, warm_up
 from sglang_mla_eviction.sim.results import summarize
 from sglang_mla_eviction.sim.simulation import MS_PER_TOKEN
 from sglang_mla_eviction.tools.cells import run_cells
@@ -43,6 +43,7 @@ def main():
 
     rows = [(path, write) for path in options.traces for write in JOINT_POOLS]
     cells = [(*row, column) for row in rows for column in COLUMNS]
+    warm_up(MODEL)
     done = iter(run_cells(saved, cells, options.jobs))
     table = [[name_of(t), write, *(next(done) for _ in COLUMNS)] for t, write in rows]
     print(format_table(["Trace", "Write policy", *COLUMNS], table))

@@ -2,20 +2,18 @@
 
 import argparse
 import os
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import mixes
 import numpy as np
-from tqdm import tqdm
 
 from sglang_mla_eviction.flops import prefill_cost
 from sglang_mla_eviction.sim.model import load_mla_model
-from sglang_mla_eviction.sim.replay import POLICIES, HostTier, run
+from sglang_mla_eviction.sim.replay import POLICIES, HostTier, run, warm_up
 from sglang_mla_eviction.sim.results import summarize
 from sglang_mla_eviction.sim.simulation import MS_PER_TOKEN, slots_needed
+from sglang_mla_eviction.tools.cells import run_cells
 from sglang_mla_eviction.tools.reports.tables import format_table
 
 MODEL = str(Path(__file__).with_name("deepseek-v3"))
@@ -76,10 +74,12 @@ def main():
     if min(options.mixes, options.requests, options.jobs) < 1:
         parser.error("--mixes, --requests and --jobs must be at least 1")
     seeds = range(options.first_seed, options.first_seed + options.mixes)
-    with ProcessPoolExecutor(options.jobs) as workers:
-        job = partial(against_lru, requests=options.requests, with_host=options.host)
-        outcomes = workers.map(job, seeds)
-        report(list(tqdm(outcomes, total=len(seeds))))
+    warm_up(MODEL)
+
+    def work(seed, _):
+        return against_lru(seed, options.requests, options.host)
+
+    report(run_cells(work, seeds, options.jobs))
 
 
 if __name__ == "__main__":

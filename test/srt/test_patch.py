@@ -56,11 +56,11 @@ def patched(patches, unpatched):
 
 
 def test_the_series_is_small_and_leaves_the_plugin_out(patches):
-    assert len(patches) == 2
+    assert len(patches) == 3
     edited = 0
     for line in run("git", "apply", "--numstat", *patches, cwd="/").splitlines():
         added, removed, path = line.split()
-        assert not any(part in path for part in ("plugin", "tools", "observe"))
+        assert not any(part in path for part in ("plugin", "tools", "observe", "hints"))
         if (SITE / path.removeprefix("python/")).is_file():
             edited += int(added) + int(removed)
         else:
@@ -68,7 +68,9 @@ def test_the_series_is_small_and_leaves_the_plugin_out(patches):
     assert 0 < edited < 100
 
 
-@pytest.mark.parametrize("count, tests", [(1, 2), (2, 1)], ids=["policy", "census"])
+@pytest.mark.parametrize(
+    "count, tests", [(1, 2), (2, 1), (3, 1)], ids=["policy", "census", "admission"]
+)
 def test_each_patch_applies_and_passes_its_tests(patched, count, tests):
     folder, python = patched(count - 1)
     earlier = set(folder.glob(f"{UNIT_TESTS}/*.py"))
@@ -103,6 +105,17 @@ def test_the_patched_server_evicts_as_the_plugin_does(patched, tiny_model, stock
     assert reports[0][2]["trims"]
 
 
+@pytest.mark.matrix
+def test_the_whole_series_serves_with_admission(patched, tiny_model, stock_run):
+    launcher = (patched(3)[1], "-m", "sglang.launch_server")
+    config = ("--mla-eviction-config", '{"admission": true}')
+    with serve(tiny_model, *FLAGS, *config, launcher=launcher) as server:
+        load.stress(server, stock_run)
+        assert load.total(server, "sglang:mla_admission_active") == 1
+        info = server.get("/server_info", headers=load.ADMIN).json()
+        assert info["internal_states"][0]["mla_eviction"]["admission"]
+
+
 def test_our_package_works_beside_a_patched_development_build(patched, tiny_model):
     script = f"""
 import sys
@@ -121,7 +134,7 @@ sys.exit(main(["replay", trace, *common, "--pool-tokens", "1024", "--page-size",
     trace = ROOT / "test/srt/released/8079496/recording.jsonl"
     done = subprocess.run(
         [sys.executable, "-c", script, tiny_model, trace],
-        env=os.environ | {"PYTHONPATH": str(patched(2)[0] / "python")},
+        env=os.environ | {"PYTHONPATH": str(patched(3)[0] / "python")},
         capture_output=True,
         text=True,
     )

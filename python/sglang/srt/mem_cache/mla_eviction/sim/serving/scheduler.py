@@ -19,7 +19,6 @@ from sglang.srt.managers.scheduler_components.ipc_channels import SchedulerIpcCh
 from sglang.srt.mem_cache import kv_cache_builder
 from sglang.srt.mem_cache.allocator import paged
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
-from sglang.srt.mem_cache.pool_host import common, mla
 
 # The Scheduler imports it late, which would cost each worker a second.
 from sglang.srt.model_executor import model_runner  # noqa: F401
@@ -27,6 +26,7 @@ from sglang.srt.runtime_context import SpawnRanks, publish
 from sglang.srt.sampling.sampling_params_pool import SamplingParamsPool
 from sglang.srt.server_args import PortArgs, prepare_server_args
 
+from ..hicache import pretend_host_tier
 from .models.weightless import EntryClass
 from .slots import assign_prefill_slots
 from .tokens import END_OF_TEXT, VOCABULARY
@@ -95,7 +95,7 @@ def _do_without_a_device() -> None:
     torch.set_num_threads(1)
     # Workers would all bind themselves to the same cores.
     bootstrap._bind_threads_if_cpu = bootstrap._init_cpu_threads_env = _nothing
-    common._cuda_host_register = mla.transfer_kv_direct = _nothing
+    pretend_host_tier()
     paged.alloc_extend_naive = assign_prefill_slots
     # So that --max-total-tokens alone sizes the pool.
     KVCacheConfigurator._profile_available_bytes = lambda *_, **__: 1 << 40

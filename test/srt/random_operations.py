@@ -1,4 +1,4 @@
-"""Seeded random operations on a real cache, with an audit after each.
+"""Seeded random operations on a real cache, with audits between them.
 
 `python random_operations.py N [PREFIX]` runs N of them, spread over every set-up, or
 those whose name starts with PREFIX.
@@ -14,6 +14,7 @@ import psutil
 from harness import FLAG, audit, model_folder, new_driver
 from tqdm import tqdm
 
+from sglang.srt.environ import envs
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.utils.common import ceil_align
@@ -24,6 +25,11 @@ def with_host(write_policy, *flags, ratio=2):
     return new_hicache_driver(
         model_folder(), 400, 4, write_policy, FLAG, *flags, ratio=ratio
     )
+
+
+def with_python_core(write_policy):
+    with envs.SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND.override("python"):
+        return with_host(write_policy)
 
 
 def with_bad_copies(driver):
@@ -39,6 +45,8 @@ def with_bad_copies(driver):
     return driver
 
 
+# An audit takes as long as ten operations.
+SOAK_AUDIT_EVERY = 25
 SESSIONS = (None, "a", "b", "c")
 SETUPS = {
     "page 1": lambda: new_driver(400, 1),
@@ -54,6 +62,7 @@ SETUPS = {
     "write-back, host under the pool": lambda: with_host("write_back", ratio=0.5),
     "write-through, bad copies": lambda: with_bad_copies(with_host("write_through")),
     "write-back, bad copies": lambda: with_bad_copies(with_host("write_back")),
+    "write-back, python core": lambda: with_python_core("write_back"),
     "write-through, selective": lambda: with_host("write_through_selective"),
 }
 
@@ -194,7 +203,7 @@ def soak(operations, prefix=""):
     for name, setup in setups.items():
         walk, sizes = Operations(setup(), seed=1), []
         for _ in tqdm(range(rounds), desc=name):
-            walk.run(operations // (rounds * len(setups)))
+            walk.run(operations // (rounds * len(setups)), SOAK_AUDIT_EVERY)
             sizes.append(psutil.Process().memory_info().rss >> 20)
         memory[name] = sizes[-1] - sizes[rounds // 2 - 1]
     print(

@@ -15,14 +15,14 @@ class Turn(NamedTuple):
     seconds: float
 
 
-def send(server, prompt, new_tokens):
+def send(server, prompt, new_tokens, **fields):
     start = time.perf_counter()
-    reply = server.generate(prompt, new_tokens)
+    reply = server.generate(prompt, new_tokens, **fields)
     cached, output = reply["meta_info"]["cached_tokens"], reply["output_ids"]
     return Turn(len(prompt), cached, output, time.perf_counter() - start)
 
 
-def run(server, context_tokens, agents=12, turns=8, seed=0):
+def run(server, context_tokens, agents=12, turns=8, seed=0, **fields):
     """Each agent starts from a context of its own, and appends every answer and a
     tool's result. Returns the turns, agent by agent."""
 
@@ -30,7 +30,7 @@ def run(server, context_tokens, agents=12, turns=8, seed=0):
         draw, done = random.Random(f"{seed}/{number}"), []
         context = draw.choices(range(8, VOCAB), k=context_tokens)
         for _ in range(turns):
-            done.append(turn := send(server, context, draw.randint(2, 6)))
+            done.append(turn := send(server, context, draw.randint(2, 6), **fields))
             context = context + turn.output + draw.choices(range(8, VOCAB), k=8)
         return done
 

@@ -26,6 +26,7 @@ def fill(driver):
     driver.settle()
 
 
+@pytest.mark.slow
 @both_policies
 def test_the_host_keeps_what_returns_from_beyond_lrus_reach(write):
     def hits(driver):

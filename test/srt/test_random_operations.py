@@ -2,7 +2,11 @@ import pytest
 from random_operations import SETUPS, Operations
 
 
-@pytest.mark.parametrize("setup", SETUPS)
+def with_marks(setup):
+    return pytest.param(setup, marks=[pytest.mark.slow] if "," in setup else [])
+
+
+@pytest.mark.parametrize("setup", map(with_marks, SETUPS))
 def test_every_operation_leaves_the_cache_consistent(setup):
     walk = Operations(SETUPS[setup](), seed=0)
     walk.run(3000)

@@ -22,8 +22,8 @@ ON = (FLAG, CONFIG_FLAG, '{"admission": true, "hints": true}', "--enable-metrics
 HELD = "sglang:mla_admission_held_requests"
 
 
-def run(server):
-    turns = agents.run(server, context_tokens=900, agents=8, turns=6)
+def run(server, **fields):
+    turns = agents.run(server, context_tokens=900, agents=8, turns=6, **fields)
     return [turn.output for turn in turns], sum(turn.cached_tokens for turn in turns)
 
 
@@ -38,8 +38,8 @@ def stock(tiny_model):
         return run(server)
 
 
-def check_agents(server, stock):
-    outputs, cached = run(server)
+def check_agents(server, stock, **fields):
+    outputs, cached = run(server, **fields)
     assert outputs == stock[0]
     assert cached > max(2 * stock[1], 10_000)
     assert is_on(server) and all(result["ok"] for result in load.audit(server))
@@ -118,9 +118,8 @@ def test_agents_in_other_setups(flags, ranks, tiny_model, stock):
 
 
 @pytest.mark.matrix
-def test_each_rank_of_dp_attention_holds_for_itself(tiny_model):
+def test_each_rank_of_dp_attention_holds_for_itself(tiny_model, stock):
     flags = ("--tp-size", 2, "--attn-dp-size", 2)
     with serve(tiny_model, *COMMON, *ON, *flags, env=TWO_CORES) as server:
-        assert len(agents.run(server, 900, agents=16, turns=2)) == 32
-        assert is_on(server)
+        check_agents(server, stock, routed_dp_rank=1)
         assert load.total(server, "sglang:mla_admission_hold_seconds_count") > 0

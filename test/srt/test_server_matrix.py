@@ -22,7 +22,8 @@ HICACHE = (
     "--hicache-mem-layout layer_first --hicache-write-policy"
 )
 HYBRID = f"--load-format dummy --mamba-radix-cache-strategy no_buffer {SERIAL}"
-slow = pytest.mark.matrix
+pytestmark = pytest.mark.slow
+matrix = pytest.mark.matrix
 
 
 def start(model, flags, env=None):
@@ -48,7 +49,7 @@ def stress(server, stock_run, ranks=1, groups=1, **options):
     return reports
 
 
-@slow
+@matrix
 @pytest.mark.parametrize(
     "flags",
     [
@@ -69,9 +70,9 @@ def test_pages_overlap_and_schedule_policies(flags, tiny_model, stock_run):
     "flags, groups",
     [
         ("--tp-size 2", 1),
-        pytest.param("--pp-size 2", 1, marks=slow),
-        pytest.param("--dp-size 2", 2, marks=slow),
-        pytest.param("--tp-size 2 --attn-dp-size 2", 2, marks=slow),
+        pytest.param("--pp-size 2", 1, marks=matrix),
+        pytest.param("--dp-size 2", 2, marks=matrix),
+        pytest.param("--tp-size 2 --attn-dp-size 2", 2, marks=matrix),
     ],
 )
 def test_ranks_of_a_group_evict_alike(flags, groups, tiny_model, stock_run):
@@ -83,9 +84,9 @@ def test_ranks_of_a_group_evict_alike(flags, groups, tiny_model, stock_run):
     "flags",
     [
         "write_back --hicache-ratio 1.5",
-        pytest.param("write_through --hicache-ratio 1.5", marks=slow),
-        pytest.param("write_through --hicache-ratio 1", marks=slow),
-        pytest.param("write_back --hicache-ratio 0.5", marks=slow),
+        pytest.param("write_through --hicache-ratio 1.5", marks=matrix),
+        pytest.param("write_through --hicache-ratio 1", marks=matrix),
+        pytest.param("write_back --hicache-ratio 0.5", marks=matrix),
     ],
 )
 def test_hicache_with_a_host_pool_that_fills(flags, tiny_model, stock_run):
@@ -96,7 +97,7 @@ def test_hicache_with_a_host_pool_that_fills(flags, tiny_model, stock_run):
             assert load.total(server, "sglang:load_back_tokens_total") > 0
 
 
-@slow
+@matrix
 def test_ranks_drop_the_same_host_nodes_and_expire_hints_alike(tiny_model, stock_run):
     def hint(index):
         return {"kv_hints": envelope(action(seconds=index % 3 / 2))}
@@ -109,7 +110,7 @@ def test_ranks_drop_the_same_host_nodes_and_expire_hints_alike(tiny_model, stock
         assert all(counts["expired_hints"] > 5 for _, _, counts in reports)
 
 
-@slow
+@matrix
 @pytest.mark.parametrize("write", ["write_through", "write_back"])
 def test_hicache_with_a_storage_backend(write, tiny_model, stock_run, tmp_path):
     flags = f"{write} --hicache-ratio 1.5 --hicache-storage-backend file"
@@ -120,7 +121,7 @@ def test_hicache_with_a_storage_backend(write, tiny_model, stock_run, tmp_path):
     assert any(tmp_path.iterdir())
 
 
-@slow
+@matrix
 def test_sessions_salts_extra_keys_and_kv_events(tiny_model, stock_run):
     def fields(index):
         tenant = {"cache_salt": f"salt{index % 3}", "extra_key": f"key{index % 4}"}
@@ -133,7 +134,7 @@ def test_sessions_salts_extra_keys_and_kv_events(tiny_model, stock_run):
         assert load.chat(server) == stock_run.chat_replies
 
 
-@slow
+@matrix
 def test_both_sides_of_disaggregation(tiny_model, stock_run, tmp_path):
     def side(mode):
         flags = (
@@ -161,7 +162,7 @@ def test_both_sides_of_disaggregation(tiny_model, stock_run, tmp_path):
         check(server)
 
 
-@slow
+@matrix
 @pytest.mark.parametrize(
     "build, flags",
     [
@@ -189,7 +190,7 @@ def test_other_pools_give_their_own_stock_outputs(build, flags, tmp_path):
     assert len(set(outputs[0])) > len(outputs[0]) / 2
 
 
-@slow
+@matrix
 @pytest.mark.parametrize("flags, caches", [("", 1), ("--attn-dp-size 2", 2)])
 def test_the_documented_sum_counts_each_cache_once(flags, caches, tiny_model):
     def free_bytes():
@@ -208,7 +209,7 @@ def test_the_documented_sum_counts_each_cache_once(flags, caches, tiny_model):
     assert len(series) == caches
 
 
-@slow
+@matrix
 def test_beam_search_is_no_leak(tiny_model):
     sampling = {"beam_width": 4, "max_new_tokens": 300, "ignore_eos": True}
     body = {"input_ids": load.PROMPTS[0], "sampling_params": sampling}
@@ -234,7 +235,7 @@ def test_beam_search_is_no_leak(tiny_model):
         search.result()
 
 
-@slow
+@matrix
 def test_bounded_lpm_engages_as_with_stock(tiny_model):
     draw = random.Random(0)
     # It needs over 128 waiting requests, whose long prefixes overfill the pool.
@@ -255,7 +256,7 @@ def test_bounded_lpm_engages_as_with_stock(tiny_model):
     assert outputs[0] == outputs[1]
 
 
-@slow
+@matrix
 def test_the_canary_is_clean_until_a_byte_flips(tiny_model, stock_run):
     flags = (
         "--kv-canary log --kv-canary-real-data partial --kv-canary-sweep-interval 16"

@@ -57,6 +57,19 @@ def test_a_host_victim_is_trimmed_to_the_shortfall(write):
     assert driver.serve(prompt) == 760
 
 
+def test_a_node_is_not_trimmed_while_its_load_makes_room():
+    driver = new_hicache_driver(
+        model_folder(), POOL_TOKENS, 4, "write_back", FLAG, ratio=0.8
+    )
+    driver.serve(prompt := fresh(800))
+    driver.cache.evict(EvictParams(num_tokens=POOL_TOKENS))
+    for _ in range(8):
+        driver.serve(fresh(128))
+    assert driver.serve(prompt + [1]) == 800
+    driver.settle()
+    audit(driver)
+
+
 @both_policies
 def test_a_waiting_requests_prefix_leaves_the_host_last(write):
     driver, prompt = new(write), fresh(128)

@@ -246,6 +246,15 @@ class MLARadixCache(UnifiedRadixCache):
                     self.splitter.split(key, depth)
             self.splitter.prepare_trims(node, key, start_tokens)
 
+    def load_back(self, node_id: int, *args: Any, **kwargs: Any) -> bool:
+        if self.host is None:
+            return super().load_back(node_id, *args, **kwargs)
+        self.host.loading = node_id
+        try:
+            return super().load_back(node_id, *args, **kwargs)
+        finally:
+            self.host.loading = None
+
     def _commit_load_back(self, node_id: int, *transfer: Any) -> None:
         loaded = [s for s in self.nodes.path(node_id) if s.full_value_len is None]
         super()._commit_load_back(node_id, *transfer)

@@ -32,6 +32,8 @@ class HostLeaves:
         self.locks: dict[int, DecLockRefParams] = {}
         # The host-only nodes that we have met, leaves or not.
         self._met: dict[int, None] = {}
+        # A load lists its nodes before it makes room, so this one must stay whole.
+        self.loading: int | None = None
         # A prefetch from storage reaches the tree by no method of the cache.
         self._insert_host, self._core.insert_host = (
             self._core.insert_host,
@@ -88,7 +90,7 @@ class HostLeaves:
         return freed
 
     def _evict_leaf(self, node: int, missing_tokens: int) -> int:
-        if node not in self.locks:
+        if node not in self.locks or node == self.loading:
             return 0
         self._unlock(node)
         self._cache.splitter.trim(self._info(node), missing_tokens)

@@ -62,6 +62,7 @@ SEAMS: dict[str, str | None] = {
     f"{_CACHE}._demote": "node_id tracker",
     f"{_CACHE}._drop_subtree_no_host": "node_id tracker",
     f"{_CACHE}.init_hicache": "server_args params",
+    f"{_CACHE}.load_back": "node_id mem_quota req",
     f"{_CACHE}.evict_host": "num_tokens component_type",
     f"{_CACHE}.inc_host_lock_ref": "node_id",
     f"{_CACHE}.dec_host_lock_ref": "node_id params",

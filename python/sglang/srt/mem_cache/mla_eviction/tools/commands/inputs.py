@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import importlib.util
 import logging
 from pathlib import Path
 from typing import Any
@@ -107,3 +108,10 @@ def pool_sizes(options: argparse.Namespace, trace: Trace) -> list[int]:
 def page_size(options: argparse.Namespace, trace: Trace) -> int:
     recorded = trace.server.page_size if trace.server else DEFAULT_PAGE_TOKENS
     return options.page_size or recorded
+
+
+def check_plot(options: argparse.Namespace) -> None:
+    if options.plot and not importlib.util.find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib. Run: pip install matplotlib")
+    if options.plot and not options.plot.parent.is_dir():
+        raise ValueError(f"--plot: there is no folder {options.plot.parent}.")

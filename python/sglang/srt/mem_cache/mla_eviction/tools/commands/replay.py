@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import os
 import sys
 from collections.abc import Sequence
@@ -22,6 +21,7 @@ from ..reports import JSON_VERSION
 from .inputs import (
     MAX_POOL_TOKENS,
     add_trace_arguments,
+    check_plot,
     page_size,
     pool_sizes,
     read_traces,
@@ -140,10 +140,7 @@ def run(options: argparse.Namespace, _: Sequence[str]) -> int:
 
 def _check_options(options: argparse.Namespace) -> None:
     """Before the long part."""
-    if options.plot and not importlib.util.find_spec("matplotlib"):
-        raise ValueError("--plot needs matplotlib. Run: pip install matplotlib")
-    if options.plot and not options.plot.parent.is_dir():
-        raise ValueError(f"--plot: there is no folder {options.plot.parent}.")
+    check_plot(options)
     if options.routing and not options.replicas:
         raise ValueError("--routing needs --replicas.")
     parse_config(options.mla_eviction_config, PluginConfig)

@@ -4,7 +4,6 @@ scheduler. Needs no GPU or weights. Other flags, after the traces, go to SGLang.
 from __future__ import annotations
 
 import argparse
-import importlib.util
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,7 +21,7 @@ from ...sim.serving.seams import check_simulator_seams
 from ...traces.recording import RecordedServer
 from ...traces.trace import Trace
 from ..reports import JSON_VERSION
-from .inputs import add_trace_arguments, page_size, pool_sizes, read_traces
+from .inputs import add_trace_arguments, check_plot, page_size, pool_sizes, read_traces
 from .options import MODEL_HELP, Add, add_jobs, number, show
 
 if TYPE_CHECKING:
@@ -115,10 +114,7 @@ def run(options: argparse.Namespace, sglang_flags: Sequence[str]) -> int:
 
 def _check_options(options: argparse.Namespace) -> None:
     """Before the long part."""
-    if options.plot and not importlib.util.find_spec("matplotlib"):
-        raise ValueError("--plot needs matplotlib. Run: pip install matplotlib")
-    if options.plot and not options.plot.parent.is_dir():
-        raise ValueError(f"--plot: there is no folder {options.plot.parent}.")
+    check_plot(options)
     if options.percentile > 100:
         raise ValueError("--percentile must be at most 100.")
     several = len(options.rate) > 1 or len(options.clients or ()) > 1

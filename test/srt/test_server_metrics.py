@@ -41,7 +41,7 @@ def test_the_released_metrics_and_keys(server):
     load.flush(server)
     gauges = ["sharing_saved", "padding", "largest_request", "mismatch"]
     states = ["free", "evictable", "locked", "private"]
-    caches = ["actual", "actual_with_host", "lru", "lru_with_host", "never_evict"]
+    caches = ["actual", "lru", "actual_with_host", "lru_with_host", "never_evict"]
     series = {
         "eviction_active": [{}],
         "latent_bytes": [{"state": state} for state in states],

@@ -122,10 +122,10 @@ CENSUS = Part(
     message="""[Feat] mem_cache: size the latent KV on the device
 
 With MLA-aware eviction on, a Triton kernel sizes the running requests' latents
-for /metrics, and /set_internal_state starts an audit of page ownership. The KV
-canary learns MLA pools.""",
+for /metrics. /set_internal_state switches the policy on and off, and starts an
+audit of page ownership. The KV canary learns MLA pools.""",
     ends_at="# ---- Admission ----",
-    source=["api.py", "canary.py", "metrics.py", "census/*.py"],
+    source=["api.py", "canary.py", "metrics.py", "switch.py", "census/*.py"],
     test_helpers=[],
     tests={"test_census_kernel.py": f"{CPU_CI}\n{GPU_CI}"},
     docs={"census.md": "mla_latent_census"},
@@ -193,7 +193,8 @@ ADMISSION = Part(
 
 With "admission": true in --mla-eviction-config, a new context waits while it
 would displace contexts that are about to return. Warm turns and short requests
-go first, and every wait is bounded. It is off by default.""",
+go first, and every wait is bounded. It is off by default, and /set_internal_state
+switches it on a running server.""",
     ends_at=None,
     source=["api.py", "admission/*.py", "policy/admission/*.py"],
     test_helpers=[],
@@ -214,16 +215,22 @@ go first, and every wait is bounded. It is off by default.""",
         after(
             SCHEDULER,
             "            self.mla_monitor = mla_eviction.start_monitor(self)\n",
-            "            mla_eviction.start_admission(self)\n",
+            "            self.mla_admission = mla_eviction.start_admission(self)\n",
+        ),
+        Edit(
+            SCHEDULER,
+            "self.mla_monitor = None",
+            "self.mla_monitor = self.mla_admission = None",
         ),
         after(
             STATE,
             "            self.scheduler.mla_monitor.add_to_state(state)\n",
-            f"""\
-            {OURS} import api as mla_eviction
-
-            mla_eviction.add_admission_to_state(self.scheduler, state)
-""",
+            "            self.scheduler.mla_admission.add_to_state(state)\n",
+        ),
+        after(
+            STATE,
+            "            self.scheduler.mla_monitor.add_update_handlers(handlers)\n",
+            "            self.scheduler.mla_admission.add_update_handlers(handlers)\n",
         ),
     ],
 )

@@ -112,7 +112,7 @@ def record_events(cache, *kinds):
     return seen
 
 
-def audit(driver, running=()):
+def audit(driver, running=(), was_switched=False):
     """Each page has one owner, and the policy offers exactly the evictable leaves."""
     cache, allocator, page = driver.cache, driver.allocator, driver.page_size
     private = [
@@ -146,10 +146,10 @@ def audit(driver, running=()):
         )
         assert cache.splitter.key_bytes <= MAX_KEY_BYTES
         if cache.host is not None:
-            audit_host(cache)
+            audit_host(cache, was_switched)
 
 
-def audit_host(cache):
+def audit_host(cache, was_switched=False):
     """The policy offers exactly the leaves that the tree has only on the host."""
     ranking, locked = cache.guard.policy.host, set(cache.host.locks)
     assert set(iter(ranking.next_victim, None)) == locked
@@ -157,9 +157,9 @@ def audit_host(cache):
     for node in locked:
         info = cache.nodes.path(node)[-1]
         assert info.full_value_len is None and not info.num_children
-    # Stock would find any other.
+    # Stock would find any other. Only its own time in charge may leave one behind.
     with envs.SGLANG_HICACHE_SKIP_HOST_DUPLICATE_RECLAIM.override(True):
-        assert UnifiedRadixCache.evict_host(cache, 1) == 0
+        assert was_switched or UnifiedRadixCache.evict_host(cache, 1) == 0
 
 
 class CacheTestCase(unittest.TestCase):

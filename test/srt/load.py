@@ -1,9 +1,11 @@
 """Multi-turn load for real servers, and one stock server's answers to it."""
 
 import ast
+import contextlib
 import json
 import random
 import re
+import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -165,14 +167,39 @@ def probe_reports(server, ranks=1, groups=1):
     return [(g, d, ast.literal_eval(counts)) for g, d, counts in eventually(reports)]
 
 
+def update(server, **keys):
+    """Whether all ranks took it. The server needs `--admin-api-key admin`."""
+    body = {"server_args": {f"mla_eviction_{key}": keys[key] for key in keys}}
+    return all(server.post("/set_internal_state", body, headers=ADMIN).json())
+
+
+def states(server):
+    return server.get("/server_info", headers=ADMIN).json()["internal_states"]
+
+
 def audit(server):
-    """Needs a server started with `--admin-api-key admin`."""
-    body = {"server_args": {"mla_eviction_audit": 1}}
-    assert all(server.post("/set_internal_state", body, headers=ADMIN).json())
-    states = server.get("/server_info", headers=ADMIN).json()["internal_states"]
-    return [state["mla_eviction_audit"] for state in states]
+    assert update(server, audit=1)
+    return [state["mla_eviction_audit"] for state in states(server)]
 
 
-def is_active(server):
-    states = server.get("/server_info", headers=ADMIN).json()["internal_states"]
-    return all(state["mla_eviction"]["active"] for state in states)
+def is_active(server, key="active"):
+    return all(state["mla_eviction"][key] for state in states(server))
+
+
+@contextlib.contextmanager
+def flipping(server, *keys, every_s=0.4):
+    """Sets these switches at random, mostly to 1, and leaves them there."""
+    draw, done = random.Random(0), threading.Event()
+
+    def flip():
+        while keys and not done.wait(every_s):
+            assert update(server, **{key: int(draw.random() < 0.7) for key in keys})
+
+    with ThreadPoolExecutor(1) as background:
+        flips = background.submit(flip)
+        try:
+            yield
+        finally:
+            done.set()
+    flips.result()
+    assert update(server, **dict.fromkeys(keys, 1))

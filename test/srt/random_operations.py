@@ -71,7 +71,7 @@ class Operations:
     def __init__(self, driver, seed):
         self.driver, self.random = driver, random.Random(seed)
         self.waiting, self.running, self.sent = [], [], [[]]
-        self.evicted = 0
+        self.evicted, self.was_switched = 0, False
 
     def run(self, count, audit_every=1):
         steps, weights = zip(
@@ -86,13 +86,14 @@ class Operations:
             (self.evict_host, 5),
             (self.close_session, 5),
             (self.flush, 0.1),
+            (self.switch, 0.5),
             strict=True,
         )
         for done, step in enumerate(self.random.choices(steps, weights, k=count)):
             step()
             if done % audit_every == 0:
-                audit(self.driver, self.running)
-                assert self.driver.cache.policy_active
+                audit(self.driver, self.running, self.was_switched)
+                assert self.driver.cache.guard.policy is not None
 
     def tokens(self, most):
         # So few values that unrelated prompts collide and split each other's nodes.
@@ -189,12 +190,20 @@ class Operations:
                 with host.unlocked():
                     pass
 
+    def switch(self):
+        """The policy is on for about three quarters of the time."""
+        cache = self.driver.cache
+        cache.switch_policy(not cache.policy_active or self.random.random() < 2 / 3)
+        self.was_switched |= not cache.policy_active
+        assert cache.policy_active or cache.host is None or not cache.host.locks
+
     def flush(self):
         while self.running:
             self.abort()
         getattr(self.driver, "settle_now", self.settle)()
         self.driver.cache.reset()
         self.driver.allocator.clear()
+        self.was_switched = not self.driver.cache.policy_active
 
 
 def soak(operations, prefix=""):

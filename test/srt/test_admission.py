@@ -68,7 +68,6 @@ def on_arrival(change):
         (("--pp-size", 2), "--pp-size"),
         (("--disaggregation-mode", "prefill"), "--disaggregation-mode"),
         ((*HOST, "--hicache-storage-backend", "file"), "--hicache-storage-backend"),
-        ((CONFIG_FLAG, '{"admission": true, "policy": "lru"}'), "learns no reuse"),
     ],
 )
 def test_what_it_cannot_work_with_is_refused(flags, cause):
@@ -82,6 +81,33 @@ def test_agents_that_overflow_the_pool_stop_thrashing():
     assert not flag.is_on and ours.is_on and ours.holds
     assert ours.prefill_flops.sum() < 0.5 * stock.prefill_flops.sum()
     assert ours.turn_s < 0.6 * stock.turn_s
+
+
+@pytest.mark.slow
+def test_small_chunks_do_not_use_up_the_waits():
+    usual, small = served(agents(turns=4), ON, (*ON, "--chunked-prefill-size", "512"))
+    assert small.prefill_flops.sum() < 1.2 * usual.prefill_flops.sum()
+
+
+@pytest.mark.slow
+def test_turns_that_lose_their_context_in_the_queue_join_the_line():
+    """Without a pause, each turn is warm as it arrives, also in a thrashing pool."""
+    requests = [
+        request(0, 1000 * n, CONTEXT_BLOCKS, 2, n, 0.0)
+        for n in range(9)
+        for _ in range(12)
+    ]
+
+    def switch_on_later(server):
+        server.run(lambda: server.clock.now_s > 20)
+        server.scheduler.mla_admission.switch(True)
+
+    (off,), (on,) = (
+        served(requests, (FLAG,), change=change, load=Load(clients=9))
+        for change in (lambda server: None, switch_on_later)
+    )
+    assert on.is_on and on.holds
+    assert on.prefill_flops.sum() < 0.7 * off.prefill_flops.sum()
 
 
 @pytest.mark.slow

@@ -3,13 +3,12 @@
 from array import array
 
 import pytest
-from harness import FLAG, audit, fresh, new_driver, record_events
+from harness import audit, fresh, new_driver, record_events
 
 from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 from sglang.srt.managers.kv_hints import decode_kv_hints_envelope
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang_mla_eviction.cache.events import RequestAdmitted
-from sglang_mla_eviction.config import CONFIG_FLAG
 from sglang_mla_eviction.hints import reading
 from sglang_mla_eviction.hints.listener import HintListener
 from sglang_mla_eviction.policy.admission.gate import Gate, Verdict, Waiter
@@ -142,8 +141,3 @@ def test_admission_counts_contexts_that_wont_return_as_room():
         return gate.verdict(0)
 
     assert (verdict(None), verdict(0)) == (Verdict.HOLD, Verdict.GO)
-
-
-def test_hints_need_the_learned_policy():
-    with pytest.raises(ValueError, match='"hints" has no effect'):
-        new_driver(64, flags=(FLAG, CONFIG_FLAG, '{"hints": true, "policy": "lru"}'))

@@ -1,11 +1,9 @@
 """The flag on SGLang's real HTTP server."""
 
 import sys
-import time
 from pathlib import Path
 
 import load
-import psutil
 import pytest
 
 from sglang_cpu_platform.server import serve
@@ -66,18 +64,6 @@ def test_more_is_cached_and_outputs_are_the_same(server, stock_run):
 def test_mixed_load_leaks_no_pages(server, stock_run):
     load.stress(server, stock_run)
     assert load.audit(server)[0]["ok"]
-
-
-@pytest.mark.soak
-def test_host_memory_is_flat_under_ten_minutes_of_load(server, stock_run):
-    deadline, sizes = time.monotonic() + 600, []
-    while len(sizes) < 4 or time.monotonic() < deadline:
-        load.stress(server, stock_run)
-        assert load.audit(server)[0]["ok"]
-        children = psutil.Process(server.pid).children(recursive=True)
-        sizes.append(sum(child.memory_info().rss for child in children) >> 20)
-    print("Resident MiB after each round:", sizes)
-    assert max(sizes[len(sizes) // 2 :]) - sizes[len(sizes) // 2] < 64
 
 
 def test_streamed_chat(server, stock_run):

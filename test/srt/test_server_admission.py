@@ -1,10 +1,12 @@
-"""Admission on the real server, with closed-loop agents that overflow its pool."""
+"""Admission and the live switches on the real server, with closed-loop agents that
+overflow its pool."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import agents
 import load
 import pytest
+import requests
 from harness import FLAG
 from test_hints import action, envelope
 from test_server_matrix import HICACHE, SERIAL, TWO_CORES
@@ -19,6 +21,7 @@ COMMON = (
     *("--chunked-prefill-size", 256, "--admin-api-key", "admin"),
 )
 ON = (FLAG, CONFIG_FLAG, '{"admission": true, "hints": true}', "--enable-metrics")
+OFF = (FLAG, CONFIG_FLAG, '{"policy": "lru", "hints": true}', "--enable-metrics")
 HELD = "sglang:mla_admission_held_requests"
 
 
@@ -28,8 +31,20 @@ def run(server, **fields):
 
 
 def is_on(server):
-    states = server.get("/server_info", headers=load.ADMIN).json()["internal_states"]
-    return all(state["mla_eviction"]["admission"] for state in states)
+    return load.is_active(server, "admission")
+
+
+def switches(server):
+    """Both, as /server_info and then as /metrics has them."""
+    shown = load.is_active(server), is_on(server)
+    gauges = (f"sglang:mla_{part}_active" for part in ("eviction", "admission"))
+    assert shown == tuple(load.total(server, gauge) for gauge in gauges)
+    return shown
+
+
+def fallbacks(server):
+    parts = "eviction", "admission"
+    return [load.total(server, f"sglang:mla_{part}_fallback") for part in parts]
 
 
 @pytest.fixture(scope="module")
@@ -39,16 +54,28 @@ def stock(tiny_model):
 
 
 def check_agents(server, stock, **fields):
-    enough = max(2 * stock[1], 10_000)
-    # A cold start may hold too little in so few turns. Learning outlasts a flush.
-    for _ in range(4):
-        load.flush(server)
-        outputs, cached = run(server, **fields)
-        assert outputs == stock[0]
-        if cached > enough:
-            break
-    assert cached > enough
+    outputs, cached = run(server, **fields)
+    assert outputs == stock[0]
+    assert cached > max(2 * stock[1], 10_000)
     assert is_on(server) and all(result["ok"] for result in load.audit(server))
+
+
+def check_switching_on(server, stock_run):
+    """From "policy": "lru", which must evict as stock does."""
+    assert switches(server) == (False, False) and fallbacks(server) == [0, 0]
+    for bad in (2, -1, 0.5, None):
+        assert not load.update(server, learned=bad)
+    assert not load.update(server, learned=1, admission=2)
+    with pytest.raises(requests.HTTPError, match="401"):
+        server.post("/set_internal_state", {"server_args": {"mla_eviction_learned": 1}})
+    assert switches(server) == (False, False)
+
+    assert load.send(server, prompts=load.PROMPTS[:40])[0] == stock_run.outputs[:40]
+    assert load.probe_reports(server)[0][2]["trims"] == 0
+    server.generate(prompt := [7] * 500, 1)
+    assert load.update(server, learned=1) and switches(server) == (True, False)
+    assert load.update(server, admission=1) and switches(server) == (True, True)
+    assert server.generate(prompt, 1)["meta_info"]["cached_tokens"] == 496
 
 
 def check_hints(server):
@@ -69,14 +96,15 @@ def check_hints(server):
     assert outcomes == {"applied": 4, "malformed": 2, "over_share": 0}
 
 
-def test_agents_and_then_all_that_can_happen_to_a_held_request(
+def test_switching_on_and_then_all_that_can_happen_to_a_held_request(
     tiny_model, stock, stock_run
 ):
     env = load.PROBES | {
         "SGLANG_TEST_RETRACT": "1",
         "SGLANG_TEST_RETRACT_INTERVAL": "50",
     }
-    with serve(tiny_model, *COMMON, *ON, env=env) as server:
+    with serve(tiny_model, *COMMON, *OFF, env=env) as server:
+        check_switching_on(server, stock_run)
         check_agents(server, stock)
         assert load.total(server, "sglang:mla_admission_hold_seconds_count") > 0
 
@@ -86,6 +114,8 @@ def test_agents_and_then_all_that_can_happen_to_a_held_request(
             server.get("/health_generate")
             whole_pool = server.generate([9] * (POOL_TOKENS - 64), 2)
             assert len(whole_pool["output_ids"]) == 2
+            assert load.update(server, admission=0) and load.total(server, HELD) == 0
+            assert load.update(server, admission=1)
             busy.result()
 
         with ThreadPoolExecutor(8) as background:
@@ -96,15 +126,18 @@ def test_agents_and_then_all_that_can_happen_to_a_held_request(
             ends = [reply["meta_info"]["finish_reason"]["type"] for reply in replies]
         assert "abort" in ends and load.total(server, HELD) == 0
 
-        load.stress(server, stock_run)
-        assert "Testing retraction" in server.log
-        assert is_on(server) and load.total(server, "sglang:mla_admission_active") == 1
+        with load.flipping(server, "learned", "admission"):
+            load.stress(server, stock_run)
+        assert "Testing retraction" in server.log and load.audit(server)[0]["ok"]
+        assert switches(server) == (True, True) and fallbacks(server) == [0, 0]
 
         check_hints(server)
         load.inject(server, "break_policy")
         assert load.send(server)[0] == stock_run.outputs
-        assert not is_on(server)
-        assert load.total(server, "sglang:mla_admission_active") == 0
+        load.eventually(lambda: fallbacks(server) == [1, 1])
+        assert not load.update(server, learned=1)
+        assert not load.update(server, admission=1)
+        assert "a bug has stopped" in server.log and switches(server) == (False, False)
 
 
 @pytest.mark.matrix

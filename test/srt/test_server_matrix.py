@@ -39,8 +39,9 @@ def start(model, flags, env=None):
     return serve(model, *common, *flags.split(), env=env)
 
 
-def stress(server, stock_run, ranks=1, groups=1, **options):
-    load.stress(server, stock_run, **options)
+def stress(server, stock_run, ranks=1, groups=1, switches=(), **options):
+    with load.flipping(server, *switches):
+        load.stress(server, stock_run, **options)
     assert [result["ok"] for result in load.audit(server)] == [True] * groups
     assert "Testing retraction" in server.log
     reports = load.probe_reports(server, ranks, groups)
@@ -75,9 +76,12 @@ def test_pages_overlap_and_schedule_policies(flags, tiny_model, stock_run):
         pytest.param("--tp-size 2 --attn-dp-size 2", 2, marks=matrix),
     ],
 )
-def test_ranks_of_a_group_evict_alike(flags, groups, tiny_model, stock_run):
+def test_ranks_of_a_group_evict_and_switch_alike(flags, groups, tiny_model, stock_run):
     with start(tiny_model, f"--page-size 16 {flags}", TWO_CORES) as server:
-        stress(server, stock_run, ranks=2, groups=groups)
+        has_admission = load.update(server, admission=1)
+        assert has_admission == ("--pp-size" not in flags)
+        switches = ("learned", "admission") if has_admission else ("learned",)
+        stress(server, stock_run, ranks=2, groups=groups, switches=switches)
 
 
 @pytest.mark.parametrize(

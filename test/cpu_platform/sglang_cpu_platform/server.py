@@ -54,6 +54,16 @@ class Server:
     def log(self) -> str:
         return self._log_path.read_text(errors="replace")
 
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+
+    def answers(self, route: str) -> bool:
+        try:
+            return self.get(route).ok
+        except requests.RequestException:
+            return False
+
     def get(self, route: str, **options) -> requests.Response:
         response = requests.get(self.url + route, timeout=120, **options)
         response.raise_for_status()
@@ -71,26 +81,16 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(model, *flags, launcher=LAUNCH_SERVER, env=None, on_cpu=True):
-    """Yields a ready Server, or raises with its log. Ends its processes on exit."""
+def running(command, port, is_ready, env=None, timeout_s=300):
+    """Yields a Server once `is_ready`, or raises with its log. Ends its processes on
+    exit. `env` is a function of the folder that it runs in."""
     with tempfile.TemporaryDirectory() as name:
-        folder, port = Path(name), free_port()
-        command = [
-            *launcher,
-            "--model-path",
-            model,
-            "--host",
-            "127.0.0.1",
-            "--port",
-            port,
-        ]
-        command += [*(CPU_FLAGS if on_cpu else ()), *flags]
-        base = cpu_environment(folder) if on_cpu else os.environ
+        folder = Path(name)
         server = Server(f"http://127.0.0.1:{port}", folder / "log")
         with open(folder / "log", "w") as log:
             process = subprocess.Popen(
                 [str(word) for word in command],
-                env={**base, **(env or {})},
+                env=env and env(folder),
                 stdout=log,
                 stderr=log,
                 cwd=folder,
@@ -98,8 +98,8 @@ def serve(model, *flags, launcher=LAUNCH_SERVER, env=None, on_cpu=True):
             )
         server.pid = process.pid
         try:
-            deadline = time.monotonic() + (300 if on_cpu else GPU_START_TIMEOUT_S)
-            while "ready to roll" not in server.log:
+            deadline = time.monotonic() + timeout_s
+            while not is_ready(server):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(
                         f"The server did not start:\n{server.log[-6000:]}"
@@ -109,6 +109,23 @@ def serve(model, *flags, launcher=LAUNCH_SERVER, env=None, on_cpu=True):
         finally:
             if "Traceback" in server.log:
                 print(f"The server's log ends:\n{server.log[-6000:]}", file=sys.stderr)
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            server.kill()
             process.wait()
+
+
+def serve(model, *flags, launcher=LAUNCH_SERVER, env=None, on_cpu=True):
+    """SGLang, as `running` has it."""
+    port = free_port()
+    command = [*launcher, "--model-path", model, "--host", "127.0.0.1", "--port", port]
+    command += [*(CPU_FLAGS if on_cpu else ()), *flags]
+
+    def environment(folder):
+        return {**(cpu_environment(folder) if on_cpu else os.environ), **(env or {})}
+
+    return running(
+        command,
+        port,
+        lambda server: "ready to roll" in server.log,
+        environment,
+        300 if on_cpu else GPU_START_TIMEOUT_S,
+    )

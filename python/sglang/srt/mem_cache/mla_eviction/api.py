@@ -62,19 +62,8 @@ def check_admission_args(
         check_conflicts(parse_config(args.mla_eviction_config, kind), args)
 
 
-def start_admission(scheduler: Any) -> None:
-    """Replaces the scheduler's planner, if the cache is ours and its config says so."""
-    from .admission.planner import AdmissionPlanner
-    from .radix_cache import MLARadixCache
+def start_admission(scheduler: Any) -> Any:
+    """The scheduler calls its `add_to_state` and `add_update_handlers`."""
+    from .admission.control import AdmissionControl
 
-    cache = scheduler.tree_cache
-    if isinstance(cache, MLARadixCache) and getattr(cache.config, "admission", False):
-        AdmissionPlanner(scheduler)
-
-
-def add_admission_to_state(scheduler: Any, state: dict[str, Any]) -> None:
-    """For /server_info, after the monitor's `add_to_state`."""
-    from .admission.planner import AdmissionPlanner
-
-    is_on = isinstance(scheduler.schedule_planner, AdmissionPlanner)
-    state["mla_eviction"]["admission"] = is_on
+    return AdmissionControl(scheduler)

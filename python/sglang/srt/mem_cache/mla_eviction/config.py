@@ -18,7 +18,7 @@ CONFIG_HELP = (
 
 
 class MLAEvictionConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    # "lru" keeps stock's victims, so that the metrics can be read before a switch.
+    # "lru" keeps stock's victims, until the policy is switched on.
     policy: Literal["learned", "lru"] = "learned"
     # How much traffic is remembered after its eviction, in pool sizes.
     history_pools: Annotated[int, msgspec.Meta(ge=2, le=64)] = 16

@@ -50,6 +50,9 @@ class LatentGauges:
         self._active = gauge(
             "mla_eviction_active", "1 while the learned policy chooses the victims."
         )
+        self._fallback = gauge(
+            "mla_eviction_fallback", "1 after a bug has stopped the learned policy."
+        )
         self._lean = gauge(
             "mla_eviction_recency_lean",
             "How far victims follow LRU: 0 while the policy is ahead of it, up to 1.",
@@ -60,7 +63,8 @@ class LatentGauges:
             for name, text in _CENSUS_GAUGES.items()
         }
 
-    def set_policy(self, active: bool, lean: float) -> None:
+    def set_policy(self, active: bool, fell_back: bool, lean: float) -> None:
+        self._fallback.labels(**self._labels).set(int(fell_back))
         self._active.labels(**self._labels).set(int(active))
         self._lean.labels(**self._labels).set(lean)
 

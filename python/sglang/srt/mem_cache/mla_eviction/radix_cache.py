@@ -68,15 +68,15 @@ class MLARadixCache(UnifiedRadixCache):
         self.pool_tokens: int = params.token_to_kv_pool_allocator.size
         self.events = events.Events()
         self.guard = PolicyGuard(self.events, self._after_fallback)
-        # None unless the policy chooses the host's victims.
+        # None unless the policy can choose the host's victims.
         self.host: HostLeaves | None = None
         # Stock's checkpoint and stock's walk call back into this class, and have no
         # parameter that could say what they are working on.
         self._checkpoint: _Checkpoint | None = None
         self._victims: Iterator[int] | None = None
+        self._is_switched_on = config.policy == "learned"
         super().__init__(params)
-        if config.policy == "learned":
-            self.use_scorer(LearnedScorer(cost.weighted(config.cost_weight)))
+        self.use_scorer(LearnedScorer(cost.weighted(config.cost_weight)))
 
     def init_hicache(self, server_args: Any, params: CacheInitParams) -> None:
         super().init_hicache(server_args, params)
@@ -99,13 +99,24 @@ class MLARadixCache(UnifiedRadixCache):
         sizes = self.pool_tokens, self.page_size
         self.guard.install(EvictionPolicy(scorer, cost, *sizes, self.config, **options))
 
+    def switch_policy(self, on: bool) -> None:
+        """Off, victims are stock's, and the policy only follows the tree and learns."""
+        if on == self._is_switched_on:
+            return
+        self._is_switched_on = on
+        # It has earned nothing from victims that it did not choose.
+        self.guard.ask(lambda policy: policy.net.reset_credit())
+        if self.host is not None:
+            self.host.review_all()
+
     def _after_fallback(self) -> None:
         if self.host is not None:
             self.host.unlock_all()
 
     @property
     def policy_active(self) -> bool:
-        return self.guard.policy is not None
+        """Whether the policy chooses the victims."""
+        return self._is_switched_on and self.guard.policy is not None
 
     @property
     def capacity_tokens(self) -> int:
@@ -349,6 +360,8 @@ class MLARadixCache(UnifiedRadixCache):
         return node, node is not None
 
     def evict_host(self, num_tokens: int, component_type: ComponentType = FULL) -> int:
-        if self.host is None or not self.policy_active:
-            return super().evict_host(num_tokens, component_type)
-        return self.host.evict(num_tokens)
+        if self.host is not None:
+            self.host.forget_dropped()
+            if self.policy_active:
+                return self.host.evict(num_tokens)
+        return super().evict_host(num_tokens, component_type)

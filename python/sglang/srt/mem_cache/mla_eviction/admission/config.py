@@ -10,12 +10,10 @@ class AdmissionConfig(MLAEvictionConfig, frozen=True):
     admission: bool = False
 
 
-def check_conflicts(config: AdmissionConfig, args: Any) -> None:
-    if not config.admission:
-        return
+def conflict(args: Any) -> str | None:
+    """Names the first of the server's flags that rules admission out."""
     keeps_all = "keeps what the pools drop, in a store whose size is unknown here"
     for conflicts, setting, reason in (
-        (config.policy == "lru", '"policy": "lru"', "learns no reuse to judge by"),
         (
             args.disaggregation_mode != "null",
             "--disaggregation-mode",
@@ -30,7 +28,10 @@ def check_conflicts(config: AdmissionConfig, args: Any) -> None:
         ),
     ):
         if conflicts:
-            raise ValueError(
-                f'"admission" in {CONFIG_FLAG} conflicts with {setting}, which '
-                f"{reason}. Drop one of the two."
-            )
+            return f"conflicts with {setting}, which {reason}"
+    return None
+
+
+def check_conflicts(config: AdmissionConfig, args: Any) -> None:
+    if config.admission and (found := conflict(args)):
+        raise ValueError(f'"admission" in {CONFIG_FLAG} {found}. Drop one of the two.')

@@ -30,6 +30,7 @@ class HoldMetrics:
             ).labels(**labels)
 
         self._active = gauge("active", "1 while cache-aware admission decides.")
+        self._fallback = gauge("fallback", "1 after a bug has stopped admission.")
         self._count = gauge("held_requests", "Requests that wait for room.")
         self._waits = (collector._histogram_cls or Histogram)(
             "sglang:mla_admission_hold_seconds",
@@ -39,8 +40,16 @@ class HoldMetrics:
         ).labels(**labels)
         self._joined_at: dict[Req, float] = {}
         self._held: dict[Req, float] = {}
-        self._active.set(1)
+        self.set_state(active=False)
+
+    def set_state(self, active: bool, fell_back: bool = False) -> None:
+        """Ends every hold."""
+        for req in list(self._held):
+            self.left(req)
+        self._joined_at.clear()
         self._count.set(0)
+        self._active.set(int(active))
+        self._fallback.set(int(fell_back))
 
     def joined(self, req: Req) -> None:
         self._joined_at[req] = time.monotonic()
@@ -56,7 +65,3 @@ class HoldMetrics:
         if (joined_at := self._held.pop(req, None)) is not None:
             self._waits.observe(time.monotonic() - joined_at)
             self._count.set(len(self._held))
-
-    def stop(self) -> None:
-        self._active.set(0)
-        self._count.set(0)

@@ -16,13 +16,13 @@ from sglang.srt.utils.common import ceil_align
 from ..cache.guard import raise_if_rank_local
 from ..cache.requests import namespace_hash
 from ..policy.admission.gate import Gate, Verdict, Waiter
-from .metrics import HoldMetrics
 
 if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
     from sglang.srt.managers.scheduler_components.request_list import IndexedReqList
 
     from ..radix_cache import MLARadixCache
+    from .metrics import HoldMetrics
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class AdmissionPlanner:
     # Makes the scheduler ask for `admission_candidates`, and report those it skips.
     bounded_lpm_active = True
 
-    def __init__(self, scheduler: Any):
+    def __init__(self, scheduler: Any, metrics: HoldMetrics | None):
         self._scheduler, self._stock = scheduler, scheduler.schedule_planner
         self._cache: MLARadixCache = scheduler.tree_cache
         assert self._cache.guard.policy is not None
@@ -48,8 +48,7 @@ class AdmissionPlanner:
         self.gate = Gate(
             self._cache.guard.policy, cost, self._cache.capacity_tokens, self._look_up
         )
-        collector = scheduler.metrics_collector
-        self._metrics = None if collector is None else HoldMetrics(collector)
+        self._metrics = metrics
         # Each with the tokens that it lacked on arrival.
         self._at_once: dict[Req, int] = {}
         self._passes = scheduler.forward_ct
@@ -64,6 +63,13 @@ class AdmissionPlanner:
         scheduler.waiting_queue.set_on_leave(self._on_leave)
         self._cache.events.subscribe(self.gate.handlers(), self._fall_back)
         scheduler.schedule_planner = self
+
+    def step_aside(self) -> None:
+        """Held requests are in the scheduler's queue, where stock finds them."""
+        self._cache.events.unsubscribe(self._fall_back)
+        self._scheduler.schedule_planner = self._stock
+        self._stock.on_bounded_lpm_state_change = self._stock_state_change
+        self._stock_state_change(self._stock.bounded_lpm_active)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stock, name)
@@ -148,10 +154,12 @@ class AdmissionPlanner:
     # ---- Our part ----
 
     def _catch_up(self, waiting: IndexedReqList) -> None:
-        if not self._cache.policy_active:
+        if self._cache.guard.policy is None:
             raise RuntimeError("The eviction policy, which it judges by, has stopped.")
         passes, self._passes = self._passes, self._scheduler.forward_ct
-        self.gate.count_passes(self._passes - passes)
+        in_prefill = self._scheduler.chunked_req is not None
+        chunk_tokens = self._scheduler.chunked_prefill_size if in_prefill else None
+        self.gate.count_passes(self._passes - passes, chunk_tokens)
         # Requests join at the back, and all before them went through a pass.
         for req in waiting[len(self._at_once) + len(self.gate.line) :]:
             if req in self._at_once or req in self.gate.line:
@@ -161,13 +169,31 @@ class AdmissionPlanner:
                 self._at_once[req] = waiter.new_tokens + len(req.output_ids)
                 self._cache.keep_for_waiting(match)
             else:
-                self.gate.join(req, waiter)
-                if self._metrics is not None:
-                    self._metrics.joined(req)
+                self._join_line(req, waiter)
+
+    def _join_line(self, req: Req, waiter: Waiter) -> None:
+        # Bounded LPM may have it in its batch.
+        self._stock.retire_waiting_members([req])
+        self.gate.join(req, waiter)
+        if self._metrics is not None:
+            self._metrics.joined(req)
+
+    def _still_at_once(self) -> Iterator[Req]:
+        """A turn may lose its context while it waits. If it kept its place, it would
+        take the next one's in turn, and a full queue would thrash for good."""
+        for req in self._stock.admission_candidates(self._ranked):
+            if not self._is_exempt(req):
+                waiter = self._look_up(req)
+                has_lost = waiter.new_tokens > self._at_once[req]
+                if has_lost and not self.gate.goes_at_once(waiter):
+                    del self._at_once[req]
+                    self._join_line(req, waiter)
+                    continue
+            yield req
 
     def _candidates(self) -> Iterator[Req]:
         gate, promised_tokens, self._skipped = self.gate, 0, None
-        at_once = self._stock.admission_candidates(self._ranked)
+        at_once = self._still_at_once()
         head = next(iter(gate.line), None)
         if head is not None and gate.verdict(head) is Verdict.OVERDUE:
             outranking = dict.fromkeys(takewhile(self._has_priority, self._ranked))
@@ -218,9 +244,6 @@ class AdmissionPlanner:
     def _fall_back(self, error: Exception) -> None:
         raise_if_rank_local(error)
         logger.exception("Cache-aware admission hit a bug. Admitting as stock does.")
-        self._cache.events.unsubscribe(self._fall_back)
-        self._scheduler.schedule_planner = self._stock
-        self._stock.on_bounded_lpm_state_change = self._stock_state_change
-        self._stock_state_change(self._stock.bounded_lpm_active)
+        self.step_aside()
         if self._metrics is not None:
-            self._metrics.stop()
+            self._metrics.set_state(active=False, fell_back=True)

@@ -32,6 +32,7 @@ class HostLeaves:
         self.locks: dict[int, DecLockRefParams] = {}
         # The host-only nodes that we have met, leaves or not.
         self._met: dict[int, None] = {}
+        self._met_at_last_sweep = 0
         # A load lists its nodes before it makes room, so this one must stay whole.
         self.loading: int | None = None
         # A prefetch from storage reaches the tree by no method of the cache.
@@ -58,6 +59,7 @@ class HostLeaves:
         """For a tree that was reset, and has forgotten the locks."""
         self.locks.clear()
         self._met.clear()
+        self._met_at_last_sweep = 0
 
     def unlock_all(self) -> None:
         for node in list(self.locks):
@@ -68,8 +70,20 @@ class HostLeaves:
         """For stock code that may drop any nodes. It takes a look at each."""
         self.unlock_all()
         yield
+        if self._cache.policy_active:
+            self.review_all()
+
+    def review_all(self) -> None:
         for node in list(self._met):
             self._review(node)
+
+    def forget_dropped(self) -> None:
+        """Stock drops nodes without a word: all while the policy is switched off, and
+        later the heads that were split from them, which we never met."""
+        if len(self._met) > 2 * self._met_at_last_sweep:
+            for node in [node for node in self._met if not self.has(node)]:
+                self._review(node)
+            self._met_at_last_sweep = len(self._met)
 
     def evict(self, tokens: int) -> int:
         """Frees at least what stock would, up to `tokens`."""
@@ -119,7 +133,7 @@ class HostLeaves:
 
     def _review(self, node: int) -> None:
         """Brings a node's lock, and the policy, in line with the tree."""
-        if not self._cache.policy_active:
+        if self._cache.guard.policy is None:
             return
         if not self.has(node):
             if node in self._met:
@@ -128,7 +142,8 @@ class HostLeaves:
         else:
             info = self._info(node)
             self._met[node], is_leaf = None, not info.num_children
-            (self._lock if is_leaf else self._unlock)(node)
+            stays = is_leaf and self._cache.policy_active
+            (self._lock if stays else self._unlock)(node)
             span = events.Span(node, info.path_end)
             self._cache.events.publish(events.HostNodeSeen(span, is_leaf))
 

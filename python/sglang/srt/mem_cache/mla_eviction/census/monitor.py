@@ -1,4 +1,4 @@
-"""Runs the census and the audit in a scheduler."""
+"""Runs the census, the audit and the policy's switch in a scheduler."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ from sglang.srt.runtime_context import get_observability, get_parallel
 
 from ..metrics import LatentGauges, PoolCounters
 from ..radix_cache import MLARadixCache
+from ..switch import policy_obstacle, switch_handler
 from .audit import audit_pages
 from .counter import PageCounter, Row, choose_backend
 
 logger = logging.getLogger(__name__)
 
 AUDIT_KEY = "mla_eviction_audit"
+LEARNED_KEY = "mla_eviction_learned"
 CENSUS_INTERVAL_S = 5.0
 _METRICS_FAILED = "The MLA eviction metrics failed, and are off."
 _CENSUS_FAILED = "The latent KV census failed, and is off."
@@ -59,7 +61,7 @@ class LatentMonitor:
         except Exception:
             logger.exception(_METRICS_FAILED)
         checker.register(StateCheck(CheckPhase.BUSY, self._is_due, self._step))
-        checker.register(StateCheck(CheckPhase.FLUSH, lambda: True, self._after_flush))
+        checker.register(StateCheck(CheckPhase.FLUSH, lambda: True, self._refresh))
         try:
             self._counter = self._new_counter()
         except Exception:
@@ -90,6 +92,14 @@ class LatentMonitor:
     def add_update_handlers(self, handlers: dict[str, Any]) -> None:
         """For /set_internal_state."""
         handlers[AUDIT_KEY] = _UpdateHandler(lambda *_: None, lambda *_: self.audit())
+        handlers[LEARNED_KEY] = switch_handler(
+            lambda: policy_obstacle(self._cache), self._switch_policy
+        )
+
+    def _switch_policy(self, on: bool) -> None:
+        if self._is_ours:
+            self._cache.switch_policy(on)
+            self._refresh()
 
     def audit(self) -> None:
         if not self._is_ours or _pages_are_sharded(self._cache):
@@ -107,7 +117,7 @@ class LatentMonitor:
             self._pending is not None or time.monotonic() >= self._next_census
         )
 
-    def _after_flush(self) -> None:
+    def _refresh(self) -> None:
         self._pending = None
         self._step()
 
@@ -118,7 +128,8 @@ class LatentMonitor:
             if self._pending is None:
                 self._next_census = time.monotonic() + CENSUS_INTERVAL_S
                 lean = self._cache.guard.policy.net.lean if self._is_active else 1.0
-                self._gauges.set_policy(self._is_active, lean)
+                fell_back = self._is_ours and self._cache.guard.policy is None
+                self._gauges.set_policy(self._is_active, fell_back, lean)
                 if self._is_ours and not _pages_are_sharded(self._cache):
                     counters = self._read_counters()
                     self._gauges.set_pool(counters)

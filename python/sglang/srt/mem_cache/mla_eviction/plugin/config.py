@@ -12,7 +12,3 @@ class PluginConfig(AdmissionConfig, frozen=True):
     record_max_mb: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] = 1024
     # Lets clients say how long their contexts are worth keeping.
     hints: bool = False
-
-    def __post_init__(self) -> None:
-        if self.hints and self.policy == "lru":
-            raise ValueError('"hints" has no effect on "policy": "lru"')

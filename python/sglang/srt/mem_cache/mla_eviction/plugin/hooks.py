@@ -93,15 +93,16 @@ def _init_monitor(original: Callable[..., None], scheduler: Any) -> None:
     from ..observe.start import start_observers
 
     original(scheduler)
-    scheduler.mla_monitor = None
-    if _enabled(scheduler.server_args):
-        scheduler.mla_monitor = api.start_monitor(scheduler)
-        if _is_ours(scheduler.tree_cache):
-            # First, since it replaces the policy.
-            if scheduler.tree_cache.config.hints:
-                _start_hints(scheduler)
-            api.start_admission(scheduler)
-            start_observers(scheduler)
+    scheduler.mla_monitor = scheduler.mla_admission = None
+    if not _enabled(scheduler.server_args):
+        return
+    scheduler.mla_monitor = api.start_monitor(scheduler)
+    if _is_ours(scheduler.tree_cache):
+        # First, since it replaces the policy.
+        if scheduler.tree_cache.config.hints:
+            _start_hints(scheduler)
+        start_observers(scheduler)
+    scheduler.mla_admission = api.start_admission(scheduler)
 
 
 def _start_hints(scheduler: Any) -> None:
@@ -137,6 +138,7 @@ def _update_handlers(original: Callable[..., Any], controller: Any) -> Any:
     handlers = original(controller)
     if (monitor := controller.scheduler.mla_monitor) is not None:
         monitor.add_update_handlers(handlers)
+        controller.scheduler.mla_admission.add_update_handlers(handlers)
     return handlers
 
 
@@ -144,5 +146,5 @@ def _get_internal_state(original: Callable[..., Any], controller: Any, req: Any)
     output = original(controller, req)
     if (monitor := controller.scheduler.mla_monitor) is not None:
         monitor.add_to_state(output.internal_state)
-        api.add_admission_to_state(controller.scheduler, output.internal_state)
+        controller.scheduler.mla_admission.add_to_state(output.internal_state)
     return output

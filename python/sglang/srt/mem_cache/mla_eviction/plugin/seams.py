@@ -82,6 +82,7 @@ SEAMS: dict[str, str | None] = {
     f"{_CHECKER}.register": "check",
     f"{_CHECKER}._requests_owning_rows": "",
     f"{_PARTS}.internal_state._UpdateHandler": "validate apply accepts_none",
+    f"{_PARTS}.internal_state.UpdateRejected": None,
     f"{_STATE}._update_handlers": "",
     f"{_STATE}.get_internal_state": "recv_req",
     f"{_LPM}.UnifiedRadixCache": None,

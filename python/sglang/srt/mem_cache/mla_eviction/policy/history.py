@@ -22,7 +22,7 @@ _BLOCKS_PER_POOL = 2048
 # block can still be recognised. Each request pays a hash for each grain of one block.
 _GRAINS_PER_BLOCK = 32
 # A visit takes about 1.5 kB, so this bounds the memory under tiny requests.
-_VISITS_PER_POOL = 1024
+_VISITS_PER_POOL = 896
 # A waiting prompt is hashed once, and then known by its length and its last tokens.
 # A mix-up would only blur the estimate of LRU.
 _WAITING_KEY_TOKENS = 128

@@ -36,8 +36,11 @@ _PRICE_POOLS = 2
 class SafetyNet:
     def __init__(self, cost: PrefillCost, pool_tokens: int, lru: LRUEstimate):
         self._cost, self._pool_tokens, self.lru = cost, pool_tokens, lru
-        self._credit = _FIRST_CREDIT
         self._recent_flops = self._recent_tokens = 0.0
+        self.reset_credit()
+
+    def reset_credit(self) -> None:
+        self._credit = _FIRST_CREDIT
 
     @property
     def lean(self) -> float:

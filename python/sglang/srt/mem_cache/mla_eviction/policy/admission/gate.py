@@ -21,6 +21,9 @@ from .room import Room
 # A pass reads the weights whatever its batch, in the time that a GPU takes to prefill
 # about this many tokens.
 _TOKENS_PER_PASS = 288
+# A long prefill counts as passes of this size, SGLang's default. Else the small chunks
+# of DP attention would use up every wait.
+_USUAL_CHUNK_TOKENS = 8192
 # With less of it cached, a turn would win its room back from the next context, and
 # that one from the next.
 _WARM_SHARE = 0.75
@@ -107,8 +110,10 @@ class Gate(Generic[Key]):
             events.Flushed: self._on_flush,
         }
 
-    def count_passes(self, passes: int) -> None:
-        flops = passes * _TOKENS_PER_PASS * self._cost.per_token
+    def count_passes(self, passes: int, chunk_tokens: int | None = None) -> None:
+        """`chunk_tokens` is given if they were chunks of a long prefill."""
+        share = 1 if chunk_tokens is None else chunk_tokens / _USUAL_CHUNK_TOKENS
+        flops = round(share * passes * _TOKENS_PER_PASS * self._cost.per_token)
         self._now += flops
         self._flops_since_admission += flops
 

@@ -51,7 +51,10 @@ class Room:
             self._take(victim, context, tokens)
 
     def release(self, visit: Visit) -> None:
-        context = self._running.pop(visit)
+        if (context := self._running.pop(visit, None)) is None:
+            # It was running already when admission was switched on.
+            context = _Context(visit.prompt_tokens, visit.prompt_tokens)
+            self._free_tokens -= context.tokens
         context.tokens += visit.answer_tokens
         context.end_tokens += visit.answer_tokens
         self._free_tokens -= visit.answer_tokens

@@ -4,7 +4,7 @@ READY := .venv/.ready
 SOURCE := python/sglang/srt/mem_cache/mla_eviction
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps
 
-.PHONY: demo test test-fast test-matrix test-gpu soak bench hunt bench-census patch lint lock
+.PHONY: demo test test-fast test-matrix test-gpu soak bench hunt bench-census report patch lint lock
 
 demo: $(READY)
 	$(BIN)/python benchmark/demo.py $(if $(TRACE),--trace "$(TRACE)") \
@@ -17,6 +17,7 @@ test-fast: $(READY)
 	$(BIN)/python -m pytest -m 'not (slow or matrix or soak)'
 
 test-matrix: $(READY)
+	$(INSTALL) smg==1.13.0
 	$(BIN)/python -m pytest -m matrix
 
 soak: $(READY)
@@ -31,6 +32,12 @@ hunt: $(READY)
 
 patch: $(READY)
 	$(BIN)/python upstream/make_patch.py
+
+# With MODEL, on a GPU and the SGLang of $(PYTHON). Without, on the CPU.
+report: $(if $(MODEL),,$(READY))
+	PYTHONPATH=test/cpu_platform$${PYTHONPATH:+:$$PYTHONPATH} \
+		$(if $(MODEL),$(PYTHON),$(BIN)/python) benchmark/serving.py \
+		$(if $(MODEL),--model "$(MODEL)") $(FLAGS)
 
 # These two use $(PYTHON) as it is, which needs only torch, triton and pytest.
 test-gpu:

@@ -1,14 +1,22 @@
-"""Compares a stock server and ours on a trace. Unknown flags are passed to SGLang."""
+"""Validates a model's outputs, times chat and agents under each setting, and writes one
+report to post. Unknown flags are passed to SGLang."""
 
 import argparse
 import asyncio
 import contextlib
+import importlib.metadata
 import os
+import shlex
 import sys
 import tempfile
+import time
 from pathlib import Path
+from typing import NamedTuple
 
+import agents
 import numpy as np
+import torch
+import workloads
 from demo import shrink
 from transformers import AutoTokenizer
 
@@ -17,88 +25,212 @@ from sglang.benchmark.server_traffic import benchmark
 from sglang.benchmark.traffic_args import TrafficArgs
 from sglang_cpu_platform.model import build_tiny_model
 from sglang_cpu_platform.server import serve
-from sglang_mla_eviction.config import FLAG
-from sglang_mla_eviction.tools.reports.tables import format_table
+from sglang_mla_eviction.config import CONFIG_FLAG, FLAG
+from sglang_mla_eviction.tools import validate
+from sglang_mla_eviction.tools.commands.options import number
+from sglang_mla_eviction.tools.commands.validate import TIE_MARGIN
+from sglang_mla_eviction.tools.reports.tables import as_cell, format_columns
 from sglang_mla_eviction.traces.forms import read_trace
+from sglang_mla_eviction.traces.mooncake import MOONCAKE_BLOCK_TOKENS
 
-STATISTICS = ("mean", "median", "p90", "p99")
+GPU_POOL_TOKENS, CPU_POOL_TOKENS = 131_072, 8192
+# Chat's lengths shrink as if the pool had this size.
+CHAT_POOL_TOKENS, CHAT_CLIENTS = 1 << 20, 8
+AGENTS, CONTEXTS_THAT_FIT, TURNS = 16, 8, 6
+STOCK = "Stock"
 
 
-def run_once(server, rows, tokenizer, concurrency):
+class Measured(NamedTuple):
+    outputs: validate.Run
+    chat: dict[str, str]
+    agents: dict[str, str]
+
+
+def settings(cap):
+    tuned = ("--schedule-policy", "lpm", "--max-running-requests", cap)
+    return {
+        STOCK: (),
+        f"Stock, `lpm`, {cap} running": tuned,
+        "The flag": (FLAG,),
+        "With admission": (FLAG, CONFIG_FLAG, '{"admission": true}'),
+    }
+
+
+def figures(first_token_s, seconds, cached_tokens, prompt_tokens):
+    median, p99, longest = np.percentile(first_token_s, (50, 99, 100))
+    return {
+        "Requests a minute": f"{60 * len(first_token_s) / seconds:,.1f}",
+        "Tokens hit, %": f"{100 * cached_tokens / prompt_tokens:.1f}",
+        "First token, s: mean": f"{np.mean(first_token_s):.3f}",
+        "median": f"{median:.3f}",
+        "p99": f"{p99:.3f}",
+        "longest": f"{longest:.3f}",
+    }
+
+
+def time_chat(server, rows, tokenizer):
     """SGLang's load generator, on our token ids: its own Mooncake reader gives each
     block a fixed text, whose length we could not choose."""
     args = TrafficArgs(
-        max_concurrency=concurrency,
+        max_concurrency=CHAT_CLIENTS,
         flush_cache=True,
         cache_report=True,
         output_file=os.devnull,
     )
     with contextlib.redirect_stdout(sys.stderr):
-        result = asyncio.run(
-            benchmark(
-                f"{server.url}/generate", server.url, "", tokenizer, rows, {}, args
-            )
-        )
+        url = f"{server.url}/generate"
+        result = asyncio.run(benchmark(url, server.url, "", tokenizer, rows, {}, args))
     if errors := list(filter(None, result["errors"])):
-        sys.exit(f"{len(errors)} requests failed. The first: {errors[0]}")
-    return {
-        **{f"First token, {s}, ms": result[f"{s}_ttft_ms"] for s in STATISTICS},
-        "Requests a second": result["request_throughput"],
-        "Cached tokens": sum(result["cached_tokens"]),
+        raise RuntimeError(f"{len(errors)} requests failed. The first: {errors[0]}")
+    tokens = sum(result["cached_tokens"]), sum(row.prompt_len for row in rows)
+    return figures(result["ttfts"], result["duration"], *tokens)
+
+
+def time_agents(server, pool_tokens):
+    server.post("/flush_cache?timeout=60", {})
+    start = time.perf_counter()
+    turns = agents.run(
+        server,
+        pool_tokens // (CONTEXTS_THAT_FIT + 1),
+        AGENTS,
+        TURNS,
+        answer_tokens=max(pool_tokens // 2048, 2),
+    )
+    return figures(
+        [turn.first_token_s for turn in turns],
+        time.perf_counter() - start,
+        sum(turn.cached_tokens for turn in turns),
+        sum(turn.prompt_tokens for turn in turns),
+    )
+
+
+def measure(server, name, flags, rows, tokenizer, pool_tokens):
+    found = [state["memory_usage"]["token_capacity"] for state in states(server)]
+    if found != [pool_tokens]:
+        raise ValueError(
+            f"The traffic is sized for one pool of {pool_tokens} tokens, and the "
+            f"server has {found}. Drop data parallelism, or set --pool-tokens."
+        )
+    outputs = validate.run(validate.HttpServer(server.url, None), name, 16, None)
+    chat = time_chat(server, rows, tokenizer)
+    measured = Measured(outputs, chat, time_agents(server, pool_tokens))
+    if FLAG in flags:
+        ours = states(server)[0]["mla_eviction"]
+        if not ours["active"] or ours["admission"] != (CONFIG_FLAG in flags):
+            raise RuntimeError(f"{name} was not in effect:\n{server.log[-3000:]}")
+    return measured
+
+
+def states(server):
+    return server.get("/server_info").json()["internal_states"]
+
+
+def verdicts(runs, tie_margin):
+    for name, run in runs.items():
+        if not name.startswith(STOCK):
+            found = validate.compare(runs[STOCK].outputs, run.outputs, tie_margin)
+            yield {
+                "Setting": name,
+                "Identical": f"{found['identical']} of {found['requests']}",
+                "Near ties": str(found["near_ties"]),
+                "Verdict": " ".join(found["failures"]) or "PASSED",
+            }
+
+
+def describe(options, flags, chat_requests, checks, runs):
+    def table(workload):
+        rows = ({"Setting": name, **getattr(runs[name], workload)} for name in runs)
+        return format_columns(rows)
+
+    hardware = f"{os.cpu_count()} CPU cores and no GPU"
+    if options.model:
+        hardware = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
+    packages = "sglang-mla-eviction", "sglang", "torch"
+    setup = {
+        "Model": options.model or "a tiny DeepSeek-V3 with random weights",
+        "Machine": hardware,
+        "Versions": ", ".join(f"{p} {importlib.metadata.version(p)}" for p in packages),
+        "Flags": shlex.join(flags),
+        "Chat": options.trace.name if options.trace else "generated",
     }
+    facts = "\n".join(f"    {name}: {as_cell(text)}" for name, text in setup.items())
+    return f"""# MLA-aware eviction: a measured report
+
+{facts}
+
+Each setting had a new server, which ran these three parts once, in this order.
+
+## Outputs against stock's
+
+{format_columns(checks)}
+
+## Chat
+
+{chat_requests:,} requests from {CHAT_CLIENTS} clients.
+
+{table("chat")}
+
+## Agents
+
+{AGENTS} closed-loop agents of {TURNS} turns. The pool holds {CONTEXTS_THAT_FIT}.
+
+{table("agents")}
+"""
 
 
-def spread(values):
-    form = ",.0f" if min(values) >= 100 else ".1f"
-    return f"{np.mean(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("--model", help="for a GPU; default: a tiny one on the CPU")
+    add("--trace", type=Path, help="in place of generated chat")
+    add("--pool-tokens", type=number(int, 2048), help="all lengths scale with it")
+    add("--requests", type=number(int, 1), default=800, help="of chat")
+    add("--cap", type=number(int, 1), default=4, help="for stock's tuned setting")
+    add("--tie-margin", type=number(float, 0), default=TIE_MARGIN)
+    add("--output", type=Path, default=Path("mla-report.md"))
+    options, flags = parser.parse_known_args()
+    for ours in (FLAG, CONFIG_FLAG, "--max-total-tokens", "--api-key", "--admin-api"):
+        if any(flag.startswith(ours) for flag in flags):
+            parser.error(f"it starts its own servers, so leave out {ours}")
+    if options.model and not torch.cuda.is_available():
+        parser.error("--model needs a GPU, and torch finds none")
+    return options, flags
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("trace", type=Path)
-    parser.add_argument("--model", help="for a GPU; default: a tiny one on the CPU")
-    parser.add_argument("--block", type=int, default=16, help="tokens for each 512")
-    parser.add_argument("--pool-tokens", type=int, default=32768)
-    parser.add_argument("--requests", type=int, default=1000)
-    parser.add_argument("--max-new-tokens", type=int, default=1)
-    parser.add_argument("--concurrency", type=int, default=1)
-    parser.add_argument("--repeats", type=int, default=3)
-    options, flags = parser.parse_known_args()
-    try:
-        trace = read_trace(options.trace)
-    except ValueError as error:
-        sys.exit(str(error))
-    traffic = shrink(trace, options.requests, options.block, options.pool_tokens)
-    if not traffic:
-        sys.exit("No request fits half of the pool. Raise --pool-tokens.")
-    rows = [
-        DatasetRow(prompt, len(prompt), min(new, options.max_new_tokens))
-        for prompt, new in traffic
-    ]
-    flags = ["--max-total-tokens", options.pool_tokens, *flags]
+    options, flags = parse_arguments()
+    pool = options.pool_tokens or (
+        GPU_POOL_TOKENS if options.model else CPU_POOL_TOKENS
+    )
+    flags = ["--max-total-tokens", str(pool), *flags]
+    trace = read_trace(options.trace) if options.trace else workloads.chat()
+    block = MOONCAKE_BLOCK_TOKENS * pool // CHAT_POOL_TOKENS
+    traffic = shrink(trace, options.requests, block, pool)
+    if not (rows := [DatasetRow(prompt, len(prompt), new) for prompt, new in traffic]):
+        raise ValueError("No request of the trace fits half of the pool.")
+    # Fails now if it cannot be written, and no old verdict passes for this run's.
+    options.output.write_text("The run has not finished.\n")
 
-    sides = []
+    runs = {}
     with tempfile.TemporaryDirectory() as folder:
         model = options.model or build_tiny_model(Path(folder))
-        tokenizer = AutoTokenizer.from_pretrained(
-            model, trust_remote_code="--trust-remote-code" in flags
-        )
-        for ours in ([], [FLAG]):
-            with serve(model, *flags, *ours, on_cpu=not options.model) as server:
-                if ours and "impl=MLARadixCache" not in server.log:
-                    sys.exit(f"The server did not build our cache:\n{server.log}")
-                job = (server, rows, tokenizer, options.concurrency)
-                sides.append([run_once(*job) for _ in range(options.repeats)])
-    print(f"Model: {options.model or 'tiny, with random weights, on the CPU'}")
-    tokens = sum(row.prompt_len for row in rows)
-    print(f"{len(rows):,} requests, with {tokens:,} prompt tokens.")
-    print(f"Mean (min to max) of {options.repeats} runs.")
-    table = (
-        [name, *(spread([run[name] for run in runs]) for runs in sides)]
-        for name in sides[0][0]
-    )
-    print(format_table(["", "Stock", "With the flag"], table))
+        # The servers run in folders of their own.
+        model = os.path.abspath(model) if os.path.exists(model) else model
+        remote_code = "--trust-remote-code" in flags
+        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=remote_code)
+        for name, own in settings(options.cap).items():
+            print(f"Starting SGLang: {name}", file=sys.stderr, flush=True)
+            with serve(model, *flags, *own, on_cpu=not options.model) as server:
+                runs[name] = measure(server, name, own, rows, tokenizer, pool)
+    checks = list(verdicts(runs, options.tie_margin))
+    report = describe(options, flags, len(rows), checks, runs)
+    options.output.write_text(report, "utf-8")
+    print(f"{report}\nWritten to {options.output}")
+    return any(check["Verdict"] != "PASSED" for check in checks)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        sys.exit(main())
+    except (ValueError, OSError, RuntimeError) as error:
+        sys.exit(str(error))

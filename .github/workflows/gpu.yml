@@ -13,7 +13,7 @@ jobs:
   test:
     # One GPU with 40 GB or more.
     runs-on: [self-hosted, gpu]
-    timeout-minutes: 90
+    timeout-minutes: 120
     # SGLang's own image has its GPU-only dependencies, which pip may fail to resolve.
     container:
       image: lmsysorg/sglang:v1.0.1
@@ -22,9 +22,9 @@ jobs:
       - uses: actions/checkout@v4
       - run: python3 -m pip install --break-system-packages pytest .
       - run: make test-gpu bench-census
-      - run: sglang-mla-eviction validate --model deepseek-ai/DeepSeek-V2-Lite
+      - run: make report MODEL=deepseek-ai/DeepSeek-V2-Lite
       - uses: actions/upload-artifact@v4
         if: always()
         with:
-          name: validation
-          path: mla-validation/report.json
+          name: report
+          path: mla-report.md

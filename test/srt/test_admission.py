@@ -89,25 +89,29 @@ def test_small_chunks_do_not_use_up_the_waits():
     assert small.prefill_flops.sum() < 1.2 * usual.prefill_flops.sum()
 
 
+def switch_on_later(server):
+    server.run(lambda: server.clock.now_s > 20)
+    server.scheduler.mla_admission.switch(True)
+
+
+def let_all_in_at_first(server):
+    """Each turn is then warm as it arrives, and loses its context in the queue."""
+    decide = Gate.goes_at_once
+    Gate.goes_at_once = lambda *args: server.clock.now_s < 20 or decide(*args)
+    server.scheduler.mla_admission.switch(True)
+
+
 @pytest.mark.slow
-def test_turns_that_lose_their_context_in_the_queue_join_the_line():
-    """Without a pause, each turn is warm as it arrives, also in a thrashing pool."""
-    requests = [
+@pytest.mark.parametrize("change", [switch_on_later, let_all_in_at_first])
+def test_a_pool_that_is_thrashing_recovers(change):
+    no_pauses = [
         request(0, 1000 * n, CONTEXT_BLOCKS, 2, n, 0.0)
         for n in range(9)
         for _ in range(12)
     ]
-
-    def switch_on_later(server):
-        server.run(lambda: server.clock.now_s > 20)
-        server.scheduler.mla_admission.switch(True)
-
-    (off,), (on,) = (
-        served(requests, (FLAG,), change=change, load=Load(clients=9))
-        for change in (lambda server: None, switch_on_later)
-    )
-    assert on.is_on and on.holds
-    assert on.prefill_flops.sum() < 0.7 * off.prefill_flops.sum()
+    (off,) = served(no_pauses, (FLAG,), load=Load(clients=9))
+    (on,) = served(no_pauses, (FLAG,), load=Load(clients=9), change=change)
+    assert on.is_on and on.prefill_flops.sum() < 0.6 * off.prefill_flops.sum()
 
 
 @pytest.mark.slow

@@ -173,3 +173,13 @@ def test_two_engines_in_turn(tiny_model, tmp_path):
     )
     assert (done.returncode, done.stdout.split()[-1:]) == (0, ["PASSED"]), done.stderr
     assert json.loads((tmp_path / "report.json").read_text())["identical"] == 96
+
+
+@pytest.mark.matrix
+def test_the_report_for_gpu_owners(tmp_path):
+    flags = f"--pool-tokens 2048 --requests 40 --output {tmp_path}/report.md"
+    command = ["make", "report", f"FLAGS={flags}"]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    report = (tmp_path / "report.md").read_text()
+    assert report.count("PASSED") == 2 and "no GPU" in report
+    assert report.count("With admission") == 3

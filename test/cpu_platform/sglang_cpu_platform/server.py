@@ -24,6 +24,8 @@ CPU_FLAGS = (
 )
 # Long enough for a real model to load.
 GPU_START_TIMEOUT_S = 3600
+# Under overload, a request can queue for minutes.
+REPLY_TIMEOUT_S = 900
 
 
 def cpu_environment(folder: Path) -> dict[str, str]:
@@ -43,6 +45,11 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def greedy(prompt: list[int], new_tokens: int) -> dict:
+    sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+    return {"input_ids": prompt, "sampling_params": sampling}
 
 
 class Server:
@@ -70,14 +77,14 @@ class Server:
         return response
 
     def post(self, route: str, body: dict, **options) -> requests.Response:
-        response = requests.post(self.url + route, json=body, timeout=300, **options)
+        response = requests.post(
+            self.url + route, json=body, timeout=REPLY_TIMEOUT_S, **options
+        )
         response.raise_for_status()
         return response
 
     def generate(self, prompt: list[int], new_tokens: int, **fields) -> dict:
-        greedy = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
-        body = {"input_ids": prompt, "sampling_params": greedy, **fields}
-        return self.post("/generate", body).json()
+        return self.post("/generate", greedy(prompt, new_tokens) | fields).json()
 
 
 @contextlib.contextmanager

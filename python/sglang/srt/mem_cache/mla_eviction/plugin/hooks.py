@@ -1,8 +1,9 @@
-"""Our changes to a running SGLang. The upstream patch makes the same ones in place."""
+"""Our changes to a running SGLang. The upstream patches make most of them in place."""
 
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from .. import api
 from .config import PluginConfig
 
+_HTTP_SERVER = "sglang.srt.entrypoints.http_server"
 _SCHEDULER = "managers.scheduler.Scheduler"
 _STATE = "managers.scheduler_components.internal_state.SchedulerInternalStateController"
 
@@ -32,6 +34,7 @@ def install_hooks() -> None:
     _wrap(f"{_SCHEDULER}.on_idle", _on_idle)
     _wrap(f"{_STATE}._update_handlers", _update_handlers)
     _wrap(f"{_STATE}.get_internal_state", _get_internal_state)
+    _wrap("managers.tokenizer_manager.TokenizerManager.__init__", _init_front_end)
     for pool in MLA_POOLS:
         register_pool_attacher(pool, attach_mla)
 
@@ -148,3 +151,22 @@ def _get_internal_state(original: Callable[..., Any], controller: Any, req: Any)
         monitor.add_to_state(output.internal_state)
         controller.scheduler.mla_admission.add_to_state(output.internal_state)
     return output
+
+
+def _init_front_end(
+    original: Callable[..., None], manager: Any, *args: Any, **more: Any
+) -> None:
+    original(manager, *args, **more)
+    # An Engine has no HTTP server, and should not import one for us.
+    if _enabled(manager.server_args) and _HTTP_SERVER in sys.modules:
+        _wrap("entrypoints.http_server.ORJSONRequest.json", _read_routers_rank)
+
+
+async def _read_routers_rank(original: Callable[..., Any], request: Any) -> Any:
+    """SGLang's routers still name the rank by a field that 1.0.1 has renamed."""
+    body = await original(request)
+    if isinstance(body, dict) and "data_parallel_rank" in body:
+        rank = body.pop("data_parallel_rank")
+        if body.get("routed_dp_rank") is None:
+            body["routed_dp_rank"] = rank
+    return body

@@ -79,6 +79,8 @@ SEAMS: dict[str, str | None] = {
     "mem_cache.unified_cache.components.base.TreeComponent.session_ref": "node",
     "managers.scheduler.Scheduler.init_invariant_checker": "",
     "managers.scheduler.Scheduler.on_idle": "",
+    "managers.tokenizer_manager.TokenizerManager.__init__": "server_args port_args",
+    "entrypoints.http_server.ORJSONRequest.json": "",
     f"{_CHECKER}.register": "check",
     f"{_CHECKER}._requests_owning_rows": "",
     f"{_PARTS}.internal_state._UpdateHandler": "validate apply accepts_none",

@@ -16,6 +16,8 @@ from ...plugin import check_sglang_version
 from ..reports.validation import SIDES, describe
 from .options import MODEL_HELP, Add, number, show
 
+TIE_MARGIN = 0.25
+
 
 def add_arguments(add: Add) -> None:
     add(
@@ -42,7 +44,7 @@ def add_arguments(add: Add) -> None:
     add(
         "--tie-margin",
         type=number(float, 0),
-        default=0.25,
+        default=TIE_MARGIN,
         help="tokens closer than this in log-probability are a near tie; 0 is strict",
     )
     add(

@@ -1,0 +1,71 @@
+groups:
+  - name: sglang-mla-eviction
+    rules:
+      - alert: MLAEvictionFellBack
+        expr: max by (instance) (sglang:mla_eviction_fallback) == 1
+        labels:
+          severity: warning
+        annotations:
+          summary: A bug stopped the policy, and LRU evicts. Report the log, and restart.
+
+      - alert: MLAAdmissionFellBack
+        expr: max by (instance) (sglang:mla_admission_fallback) == 1
+        labels:
+          severity: warning
+        annotations:
+          summary: A bug stopped admission. Report the log, and switch it on or off.
+
+      # Pages in a transfer mismatch for a moment.
+      - alert: MLAPagesMismatch
+        expr: max by (instance) (sglang:mla_latent_mismatch_bytes) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: KV pages have leaked or have two owners. Run the audit.
+
+      # By two points, which is more than the net should allow. Few evictions prove nothing.
+      - alert: MLAEvictionBehindLRU
+        expr: |
+          (
+            sum by (instance) (rate(sglang:mla_saved_flops_total{cache="lru_with_host"}[1h]))
+            - sum by (instance) (rate(sglang:mla_saved_flops_total{cache="actual_with_host"}[1h]))
+          ) / sum by (instance) (rate(sglang:mla_prompt_flops_total[1h])) > 0.02
+          and sum by (instance) (increase(sglang:mla_eviction_age_seconds_count[1h])) > 1000
+          and min by (instance) (min_over_time(sglang:mla_eviction_active[1h])) == 1
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: LRU would save more. Set mla_eviction_learned to 0, and compare.
+
+      - alert: MLAPoolThrashing
+        expr: |
+          (
+            sum by (instance) (rate(sglang:mla_saved_flops_total{cache="never_evict"}[10m]))
+            - sum by (instance) (rate(sglang:mla_saved_flops_total{cache="actual_with_host"}[10m]))
+          ) / (
+            sum by (instance) (rate(sglang:mla_prompt_flops_total[10m]))
+            - sum by (instance) (rate(sglang:mla_saved_flops_total{cache="actual_with_host"}[10m]))
+          ) > 0.5
+          and max by (instance) (avg_over_time(sglang:num_queue_reqs[10m])) > 1
+          and min by (instance) (sglang:mla_eviction_active) == 1
+          and max by (instance) (sglang:mla_admission_active) == 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: Most prefill is redone, and requests queue. Set mla_eviction_admission to 1.
+
+      # Set the 300 s below your clients' timeout.
+      - alert: MLALongHolds
+        expr: |
+          histogram_quantile(
+            0.9, sum by (instance, le) (rate(sglang:mla_admission_hold_seconds_bucket[30m]))
+          ) > 300
+          and max by (instance) (sglang:mla_admission_active) == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: New contexts wait over five minutes. Add ranks or a host tier.

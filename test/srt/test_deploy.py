@@ -1,0 +1,104 @@
+"""Every query that we ship, on a real Prometheus that scrapes a real server."""
+
+import json
+import math
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import agents
+import load
+import pytest
+import yaml
+from test_server_admission import COMMON, OFF
+
+from sglang_cpu_platform.server import free_port, running, serve
+
+pytestmark = pytest.mark.matrix
+ROOT = Path(__file__).parents[2]
+ALERTS = ROOT / "deploy/alerts.yml"
+RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
+SELECTOR = r"sglang:\w+(?:\{[^}]*\})?"
+
+
+def program(name):
+    found = shutil.which(name)
+    assert found, f"These tests need {name}, from Debian's or conda-forge's prometheus."
+    return found
+
+
+def scraping(server, folder):
+    target = {"targets": [server.url.removeprefix("http://")]}
+    config = {
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "rule_files": [str(ALERTS)],
+        "scrape_configs": [{"job_name": "sglang", "static_configs": [target]}],
+    }
+    (path := folder / "prometheus.yml").write_text(yaml.safe_dump(config))
+    port = free_port()
+    command = [program("prometheus"), f"--config.file={path}"]
+    command += [f"--web.listen-address=127.0.0.1:{port}", "--storage.tsdb.path=data"]
+    return running(command, port, lambda prometheus: prometheus.answers("/-/ready"))
+
+
+def values(prometheus, query):
+    found = prometheus.get("/api/v1/query", params={"query": query}).json()["data"]
+    return [float(series["value"][1]) for series in found["result"]]
+
+
+def alerts(prometheus):
+    """Those that are pending too."""
+    found = prometheus.get("/api/v1/alerts").json()["data"]["alerts"]
+    return {alert["labels"]["alertname"] for alert in found}
+
+
+def shown_queries():
+    dashboard = json.loads((ROOT / "deploy/dashboard.json").read_text())
+    for panel in dashboard["panels"]:
+        for target in panel["targets"]:
+            yield re.sub(r"\$(model|instance)", ".*", target["expr"])
+    for variable in dashboard["templating"]["list"][1:]:
+        series, label = re.findall(r"label_values\((.*), (.*)\)", variable["query"])[0]
+        yield f'{series}{{{label}!=""}}'
+    pages = (page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    blocks = re.findall(r"```promql\n(.*?)```", "".join(pages), flags=re.S)
+    assert blocks
+    for block in blocks:
+        yield from block.split("\n\n")
+
+
+def test_the_alerts_fire_when_they_should():
+    cases = ROOT / "deploy/alerts_test.yml"
+    assert all(rule["alert"] in cases.read_text() for rule in RULES)
+    subprocess.run([program("promtool"), "test", "rules", cases], check=True)
+
+
+def test_every_query_has_an_answer_and_only_faults_alert(tiny_model, tmp_path):
+    env = load.PROBES | {"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "0"}
+    with (
+        serve(tiny_model, *COMMON, *OFF, env=env) as server,
+        scraping(server, tmp_path) as prometheus,
+    ):
+
+        def has_answer(query):
+            return any(map(math.isfinite, values(prometheus, query)))
+
+        load.eventually(lambda: has_answer("sglang:mla_eviction_active"))
+        agents.run(server, 900, agents=8, turns=2)  # Thrashes, in observe mode.
+        assert load.update(server, learned=1, admission=1)
+        agents.run(server, 900, agents=8, turns=3, seed=1)
+        load.send(server)
+        load.eventually(lambda: has_answer("sglang:mla_admission_active == 1"))
+        load.eventually(lambda: has_answer("sglang:num_queue_reqs == 0"))
+
+        selectors = {s for rule in RULES for s in re.findall(SELECTOR, rule["expr"])}
+        queries = *shown_queries(), *selectors
+        assert [query for query in queries if not has_answer(query)] == []
+        assert values(prometheus, "count_over_time(ALERTS[1h])") == []
+
+        load.inject(server, "leak")
+        load.inject(server, "break_policy")
+        load.send(server)
+        faults = {"MLAPagesMismatch", "MLAEvictionFellBack", "MLAAdmissionFellBack"}
+        load.eventually(lambda: alerts(prometheus) == faults)

@@ -37,7 +37,7 @@ GPU_POOL_TOKENS, CPU_POOL_TOKENS = 131_072, 8192
 # Chat's lengths shrink as if the pool had this size.
 CHAT_POOL_TOKENS, CHAT_CLIENTS = 1 << 20, 8
 AGENTS, CONTEXTS_THAT_FIT, TURNS = 16, 8, 6
-STOCK = "Stock"
+STOCK, PASSED, CONTROL = "Stock", "PASSED", "(control)"
 
 
 class Measured(NamedTuple):
@@ -104,13 +104,22 @@ def time_agents(server, pool_tokens):
     )
 
 
-def measure(server, name, flags, rows, tokenizer, pool_tokens):
-    found = [state["memory_usage"]["token_capacity"] for state in states(server)]
-    if found != [pool_tokens]:
+def check_sizes(server, pool_tokens, rows):
+    pools = [state["memory_usage"]["token_capacity"] for state in states(server)]
+    if len(pools) > 1:
+        raise ValueError("The traffic is sized for one pool. Drop data parallelism.")
+    if pools != [pool_tokens]:
+        raise ValueError(f"The pool has {pools[0]} tokens. Pass that as --pool-tokens.")
+    longest = max(pool_tokens // 4, *(row.prompt_len + row.output_len for row in rows))
+    if longest > (limit := server.get("/server_info").json()["max_req_input_len"]):
         raise ValueError(
-            f"The traffic is sized for one pool of {pool_tokens} tokens, and the "
-            f"server has {found}. Drop data parallelism, or set --pool-tokens."
+            f"Requests reach {longest:,} tokens, and the model takes {limit:,}. Lower "
+            "--pool-tokens."
         )
+
+
+def measure(server, name, flags, rows, tokenizer, pool_tokens):
+    check_sizes(server, pool_tokens, rows)
     outputs = validate.run(validate.HttpServer(server.url, None), name, 16, None)
     chat = time_chat(server, rows, tokenizer)
     measured = Measured(outputs, chat, time_agents(server, pool_tokens))
@@ -127,14 +136,15 @@ def states(server):
 
 def verdicts(runs, tie_margin):
     for name, run in runs.items():
-        if not name.startswith(STOCK):
-            found = validate.compare(runs[STOCK].outputs, run.outputs, tie_margin)
-            yield {
-                "Setting": name,
-                "Identical": f"{found['identical']} of {found['requests']}",
-                "Near ties": str(found["near_ties"]),
-                "Verdict": " ".join(found["failures"]) or "PASSED",
-            }
+        found = validate.compare(runs[STOCK].outputs, run.outputs, tie_margin)
+        verdict = " ".join(found["failures"]) or PASSED
+        yield {
+            "Setting": name,
+            "Identical": str(found["identical"]),
+            "Near ties": str(found["near_ties"]),
+            "Differ": str(found["mismatches"]),
+            "Verdict": CONTROL if name.startswith(STOCK) else verdict,
+        }
 
 
 def describe(options, flags, chat_requests, checks, runs):
@@ -161,6 +171,8 @@ def describe(options, flags, chat_requests, checks, runs):
 Each setting had a new server, which ran these three parts once, in this order.
 
 ## Outputs against stock's
+
+What differs between the two stock servers is rounding that the flag has no part in.
 
 {format_columns(checks)}
 
@@ -189,7 +201,8 @@ def parse_arguments():
     add("--tie-margin", type=number(float, 0), default=TIE_MARGIN)
     add("--output", type=Path, default=Path("mla-report.md"))
     options, flags = parser.parse_known_args()
-    for ours in (FLAG, CONFIG_FLAG, "--max-total-tokens", "--api-key", "--admin-api"):
+    taken = "--max-total-tokens", "--log-level", "--api-key", "--admin-api-key"
+    for ours in (FLAG, CONFIG_FLAG, *taken):
         if any(flag.startswith(ours) for flag in flags):
             parser.error(f"it starts its own servers, so leave out {ours}")
     if options.model and not torch.cuda.is_available():
@@ -222,11 +235,12 @@ def main():
             print(f"Starting SGLang: {name}", file=sys.stderr, flush=True)
             with serve(model, *flags, *own, on_cpu=not options.model) as server:
                 runs[name] = measure(server, name, own, rows, tokenizer, pool)
-    checks = list(verdicts(runs, options.tie_margin))
-    report = describe(options, flags, len(rows), checks, runs)
-    options.output.write_text(report, "utf-8")
+            # After each, so that a later failure loses nothing.
+            checks = list(verdicts(runs, options.tie_margin))
+            report = describe(options, flags, len(rows), checks, runs)
+            options.output.write_text(report, "utf-8")
     print(f"{report}\nWritten to {options.output}")
-    return any(check["Verdict"] != "PASSED" for check in checks)
+    return any(check["Verdict"] not in (PASSED, CONTROL) for check in checks)
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: Most prefill is redone, and requests queue. Set mla_eviction_admission to 1.
+          summary: Most prefill is redone, and requests queue. Switch admission on where it is supported, or add memory.
 
       # Set the 300 s below your clients' timeout.
       - alert: MLALongHolds

@@ -118,7 +118,7 @@ tests:
         exp_alerts:
           - exp_labels: {instance: sick, severity: warning}
             exp_annotations:
-              summary: Most prefill is redone, and requests queue. Set mla_eviction_admission to 1.
+              summary: Most prefill is redone, and requests queue. Switch admission on where it is supported, or add memory.
 
   - name: long holds
     interval: 1m

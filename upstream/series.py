@@ -105,15 +105,11 @@ default, and then nothing changes.""",
         cache_class = mla_eviction.cache_class(ctx)
 """,
         ),
-        before(
-            LPM,
-            "from sglang.srt.mem_cache.radix_cache import RadixCache\n",
-            f"{OURS}.radix_cache import MLARadixCache\n",
-        ),
         Edit(
             LPM,
-            "(RadixCache, UnifiedRadixCache)",
-            "(RadixCache, UnifiedRadixCache, MLARadixCache)",
+            "        if type(cache) not in (RadixCache, UnifiedRadixCache):\n",
+            "        is_stock = type(cache) in (RadixCache, UnifiedRadixCache)\n"
+            '        if not (is_stock or getattr(cache, "has_stock_tree", False)):\n',
         ),
     ],
 )
@@ -167,13 +163,9 @@ audit of page ownership. The KV canary learns MLA pools.""",
         ),
         Edit(
             "kv_canary/radix_cache_walker.py",
-            "if type(radix_cache) is not UnifiedRadixCache:",
-            "if type(radix_cache) not in (UnifiedRadixCache, MLARadixCache):",
-        ),
-        before(
-            "kv_canary/radix_cache_walker.py",
-            "from sglang.srt.mem_cache.unified_cache.unified_tree_core_interface ",
-            f"{OURS}.radix_cache import MLARadixCache\n",
+            "    if type(radix_cache) is not UnifiedRadixCache:\n",
+            "    is_stock = type(radix_cache) is UnifiedRadixCache\n"
+            '    if not (is_stock or getattr(radix_cache, "has_stock_tree", False)):\n',
         ),
         before(
             CANARY,

@@ -11,7 +11,7 @@ permissions:
 
 jobs:
   test:
-    # One GPU with 40 GB or more.
+    # One GPU with 48 GB or more.
     runs-on: [self-hosted, gpu]
     timeout-minutes: 120
     # SGLang's own image has its GPU-only dependencies, which pip may fail to resolve.

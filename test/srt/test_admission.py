@@ -149,6 +149,28 @@ def test_held_requests_are_served_in_turn_while_warm_ones_overload_the_server():
 
 
 @pytest.mark.slow
+def test_a_long_prefill_keeps_its_chunk_if_nobody_can_cut_in():
+    chunk_tokens, filled = 8192, []
+
+    def watch(server):
+        scheduler = server.scheduler
+        forward = scheduler.model_worker.forward_batch_generation
+
+        def watching(batch, **more):
+            if batch.forward_mode.is_extend() and scheduler.chunked_req:
+                filled.append(batch.extend_num_tokens / chunk_tokens)
+            return forward(batch, **more)
+
+        scheduler.model_worker.forward_batch_generation = watching
+
+    short = [request(0, 90_000 + 2 * n, 1, 20, 100 + n % 12, 0.1) for n in range(240)]
+    requests, flags = [*agents(turns=3), *short], (*ON, "--max-running-requests", "3")
+    run = cell(requests, *flags, pool_tokens=POOL_TOKENS, load=Load(clients=24))
+    (filled,) = inspect([run], lambda server: filled, watch)
+    assert len(filled) > 20 and np.mean(filled) > 0.98
+
+
+@pytest.mark.slow
 def test_an_explicit_priority_is_never_held():
     late = [request(8, 50_000 + 1000 * n, CONTEXT_BLOCKS) for n in range(2)]
     requests = [*agents(), *late]

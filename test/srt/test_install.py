@@ -86,7 +86,7 @@ def test_the_wheel_holds_our_package_alone_and_requires_nothing(wheel):
     "source, editable",
     [
         ("wheel", True),
-        ("git", False),
+        pytest.param("git", False, marks=pytest.mark.matrix),
         pytest.param("wheel", False, marks=pytest.mark.matrix),
         pytest.param("git", True, marks=pytest.mark.matrix),
     ],

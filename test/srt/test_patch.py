@@ -66,6 +66,8 @@ def test_the_series_is_small_and_leaves_the_plugin_out(patches):
         else:
             assert removed == "0"
     assert 0 < edited < 100
+    first = run("git", "apply", "--numstat", patches[0], cwd="/")
+    assert not any(part in first for part in ("admission", "census", "scheduler"))
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from sglang_cpu_platform.model import VOCAB
 from sglang_cpu_platform.server import free_port, running, serve
 
 pytestmark = pytest.mark.matrix
-GUIDE = Path(__file__).parents[2] / "docs/fleet.md"
+GUIDE = Path(__file__).parents[2] / "docs/guide.md"
 CONVERSATIONS, TURNS, PAGE = 15, 6, 16
 # One pool holds all the conversations, so only routing loses hits.
 FLAGS = (FLAG, "--max-total-tokens", 8192, "--page-size", PAGE, "--enable-cache-report")

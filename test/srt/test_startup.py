@@ -1,5 +1,7 @@
 """The flags, from argument parsing to the cache that the factory builds."""
 
+import asyncio
+import json
 import logging
 import pickle
 import re
@@ -9,6 +11,7 @@ import sys
 import pytest
 import torch
 from harness import DEEPSEEK_V3, FLAG, model_folder, new_driver, publish_server_args
+from starlette.requests import Request
 
 import sglang.version
 from sglang.srt import server_args
@@ -20,6 +23,7 @@ from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.server_args import ServerArgs
 from sglang_mla_eviction.config import CONFIG_FLAG, MLAEvictionConfig, parse_config
 from sglang_mla_eviction.plugin import ANY_VERSION
+from sglang_mla_eviction.plugin.hooks import _read_routers_rank
 
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
 
@@ -224,3 +228,19 @@ print(build_cache(args, 64, 64).policy_active, plugins._plugins_loaded)
         [sys.executable, "-c", bare_scheduler], input=args
     )
     assert printed.split()[-2:] == [b"True", b"False"]
+
+
+@pytest.mark.parametrize(
+    "sent, read",
+    [
+        ({"data_parallel_rank": 1}, {"routed_dp_rank": 1}),
+        ({"data_parallel_rank": 1, "routed_dp_rank": 0}, {"routed_dp_rank": 0}),
+        (["data_parallel_rank"], ["data_parallel_rank"]),
+    ],
+)
+def test_the_routers_name_for_a_rank_is_read(sent, read):
+    async def receive():
+        return {"type": "http.request", "body": json.dumps(sent).encode()}
+
+    request = Request({"type": "http"}, receive)
+    assert asyncio.run(_read_routers_rank(Request.json, request)) == read

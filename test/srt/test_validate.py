@@ -52,7 +52,7 @@ def runs(tiny_model, tmp_path_factory):
     return root
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_sound_cache_passes(runs):
     report = verdict(runs / "good")
     assert (report["version"], report["failures"]) == (JSON_VERSION, [])
@@ -69,13 +69,13 @@ def test_a_sound_cache_passes(runs):
         ("few", "Nothing was evicted"),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_what_must_fail_does(runs, case, failure):
     (message,) = verdict(runs / case)["failures"]
     assert failure in message
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_runs_of_different_requests_are_not_compared(runs, tmp_path, capsys):
     shutil.copy(runs / "few/baseline.json", tmp_path)
     assert validate("compare", tmp_path) == 2

@@ -56,6 +56,9 @@ class MLARadixCache(UnifiedRadixCache):
     the policy cannot free, a stock walk then does.
     """
 
+    # For callers that accept only the exact type of the stock cache.
+    has_stock_tree = True
+
     def __init__(
         self,
         params: CacheInitParams,
@@ -104,8 +107,7 @@ class MLARadixCache(UnifiedRadixCache):
         if on == self._is_switched_on:
             return
         self._is_switched_on = on
-        # It has earned nothing from victims that it did not choose.
-        self.guard.ask(lambda policy: policy.net.reset_credit())
+        self.guard.ask(EvictionPolicy.start_afresh)
         if self.host is not None:
             self.host.review_all()
 

@@ -34,7 +34,7 @@ _CUT_IN_REQUESTS, _CUT_IN_SHARE = 16, 0.75
 class AdmissionPlanner:
     """The stock planner ranks the requests that go at once, and sees no others.
 
-    Those stand in the gate's line, oldest first. A bug puts the stock planner back.
+    Those stand in the gate's line. A bug puts the stock planner back.
     """
 
     # Makes the scheduler ask for `admission_candidates`, and report those it skips.
@@ -49,7 +49,7 @@ class AdmissionPlanner:
             self._cache.guard.policy, cost, self._cache.capacity_tokens, self._look_up
         )
         self._metrics = metrics
-        # Each with the tokens that it lacked on arrival.
+        # Each with the most tokens that it has been seen to lack.
         self._at_once: dict[Req, int] = {}
         self._passes = scheduler.forward_ct
         # Of the pass under way.
@@ -79,7 +79,7 @@ class AdmissionPlanner:
     def calc_priority(
         self, waiting: IndexedReqList, running_reqs: list[Req], **more: Any
     ) -> Iterable[Req]:
-        """The queue stays in order of arrival: `admission_candidates` gives ours."""
+        """The queue keeps its order: `admission_candidates` gives ours."""
         try:
             self._catch_up(waiting)
         except Exception as error:
@@ -111,16 +111,14 @@ class AdmissionPlanner:
         ):
             arguments = chunked_req, self._ranked, budget, page_size
             return self._stock.chunked_req_limit(*arguments, **more)
-        self._cut_ins, given = [], 0
-        for req in self._ranked[:_CUT_IN_REQUESTS]:
-            # A match never covers the last token.
-            tokens = ceil_align(self._at_once[req] + 1, page_size)
-            if given + tokens <= min(_CUT_IN_SHARE * budget, budget - page_size):
-                self._cut_ins.append(req)
-                given += tokens
-            elif self._has_priority(req):
-                break
-        return (budget - given) // page_size * page_size if given else None
+        try:
+            self._cut_ins, given_tokens = self._choose_cut_ins(budget, page_size)
+        except Exception as error:
+            self._fall_back(error)
+            return None
+        return (
+            (budget - given_tokens) // page_size * page_size if given_tokens else None
+        )
 
     def admission_candidates(self, waiting: IndexedReqList) -> Iterator[Req]:
         """The scheduler asks for the next only if it took or skipped the last."""
@@ -178,23 +176,46 @@ class AdmissionPlanner:
         if self._metrics is not None:
             self._metrics.joined(req)
 
-    def _still_at_once(self) -> Iterator[Req]:
-        """A turn may lose its context while it waits. If it kept its place, it would
-        take the next one's in turn, and a full queue would thrash for good."""
-        for req in self._stock.admission_candidates(self._ranked):
-            if not self._is_exempt(req):
-                waiter = self._look_up(req)
-                has_lost = waiter.new_tokens > self._at_once[req]
-                if has_lost and not self.gate.goes_at_once(waiter):
+    def _keeps_its_place(self, req: Req) -> bool:
+        """A turn may lose its context while it waits. If it still went at once, it
+        would take the next one's in turn, and a full queue would thrash for good."""
+        if req in self._at_once and not self._is_exempt(req):
+            waiter = self._look_up(req)
+            if waiter.new_tokens > self._at_once[req]:
+                self._at_once[req] = waiter.new_tokens
+                if not self.gate.goes_at_once(waiter):
                     del self._at_once[req]
                     self._join_line(req, waiter)
-                    continue
-            yield req
+        return req in self._at_once
+
+    def _still_at_once(self) -> Iterator[Req]:
+        for req in self._stock.admission_candidates(self._ranked):
+            if self._keeps_its_place(req):
+                yield req
+            else:
+                # Bounded LPM may have taken it from `_ranked` again.
+                self._stock.retire_waiting_members([req])
+
+    def _choose_cut_ins(self, budget: int, page_size: int) -> tuple[list[Req], int]:
+        """Also returns their tokens, which are wasted if the scheduler refuses them."""
+        batch, chosen, given_tokens = self._scheduler.running_batch, [], 0
+        places = self._scheduler.get_admission_cap() - len(batch.reqs) - 1
+        places = 0 if batch.batch_is_full else min(max(places, 0), _CUT_IN_REQUESTS)
+        for req in filter(self._keeps_its_place, self._ranked[:places]):
+            # A match never covers the last token.
+            tokens = ceil_align(self._at_once[req] + 1, page_size)
+            if given_tokens + tokens <= min(_CUT_IN_SHARE * budget, budget - page_size):
+                chosen.append(req)
+                given_tokens += tokens
+            elif self._has_priority(req):
+                break
+        return chosen, given_tokens
 
     def _candidates(self) -> Iterator[Req]:
         gate, promised_tokens, self._skipped = self.gate, 0, None
         at_once = self._still_at_once()
-        head = next(iter(gate.line), None)
+        # What stock leaves of a long prefill's chunk is for short requests.
+        head = None if self._scheduler.chunked_req else next(iter(gate.line), None)
         if head is not None and gate.verdict(head) is Verdict.OVERDUE:
             outranking = dict.fromkeys(takewhile(self._has_priority, self._ranked))
             yield from (*outranking, head)

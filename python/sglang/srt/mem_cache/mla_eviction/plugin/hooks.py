@@ -157,8 +157,9 @@ def _init_front_end(
     original: Callable[..., None], manager: Any, *args: Any, **more: Any
 ) -> None:
     original(manager, *args, **more)
+    has_ranks = manager.elastic_worker_count > 1
     # An Engine has no HTTP server, and should not import one for us.
-    if _enabled(manager.server_args) and _HTTP_SERVER in sys.modules:
+    if _enabled(manager.server_args) and has_ranks and _HTTP_SERVER in sys.modules:
         _wrap("entrypoints.http_server.ORJSONRequest.json", _read_routers_rank)
 
 

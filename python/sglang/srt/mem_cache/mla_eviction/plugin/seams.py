@@ -79,6 +79,7 @@ SEAMS: dict[str, str | None] = {
     "mem_cache.unified_cache.components.base.TreeComponent.session_ref": "node",
     "managers.scheduler.Scheduler.init_invariant_checker": "",
     "managers.scheduler.Scheduler.on_idle": "",
+    "managers.scheduler.Scheduler.get_admission_cap": "",
     "managers.tokenizer_manager.TokenizerManager.__init__": "server_args port_args",
     "entrypoints.http_server.ORJSONRequest.json": "",
     f"{_CHECKER}.register": "check",

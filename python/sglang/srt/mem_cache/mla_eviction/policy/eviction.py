@@ -75,6 +75,11 @@ class EvictionPolicy:
             events.Flushed: self._on_flush,
         }
 
+    def start_afresh(self) -> None:
+        """Victims that it did not choose earn it nothing, and set no bar."""
+        self.net.reset_credit()
+        self._bar = 0.0
+
     def visit_of(self, request: events.Request) -> tuple[Visit, list[Run] | None]:
         return self._visits[request]
 

@@ -15,7 +15,7 @@ from sglang.srt.utils.common import ceil_align
 
 from ..cache.guard import raise_if_rank_local
 from ..cache.requests import namespace_hash
-from ..policy.admission.gate import Gate, Verdict, Waiter
+from ..policy.admission.gate import Gate, Verdict, Waiter, is_warm
 
 if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
@@ -49,7 +49,7 @@ class AdmissionPlanner:
             self._cache.guard.policy, cost, self._cache.capacity_tokens, self._look_up
         )
         self._metrics = metrics
-        # Each with the most tokens that it has been seen to lack.
+        # Each with the tokens that it lacked when it was last looked up.
         self._at_once: dict[Req, int] = {}
         self._passes = scheduler.forward_ct
         # Of the pass under way.
@@ -181,11 +181,11 @@ class AdmissionPlanner:
         would take the next one's in turn, and a full queue would thrash for good."""
         if req in self._at_once and not self._is_exempt(req):
             waiter = self._look_up(req)
-            if waiter.new_tokens > self._at_once[req]:
-                self._at_once[req] = waiter.new_tokens
-                if not self.gate.goes_at_once(waiter):
-                    del self._at_once[req]
-                    self._join_line(req, waiter)
+            was_warm = is_warm(len(waiter.prompt), self._at_once[req])
+            self._at_once[req] = waiter.new_tokens
+            if was_warm and not self.gate.goes_at_once(waiter):
+                del self._at_once[req]
+                self._join_line(req, waiter)
         return req in self._at_once
 
     def _still_at_once(self) -> Iterator[Req]:

@@ -57,6 +57,10 @@ class Waiter(NamedTuple):
         return len(self.prompt) - self.hit_tokens
 
 
+def is_warm(prompt_tokens: int, new_tokens: int) -> bool:
+    return prompt_tokens - new_tokens >= _WARM_SHARE * prompt_tokens
+
+
 class Verdict(enum.Enum):
     HOLD = enum.auto()
     # Behind the warm and short requests.
@@ -120,7 +124,7 @@ class Gate(Generic[Key]):
     def goes_at_once(self, waiter: Waiter) -> bool:
         """Whether it is a warm turn or a short request."""
         prompt_tokens = len(waiter.prompt)
-        if waiter.hit_tokens >= _WARM_SHARE * prompt_tokens:
+        if is_warm(prompt_tokens, waiter.new_tokens):
             return True
         history = self._policy.history
         score = self._scorer.forecast(

@@ -1,11 +1,14 @@
 """The host's victims, on the real tree with a real host pool."""
 
+import random
+
 import hunt
 import pytest
 from harness import FLAG, audit, fresh, model_folder
 from test_observers import evidence
 
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
+from sglang_mla_eviction.config import CONFIG_FLAG
 from sglang_mla_eviction.sim.hicache import new_hicache_driver
 
 POOL_TOKENS = 1024
@@ -134,3 +137,21 @@ def test_what_the_host_finds_does_not_count_as_redone(write):
 @pytest.mark.parametrize("seed", [2, 3])
 def test_a_slice_of_the_hunt(seed):
     assert hunt.against_lru(seed, requests=600, with_host=True).points > -1
+
+
+@both_policies
+def test_switched_off_it_hits_as_stock_does_and_forgets_what_stock_drops(write):
+    def hits(*flags):
+        driver = new_hicache_driver(model_folder(), 400, 4, write, *flags, ratio=2)
+        draw = random.Random(0)
+        starts = [[n + 1] * draw.randint(8, 80) for n in range(40)]
+        prompts = (draw.choice(starts) + [draw.randint(1, 9)] * 20 for _ in range(600))
+        return driver, [driver.serve(prompt) for prompt in prompts]
+
+    stock = hits()[1]
+    driver, ours = hits(FLAG, CONFIG_FLAG, '{"policy": "lru"}')
+    assert ours == stock and driver.host_hit_tokens
+    assert len(driver.cache.host._met) < 100
+    driver.cache.switch_policy(True)
+    assert driver.cache.host.locks
+    audit(driver, was_switched=True)

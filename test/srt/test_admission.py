@@ -133,12 +133,13 @@ def test_it_works_under_each_schedule_policy(policy):
 
 
 @pytest.mark.slow
-def test_held_requests_are_served_in_turn_while_warm_ones_overload_the_server():
+@pytest.mark.parametrize("policy", ["fcfs", "lpm", "shortest-prefill-first"])
+def test_held_requests_are_served_in_turn_while_warm_ones_overload_the_server(policy):
     # Each of these comes before the last has been prefilled, so some always wait.
     warm = [request(0.01 * i, 1000 * (i % 2), CONTEXT_BLOCKS, 20) for i in range(400)]
     cold = [request(1.5, 1000 * n, CONTEXT_BLOCKS) for n in range(2, 6)]
     whole_pool = request(1.5, 9000, POOL_TOKENS // 2 // BLOCK - 1)
-    flags = (*ON, "--max-running-requests", "2")
+    flags = (*ON, "--max-running-requests", "2", "--schedule-policy", policy)
     (ours,) = served(
         [*warm, *cold, whole_pool], flags, pool_tokens=POOL_TOKENS // 2, load=Load()
     )

@@ -140,6 +140,7 @@ def test_a_slice_of_the_hunt(seed):
 
 
 @both_policies
+@pytest.mark.slow
 def test_switched_off_it_hits_as_stock_does_and_forgets_what_stock_drops(write):
     def hits(*flags):
         driver = new_hicache_driver(model_folder(), 400, 4, write, *flags, ratio=2)

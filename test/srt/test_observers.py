@@ -33,6 +33,7 @@ def evidence(cache):
     )
 
 
+@pytest.mark.slow
 def test_the_lru_policy_keeps_stocks_victims_and_its_shadow_follows_them():
     trace, victims = workloads.chat(500), []
     for flags in ((), (FLAG, "--mla-eviction-config", '{"policy": "lru"}')):

@@ -52,6 +52,7 @@ def test_a_wrong_scorer_ends_within_two_points_of_lru(build):
     assert points(trace, 900_000, with_scorer(build)) > -2
 
 
+@pytest.mark.slow
 def test_the_net_lets_go_once_the_scorer_is_right_again():
     driver, draw = new_driver(1024, page=4), random.Random(0)
     driver.cache.use_scorer(scorer := Reversible(driver.cache.cost))
@@ -67,6 +68,7 @@ def test_the_net_lets_go_once_the_scorer_is_right_again():
 
 
 @pytest.mark.parametrize("seed", [3, 10])
+@pytest.mark.slow
 def test_the_nets_estimate_of_lru_is_close(seed):
     _, trace, pool_tokens = mixes.mix(seed, 400)
     indices, estimated = range(len(trace.requests)), []

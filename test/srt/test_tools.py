@@ -36,6 +36,7 @@ def command(capsys, *words):
 
 
 @pytest.mark.parametrize("config", [DEEPSEEK_V3, DEEPSEEK_V32])
+@pytest.mark.slow
 def test_replay_counts_hits_and_requests_that_do_not_fit(tmp_path, capsys, config):
     (path := tmp_path / "trace.jsonl").write_text(lines(ROWS))
     words = [
@@ -81,6 +82,7 @@ def saved(trace, pool_tokens, name):
     ).flops_saved_pct
 
 
+@pytest.mark.slow
 def test_ours_lies_between_lru_and_the_ceilings():
     trace = workloads.chat(800)
     names = ("lru", "ours", "clairvoyant", "never-evict")

@@ -59,7 +59,7 @@ def run(model: Path, traffic: list, label: str, *flags: str) -> tuple[list, list
         server.post("/flush_cache?timeout=60", {})
         return of_agents, [
             agents.send(server, prompt, min(new_tokens, MAX_NEW_TOKENS))
-            for prompt, new_tokens in tqdm(traffic, desc=label, unit="request")
+            for prompt, new_tokens in tqdm(traffic, label, unit="request", disable=None)
         ]
 
 

@@ -24,7 +24,7 @@ SELECTOR = r"sglang:\w+(?:\{[^}]*\})?"
 
 def program(name):
     found = shutil.which(name)
-    assert found, f"These tests need {name}, from Debian's or conda-forge's prometheus."
+    assert found, f"These tests need {name}, from Debian's prometheus package."
     return found
 
 

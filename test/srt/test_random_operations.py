@@ -6,7 +6,7 @@ def with_marks(setup):
     return pytest.param(setup, marks=[pytest.mark.slow] if "," in setup else [])
 
 
-@pytest.mark.parametrize("setup", map(with_marks, SETUPS))
+@pytest.mark.parametrize("setup", list(map(with_marks, SETUPS)))
 def test_every_operation_leaves_the_cache_consistent(setup):
     walk = Operations(SETUPS[setup](), seed=0)
     walk.run(3000)

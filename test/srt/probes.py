@@ -5,14 +5,18 @@ A request whose id is "inject-NAME-..." has the fault NAME applied as it is rele
 
 import hashlib
 import logging
+from importlib import import_module
+from importlib.util import find_spec
 from traceback import extract_stack
 
 from sglang.srt.managers.schedule_policies import lpm_opportunity
 from sglang.srt.managers.schedule_policies.bounded_lpm import BoundedLpmAdmission
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import get_parallel
-from sglang_mla_eviction.cache.host import HostLeaves
-from sglang_mla_eviction.hints.scorer import HintedScorer
+
+# A patched SGLang has the module in its own package, and no hints.
+IS_PLUGIN = bool(find_spec("sglang_mla_eviction"))
+PACKAGE = "sglang_mla_eviction" if IS_PLUGIN else "sglang.srt.mem_cache.mla_eviction"
 
 logger = logging.getLogger(__name__)
 victims = hashlib.sha256()
@@ -102,7 +106,7 @@ def _evict(original, cache, node, tracker):
     return original(cache, node, tracker)
 
 
-@wrap(HostLeaves, "_evict_leaf")
+@wrap(import_module(f"{PACKAGE}.cache.host").HostLeaves, "_evict_leaf")
 def _evict_host(original, host, node, missing_tokens):
     freed = original(host, node, missing_tokens)
     victims.update(repr((node, freed)).encode())
@@ -110,12 +114,15 @@ def _evict_host(original, host, node, missing_tokens):
     return freed
 
 
-@wrap(HintedScorer, "advance")
 def _advance(original, scorer, now_s):
     expired = original(scorer, now_s)
     victims.update(repr((now_s, [visit.number for visit in expired])).encode())
     counts["expired_hints"] += len(expired)
     return expired
+
+
+if IS_PLUGIN:
+    wrap(import_module(f"{PACKAGE}.hints.scorer").HintedScorer, "advance")(_advance)
 
 
 @wrap(UnifiedRadixCache, "touch_prefix")

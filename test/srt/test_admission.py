@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 from harness import FLAG, new_driver
-from test_simulate import BLOCK, cell, inspect, request
+from simulations import BLOCK, cell, inspect, request
 
 import sglang_mla_eviction
 from sglang.srt.managers.schedule_policies.policy import SchedulePolicy

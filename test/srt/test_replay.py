@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 from harness import FLAG, fresh, model_folder, new_driver
 from test_tools import command, lines
-from test_traces import row, words
+from trace_files import row, words
 
 from sglang_cpu_platform.server import serve
 from sglang_mla_eviction.observe.recorder import Recorder

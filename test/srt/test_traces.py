@@ -1,62 +1,18 @@
-"""The readers, on files as their makers and their users write them."""
+"""Reading a trace: files as users save them, limits, times, blocks and sessions."""
 
-import functools
 import gzip
 import json
-import logging
 import os
 import random
 
-import agent_trace
-import numpy as np
 import pytest
 from test_tools import ROWS, command, lines
+from trace_files import read, row
 
-from sglang_mla_eviction.tools.tokenizer import tokenize
-from sglang_mla_eviction.traces import kv_cache_tester, reading
+from sglang_mla_eviction.traces import reading
 from sglang_mla_eviction.traces.blocks import BlockIds, as_words
 from sglang_mla_eviction.traces.forms import read_trace
 from sglang_mla_eviction.traces.lines import MAX_LINE_CHARS
-from sglang_mla_eviction.traces.reading import Reading
-
-
-@pytest.fixture
-def notes(caplog):
-    """Returns the readers' warnings so far."""
-    logging.getLogger().addHandler(caplog.handler)
-    caplog.set_level(logging.WARNING, "sglang_mla_eviction.traces")
-    return lambda: [r.message for r in caplog.records if ".traces." in r.name]
-
-
-@pytest.fixture
-def save(tmp_path):
-    def save(content, name="trace.jsonl"):
-        data = lines(content) if isinstance(content, list) else content
-        data = data.encode() if isinstance(data, str) else data
-        (path := tmp_path / name).parent.mkdir(exist_ok=True)
-        path.write_bytes(gzip.compress(data, 1) if name.endswith(".gz") else data)
-        return path
-
-    return save
-
-
-def read(path, **how):
-    """Block ids are renumbered in order of use, since only their equality counts."""
-    trace, ids = read_trace(path, Reading(**how)), {}
-    return [
-        (
-            round(r.arrival_ms, 3),
-            r.input_length,
-            r.output_length,
-            [ids.setdefault(block, len(ids)) for block in r.blocks.tolist()],
-        )
-        for r in trace.requests
-    ]
-
-
-def row(ids, tokens=None, **fields):
-    tokens = tokens or 512 * len(ids)
-    return {"input_length": tokens, "output_length": 5, "hash_ids": ids, **fields}
 
 
 def test_ids_are_equal_exactly_where_prefixes_are():
@@ -197,16 +153,6 @@ def test_only_a_recording_of_one_server_names_it(save):
         read_trace(save(rows))
 
 
-def test_bailian_ids_are_chained_and_its_seconds_converted(save):
-    ids = [[7, 8], [9, 8], [7, 9]]
-    path = save([row(ids[t], 32, chat_id=1, timestamp=t) for t in range(3)])
-    assert read(path) == [
-        (0, 32, 5, [0, 1]),
-        (1000, 32, 5, [2, 3]),
-        (2000, 32, 5, [0, 4]),
-    ]
-
-
 def test_rows_with_no_timestamp_follow_one_another(save):
     path = save([row([2]), row([1]), row([2])])
     assert read(path) == [(0, 512, 5, [0]), (100, 512, 5, [1]), (200, 512, 5, [0])]
@@ -285,155 +231,6 @@ def test_turns_cannot_build_up_past_the_limit(save):
     rows = [{"session_id": 1, "input_length": 1 << 23, "output_length": 1}] * 2
     with pytest.raises(ValueError, match="built up, its turns pass the limit"):
         read(save(rows))
-
-
-def words(ids):
-    return " ".join(f"w{index}" for index in ids)
-
-
-@pytest.fixture
-def text(tiny_model):
-    return {"tokenize": functools.partial(tokenize, str(tiny_model)), "page_size": 16}
-
-
-def test_lmcache_text_is_tokenized(save, text, tmp_path):
-    def call(seconds, prompt, answer, session_id):
-        when = {"timestamp": 1740787200000000 + seconds * 10**6}
-        texts = {"input": words(prompt), "output": words(answer)}
-        return when | texts | {"session_id": session_id}
-
-    first = call(0, range(10, 34), range(34, 44), "a")
-    save([call(7, range(10, 60), [], "a"), first], "agent/a.jsonl")
-    save([call(3, [*range(10, 26), *range(70, 86)], [9], "b")], "agent/b.jsonl")
-    assert read(tmp_path / "agent", **text) == [
-        (0, 24, 10, [0, 1]),
-        (3000, 32, 1, [0, 2]),
-        (7000, 50, 0, [0, 1, 3]),
-    ]
-
-
-def test_text_needs_a_tokenizer(save, capsys, tmp_path):
-    path = save([{"input": "a", "output": "b"}])
-    words = ["replay", path, "--model-path", tmp_path, "--pool-tokens", 64]
-    status, error = command(capsys, *words)
-    assert status == 2 and "--tokenizer-path" in error
-
-
-def event(second, rid, out=None, **obj):
-    kind = "request.finished" if out else "request.received"
-    date = f"2026-03-01T10:00:{second:02}"
-    fields = {"timestamp": date, "event": kind, "rid": rid, "obj": obj}
-    fields |= {"out": out} if out else {}
-    return f"[{date.replace('T', ' ')}] {json.dumps(fields)}\n"
-
-
-def answer(ids, **meta):
-    return {"output_ids": ids, "meta_info": {"completion_tokens": len(ids), **meta}}
-
-
-def test_a_request_log_is_read_among_other_output(save, text, notes):
-    first, second = [*range(10, 34)], [*range(10, 50)]
-    log = [
-        "[2026-03-01 10:00:00] server_args={'port': 1}\n",
-        event(1, "a", input_ids=first),
-        event(2, "HEALTH_CHECK_1", input_ids=[0]),
-        event(2, "began-earlier", answer([7], e2e_latency=2), input_ids=[7]),
-        event(3, "a", answer([*range(34, 44)]), input_ids=first),
-        event(4, ["b", "c"], text=[words(second)] * 2, cache_salt=[None, "salt"]),
-        event(5, "c", answer([7]), text=words(second), cache_salt="salt"),
-        event(6, "d", input_ids=first)[:-30],
-    ]
-    assert read(save("".join(log), "server.log"), **text) == [
-        (0, 1, 1, []),
-        (1000, 24, 10, [0, 1]),
-        (4000, 40, 0, [0, 1]),
-        (4000, 40, 1, [2, 3]),
-    ]
-    cut, unanswered = notes()
-    assert (
-        "cut short" in cut and "never finish, and count with no answer: 1" in unanswered
-    )
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        event(1, "a", input_ids=["5"] * 64),
-        event(1, ["a"], input_ids=[[5] * 64]),
-        "sglang-1 | \x1b[32m" + event(1, "a", input_ids=[5] * 64)[:-1] + "\x1b[0m\r\n",
-        event(1, "a", input_ids=[5] * 64).partition("] ")[2],
-    ],
-    ids=["strings", "batch", "captured", "bare"],
-)
-def test_a_log_as_users_save_it_reads_like_a_clean_one(save, line):
-    assert read(save(line)) == [(0, 64, 0, [0])]
-
-
-def test_a_log_of_arrivals_alone_goes_by_the_lines_dates(save):
-    fields = json.dumps({"event": "request.received", "obj": {"input_ids": [5] * 64}})
-    log = "".join(f"[2026-03-01 10:00:0{second}] {fields}\n" for second in (1, 3))
-    assert read(save(log)) == [(0, 64, 0, [0]), (2000, 64, 0, [0])]
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        event(0, "a"),
-        event(0, "a", input_ids=[1] * 1024 + ["..."] + [1] * 1024),
-        event(0, "a", text="x" * 1024 + "..." + "x" * 1024),
-        "[2026-03-01 10:00:00] Receive: obj=GenerateReqInput(rid='a')\n",
-    ],
-    ids=["level 1", "level 2 ids", "level 2 text", "text format"],
-)
-def test_a_log_without_whole_prompts_names_the_flags(save, line):
-    with pytest.raises(ValueError, match="level 3 --log-requests-format json"):
-        read(save(line))
-
-
-def conversation(*calls, scope="local"):
-    requests = [
-        {"t": t, "in": 64 * len(ids), "out": 5, "hash_ids": ids, "think_time": 2}
-        for t, ids in calls
-    ]
-    requests.append({"t": 1, "type": "subagent", "requests": requests[:1]})
-    fields = {"block_size": 64, "hash_id_scope": scope, "requests": requests}
-    return json.dumps(fields, indent=1)
-
-
-@pytest.mark.parametrize("scope, other", [("local", [3, 4]), ("global", [0, 1])])
-def test_kv_cache_testers_folder_is_one_trace(save, notes, scope, other):
-    first = save(conversation((0, [1, 2]), (9, [1, 2, 3]), scope=scope), "kv/1.json")
-    save(conversation((0, [1, 2]), scope=scope), "kv/2.json")
-    save("Notes", "kv/cache_hit_rates.txt")
-    early, late = kv_cache_tester.starts_s(2)
-    own = [(0, 128, 5, [0, 1]), (9000, 192, 5, [0, 1, 2])]
-    assert read(first.parent) == [
-        *own,
-        (round(1000 * (late - early), 3), 128, 5, other),
-    ]
-    assert "left out: 2" in notes()[0]
-    assert read(first) == own
-    turns = [(r.session, r.delay_ms) for r in read_trace(first.parent).requests]
-    assert turns == [(0, None), (0, 2000), (1, None)]
-
-
-def test_kv_cache_testers_blocks_can_be_merged(save, monkeypatch):
-    calls = (0, [*range(9)]), (1, [*range(16)]), (2, [*range(7), 99])
-    path = save(conversation(*calls), "1.json")
-    merged = read(path, block_size=512)
-    assert [request[3] for request in merged] == [[0, 1], [0, 2], [3]]
-    monkeypatch.setattr(kv_cache_tester, "_LARGE_BYTES", 100)
-    assert read(path) == merged
-    with pytest.raises(ValueError, match="cannot be merged"):
-        read(path, block_size=100)
-
-
-def test_the_agent_trace_is_an_hour_of_what_fits_the_context(save):
-    too_long = np.arange(2048).tolist()
-    save(conversation((0, [1]), (5, [1, 2]), (6, too_long), (7, [1])), "kv/1.json")
-    folder = save(conversation((0, [1]), (3600, [1, 2])), "kv/2.json").parent
-    rows = [(r["timestamp"], r["input_length"]) for r in agent_trace.rows(folder)]
-    assert rows == [(483_711, 64), (488_711, 128), (3_050_761, 64)]
 
 
 @pytest.mark.parametrize(

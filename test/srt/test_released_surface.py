@@ -23,14 +23,17 @@ from sglang_mla_eviction.radix_cache import MLARadixCache
 from sglang_mla_eviction.sim.driver import Driver
 from sglang_mla_eviction.tools.cli import main
 
-RELEASED = Path(__file__).parent / "released/8079496"
+FIRST, SECOND = (Path(__file__).parent / "released" / c for c in ("8079496", "edd992b"))
 CALLS = {
     "radix_cache.MLARadixCache": "params config cost layout",
     "factory.warn_if_config_is_unused": "enabled config",
     "factory.check_conflicts": "args",
     "factory.select_cache_class": "ctx config more_for_boot_line",
     "config.parse_config": "raw kind",
-    "config.MLAEvictionConfig": "policy history_pools",
+    "config.MLAEvictionConfig": "policy history_pools cost_weight",
+    "radix_cache.MLARadixCache.use_scorer": "self scorer options",
+    "radix_cache.MLARadixCache.switch_policy": "self on",
+    "policy.scorer.Scorer.score": "self visit end_tokens age",
     # The cache's constructor takes what these return.
     "latent.latent_pool": "kv_cache",
     "latent.latent_layout": "pool model",
@@ -41,7 +44,11 @@ CALLS = {
 OPTIONS = {
     "plan": "--json --model-path --kv-dtype --memory-gib",
     "replay": "--json --model-path --pool-tokens --page-size --policies --block-size "
-    "--time-unit --ms-per-token --plot",
+    "--time-unit --ms-per-token --plot --hicache-ratio --hicache-write-policy "
+    "--replicas --mla-eviction-config --jobs",
+    "simulate": "--json --model-path --pool-tokens --page-size --kv-dtype --rate "
+    "--clients --first-token-target --percentile --node --hardware --plot --jobs "
+    "--mla-eviction-config",
     "validate": "--json --mode --model --model-path --tp --server-url --max-new-tokens "
     "--num-prompts --tie-margin --output-dir --mla-eviction-config",
 }
@@ -50,11 +57,14 @@ DEFAULTS = {
     "history_pools": 16,
     "record_dir": None,
     "record_max_mb": 1024,
+    "cost_weight": 1.0,
+    "admission": False,
+    "hints": False,
 }
 
 
-def released(name):
-    return json.loads((RELEASED / name).read_text())
+def released(name, release=FIRST):
+    return json.loads((release / name).read_text())
 
 
 def printed_json(capsys, *words):
@@ -79,6 +89,7 @@ def test_the_flags_and_config_keys():
     assert DEFAULTS.items() <= defaults.items()
 
     keys = {"policy": "lru", "history_pools": 2, "record_dir": "x", "record_max_mb": 1}
+    keys |= {"cost_weight": 0.5, "admission": True, "hints": True}
     cache = new_driver(64, flags=(FLAG, config.CONFIG_FLAG, json.dumps(keys))).cache
     assert keys.items() <= msgspec.to_builtins(cache.config).items()
     assert not cache.policy_active
@@ -102,7 +113,7 @@ def test_a_cache_from_the_constructor_evicts():
     )
     driver, shared = Driver(cache), fresh(8)
     assert [driver.serve(shared + fresh(24)) for _ in range(9)] == [0] + [8] * 8
-    assert cache.policy_active
+    assert cache.policy_active and cache.capacity_tokens == cache.pool_tokens == 64
 
 
 @pytest.mark.parametrize("command", OPTIONS)
@@ -118,18 +129,35 @@ def test_plan_gives_the_released_report(tiny_model, capsys):
     assert released("plan.json").items() <= (report | {"model": "tiny"}).items()
 
 
-def test_a_released_recording_replays_whole(tiny_model, capsys):
-    words = ["replay", RELEASED / "recording.jsonl", "--model-path", tiny_model]
+@pytest.mark.parametrize("release", [FIRST, SECOND], ids=lambda path: path.name)
+def test_a_released_recording_replays_whole(release, tiny_model, capsys):
+    words = ["replay", release / "recording.jsonl", "--model-path", tiny_model]
     report = printed_json(capsys, *words, "--pool-tokens", 1024, "--page-size", 16)
-    before = released("replay.json")
+    before = released("replay.json", release)
     assert report["version"] == before["version"]
     for old, new in zip(before["results"], report["results"], strict=True):
         assert old.keys() <= new.keys()
         same = ["policy", "pool_tokens", "requests", "too_large"]
         # Our own choices may get better.
         if old["policy"] not in ("ours", "clairvoyant"):
-            same = old.keys() - {"cpu_us_per_request"}
+            same = old.keys() - {"cpu_us_per_request", "caches"}
         assert {key: new[key] for key in same} == {key: old[key] for key in same}
+
+
+@pytest.mark.slow
+def test_simulate_gives_the_released_report(tiny_model, capsys, monkeypatch):
+    monkeypatch.chdir(SECOND)
+    words = ["simulate", "recording.jsonl", "--model-path", tiny_model]
+    report, before = printed_json(capsys, *words), released("simulate.json", SECOND)
+    for key in ("version", "simulated"):
+        assert report[key] == before[key]
+    assert before["hardware"].items() <= report["hardware"].items()
+    for old, new in zip(before["results"], report["results"], strict=True):
+        assert old.keys() <= new.keys()
+        same = ["trace", "policy", "pool_tokens", "host_tokens", "requests", "aborted"]
+        if old["policy"] == "lru":
+            same = old.keys() - {"by_prompt_length"}
+        assert {k: new[k] for k in same} == pytest.approx({k: old[k] for k in same})
 
 
 def test_a_new_recording_has_the_released_fields(tmp_path):
@@ -137,7 +165,7 @@ def test_a_new_recording_has_the_released_fields(tmp_path):
     recorder = Recorder(driver.cache, tmp_path, 1 << 20, rank=0)
     driver.serve(fresh(6), fresh(8))
     recorder.wait()
-    with (RELEASED / "recording.jsonl").open() as file:
+    with (FIRST / "recording.jsonl").open() as file:
         old = json.loads(file.readline())
     new = json.loads(recorder.path.read_text())
     assert old.items() <= (new | {"timestamp": old["timestamp"]}).items()
@@ -145,6 +173,6 @@ def test_a_new_recording_has_the_released_fields(tmp_path):
 
 def test_released_validation_runs_give_the_released_report(tmp_path, capsys):
     for side in ("baseline", "patched"):
-        shutil.copy(RELEASED / f"{side}.json", tmp_path)
+        shutil.copy(FIRST / f"{side}.json", tmp_path)
     words = ["validate", "--mode", "compare", "--output-dir", tmp_path]
     assert released("report.json").items() <= printed_json(capsys, *words).items()

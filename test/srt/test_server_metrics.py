@@ -43,7 +43,10 @@ def test_the_released_metrics_and_keys(server):
     states = ["free", "evictable", "locked", "private"]
     caches = ["actual", "lru", "actual_with_host", "lru_with_host", "never_evict"]
     series = {
-        "eviction_active": [{}],
+        **{f"eviction_{name}": [{}] for name in ("active", "fallback", "recency_lean")},
+        **{f"admission_{name}": [{}] for name in ("active", "fallback")},
+        "admission_held_requests": [{}],
+        "admission_hold_seconds_count": [{}],
         "latent_bytes": [{"state": state} for state in states],
         **{f"latent_{name}_bytes": [{}] for name in gauges},
         "eviction_age_seconds_count": [{}],
@@ -52,6 +55,12 @@ def test_the_released_metrics_and_keys(server):
         "saved_tokens_total": [{"cache": cache} for cache in caches],
         "saved_flops_total": [{"cache": cache} for cache in caches],
     }
+    lengths = ["0-1k", "1k-4k", "4k-16k", "16k-64k", "64k+"]
+    by_length = [{"prompt_length": length} for length in lengths]
+    series["prompt_flops_by_length_total"] = by_length
+    series["saved_flops_by_length_total"] = [
+        labels | {"cache": cache} for labels in by_length for cache in caches
+    ]
     ((common, _),) = load.samples(server, "sglang:max_total_num_tokens")
     for name, expected in series.items():
         found = [labels for labels, _ in load.samples(server, f"sglang:mla_{name}")]
@@ -63,6 +72,7 @@ def test_the_released_metrics_and_keys(server):
     assert all(audit[fault] == {"count": 0, "pages": []} for fault in faults)
     (state,) = server.get("/server_info").json()["internal_states"]
     assert state["mla_eviction"]["active"] is True
+    assert state["mla_eviction"]["admission"] is False
     assert state["mla_eviction"]["latent"] == {
         "width": 576,
         "bytes_per_token": BYTES_PER_TOKEN,

@@ -3,6 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 SOURCE := python/sglang/srt/mem_cache/mla_eviction
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps
+TWO_WORKERS := --numprocesses 2 --dist loadgroup
 
 .PHONY: demo test test-fast test-matrix test-gpu soak bench hunt bench-census report patch lint lock
 
@@ -11,10 +12,10 @@ demo: $(READY)
 		$(if $(REQUESTS),--requests $(REQUESTS)) $(if $(BLOCK_SIZE),--block-size $(BLOCK_SIZE))
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest $(TWO_WORKERS)
 
 test-fast: $(READY)
-	$(BIN)/python -m pytest -m 'not (slow or matrix or soak)'
+	$(BIN)/python -m pytest $(TWO_WORKERS) -m 'not (slow or matrix or soak)'
 
 test-matrix: $(READY)
 	$(INSTALL) smg==1.13.0

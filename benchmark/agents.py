@@ -33,7 +33,16 @@ def send(server, prompt, new_tokens, **fields):
     return Turn(len(prompt), cached, output, stamps[0], stamps[-1])
 
 
-def run(server, context_tokens, agents=12, turns=8, seed=0, answer_tokens=4, **fields):
+def run(
+    server,
+    context_tokens,
+    agents=12,
+    turns=8,
+    seed=0,
+    answer_tokens=4,
+    at_once=None,
+    **fields,
+):
     """Each agent starts from a context of its own, and appends every answer and a
     tool's result. Returns the turns, agent by agent."""
 
@@ -47,5 +56,5 @@ def run(server, context_tokens, agents=12, turns=8, seed=0, answer_tokens=4, **f
             context = context + turn.output + result
         return done
 
-    with ThreadPoolExecutor(agents) as threads:
+    with ThreadPoolExecutor(at_once or agents) as threads:
         return [turn for done in threads.map(agent, range(agents)) for turn in done]

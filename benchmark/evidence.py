@@ -6,11 +6,13 @@ import functools
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 from policies import MODEL, name_of
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from sglang_mla_eviction.config import FLAG
+from sglang_mla_eviction.metrics import Metrics
 from sglang_mla_eviction.observe.evidence import Evidence
 from sglang_mla_eviction.observe.recorder import Recorder
 from sglang_mla_eviction.sim.replay import POLICIES, Policy, replay
@@ -28,8 +30,13 @@ def measure(trace, pool_tokens):
 
     lru = replay(trace, MODEL, pool_tokens, "lru", POLICIES["lru"])
     plain, registry, recorders = ours(), CollectorRegistry(), []
-    classes = [functools.partial(c, registry=registry) for c in (Counter, Histogram)]
-    metrics = ours(lambda cache, _: Evidence(cache, {"model": "m"}, *classes))
+    collector = SimpleNamespace(
+        labels={"model": "m"},
+        _gauge_cls=None,
+        _counter_cls=functools.partial(Counter, registry=registry),
+        _histogram_cls=functools.partial(Histogram, registry=registry),
+    )
+    metrics = ours(lambda cache, _: Evidence(cache, Metrics(collector)))
     with tempfile.TemporaryDirectory() as folder:
         start = other_threads_seconds()
         recording = ours(

@@ -7,9 +7,9 @@ import numpy as np
 from policies import MODEL, name_of
 
 from sglang.srt.managers.kv_hints import KvHintAction, KvHintsEnvelope
-from sglang_mla_eviction.cache.events import RequestAdmitted
 from sglang_mla_eviction.config import FLAG
-from sglang_mla_eviction.hints import reading
+from sglang_mla_eviction.events import RequestAdmitted
+from sglang_mla_eviction.hints import parsing
 from sglang_mla_eviction.hints.listener import HintListener
 from sglang_mla_eviction.sim.replay import POLICIES, Policy, replay, warm_up
 from sglang_mla_eviction.tools.cells import run_cells
@@ -49,12 +49,14 @@ def action(kind, **payload):
 def hinting(client):
     def adapt(cache, trace):
         requests = zip(trace.requests, pauses_s(trace), strict=True)
+        now_s = 0.0
 
         def add_hint(event):
+            nonlocal now_s
             request, pause_s = next(requests)
-            actions = [action(reading.STAMP_TYPE, at_s=request.arrival_ms / 1000)]
+            actions, now_s = [], request.arrival_ms / 1000
             if (seconds := client(pause_s)) is not None:
-                actions.insert(0, action(reading.ACTION_TYPE, seconds=seconds))
+                actions.append(action(parsing.ACTION_TYPE, seconds=seconds))
             event.req.kv_hints = KvHintsEnvelope(
                 protocol_version="1", message_id="", actions=actions
             )
@@ -63,7 +65,7 @@ def hinting(client):
             raise error
 
         cache.events.subscribe({RequestAdmitted: add_hint}, stop)
-        HintListener(cache, is_only_rank=False)
+        HintListener(cache, lambda: now_s)
 
     return Policy((FLAG,), adapt)
 

@@ -17,7 +17,7 @@ from sglang_mla_eviction.policy.hazard import HazardModel
 from sglang_mla_eviction.policy.holds import Holds
 from sglang_mla_eviction.policy.learned import LearnedScorer
 from sglang_mla_eviction.sim.replay import POLICIES, Policy, replay
-from sglang_mla_eviction.tools.reports.replay import plot, table
+from sglang_mla_eviction.tools.reports.replay_report import plot, table
 from sglang_mla_eviction.tools.reports.tables import format_table
 from sglang_mla_eviction.traces.forms import read_trace
 

@@ -28,7 +28,7 @@ from sglang_cpu_platform.server import serve
 from sglang_mla_eviction.config import CONFIG_FLAG, FLAG
 from sglang_mla_eviction.tools import validate
 from sglang_mla_eviction.tools.commands.options import number
-from sglang_mla_eviction.tools.commands.validate import TIE_MARGIN
+from sglang_mla_eviction.tools.commands.validate_command import TIE_MARGIN
 from sglang_mla_eviction.tools.reports.tables import as_cell, format_columns
 from sglang_mla_eviction.traces.forms import read_trace
 from sglang_mla_eviction.traces.mooncake import MOONCAKE_BLOCK_TOKENS

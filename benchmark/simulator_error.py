@@ -106,14 +106,15 @@ async def drive(url, trace, load, cost):
         aiohttp.ClientSession(raise_for_status=True) as http,
         asyncio.TaskGroup() as tasks,
     ):
-        while clients.unfinished:
-            for index in clients.send(now_s()):
-                tasks.create_task(send(http, index))
+        while not clients.is_over(now_s()):
+            for sent in clients.act(now_s()):
+                tasks.create_task(send(http, sent.turn))
             ended.clear()
             try:
                 await asyncio.wait_for(ended.wait(), min(clients.next_s - now_s(), 1))
             except TimeoutError:
                 continue
+    timeline.now_s = now_s()
     return summarize(timeline, cost)
 
 

@@ -1,5 +1,6 @@
 """Writes dist/*.patch: our source as a series of commits on SGLang 1.0.1."""
 
+import ast
 import importlib.util
 import re
 import shutil
@@ -8,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from series import SERIES, Part
+from series import SERIES, SHARED, Part
 
 ROOT = Path(__file__).parents[1]
 MODULE = "python/sglang/srt/mem_cache/mla_eviction"
@@ -56,19 +57,42 @@ def as_mdx(text: str) -> str:
     return f'---\ntitle: "{title}"\n---\n{body}'
 
 
+def without(names: set[str], text: str) -> str:
+    """Drops the definitions of `names`, and the simple statements that use one, with
+    the comments above them."""
+    lines, dropped = text.splitlines(keepends=True), set()
+    for node in ast.walk(ast.parse(text)):
+        if not isinstance(node, ast.stmt):
+            continue
+        parts = [node] if hasattr(node, "body") else ast.walk(node)
+        fields = ("id", "attr", "name")
+        if any(
+            getattr(part, field, None) in names for part in parts for field in fields
+        ):
+            first = node.lineno - 1
+            while lines[first - 1].lstrip().startswith("#"):
+                first -= 1
+            dropped.update(range(first, node.end_lineno))
+    return "".join(line for number, line in enumerate(lines) if number not in dropped)
+
+
 def new_files(part: Part) -> dict[str, str]:
     def test(name: str) -> str:
         return absolute_imports((ROOT / "test/srt" / name).read_text(), name)
 
     files = {}
-    for pattern in part.source:
+    later = {name for each in SERIES[SERIES.index(part) + 1 :] for name in each.names}
+    for pattern in (*part.source, *SHARED):
         for path in sorted((ROOT / MODULE).glob(pattern)):
             name = str(path.relative_to(ROOT / MODULE))
             text = path.read_text()
-            text = text.partition(part.ends_at)[0] if part.ends_at else text
+            if name == "assembly.py" and "Parts" in later:
+                continue
+            text = without(later, text) if name in SHARED else text
             files[f"{MODULE}/{name}"] = absolute_imports(text, name)
     for path in part.test_helpers:
         text = absolute_imports((ROOT / path).read_text(), Path(path).name)
+        text = without({"Metrics", "private_metrics"}, text)
         target = f"python/{TEST_HELPERS.replace('.', '/')}/{Path(path).name}"
         files[target] = as_upstream_test(text)
         files[str(Path(target).with_name("__init__.py"))] = '"""Test helpers."""\n'

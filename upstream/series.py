@@ -13,8 +13,9 @@ class Edit(NamedTuple):
 
 class Part(NamedTuple):
     message: str
-    # Source files are cut at this line, from which on they belong to a later patch.
-    ends_at: str | None
+    # Names that this patch brings into the SHARED files. Until then, the generator
+    # leaves out each statement that has one.
+    names: list[str]
     source: list[str]
     test_helpers: list[str]
     tests: dict[str, str]  # with the line that registers each for CI
@@ -30,6 +31,7 @@ def before(path: str, anchor: str, lines: str) -> Edit:
     return Edit(path, anchor, lines + anchor)
 
 
+SHARED = ("api.py", "assembly.py", "config.py")
 OURS = "from sglang.srt.mem_cache.mla_eviction"
 CPU_CI = 'register_cpu_ci(est_time=20, suite="base-a-test-cpu")'
 GPU_CI = 'register_cuda_ci(est_time=60, stage="base-b", runner_config="1-gpu-small")'
@@ -46,11 +48,11 @@ POLICY = Part(
 With --enable-mla-aware-eviction the cache factory builds MLARadixCache, which
 evicts by learned reuse times recompute cost on the unified tree. It is off by
 default, and then nothing changes.""",
-    ends_at="# ---- The census ----",
+    names=[],
     source=[
         "__init__.py",
-        "api.py",
-        "config.py",
+        "capacity.py",
+        "events.py",
         "factory.py",
         "flops.py",
         "latent.py",
@@ -120,46 +122,40 @@ CENSUS = Part(
 With MLA-aware eviction on, a Triton kernel sizes the running requests' latents
 for /metrics. /set_internal_state switches the policy on and off, and starts an
 audit of page ownership. The KV canary learns MLA pools.""",
-    ends_at="# ---- Admission ----",
-    source=["api.py", "canary.py", "metrics.py", "switch.py", "census/*.py"],
+    names=["attach", "Parts", "census_backend"],
+    source=["canary.py", "metrics.py", "switch.py", "census/*.py"],
     test_helpers=[],
     tests={"test_census_kernel.py": f"{CPU_CI}\n{GPU_CI}"},
     docs={"census.md": "mla_latent_census"},
     edits=[
-        Edit(
-            REGISTRY,
-            "mla_eviction.cache_class(ctx)\n",
-            "mla_eviction.cache_class(\n"
-            "            ctx, census=mla_eviction.census_backend(ctx)\n        )\n",
-        ),
         before(
             SCHEDULER,
             "\n    def init_gc_controller(self) -> None:\n",
             f"""\
-        self.mla_monitor = None
+        self.mla_eviction = None
         if get_memory().enable_mla_aware_eviction:
             {OURS} import api as mla_eviction
 
-            self.mla_monitor = mla_eviction.start_monitor(self)
+            self.mla_eviction = mla_eviction.attach(self)
 """,
         ),
         after(
             SCHEDULER,
             '"""Idle housekeeping: guard, check, metrics, reset, sleep."""\n',
-            "        if self.mla_monitor is not None:\n"
-            "            self.mla_monitor.on_idle()\n",
+            "        if self.mla_eviction is not None:\n"
+            "            self.mla_eviction.on_idle()\n",
         ),
         after(
             STATE,
             "            contribute(state)\n",
-            "        if self.scheduler.mla_monitor is not None:\n"
-            "            self.scheduler.mla_monitor.add_to_state(state)\n",
+            "        if self.scheduler.mla_eviction is not None:\n"
+            "            self.scheduler.mla_eviction.add_to_state(state)\n",
         ),
         after(
             STATE,
             "        handlers = self._update_handlers()\n",
-            "        if self.scheduler.mla_monitor is not None:\n"
-            "            self.scheduler.mla_monitor.add_update_handlers(handlers)\n",
+            "        if self.scheduler.mla_eviction is not None:\n"
+            "            self.scheduler.mla_eviction.add_update_handlers(handlers)\n",
         ),
         Edit(
             "kv_canary/radix_cache_walker.py",
@@ -187,44 +183,35 @@ With "admission": true in --mla-eviction-config, a new context waits while it
 would displace contexts that are about to return. Warm turns and short requests
 go first, and every wait is bounded. It is off by default, and /set_internal_state
 switches it on a running server.""",
-    ends_at=None,
-    source=["api.py", "admission/*.py", "policy/admission/*.py"],
+    names=[
+        *("admission", "max_hold_s", "LONGEST_HOLD_S", "check_admission"),
+        *("AdmissionControl", "Clock", "clock"),
+    ],
+    source=["clock.py", "admission/*.py"],
     test_helpers=[],
     tests={"test_gate.py": CPU_CI},
     docs={"admission.md": "mla_admission"},
-    edits=[
-        Edit(
-            HOOK,
-            "        mla_eviction.check_args(cfg)\n",
-            "        mla_eviction.check_args(cfg, mla_eviction.AdmissionConfig)\n"
-            "        mla_eviction.check_admission_args(cfg)\n",
-        ),
-        Edit(
-            REGISTRY,
-            "ctx, census=",
-            "ctx, mla_eviction.AdmissionConfig, census=",
-        ),
-        after(
-            SCHEDULER,
-            "            self.mla_monitor = mla_eviction.start_monitor(self)\n",
-            "            self.mla_admission = mla_eviction.start_admission(self)\n",
-        ),
-        Edit(
-            SCHEDULER,
-            "self.mla_monitor = None",
-            "self.mla_monitor = self.mla_admission = None",
-        ),
-        after(
-            STATE,
-            "            self.scheduler.mla_monitor.add_to_state(state)\n",
-            "            self.scheduler.mla_admission.add_to_state(state)\n",
-        ),
-        after(
-            STATE,
-            "            self.scheduler.mla_monitor.add_update_handlers(handlers)\n",
-            "            self.scheduler.mla_admission.add_update_handlers(handlers)\n",
-        ),
-    ],
+    edits=[],
 )
 
-SERIES = (POLICY, CENSUS, ADMISSION)
+OBSERVERS = Part(
+    message="""[Feat] mem_cache: show what MLA-aware eviction saves, and take hints
+
+/metrics compares the prefill saved with what LRU would save. The traffic can be
+recorded as keyed block hashes, and clients can say how long a context is worth
+keeping.""",
+    names=[
+        *("hints", "record_dir", "record_max_mb", "_start_hints", "_start_observers"),
+        *("HintListener", "Evidence", "Recorder", "log_failure"),
+    ],
+    source=[
+        *("hints/*.py", "observe/*.py"),
+        *("traces/__init__.py", "traces/lengths.py", "traces/recording.py"),
+    ],
+    test_helpers=[],
+    tests={},
+    docs={"hints.md": "mla_retention_hints"},
+    edits=[],
+)
+
+SERIES = (POLICY, CENSUS, ADMISSION, OBSERVERS)

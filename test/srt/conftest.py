@@ -1,6 +1,9 @@
 import gzip
 import logging
 import os
+import sys
+import weakref
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +24,66 @@ def stock_run(tiny_model):
     import load
 
     return load.stock_run(tiny_model)
+
+
+@pytest.fixture(scope="session")
+def recordings(tmp_path_factory):
+    return tmp_path_factory.mktemp("recordings")
+
+
+@pytest.fixture(scope="session")
+def server(tiny_model, stock_run, recordings, tmp_path_factory):
+    """Started by `sglang serve`, with our flags in a YAML file."""
+    import load
+
+    from sglang_cpu_platform.server import serve
+
+    config = tmp_path_factory.mktemp("yaml") / "server.yaml"
+    config.write_text(
+        "enable-mla-aware-eviction: true\n"
+        f"mla-eviction-config: {{history_pools: 32, record_dir: {recordings}}}\n"
+    )
+    flags = ("--config", config, *load.POOL, "--page-size", 16, "--enable-metrics")
+    flags += ("--admin-api-key", "admin", "--enable-streaming-session")
+    env = load.PROBES | {"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "0"}
+    launcher = (Path(sys.executable).with_name("sglang"), "serve")
+    with serve(tiny_model, *flags, launcher=launcher, env=env) as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def audit_every_cache(request, monkeypatch):
+    """Each cache that a test drives is audited at its end, running requests and all."""
+    if "harness" not in sys.modules or request.node.get_closest_marker("breaks_cache"):
+        yield
+        return
+    from harness import Driver, MLARadixCache, audit
+
+    admitted, admit = {}, Driver.admit
+
+    def noting(driver, req):
+        if isinstance(driver.cache, MLARadixCache):
+            admitted.setdefault(driver, weakref.WeakSet()).add(req)
+        return admit(driver, req)
+
+    monkeypatch.setattr(Driver, "admit", noting)
+    yield
+    for driver, reqs in admitted.items():
+        audit(driver, [req for req in reqs if req.kv.holds_kv], was_switched=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker takes all tests with a server, so that only one runs at a time. The
+    others go file by file, and share their fixtures."""
+    # They break the shared server for good.
+    items.sort(key=lambda item: item.path.name == "test_server_faults.py")
+    for item in items:
+        has_server = item.path.name.startswith(("test_server", "test_engine"))
+        has_server |= "stock_run" in item.fixturenames
+        item.add_marker(
+            pytest.mark.xdist_group("servers" if has_server else item.path.stem)
+        )
 
 
 @pytest.fixture

@@ -8,14 +8,17 @@ import tempfile
 import unittest
 from pathlib import Path
 
+import prometheus_client
 import torch
 
 from sglang.srt.environ import envs
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+from sglang.srt.observability.metrics_collector import SchedulerMetricsCollector
 from sglang.srt.utils.common import ceil_align
 from sglang_mla_eviction.cache.splits import MAX_KEY_BYTES
 from sglang_mla_eviction.config import FLAG
+from sglang_mla_eviction.metrics import Metrics
 from sglang_mla_eviction.radix_cache import MLARadixCache
 from sglang_mla_eviction.sim.driver import Driver, build_cache, publish_server_args
 
@@ -75,6 +78,11 @@ def new_driver(
     args = publish_server_args(model_folder(config), "--page-size", page, *flags)
     context = min(pool_tokens, context_tokens) + page
     return Driver(build_cache(args, pool_tokens, context, **overrides))
+
+
+def flush(driver):
+    driver.cache.reset()
+    driver.allocator.clear()
 
 
 def record_victims(cache):
@@ -163,7 +171,10 @@ def audit_host(cache, was_switched=False):
 
 
 class CacheTestCase(unittest.TestCase):
-    """Audits each cache when the test ends. A policy that fell back fails it."""
+    """Audits each cache when the test ends. A policy that fell back fails it.
+
+    It does for SGLang's tree what conftest.py does for all tests here.
+    """
 
     def driver(self, *args, **kwargs):
         driver = new_driver(*args, **kwargs)
@@ -171,3 +182,14 @@ class CacheTestCase(unittest.TestCase):
         if isinstance(cache := driver.cache, MLARadixCache):
             self.addCleanup(lambda: self.assertTrue(cache.policy_active))
         return driver
+
+
+def private_metrics(**labels):
+    """A backend of its own, swapped in as Ray's is. Also returns its registry."""
+    registry = prometheus_client.CollectorRegistry()
+    collector = object.__new__(SchedulerMetricsCollector)
+    collector.labels = labels
+    for kind in ("Gauge", "Counter", "Histogram"):
+        build = functools.partial(getattr(prometheus_client, kind), registry=registry)
+        setattr(collector, f"_{kind.lower()}_cls", build)
+    return Metrics(collector), registry

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import agents
 from prometheus_client.parser import text_string_to_metric_families
 
 from sglang_cpu_platform.model import VOCAB
@@ -20,6 +21,7 @@ from sglang_cpu_platform.server import serve
 POOL_TOKENS = 2048
 POOL = ("--max-total-tokens", POOL_TOKENS)
 NEW_TOKENS = 6
+AGENTS = {"context_tokens": 900, "agents": 8, "turns": 6}
 ADMIN = {"Authorization": "Bearer admin"}
 # Loads probes.py into each scheduler.
 PROBES = {"PYTHONPATH": str(Path(__file__).parent), "CPU_PLATFORM_IMPORT": "probes"}
@@ -53,13 +55,18 @@ class StockRun(NamedTuple):
     info: dict
     log: str
     metrics: str
+    agents_outputs: list
 
 
 def stock_run(model):
     with serve(model, *POOL, "--page-size", 16, "--enable-metrics") as server:
         outputs, cached = send(server, threads=1)
         info, metrics = server.get("/server_info").json(), server.get("/metrics").text
-        return StockRun(outputs, cached, chat(server), info, server.log, metrics)
+        replies = chat(server)
+        # One at a time, since outputs do not depend on who else is served.
+        turns = agents.run(server, **AGENTS, at_once=1)
+        more = info, server.log, metrics, [turn.output for turn in turns]
+        return StockRun(outputs, cached, replies, *more)
 
 
 def send(server, threads=8, prompts=PROMPTS, fields=lambda index: {}):

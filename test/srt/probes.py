@@ -14,7 +14,7 @@ from sglang.srt.managers.schedule_policies.bounded_lpm import BoundedLpmAdmissio
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import get_parallel
 
-# A patched SGLang has the module in its own package, and no hints.
+# A patched SGLang has the module in its own package.
 IS_PLUGIN = bool(find_spec("sglang_mla_eviction"))
 PACKAGE = "sglang_mla_eviction" if IS_PLUGIN else "sglang.srt.mem_cache.mla_eviction"
 
@@ -78,7 +78,7 @@ def break_census(cache):
 
 
 def break_metrics(cache):
-    from sglang_mla_eviction.metrics import LatentGauges
+    from sglang_mla_eviction.census.gauges import LatentGauges
 
     LatentGauges.set_pool = broken
 
@@ -121,8 +121,10 @@ def _advance(original, scorer, now_s):
     return expired
 
 
-if IS_PLUGIN:
-    wrap(import_module(f"{PACKAGE}.hints.scorer").HintedScorer, "advance")(_advance)
+if find_spec(f"{PACKAGE}.hints"):
+    wrap(import_module(f"{PACKAGE}.hints.hinted_scorer").HintedScorer, "advance")(
+        _advance
+    )
 
 
 @wrap(UnifiedRadixCache, "touch_prefix")

@@ -13,7 +13,7 @@ MODEL = str(model_folder())
 BLOCK = 512
 # Every pass takes a second, whatever is in it.
 SECOND_A_PASS = Node(
-    Hardware(**dict.fromkeys(Hardware.__struct_fields__, 1e12) | {"pass_ms": 1000}),
+    Hardware(**dict.fromkeys(Hardware.__struct_fields__[:6], 1e12) | {"pass_ms": 1000}),
     8192,
 )
 

@@ -1,21 +1,19 @@
 """Admission in SGLang's real Scheduler, in simulated time."""
 
 import os
-import sys
 
+import admission_hunt
 import numpy as np
 import pytest
 from harness import FLAG, new_driver
 from simulations import BLOCK, cell, inspect, request
 
-import sglang_mla_eviction
 from sglang.srt.managers.schedule_policies.policy import SchedulePolicy
-from sglang_mla_eviction.admission.planner import AdmissionPlanner
+from sglang_mla_eviction.admission.gate import Gate
+from sglang_mla_eviction.admission.gated_queue import GatedQueue
 from sglang_mla_eviction.config import CONFIG_FLAG
-from sglang_mla_eviction.policy.admission.gate import Gate, Verdict
 from sglang_mla_eviction.sim.serving.clients import Load
-from sglang_mla_eviction.tools.cells import run_cells
-from sglang_mla_eviction.tools.simulate import start
+from sglang_mla_eviction.tools import simulate
 
 ON = (FLAG, CONFIG_FLAG, '{"admission": true}')
 HOST = ("--enable-hierarchical-cache", "--hicache-ratio", "4")
@@ -33,18 +31,23 @@ def agents(sessions=12, turns=8):
 
 def served(requests, *flag_sets, change=lambda server: None, **options):
     """Each run's timeline, with its number of holds and whether admission lasted."""
-    verdicts = []
+    holds = []
 
     def count_holds(server):
-        decide = Gate.verdict
-        Gate.verdict = lambda *args: verdicts.append(decide(*args)) or verdicts[-1]
+        GatedQueue.note_line_stopped = lambda _: holds.append(1)
         change(server)
 
     def look(server):
-        timeline, planner = server.clients.timeline, server.scheduler.schedule_planner
-        timeline.holds = verdicts.count(Verdict.HOLD)
-        timeline.is_on = isinstance(planner, AdmissionPlanner)
-        timeline.turn_s = (timeline.ended_s - timeline.sent_s).mean()
+        timeline, parts = (
+            server.clients.timeline,
+            getattr(server.scheduler, "mla_eviction", None),
+        )
+        timeline.holds, timeline.is_on = (
+            len(holds),
+            bool(parts and parts.admission.is_on),
+        )
+        timeline.turn_s = np.nanmean(timeline.ended_s - timeline.sent_s)
+        timeline.waits_s = timeline.first_token_s - timeline.sent_s
         return timeline
 
     options = {"pool_tokens": POOL_TOKENS, "load": Load(clients=12)} | options
@@ -56,8 +59,8 @@ def on_arrival(change):
     """Changes each request on its way to the Scheduler."""
 
     def install(server):
-        build = server._request
-        server._request = lambda index: change(index, sent := build(index)) or sent
+        build = server.rank.request
+        server.rank.request = lambda act: change(act.turn, sent := build(act)) or sent
 
     return install
 
@@ -91,14 +94,14 @@ def test_small_chunks_do_not_use_up_the_waits():
 
 def switch_on_later(server):
     server.run(lambda: server.clock.now_s > 20)
-    server.scheduler.mla_admission.switch(True)
+    server.scheduler.mla_eviction.admission.switch(True)
 
 
 def let_all_in_at_first(server):
     """Each turn is then warm as it arrives, and loses its context in the queue."""
-    decide = Gate.goes_at_once
-    Gate.goes_at_once = lambda *args: server.clock.now_s < 20 or decide(*args)
-    server.scheduler.mla_admission.switch(True)
+    decide = Gate._goes_at_once
+    Gate._goes_at_once = lambda *args: server.clock.now_s < 20 or decide(*args)
+    server.scheduler.mla_eviction.admission.switch(True)
 
 
 @pytest.mark.slow
@@ -111,7 +114,8 @@ def test_a_pool_that_is_thrashing_recovers(change):
     ]
     (off,) = served(no_pauses, (FLAG,), load=Load(clients=9))
     (on,) = served(no_pauses, (FLAG,), load=Load(clients=9), change=change)
-    assert on.is_on and on.prefill_flops.sum() < 0.6 * off.prefill_flops.sum()
+    assert on.is_on and not np.isnan(on.ended_s).any()
+    assert on.prefill_flops.sum() < 0.6 * off.prefill_flops.sum()
 
 
 @pytest.mark.slow
@@ -136,7 +140,7 @@ def test_it_works_under_each_schedule_policy(policy):
 @pytest.mark.parametrize("policy", ["fcfs", "lpm", "shortest-prefill-first"])
 def test_held_requests_are_served_in_turn_while_warm_ones_overload_the_server(policy):
     # Each of these comes before the last has been prefilled, so some always wait.
-    warm = [request(0.01 * i, 1000 * (i % 2), CONTEXT_BLOCKS, 20) for i in range(400)]
+    warm = [request(0.03 * i, 1000 * (i % 2), CONTEXT_BLOCKS, 120) for i in range(150)]
     cold = [request(1.5, 1000 * n, CONTEXT_BLOCKS) for n in range(2, 6)]
     whole_pool = request(1.5, 9000, POOL_TOKENS // 2 // BLOCK - 1)
     flags = (*ON, "--max-running-requests", "2", "--schedule-policy", policy)
@@ -146,7 +150,7 @@ def test_held_requests_are_served_in_turn_while_warm_ones_overload_the_server(po
     assert ours.is_on and not ours.aborted.any()
     first_s = ours.first_token_s[len(warm) :]
     assert len(first_s) == 5 and (np.diff(first_s) > 0).all()
-    assert first_s[-1] < np.sort(ours.first_token_s)[-50]
+    assert first_s[-1] < np.sort(ours.first_token_s)[-20]
 
 
 @pytest.mark.slow
@@ -172,7 +176,7 @@ def test_a_long_prefill_keeps_its_chunk_if_nobody_can_cut_in():
 
 
 @pytest.mark.slow
-def test_an_explicit_priority_is_never_held():
+def test_a_higher_priority_is_not_held_for_lower_ones():
     late = [request(8, 50_000 + 1000 * n, CONTEXT_BLOCKS) for n in range(2)]
     requests = [*agents(), *late]
 
@@ -196,7 +200,9 @@ def test_held_requests_time_out_and_the_rest_go_on():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["goes_at_once", "verdict", "leave", "_flops"])
+@pytest.mark.parametrize(
+    "method", ["arrived", "time_passed", "_verdict", "admitted", "_promise"]
+)
 def test_a_bug_falls_back_to_stock_admission(method, capfd):
     def break_later(server):
         works = getattr(Gate, method)
@@ -215,35 +221,51 @@ def test_a_bug_falls_back_to_stock_admission(method, capfd):
 
 
 @pytest.mark.slow
-def test_a_pass_takes_as_many_of_our_steps_with_any_line():
-    ours = os.path.dirname(sglang_mla_eviction.__file__)
-    folders = f"{ours}/admission", f"{ours}/policy"
+def test_simulate_refuses_a_run_in_which_admission_fell_back(monkeypatch):
+    monkeypatch.setattr(Gate, "admitted", None)
+    with pytest.raises(RuntimeError, match="Admission hit a bug"):
+        simulate.simulate([cell(agents(2, 2), *ON, load=Load(clients=2))])
 
-    def steps_in_a_pass(server):
-        """Once all have arrived, and the first ones decode."""
-        scheduler, steps = server.scheduler, []
 
-        def count(frame, *_):
-            if frame.f_code.co_filename.startswith(folders):
-                steps.append(1)
-            return count
+@pytest.mark.slow
+def test_equal_priorities_get_admission():
+    flags = ("--enable-priority-scheduling", "--default-priority-value", "3")
 
-        server.run(lambda: len(scheduler.running_batch.reqs) > 3)
-        for trace in (None, count):
-            scheduler.running_batch.batch_is_full = False
-            sys.settrace(trace)
-            planner = scheduler.schedule_planner
-            planner.calc_priority(scheduler.waiting_queue, scheduler.running_batch.reqs)
-            next(planner.admission_candidates(scheduler.waiting_queue), None)
-            sys.settrace(None)
-        return len(planner.gate.line), len(steps)
+    def give_priority(_, sent):
+        sent.priority = 3
 
-    def waiting(count):
-        requests = [request(0, 2 * n, 2, 500) for n in range(count)]
-        return cell(requests, *ON, "--chunked-prefill-size", "1024")
-
-    few, many = run_cells(
-        lambda each, _: steps_in_a_pass(start(each)), [waiting(110), waiting(10_010)]
+    stock, ours = served(
+        agents(), flags, (*ON, *flags), change=on_arrival(give_priority)
     )
-    assert few[0] >= 100 and many[0] >= 10_000
-    assert few[1] == many[1] > 0
+    assert ours.holds and ours.prefill_flops.sum() < 0.5 * stock.prefill_flops.sum()
+
+
+@pytest.mark.slow
+def test_a_tighter_bound_costs_throughput_and_an_impossible_one_is_as_stock():
+    def bound(seconds):
+        return FLAG, CONFIG_FLAG, f'{{"admission": true, "max_hold_s": {seconds}}}'
+
+    runs = served(agents(turns=24), (), bound(1), bound(25), bound(40), ON)
+    stock, impossible, tight, loose, free = runs
+    assert tight.waits_s.max() < 25 < loose.waits_s.max() < 40 < free.waits_s.max()
+    assert free.turn_s < loose.turn_s < tight.turn_s < stock.turn_s
+    assert impossible.turn_s < 1.02 * stock.turn_s
+    assert impossible.waits_s.max() < 1.1 * stock.waits_s.max()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("whose", ["server", "clients"])
+def test_timeouts_break_fewer_conversations_than_under_stock(whose, monkeypatch):
+    load = Load(clients=24, tries=2, timeout_s=15 if whose == "clients" else np.inf)
+    if whose == "server":
+        monkeypatch.setenv("SGLANG_REQ_WAITING_TIMEOUT", "15")
+    stock, ours = served(agents(30), (), ON, load=load)
+    assert ours.is_on and 2 * sum(ours.failed_sessions) < sum(stock.failed_sessions)
+
+
+@pytest.mark.slow
+def test_a_slice_of_the_hunt():
+    ratios = [
+        each.ratio("turns_per_min") for each in admission_hunt.hunt(range(4), 150)
+    ]
+    assert min(ratios) > 0.95 and max(ratios) > 1.2

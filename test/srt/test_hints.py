@@ -1,22 +1,20 @@
 """Retention hints, on a real cache."""
 
-from array import array
-
 import pytest
-from harness import audit, fresh, new_driver, record_events
+from harness import flush, fresh, new_driver, record_events
+from test_gate import GatedDriver
 
-from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 from sglang.srt.managers.kv_hints import decode_kv_hints_envelope
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
-from sglang_mla_eviction.cache.events import RequestAdmitted
-from sglang_mla_eviction.hints import reading
+from sglang_mla_eviction.admission.gate import Verdict
+from sglang_mla_eviction.events import RequestAdmitted
+from sglang_mla_eviction.hints import parsing
 from sglang_mla_eviction.hints.listener import HintListener
-from sglang_mla_eviction.policy.admission.gate import Gate, Verdict, Waiter
 
 POOL_TOKENS = 4096
 
 
-def action(kind=reading.ACTION_TYPE, version="1", **payload):
+def action(kind=parsing.ACTION_TYPE, version="1", **payload):
     fields = {"action_id": "a", "action_type": kind, "action_version": version}
     return fields | {"payload": payload}
 
@@ -26,19 +24,23 @@ def envelope(*actions):
 
 
 class Hinted:
-    """A cache whose clock is the stamps on its requests, as on several ranks."""
+    """The cache as it ships, net and all, once it has served traffic that it learned
+    from. A new one's net keeps half of the cache in LRU's order."""
 
     def __init__(self):
         self.driver, self.now_s = new_driver(POOL_TOKENS, page=4), 0.0
-        self.listener = HintListener(self.driver.cache, is_only_rank=False)
-        # A new policy's net would keep half of the cache in LRU's order.
-        self.driver.cache.use_scorer(self.listener.scorer, heeds_net=False)
+        self.listener = HintListener(self.driver.cache, lambda: self.now_s)
+        returning = [fresh(256) for _ in range(8)]
+        for turn in range(100):
+            self.serve(returning[turn % 8] + fresh(1))
+            self.serve(fresh(512))
+        assert self.driver.cache.guard.policy.net.lean == 0
+        flush(self.driver)
 
     def serve(self, prompt, *actions, seconds=None):
         if seconds is not None:
             actions = (action(seconds=seconds),)
-        stamp = action(reading.STAMP_TYPE, at_s=self.now_s)
-        hints = decode_kv_hints_envelope(envelope(*actions, stamp))
+        hints = decode_kv_hints_envelope(envelope(*actions))
         return self.driver.serve(prompt, kv_hints=hints)
 
     def churn(self):
@@ -53,7 +55,6 @@ class Hinted:
 def cache():
     yield (cache := Hinted())
     assert cache.driver.cache.policy_active
-    audit(cache.driver)
 
 
 def test_a_conversation_that_wont_return_goes_first_with_all_its_turns(cache):
@@ -116,28 +117,15 @@ def test_a_malformed_hint_is_counted_and_ignored(cache, actions):
     assert cache.listener.counts == {"malformed": 1, "applied": 1}
 
 
-def test_a_client_cannot_set_the_clock():
-    forged = envelope(action(reading.STAMP_TYPE, at_s=1e18))
-    fields = dict.fromkeys(TokenizedGenerateReqInput.__struct_fields__)
-    sent = TokenizedGenerateReqInput(
-        **fields | {"kv_hints": decode_kv_hints_envelope(forged)}
-    )
-    reading.stamp([sent, "not a request"])
-    assert reading.stamped_s(sent) < 1e18
-
-
 def test_admission_counts_contexts_that_wont_return_as_room():
     def verdict(seconds):
-        cache = Hinted()
-        ours, waiter = cache.driver.cache, Waiter(array("q", fresh(1000)), 0, 0)
-        gate = Gate(ours.guard.policy, ours.cost, POOL_TOKENS, lambda _: waiter)
-        ours.events.subscribe(gate.handlers(), pytest.fail)
-        contexts = [fresh(1000) for _ in range(4)]
+        hinted = Hinted()
+        server = GatedDriver(hinted.driver)
+        contexts = [fresh(900) for _ in range(4)]
         for context in contexts * 8:
-            cache.serve(context)
-        cache.serve(contexts[-1], seconds=seconds)
-        for key in range(4):
-            gate.join(key, waiter)
-        return gate.verdict(0)
+            server.serve(context, pause_s=0.01)
+        hints = decode_kv_hints_envelope(envelope(action(seconds=seconds)))
+        server.serve(contexts[-1], kv_hints=hints)
+        return server.verdict_of(server.arrive(fresh(800)))
 
-    assert (verdict(None), verdict(0)) == (Verdict.HOLD, Verdict.GO)
+    assert (verdict(5), verdict(0)) == (Verdict.HOLD, Verdict.AHEAD)

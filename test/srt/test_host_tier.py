@@ -134,9 +134,23 @@ def test_what_the_host_finds_does_not_count_as_redone(write):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [2, 3])
-def test_a_slice_of_the_hunt(seed):
-    assert hunt.against_lru(seed, requests=600, with_host=True).points > -1
+def test_a_slice_of_the_hunt():
+    gains = [hunt.against_lru(seed, 600, with_host=True).points for seed in (2, 3, 4)]
+    # Stock itself would pass the first.
+    assert min(gains) > -1 and max(gains) > 1
+
+
+@pytest.mark.parametrize(
+    "write, host_tokens",
+    [
+        ("write_back", 804),
+        ("write_through", 404),
+        ("write_through_selective", 0),
+    ],
+)
+def test_only_room_that_is_really_there_counts(write, host_tokens):
+    cache = new_hicache_driver(model_folder(), 400, 4, write, FLAG).cache
+    assert cache.capacity.tokens == cache.capacity_tokens == 400 + host_tokens
 
 
 @both_policies

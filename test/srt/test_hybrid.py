@@ -15,8 +15,8 @@ POOL_TOKENS = 512
 SMALL_STATE = KIMI_LINEAR["linear_attn_config"] | {"num_heads": 1, "head_dim": 8}
 
 
-def new_hybrid_driver(states):
-    args = publish_server_args(model_folder(), "--page-size", 1, FLAG)
+def new_hybrid_driver(states, flags=(FLAG,)):
+    args = publish_server_args(model_folder(), "--page-size", 1, *flags)
     config = KIMI_LINEAR | {"linear_attn_config": SMALL_STATE}
     model = ModelConfig(str(model_folder(config)))
     layers = model.hf_text_config
@@ -43,7 +43,7 @@ def new_hybrid_driver(states):
     )
 
 
-def test_the_policy_orders_a_hybrids_leaves_whichever_pool_runs_short():
+def test_a_hybrid_stays_consistent_whichever_pool_runs_short():
     for states in (8, 200):
         driver, draw, sent = new_hybrid_driver(states), random.Random(0), [[]]
         victims, hits = record_victims(driver.cache), 0
@@ -61,6 +61,19 @@ def test_the_policy_orders_a_hybrids_leaves_whichever_pool_runs_short():
             audit(driver)
         assert hits and victims and driver.cache.policy_active
         assert not driver.cache.splitter.key_bytes
+
+
+def test_a_hybrid_keeps_what_returns_from_beyond_lrus_reach():
+    def hits(*flags):
+        driver, contexts = new_hybrid_driver(400, flags), [fresh(16) for _ in range(8)]
+        hit = sent = 0
+        for context in contexts * 30:
+            context += fresh(1)
+            hit, sent = hit + driver.serve(context), sent + len(context)
+            driver.serve(fresh(64))
+        return hit / sent
+
+    assert hits() < 0.1 and hits(FLAG) > 0.5
 
 
 def free_states(driver):

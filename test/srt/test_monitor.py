@@ -1,11 +1,8 @@
 """The gauges and the audit, on SGLang's checker and collector with no server."""
 
-import functools
-
-import prometheus_client
 import pytest
 import torch
-from harness import FLAG, fresh, new_driver
+from harness import FLAG, fresh, new_driver, private_metrics
 from test_radix_cache import returns_among_one_offs
 
 from sglang.srt.beam_search import fork
@@ -13,25 +10,18 @@ from sglang.srt.beam_search.beam_group import BeamGroup
 from sglang.srt.managers.scheduler_components.invariant_checker import (
     SchedulerInvariantChecker,
 )
-from sglang.srt.observability.metrics_collector import SchedulerMetricsCollector
-from sglang_mla_eviction.census.monitor import AUDIT_KEY, LatentMonitor
+from sglang_mla_eviction.census.audit import AUDIT_KEY, Auditor
+from sglang_mla_eviction.census.monitor import LatentMonitor
 from sglang_mla_eviction.config import CONFIG_FLAG
+from sglang_mla_eviction.switch import PolicySwitch
 
 LABELS = {"model_name": "tiny", "tp_rank": "0"}
 BYTES_PER_TOKEN = 1152
 
 
-class Collector(SchedulerMetricsCollector):
-    """Swaps the backend as Ray's does. SGLang's own metrics register once a process."""
-
-    def __init__(self, registry):
-        self.labels = LABELS
-        self._gauge_cls = functools.partial(prometheus_client.Gauge, registry=registry)
-
-
 def observe(driver, *running):
     """The backend's registry after one census, and the result of an audit."""
-    registry = prometheus_client.CollectorRegistry()
+    metrics, registry = private_metrics(**LABELS)
     checker = SchedulerInvariantChecker(
         page_size=driver.page_size,
         tree_cache=driver.cache,
@@ -41,10 +31,11 @@ def observe(driver, *running):
         scheduler_stage_metrics=None,
         get_request_lists=lambda: {"running": running},
     )
-    monitor, state = LatentMonitor(checker, Collector(registry)), {}
-    monitor.on_idle()
-    monitor.audit()
-    monitor.add_to_state(state)
+    PolicySwitch(driver.cache, metrics)
+    LatentMonitor(driver.cache, checker, metrics).on_idle()
+    auditor, state = Auditor(driver.cache, checker), {}
+    auditor.audit()
+    auditor.add_to_state(state)
     return registry, state[AUDIT_KEY]
 
 
@@ -87,6 +78,7 @@ def start_beams(driver):
     return req
 
 
+@pytest.mark.breaks_cache
 @pytest.mark.parametrize("leaked", [0, 1])
 def test_beams_are_no_leak_and_hide_none(leaked):
     driver = new_driver(64, flags=(FLAG, "--enable-metrics"))

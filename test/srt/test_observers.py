@@ -6,8 +6,7 @@ import shutil
 
 import pytest
 import workloads
-from harness import FLAG, fresh, new_driver, record_victims
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from harness import FLAG, fresh, new_driver, private_metrics, record_victims
 
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang_mla_eviction.observe.evidence import Evidence
@@ -17,17 +16,8 @@ from sglang_mla_eviction.sim.simulation import Simulation
 
 def evidence(cache):
     """Returns a function that reads one of its series."""
-    registry = CollectorRegistry()
-
-    def private(kind):
-        # Like Ray's classes, these take no registry.
-        def build(name, documentation, labelnames, buckets=None):
-            options = {"buckets": buckets} if buckets else {}
-            return kind(name, documentation, labelnames, registry=registry, **options)
-
-        return build
-
-    Evidence(cache, {"rank": 0}, private(Counter), private(Histogram))
+    metrics, registry = private_metrics(rank=0)
+    Evidence(cache, metrics)
     return lambda name, **labels: registry.get_sample_value(
         f"sglang:mla_{name}", {"rank": "0"} | labels
     )

@@ -24,7 +24,7 @@ from harness import (
 from test_radix_cache import evict, resident
 
 from sglang.srt.disaggregation.kv_events import BlockRemoved, BlockStored
-from sglang_mla_eviction.cache.events import RequestAdmitted
+from sglang_mla_eviction.events import RequestAdmitted
 from sglang_mla_eviction.sim.hicache import new_hicache_driver
 
 PRINT_VICTIMS = """

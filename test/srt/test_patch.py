@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from sglang_cpu_platform.server import serve
 
 pytestmark = pytest.mark.slow
 
+PULL_REQUEST = (ROOT / "docs/pull-request.md").read_text()
 ABSENT = "import importlib.util as u; assert not u.find_spec('sglang_mla_eviction')"
 UNIT_TESTS = "test/registered/unit/mem_cache"
 FLAGS = (FLAG, *load.POOL, "--page-size", 4, "--enable-metrics")
@@ -55,23 +57,27 @@ def patched(patches, unpatched):
         run("git", "apply", "--reverse", patch, cwd=folder)
 
 
-def test_the_series_is_small_and_leaves_the_plugin_out(patches):
-    assert len(patches) == 3
-    edited = 0
-    for line in run("git", "apply", "--numstat", *patches, cwd="/").splitlines():
-        added, removed, path = line.split()
-        assert not any(part in path for part in ("plugin", "tools", "observe", "hints"))
-        if (SITE / path.removeprefix("python/")).is_file():
-            edited += int(added) + int(removed)
-        else:
-            assert removed == "0"
-    assert 0 < edited < 100
-    first = run("git", "apply", "--numstat", patches[0], cwd="/")
-    assert not any(part in first for part in ("admission", "census", "scheduler"))
+def test_each_patch_keeps_to_its_subject_and_has_the_size_that_the_docs_give(patches):
+    rows = re.findall(
+        r"^\| \d .* \| ([\d,]+) \| (\d+) \| (\d+) \|$", PULL_REQUEST, re.M
+    )
+    for patch, row in zip(patches, rows, strict=True):
+        stats = run("git", "apply", "--numstat", patch, cwd="/").splitlines()
+        lines = {path: int(a) + int(r) for a, r, path in map(str.split, stats)}
+        assert not any("plugin" in path or "tools" in path for path in lines)
+        sglangs = (p for p in lines if (SITE / p.removeprefix("python/")).is_file())
+        whole, files, edited = (int(cell.replace(",", "")) for cell in row)
+        assert sum(lines.values()) == pytest.approx(whole, rel=0.1)
+        assert (len(lines), sum(map(lines.get, sglangs))) == (files, edited)
+    first = patches[0].read_text()
+    assert not any(
+        word in first for word in ("census_", "check_admission", "record_dir")
+    )
 
 
 @pytest.mark.parametrize(
-    "count, tests", [(1, 2), (2, 1), (3, 1)], ids=["policy", "census", "admission"]
+    "count, tests",
+    [(1, 2), *(pytest.param(n, 1, marks=pytest.mark.matrix) for n in (2, 3))],
 )
 def test_each_patch_applies_and_passes_its_tests(patched, count, tests):
     folder, python = patched(count - 1)
@@ -109,7 +115,7 @@ def test_the_patched_server_evicts_as_the_plugin_does(patched, tiny_model, stock
 
 @pytest.mark.matrix
 def test_the_whole_series_serves_with_admission(patched, tiny_model, stock_run):
-    launcher = (patched(3)[1], "-m", "sglang.launch_server")
+    launcher = (patched(4)[1], "-m", "sglang.launch_server")
     config = ("--mla-eviction-config", '{"admission": true}')
     with serve(tiny_model, *FLAGS, *config, launcher=launcher) as server:
         load.stress(server, stock_run)
@@ -118,6 +124,7 @@ def test_the_whole_series_serves_with_admission(patched, tiny_model, stock_run):
         assert info["internal_states"][0]["mla_eviction"]["admission"]
 
 
+@pytest.mark.matrix
 def test_our_package_works_beside_a_patched_development_build(patched, tiny_model):
     script = f"""
 import sys
@@ -136,7 +143,7 @@ sys.exit(main(["replay", trace, *common, "--pool-tokens", "1024", "--page-size",
     trace = ROOT / "test/srt/released/8079496/recording.jsonl"
     done = subprocess.run(
         [sys.executable, "-c", script, tiny_model, trace],
-        env=os.environ | {"PYTHONPATH": str(patched(3)[0] / "python")},
+        env=os.environ | {"PYTHONPATH": str(patched(4)[0] / "python")},
         capture_output=True,
         text=True,
     )

@@ -8,7 +8,8 @@ from array import array
 
 import numpy as np
 
-from sglang_mla_eviction.cache import events
+from sglang_mla_eviction import events
+from sglang_mla_eviction.capacity import Capacity
 from sglang_mla_eviction.config import MLAEvictionConfig
 from sglang_mla_eviction.policy.cost import PrefillCost
 from sglang_mla_eviction.policy.eviction import EvictionPolicy
@@ -171,7 +172,9 @@ class TestVictimOrder(unittest.TestCase):
 
     def use(self, scorer):
         config = MLAEvictionConfig()
-        self.policy = EvictionPolicy(scorer, COST, 4096, 1, config, heeds_net=False)
+        self.policy = EvictionPolicy(
+            scorer, Capacity(COST, 4096), 1, config, heeds_net=False
+        )
 
     def publish(self, event):
         self.policy.handlers()[type(event)](event)

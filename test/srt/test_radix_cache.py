@@ -3,6 +3,7 @@
 import logging
 from array import array
 
+import pytest
 import torch
 from harness import (
     FLAG,
@@ -18,7 +19,8 @@ from harness import (
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, InsertParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
-from sglang_mla_eviction.cache import events, guard
+from sglang_mla_eviction import events
+from sglang_mla_eviction.cache import guard
 from sglang_mla_eviction.cache.splits import MAX_KEY_BYTES
 from sglang_mla_eviction.config import CONFIG_FLAG
 
@@ -322,6 +324,7 @@ class TestFaults(CacheTestCase):
                 policy.device.next_victim = lambda node=node: node
                 self.assert_falls_back_once(driver)
 
+    @pytest.mark.breaks_cache
     def test_an_error_that_one_rank_may_have_alone_propagates(self):
         for step, error in (
             ("next_victim", MemoryError()),

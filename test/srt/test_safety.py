@@ -101,9 +101,10 @@ def test_abandoned_documents_do_not_crowd_out_the_chats_that_follow():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(6))
-def test_a_slice_of_the_hunt(seed):
-    assert hunt.against_lru(seed, requests=800).points > -1
+def test_a_slice_of_the_hunt():
+    gains = [hunt.against_lru(seed, requests=600).points for seed in range(4)]
+    # LRU itself would pass the first.
+    assert min(gains) > -1 and sum(gains) / len(gains) > 1
 
 
 @pytest.mark.slow

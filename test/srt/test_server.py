@@ -1,35 +1,50 @@
 """The flag on SGLang's real HTTP server."""
 
-import sys
-from pathlib import Path
+import json
 
 import load
 import pytest
+from load import eventually, total
 
-from sglang_cpu_platform.server import serve
+from sglang_mla_eviction.sim.replay import POLICIES, replay
+from sglang_mla_eviction.traces.forms import read_trace
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def server(tiny_model, stock_run, tmp_path_factory):
-    """Started by `sglang serve`, with the flags in a YAML file."""
-    config = tmp_path_factory.mktemp("yaml") / "server.yaml"
-    config.write_text(
-        "enable-mla-aware-eviction: true\nmla-eviction-config: {history_pools: 32}\n"
+def saved(server, cache):
+    return total(server, "sglang:mla_saved_tokens_total", cache=cache)
+
+
+def test_the_evidence_and_the_recording_are_right(
+    server, stock_run, recordings, tiny_model
+):
+    """First, since it needs a server that has served nothing."""
+    assert "policy=learned census=torch" in server.log
+    assert "Traceback" not in server.log
+    server.get("/health_generate")
+    _, cached = load.send(server, threads=1)
+    prompts = sum(map(len, load.PROMPTS))
+    warm_up = total(server, "sglang:mla_prompt_tokens_total") - prompts
+    assert 0 < warm_up < 20
+    assert saved(server, "actual") == cached < saved(server, "never_evict")
+    assert saved(server, "lru") == pytest.approx(
+        stock_run.cached_tokens, abs=prompts / 50
     )
-    flags = (
-        *load.POOL,
-        "--page-size",
-        16,
-        "--chunked-prefill-size",
-        64,
-        "--admin-api-key",
-        "admin",
+    assert (
+        0
+        < total(server, "sglang:mla_saved_flops_total", cache="actual")
+        < total(server, "sglang:mla_prompt_flops_total")
     )
-    launcher = (Path(sys.executable).with_name("sglang"), "serve")
-    with serve(tiny_model, "--config", config, *flags, launcher=launcher) as server:
-        yield server
+    assert total(server, "sglang:mla_eviction_age_seconds_count") > 50
+
+    (path,) = recordings.iterdir()
+    eventually(lambda: len(path.read_text().splitlines()) == len(load.PROMPTS) + 1)
+    trace, model = read_trace(path), str(tiny_model)
+    result = replay(trace, model, load.POOL_TOKENS, "lru", POLICIES["lru"], 16, 1.0)
+    # Under LRU, since in so short a sample our own choices hang on single events.
+    stock_hit_pct = 100 * stock_run.cached_tokens / (prompts + warm_up)
+    assert result.hit_pct == pytest.approx(stock_hit_pct)
 
 
 def test_the_server_says_what_it_runs(server):
@@ -38,7 +53,7 @@ def test_the_server_says_what_it_runs(server):
     assert "bytes_per_token=4608 compression_vs_mha=2.2x pool_tokens=2048" in server.log
     info = server.get("/server_info").json()
     assert info["enable_mla_aware_eviction"] is True
-    assert info["mla_eviction_config"] == '{"history_pools": 32}'
+    assert json.loads(info["mla_eviction_config"])["history_pools"] == 32
 
 
 def test_without_the_flag_the_server_shows_no_trace_of_us(stock_run):

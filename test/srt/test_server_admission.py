@@ -25,11 +25,6 @@ OFF = (FLAG, CONFIG_FLAG, '{"policy": "lru", "hints": true}', "--enable-metrics"
 HELD = "sglang:mla_admission_held_requests"
 
 
-def run(server, **fields):
-    turns = agents.run(server, context_tokens=900, agents=8, turns=6, **fields)
-    return [turn.output for turn in turns], sum(turn.cached_tokens for turn in turns)
-
-
 def is_on(server):
     return load.is_active(server, "admission")
 
@@ -47,16 +42,11 @@ def fallbacks(server):
     return [load.total(server, f"sglang:mla_{part}_fallback") for part in parts]
 
 
-@pytest.fixture(scope="module")
-def stock(tiny_model):
-    with serve(tiny_model, *COMMON, "--enable-metrics") as server:
-        return run(server)
-
-
-def check_agents(server, stock, **fields):
-    outputs, cached = run(server, **fields)
-    assert outputs == stock[0]
-    assert cached > max(2 * stock[1], 10_000)
+def check_agents(server, stock_run, **fields):
+    turns = agents.run(server, **load.AGENTS, **fields)
+    assert [turn.output for turn in turns] == stock_run.agents_outputs
+    # Of 36,000 that could. They are twice too many for the pool, so stock hits few.
+    assert sum(turn.cached_tokens for turn in turns) > 18_000
     assert is_on(server) and all(result["ok"] for result in load.audit(server))
 
 
@@ -78,6 +68,22 @@ def check_switching_on(server, stock_run):
     assert server.generate(prompt, 1)["meta_info"]["cached_tokens"] == 496
 
 
+def check_the_bound(server):
+    def bound():
+        (state,) = load.states(server)
+        shown = load.total(server, "sglang:mla_admission_max_hold_seconds")
+        return state["mla_eviction"]["max_hold_s"], shown
+
+    assert not load.update(server, max_hold_s=-1) and bound() == (None, 0)
+    assert load.update(server, max_hold_s=0.5) and bound() == (0.5, 0.5)
+    with ThreadPoolExecutor(1) as background:
+        busy = background.submit(agents.run, server, 900, agents=8, turns=1, seed=2)
+        load.eventually(lambda: load.total(server, "sglang:mla_admission_overrun"))
+        busy.result()
+    assert load.total(server, "sglang:mla_admission_overrun") == 0
+    assert load.update(server, max_hold_s=None) and bound() == (None, 0)
+
+
 def check_hints(server):
     def chat(seconds):
         body = {
@@ -97,7 +103,7 @@ def check_hints(server):
 
 
 def test_switching_on_and_then_all_that_can_happen_to_a_held_request(
-    tiny_model, stock, stock_run
+    tiny_model, stock_run
 ):
     env = load.PROBES | {
         "SGLANG_TEST_RETRACT": "1",
@@ -105,26 +111,24 @@ def test_switching_on_and_then_all_that_can_happen_to_a_held_request(
     }
     with serve(tiny_model, *COMMON, *OFF, env=env) as server:
         check_switching_on(server, stock_run)
-        check_agents(server, stock)
+        check_agents(server, stock_run)
         assert load.total(server, "sglang:mla_admission_hold_seconds_count") > 0
 
         with ThreadPoolExecutor(1) as background:
-            busy = background.submit(agents.run, server, 900, agents=8, turns=3, seed=1)
+            busy = background.submit(agents.run, server, 900, agents=8, turns=6, seed=1)
             load.eventually(lambda: load.total(server, HELD))
             server.get("/health_generate")
+            with ThreadPoolExecutor(1) as client:
+                held = client.submit(server.generate, [8] * 900, 2, rid="held")
+                while not held.done():
+                    server.post("/abort_request", {"rid": "held"}, headers=load.ADMIN)
+            assert held.result()["meta_info"]["finish_reason"]["type"] == "abort"
             whole_pool = server.generate([9] * (POOL_TOKENS - 64), 2)
             assert len(whole_pool["output_ids"]) == 2
             assert load.update(server, admission=0) and load.total(server, HELD) == 0
             assert load.update(server, admission=1)
             busy.result()
-
-        with ThreadPoolExecutor(8) as background:
-            prompts = ([token] * 900 for token in range(10, 18))
-            replies = background.map(lambda p: server.generate(p, 100), prompts)
-            load.eventually(lambda: load.total(server, HELD))
-            server.post("/abort_request", {"abort_all": True}, headers=load.ADMIN)
-            ends = [reply["meta_info"]["finish_reason"]["type"] for reply in replies]
-        assert "abort" in ends and load.total(server, HELD) == 0
+        check_the_bound(server)
 
         with load.flipping(server, "learned", "admission"):
             load.stress(server, stock_run)
@@ -149,16 +153,16 @@ def test_switching_on_and_then_all_that_can_happen_to_a_held_request(
         (f"{HICACHE} write_through --hicache-ratio 1.25", 1),
     ],
 )
-def test_agents_in_other_setups(flags, ranks, tiny_model, stock):
+def test_agents_in_other_setups(flags, ranks, tiny_model, stock_run):
     env = load.PROBES | TWO_CORES if ranks > 1 else load.PROBES
     with serve(tiny_model, *COMMON, *ON, *flags.split(), env=env) as server:
-        check_agents(server, stock)
+        check_agents(server, stock_run)
         assert len({digest for _, digest, _ in load.probe_reports(server, ranks)}) == 1
 
 
 @pytest.mark.matrix
-def test_each_rank_of_dp_attention_holds_for_itself(tiny_model, stock):
+def test_each_rank_of_dp_attention_holds_for_itself(tiny_model, stock_run):
     flags = ("--tp-size", 2, "--attn-dp-size", 2)
     with serve(tiny_model, *COMMON, *ON, *flags, env=TWO_CORES) as server:
-        check_agents(server, stock, routed_dp_rank=1)
+        check_agents(server, stock_run, routed_dp_rank=1)
         assert load.total(server, "sglang:mla_admission_hold_seconds_count") > 0

@@ -84,13 +84,14 @@ def test_ranks_of_a_group_evict_and_switch_alike(flags, groups, tiny_model, stoc
         stress(server, stock_run, ranks=2, groups=groups, switches=switches)
 
 
+@matrix
 @pytest.mark.parametrize(
     "flags",
     [
         "write_back --hicache-ratio 1.5",
-        pytest.param("write_through --hicache-ratio 1.5", marks=matrix),
-        pytest.param("write_through --hicache-ratio 1", marks=matrix),
-        pytest.param("write_back --hicache-ratio 0.5", marks=matrix),
+        "write_through --hicache-ratio 1.5",
+        "write_through --hicache-ratio 1",
+        "write_back --hicache-ratio 0.5",
     ],
 )
 def test_hicache_with_a_host_pool_that_fills(flags, tiny_model, stock_run):

@@ -6,26 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import load
 import pytest
 import requests
-from harness import FLAG
 from load import eventually, total
-
-from sglang_cpu_platform.server import serve
 
 pytestmark = pytest.mark.slow
 
 BYTES_PER_TOKEN = 2 * 576 * 4
 PAGE_BYTES = 16 * BYTES_PER_TOKEN
 POOL_BYTES = load.POOL_TOKENS * BYTES_PER_TOKEN
-
-
-@pytest.fixture(scope="module")
-def server(tiny_model):
-    flags = (FLAG, *load.POOL, "--page-size", 16)
-    flags += ("--enable-metrics", "--admin-api-key", "admin")
-    flags += ("--enable-streaming-session",)
-    env = load.PROBES | {"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "0"}
-    with serve(tiny_model, *flags, env=env) as server:
-        yield server
 
 
 def pool(server):
@@ -150,8 +137,12 @@ def test_the_audit_names_the_faulty_page(
 ):
     # The session's pages keep SGLang's usage above zero, below which it would stop.
     server.generate(load.PROMPTS[0], 1)
+    seen = len(server.log)
     load.inject(server, fault)
-    page = int(re.findall(r"probe page (\d+)", server.log)[-1])
+    # The reply may come before the request's release, which applies the fault.
+    page = int(
+        eventually(lambda: re.search(r"probe page (\d+)\n", server.log[seen:]))[1]
+    )
     (result,) = load.audit(server)
     assert (result["ok"], result[kind]) == (False, {"count": 1, "pages": [page]})
     assert f"KV audit: {kind} in 1 pages: page {page} ({owners})" in server.log

@@ -11,10 +11,10 @@ from test_latent import DEEPSEEK_V32
 
 from sglang.srt.mem_cache.allocator.paged import alloc_extend_naive
 from sglang_mla_eviction.plugin.seams import moved_seams
-from sglang_mla_eviction.sim.serving.capacity import Search
 from sglang_mla_eviction.sim.serving.clients import Clients, Load
 from sglang_mla_eviction.sim.serving.flags import SIMULATED, parse_flags
 from sglang_mla_eviction.sim.serving.hardware import Node, pass_seconds
+from sglang_mla_eviction.sim.serving.load_search import Search
 from sglang_mla_eviction.sim.serving.seams import SIMULATOR_SEAMS
 from sglang_mla_eviction.sim.serving.slots import assign_prefill_slots
 from sglang_mla_eviction.tools.simulate import model_costs, simulate
@@ -22,7 +22,8 @@ from sglang_mla_eviction.tools.simulate import model_costs, simulate
 
 def timeline_and_counts(server):
     scheduler = server.scheduler
-    counts = scheduler.forward_ct, scheduler.processed_tokens_counter
+    refreshes = scheduler.stock_planner._waiting_prefix_refresh_calls // 32
+    counts = scheduler.forward_ct, scheduler.processed_tokens_counter, refreshes
     return server.clients.timeline, counts
 
 
@@ -74,8 +75,8 @@ def test_a_client_takes_the_next_session_when_its_own_ends():
     requests = [request(0, 0, 1, 1, s, d) for s, d in ((0, None), (1, None), (0, 5))]
     clients = Clients([*requests, request(40, 0, 1)], Load(rate=2, clients=1))
     sent = []
-    while clients.unfinished:
-        (index,) = clients.send(now_s := clients.next_s)
+    while not clients.is_over(0):
+        ((index, *_),) = clients.act(now_s := clients.next_s)
         sent.append((index, now_s))
         clients.end(index, now_s + 1, aborted=False)
     assert sent == [(0, 0), (2, 6), (1, 7), (3, 20)]
@@ -123,6 +124,14 @@ def test_times_follow_from_the_passes():
     "flags, page",
     [
         ((FLAG, "--max-running-requests=3"), 64),
+        (
+            (
+                FLAG,
+                '--mla-eviction-config={"admission":true}',
+                "--max-running-requests=3",
+            ),
+            64,
+        ),
         (("--enable-mixed-chunk", "--chunked-prefill-size=2048"), 1),
     ],
 )

@@ -6,7 +6,7 @@ import pytest
 import workloads
 from harness import DEEPSEEK_V3, model_folder
 from test_latent import DEEPSEEK_V32
-from test_released_surface import RELEASED
+from test_released_surface import FIRST
 
 import sglang.version
 from sglang_mla_eviction.sim.replay import POLICIES, replay
@@ -64,7 +64,7 @@ def test_replay_counts_hits_and_requests_that_do_not_fit(tmp_path, capsys, confi
 
 def test_replay_gives_the_config_to_ours(tiny_model, capsys):
     def replayed(config):
-        words = ["replay", RELEASED / "recording.jsonl", "--model-path", tiny_model]
+        words = ["replay", FIRST / "recording.jsonl", "--model-path", tiny_model]
         words += ["--pool-tokens", 1024, "--page-size", 16, "--policies", "ours", "lru"]
         return command(capsys, *words, "--json", "--mla-eviction-config", config)
 

@@ -35,6 +35,7 @@ def cpu_environment(folder: Path) -> dict[str, str]:
         "SGLANG_PLATFORM": NAME,
         "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",
+        "SGLANG_EXTERNAL_MODEL_PACKAGE": f"{__package__}.models",
         "GLOO_SOCKET_IFNAME": "lo",
         "SGLANG_HOST_IP": "127.0.0.1",
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/rendezvous",

@@ -6,64 +6,43 @@ Imports are late, so that nothing more is loaded while the flag is off.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from . import factory
-from .admission.config import AdmissionConfig, check_conflicts
+from .admission.conflicts import check_admission
 from .config import MLAEvictionConfig, parse_config
 
 if TYPE_CHECKING:
+    from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.mem_cache.registry import TreeCacheBuildContext
+    from sglang.srt.server_args import ServerArgs
+
+    from .assembly import Parts
+    from .radix_cache import MLARadixCache
 
 
-def check_args(args: Any, kind: type[MLAEvictionConfig] = MLAEvictionConfig) -> None:
+def check_args(args: ServerArgs) -> None:
     """Raises ValueError if the flag is on, and cannot work with these arguments."""
-    enabled, config = args.enable_mla_aware_eviction, args.mla_eviction_config
-    factory.warn_if_config_is_unused(enabled, config)
+    enabled, raw = args.enable_mla_aware_eviction, args.mla_eviction_config
+    factory.warn_if_config_is_unused(enabled, raw)
     if enabled:
-        parse_config(config, kind)
+        parse_config(raw)
         factory.check_conflicts(args)
+        check_admission(parse_config(raw), args)
 
 
-def cache_class(
-    ctx: TreeCacheBuildContext,
-    kind: type[MLAEvictionConfig] = MLAEvictionConfig,
-    **more_for_boot_line: str,
-) -> Callable[..., Any] | None:
+def cache_class(ctx: TreeCacheBuildContext) -> Callable[..., MLARadixCache] | None:
     """What the cache factory should build with the flag on. None is the stock cache."""
-    config = parse_config(ctx.server_args.mla_eviction_config, kind)
-    return factory.select_cache_class(ctx, config, **more_for_boot_line)
+    from .census.monitor import census_backend
+
+    config = parse_config(ctx.server_args.mla_eviction_config, MLAEvictionConfig)
+    for_boot_line: dict[str, str] = {}
+    for_boot_line["census"] = census_backend(ctx.params)
+    return factory.select_cache_class(ctx, config, **for_boot_line)
 
 
-# ---- The census ----
+def attach(scheduler: Scheduler) -> Parts:
+    """With the flag on, once the scheduler has its cache, planner and checker."""
+    from .assembly import Parts
 
-
-def census_backend(ctx: TreeCacheBuildContext) -> str:
-    from .census import monitor
-
-    return monitor.census_backend(ctx.params)
-
-
-def start_monitor(scheduler: Any) -> Any:
-    """The scheduler calls its `on_idle`, `add_to_state` and `add_update_handlers`."""
-    from .census.monitor import LatentMonitor
-
-    return LatentMonitor(scheduler.invariant_checker, scheduler.metrics_collector)
-
-
-# ---- Admission ----
-
-
-def check_admission_args(
-    args: Any, kind: type[AdmissionConfig] = AdmissionConfig
-) -> None:
-    """Raises ValueError if admission is on, and cannot work with these arguments."""
-    if args.enable_mla_aware_eviction:
-        check_conflicts(parse_config(args.mla_eviction_config, kind), args)
-
-
-def start_admission(scheduler: Any) -> Any:
-    """The scheduler calls its `add_to_state` and `add_update_handlers`."""
-    from .admission.control import AdmissionControl
-
-    return AdmissionControl(scheduler)
+    return Parts(scheduler)

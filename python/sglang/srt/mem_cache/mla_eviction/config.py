@@ -15,6 +15,7 @@ CONFIG_FLAG = "--mla-eviction-config"
 CONFIG_HELP = (
     f"A JSON object that configures {FLAG}. Example: '{{\"history_pools\": 8}}'"
 )
+LONGEST_HOLD_S = 86_400
 
 
 class MLAEvictionConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -24,12 +25,24 @@ class MLAEvictionConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     history_pools: Annotated[int, msgspec.Meta(ge=2, le=64)] = 16
     # 1 values a token by its recompute cost, and 0 values all tokens alike.
     cost_weight: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0
+    # Holds a new context back while it would displace ones that are about to return.
+    admission: bool = False
+    # A folder for recordings of the traffic, and the size at which one ends.
+    record_dir: Annotated[str, msgspec.Meta(min_length=1)] | None = None
+    record_max_mb: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] = 1024
+    # Lets clients say how long their contexts are worth keeping.
+    hints: bool = False
+    # Admission paces new contexts so that none waits longer for its first token.
+    max_hold_s: Annotated[float, msgspec.Meta(gt=0, le=LONGEST_HOLD_S)] | None = None
 
 
 Config = TypeVar("Config", bound=MLAEvictionConfig)
 
 
-def parse_config(raw: str | dict[str, Any] | None, kind: type[Config]) -> Config:
+def parse_config(
+    raw: str | dict[str, Any] | None,
+    kind: type[Config] = MLAEvictionConfig,  # type: ignore[assignment]
+) -> Config:
     """Takes JSON text, or the mapping that an Engine caller may pass instead."""
     try:
         if isinstance(raw, str):

@@ -5,23 +5,26 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .config import CONFIG_FLAG, FLAG, MLAEvictionConfig
 
 if TYPE_CHECKING:
     from sglang.srt.mem_cache.registry import TreeCacheBuildContext
+    from sglang.srt.server_args import ServerArgs
+
+    from .radix_cache import MLARadixCache
 
 logger = logging.getLogger(__name__)
 
 
-def warn_if_config_is_unused(enabled: bool, config: Any) -> None:
+def warn_if_config_is_unused(enabled: bool, config: object) -> None:
     # Not an error, so that dropping the flag alone is enough to roll back.
     if config is not None and not enabled:
         logger.warning("%s has no effect without %s.", CONFIG_FLAG, FLAG)
 
 
-def check_conflicts(args: Any) -> None:
+def check_conflicts(args: ServerArgs) -> None:
     """Raises ValueError if another of the server's flags cannot work with ours."""
     own_cache = "builds its own prefix cache"
     backend, policy = args.radix_cache_backend, args.radix_eviction_policy
@@ -40,7 +43,7 @@ def check_conflicts(args: Any) -> None:
 
 def select_cache_class(
     ctx: TreeCacheBuildContext, config: MLAEvictionConfig, **more_for_boot_line: str
-) -> Callable[..., Any] | None:
+) -> Callable[..., MLARadixCache] | None:
     """What to pass as `cache_class`; None keeps the stock cache."""
     # Late, because check_conflicts runs before the environment is set up.
     from .flops import prefill_cost

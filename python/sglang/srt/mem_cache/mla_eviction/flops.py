@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from types import SimpleNamespace
-from typing import Any
+
+from transformers import PretrainedConfig
 
 from sglang.srt.configs import model_config as configs
 from sglang.srt.configs.hybrid_arch import mambaish_config
@@ -50,7 +51,7 @@ def prefill_cost(model: configs.ModelConfig) -> PrefillCost:
     )
 
 
-def _field(config: Any, *spellings: str) -> int:
+def _field(config: PretrainedConfig | SimpleNamespace, *spellings: str) -> int:
     for name in spellings:
         if (value := getattr(config, name, None)) is not None:
             return value
@@ -61,13 +62,13 @@ def _field(config: Any, *spellings: str) -> int:
     )
 
 
-def attention_width(config: Any) -> int:
+def attention_width(config: PretrainedConfig) -> int:
     """One token's keys and values in one layer, over all heads."""
     head = ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
     return _field(config, "num_attention_heads") * sum(_field(config, n) for n in head)
 
 
-def _mla_weights(config: Any) -> int:
+def _mla_weights(config: PretrainedConfig) -> int:
     hidden, heads = _field(config, "hidden_size"), _field(config, "num_attention_heads")
     nope, rope = _field(config, "qk_nope_head_dim"), _field(config, "qk_rope_head_dim")
     value, latent = _field(config, "v_head_dim"), _field(config, "kv_lora_rank")
@@ -81,7 +82,7 @@ def _mla_weights(config: Any) -> int:
     )
 
 
-def _mlp_weights(config: Any) -> int:
+def _mlp_weights(config: PretrainedConfig) -> int:
     """The weights that one token passes through, over all layers."""
     hidden = _field(config, "hidden_size")
     per_unit = 3 * hidden  # gate, up and down
@@ -114,7 +115,7 @@ def _mlp_weights(config: Any) -> int:
     return (layers - sparse) * per_unit * dense + sparse * per_sparse_layer
 
 
-def _count_sparse_layers(config: Any, layers: int) -> int:
+def _count_sparse_layers(config: PretrainedConfig, layers: int) -> int:
     """`moe_layer_freq` is a period, or a list with a flag for each layer."""
     first = _field(config, "first_k_dense_replace")
     pattern = getattr(config, "moe_layer_freq", None) or 1

@@ -18,13 +18,14 @@ from sglang.srt.mem_cache.unified_cache.component_type import (
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.utils.rank_consensus_checker import rank_consensus
 
-from .cache import events
+from . import events
 from .cache.guard import PolicyGuard
-from .cache.host import HostLeaves
+from .cache.host import HostLeaves, StockHost
 from .cache.nodes import NodeReader
 from .cache.requests import RequestLog, namespace_hash
 from .cache.splits import Splitter
-from .cache.victims import victims
+from .cache.victims import evictable_leaves
+from .capacity import Capacity
 from .policy.eviction import EvictionPolicy
 from .policy.learned import LearnedScorer
 
@@ -33,12 +34,15 @@ if TYPE_CHECKING:
     from sglang.srt.mem_cache.cache_init_params import CacheInitParams
     from sglang.srt.mem_cache.radix_cache import RadixKey
     from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+    from sglang.srt.server_args import ServerArgs
 
-    from .cache.victims import Tracker
     from .config import MLAEvictionConfig
     from .latent import LatentLayout
     from .policy.cost import PrefillCost
     from .policy.scorer import Scorer
+
+    # The tokens that an eviction has freed so far.
+    Tracker = dict[ComponentType, int]
 
 T = TypeVar("T")
 
@@ -47,6 +51,10 @@ class _Checkpoint(NamedTuple):
     req: Req
     request: events.Request | None
     previous_end_tokens: int
+
+
+def _reraise(error: Exception) -> None:
+    raise error
 
 
 class MLARadixCache(UnifiedRadixCache):
@@ -69,76 +77,104 @@ class MLARadixCache(UnifiedRadixCache):
     ):
         self.config, self.cost, self.layout = config, cost, layout
         self.pool_tokens: int = params.token_to_kv_pool_allocator.size
+        self.capacity = Capacity(cost, self.pool_tokens)
         self.events = events.Events()
-        self.guard = PolicyGuard(self.events, self._after_fallback)
+        self.guard = PolicyGuard(self.events, config.policy == "learned")
+        self.requests = RequestLog(self.events)
         # None unless the policy can choose the host's victims.
         self.host: HostLeaves | None = None
         # Stock's checkpoint and stock's walk call back into this class, and have no
         # parameter that could say what they are working on.
         self._checkpoint: _Checkpoint | None = None
         self._victims: Iterator[int] | None = None
-        self._is_switched_on = config.policy == "learned"
+        # What `reset` clears. Stock's constructor calls that before the others exist.
+        self._tree_followers: list[RequestLog | NodeReader | Splitter | HostLeaves] = []
         super().__init__(params)
+        self.nodes = NodeReader(self.tree_core)
+        self.splitter = Splitter(
+            super().touch_prefix,
+            self.tree_core.is_eagle,
+            self.page_size,
+            self.pool_tokens,
+        )
+        self._tree_followers += self.requests, self.nodes, self.splitter
         self.use_scorer(LearnedScorer(cost.weighted(config.cost_weight)))
 
-    def init_hicache(self, server_args: Any, params: CacheInitParams) -> None:
+    def init_hicache(self, server_args: ServerArgs, params: CacheInitParams) -> None:
         super().init_hicache(server_args, params)
+        self._measure_capacity()
         # Other components, sessions and selective writes have their own rules there.
         if (
             (policy := self.guard.policy) is not None
             and self.host_memory_mode == "cache"
-            and self.cache_controller.write_policy != "write_through_selective"
+            and not self.capacity.host_is_selective
             and len(self.components) == 1
             and not self.enable_session_radix_cache
         ):
-            self.host = HostLeaves(self)
+            locks = self.inc_host_lock_ref, self.dec_host_lock_ref
+            self.host = host = HostLeaves(
+                self.tree_core,
+                StockHost(*locks, super().evict_host),
+                self.nodes,
+                self.splitter,
+                self.guard,
+                self.events.publish,
+            )
+            self._tree_followers.append(host)
+            # Or stock could never free the host pool again.
+            unlock: events.Handlers = {
+                events.PolicyStopped: lambda _: host.unlock_all()
+            }
+            self.events.subscribe(unlock, _reraise)
             self.use_scorer(policy.scorer)
+
+    def attach_storage_backend(self, *args: Any, **kwargs: Any) -> tuple[bool, str]:
+        result = super().attach_storage_backend(*args, **kwargs)
+        self._measure_capacity()
+        return result
+
+    def detach_storage_backend(self) -> tuple[bool, str]:
+        result = super().detach_storage_backend()
+        self._measure_capacity()
+        return result
+
+    def _measure_capacity(self) -> None:
+        if (controller := self.cache_controller) is None:
+            return
+        if self.host_memory_mode == "cache":
+            size_tokens = controller.mem_pool_host.logical_size
+            self.capacity.set_host(size_tokens, controller.write_policy)
+        self.capacity.has_storage = bool(self.enable_storage)
+        self.events.publish(events.CapacityChanged())
 
     def use_scorer(self, scorer: Scorer, **options: Any) -> None:
         """Gives an empty cache a new policy. `options` are EvictionPolicy's."""
-        if self.host is not None:
-            options["host_tokens"] = self.capacity_tokens - self.pool_tokens
-        cost = self.cost.weighted(self.config.cost_weight)
-        sizes = self.pool_tokens, self.page_size
-        self.guard.install(EvictionPolicy(scorer, cost, *sizes, self.config, **options))
+        sizes = self.capacity, self.page_size
+        options["rules_host"] = self.host is not None
+        self.guard.install(EvictionPolicy(scorer, *sizes, self.config, **options))
 
     def switch_policy(self, on: bool) -> None:
         """Off, victims are stock's, and the policy only follows the tree and learns."""
-        if on == self._is_switched_on:
+        if on == self.guard.is_switched_on:
             return
-        self._is_switched_on = on
+        self.guard.is_switched_on = on
         self.guard.ask(EvictionPolicy.start_afresh)
         if self.host is not None:
             self.host.review_all()
 
-    def _after_fallback(self) -> None:
-        if self.host is not None:
-            self.host.unlock_all()
-
     @property
     def policy_active(self) -> bool:
         """Whether the policy chooses the victims."""
-        return self._is_switched_on and self.guard.policy is not None
+        return self.guard.is_active
 
     @property
     def capacity_tokens(self) -> int:
-        """The different tokens that the device and the host can hold together."""
-        if self.cache_controller is None:
-            return self.pool_tokens
-        host_tokens = self.cache_controller.mem_pool_host.logical_size
-        # Under write-through the host has a copy of all that is on the device.
-        if self.is_write_back:
-            return self.pool_tokens + host_tokens
-        return max(self.pool_tokens, host_tokens)
+        return self.capacity.tokens
 
     def reset(self) -> None:
-        """Stock's constructor calls this too."""
         super().reset()
-        self.requests = RequestLog(self.events)
-        self.nodes = NodeReader(self.tree_core)
-        self.splitter = Splitter(self, self.pool_tokens)
-        if self.host is not None:
-            self.host.clear()
+        for part in self._tree_followers:
+            part.clear()
         self.events.publish(events.Flushed())
 
     @property
@@ -311,7 +347,7 @@ class MLARadixCache(UnifiedRadixCache):
         if tracker[FULL] > freed_tokens:
             self.nodes.leaf_left(info)
             parent = events.Span(info.parent_id, info.path_start)
-            if self.host is not None and self.host.has(node):
+            if self.host is not None and self.nodes.is_host_only(node):
                 self.events.publish(events.LeafLeft(node, parent, stays_on_host=True))
                 self.host.demoted(node)
             else:
@@ -334,7 +370,7 @@ class MLARadixCache(UnifiedRadixCache):
         # Under write-back a parent becomes a leaf only as a walk ends, so walk again.
         while ct == FULL and self.policy_active:
             freed_tokens = tracker[ct]
-            self._victims = victims(self, tracker, walk_quota, request_cnt)
+            self._victims = self._trimmed_victims(tracker, walk_quota, request_cnt)
             try:
                 if self.is_write_back:
                     super()._evict_device_walk(*arguments)
@@ -352,6 +388,24 @@ class MLARadixCache(UnifiedRadixCache):
             if tracker[ct] == freed_tokens:
                 break
         super()._evict_device_walk(*arguments)
+
+    def _trimmed_victims(
+        self, tracker: Tracker, quota_tokens: int, shortfall_tokens: int
+    ) -> Iterator[int]:
+        leaves = evictable_leaves(
+            self.guard, self.nodes, self.has_lower_tier, self._is_in_session
+        )
+        while tracker[FULL] < quota_tokens and (node := next(leaves, None)) is not None:
+            # What goes to the host is not lost, and is trimmed there.
+            if self.host is None:
+                missing_tokens = max(1, shortfall_tokens - tracker[FULL])
+                self.splitter.trim(self.nodes.info(node), missing_tokens)
+            yield node
+
+    def _is_in_session(self, node: int) -> bool:
+        return self.enable_session_radix_cache and bool(
+            self.components[FULL].session_ref(self.tree_core.node_by_id(node))
+        )
 
     def _evict_device_next_node(
         self, component_type: ComponentType, tracker: Tracker

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
+from ..events import Events, PolicyStopped
+
 if TYPE_CHECKING:
     from ..policy.eviction import EvictionPolicy
-    from .events import Events
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -34,9 +35,14 @@ def raise_if_rank_local(error: Exception) -> None:
 class PolicyGuard:
     """Holds the policy until it first raises. Without one, stock LRU evicts."""
 
-    def __init__(self, events: Events, after_fallback: Callable[[], None]):
-        self._events, self._after_fallback = events, after_fallback
+    def __init__(self, events: Events, is_switched_on: bool):
+        self._events, self.is_switched_on = events, is_switched_on
         self.policy: EvictionPolicy | None = None
+
+    @property
+    def is_active(self) -> bool:
+        """Whether the policy chooses the victims."""
+        return self.is_switched_on and self.policy is not None
 
     def install(self, policy: EvictionPolicy) -> None:
         """The tree must be empty, since a policy knows only the nodes it saw arrive."""
@@ -57,7 +63,7 @@ class PolicyGuard:
         raise_if_rank_local(error)
         self.policy = None
         self._events.unsubscribe(self._fall_back)
-        self._after_fallback()
         logger.exception(
             "MLA-aware eviction hit a bug. Evicting by stock LRU until restart."
         )
+        self._events.publish(PolicyStopped())

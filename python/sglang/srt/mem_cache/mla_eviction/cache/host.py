@@ -7,28 +7,51 @@ host carries a standing lock, and a victim is unlocked to be the only candidate.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 from sglang.srt.environ import envs
-from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
-from . import events
+from .. import events
 
 if TYPE_CHECKING:
-    from sglang.srt.mem_cache.base_prefix_cache import DecLockRefParams, InsertResult
+    from sglang.srt.mem_cache.base_prefix_cache import (
+        DecLockRefParams,
+        IncLockRefResult,
+        InsertResult,
+    )
     from sglang.srt.mem_cache.unified_cache.unified_tree_core_interface import (
         TreePathNodeInfo,
+        UnifiedTreeCoreInterface,
     )
 
-    from ..radix_cache import MLARadixCache
+    from .guard import PolicyGuard
+    from .nodes import NodeReader
+    from .splits import Splitter
+
+
+class StockHost(NamedTuple):
+    """The stock cache's calls for its host tier."""
+
+    lock: Callable[[int], IncLockRefResult]
+    unlock: Callable[[int, DecLockRefParams], object]
+    evict: Callable[[int], int]
 
 
 class HostLeaves:
     """Takes the tree's word for every node, so a wrong offer evicts nothing."""
 
-    def __init__(self, cache: MLARadixCache):
-        self._cache, self._core = cache, cache.tree_core
+    def __init__(
+        self,
+        core: UnifiedTreeCoreInterface,
+        stock: StockHost,
+        nodes: NodeReader,
+        splitter: Splitter,
+        guard: PolicyGuard,
+        publish: Callable[[events.Event], None],
+    ):
+        self._core, self._stock, self._nodes = core, stock, nodes
+        self._splitter, self._guard, self._publish = splitter, guard, publish
         self.locks: dict[int, DecLockRefParams] = {}
         # The host-only nodes that we have met, leaves or not.
         self._met: dict[int, None] = {}
@@ -40,13 +63,6 @@ class HostLeaves:
             self._core.insert_host,
             self._insert_prefetched,
         )
-
-    def has(self, node: int) -> bool:
-        """Whether a node is in the tree, and only on the host."""
-        try:
-            return self._core.is_full_device_evicted(node)
-        except KeyError:
-            return False
 
     def demoted(self, node: int) -> None:
         self._review(node)
@@ -70,7 +86,7 @@ class HostLeaves:
         """For stock code that may drop any nodes. It takes a look at each."""
         self.unlock_all()
         yield
-        if self._cache.policy_active:
+        if self._guard.is_active:
             self.review_all()
 
     def review_all(self) -> None:
@@ -81,48 +97,50 @@ class HostLeaves:
         """Stock drops nodes without a word: all while the policy is switched off, and
         later the heads that were split from them, which we never met."""
         if len(self._met) > 2 * self._met_at_last_sweep:
-            for node in [node for node in self._met if not self.has(node)]:
+            for node in [
+                node for node in self._met if not self._nodes.is_host_only(node)
+            ]:
                 self._review(node)
             self._met_at_last_sweep = len(self._met)
 
     def evict(self, tokens: int) -> int:
         """Frees at least what stock would, up to `tokens`."""
-        cache, freed = self._cache, 0
-        if cache.is_write_back:
+        freed = 0
+        if self._core.is_write_back:
             # First the copies of nodes that are on the device too.
-            freed = self._stock_evict(tokens)
+            freed = self._stock.evict(tokens)
         with envs.SGLANG_HICACHE_SKIP_HOST_DUPLICATE_RECLAIM.override(True):
             while freed < tokens:
-                node = cache.guard.ask(lambda policy: policy.host.next_victim())
+                node = self._guard.ask(lambda policy: policy.host.next_victim())
                 if node is None:
                     break
                 freed += self._evict_leaf(node, tokens - freed)
-        cache.guard.ask(lambda policy: policy.host.end_walk())
+        self._guard.ask(lambda policy: policy.host.end_walk())
         if freed < tokens:
             with self.unlocked():
-                freed += self._stock_evict(tokens - freed)
+                freed += self._stock.evict(tokens - freed)
         return freed
 
     def _evict_leaf(self, node: int, missing_tokens: int) -> int:
         if node not in self.locks or node == self.loading:
             return 0
         self._unlock(node)
-        self._cache.splitter.trim(self._info(node), missing_tokens)
+        self._splitter.trim(self._info(node), missing_tokens)
         victim = self._info(node)
-        freed = self._stock_evict(1)
-        if self.has(node):
+        freed = self._stock.evict(1)
+        if self._nodes.is_host_only(node):
             # A copy under way has its own lock on it.
             self._lock(node)
             return freed
         self._left(node, victim.parent_id)
-        self._cache.splitter.pass_up(victim)
+        self._splitter.pass_up(victim)
         self._review_parent(victim)
         return freed
 
-    def _insert_prefetched(self, *args: Any, **kwargs: Any) -> InsertResult:
+    def _insert_prefetched(self, *args: object, **kwargs: object) -> InsertResult:
         result = self._insert_host(*args, **kwargs)
         if (node := result.inserted_host_node) is not None:
-            self._cache.events.publish(events.HostPrefixWanted(node))
+            self._publish(events.HostPrefixWanted(node))
             self._review_parent(self._info(node))
             self._review(node)
         return result
@@ -133,35 +151,32 @@ class HostLeaves:
 
     def _review(self, node: int) -> None:
         """Brings a node's lock, and the policy, in line with the tree."""
-        if self._cache.guard.policy is None:
+        if self._guard.policy is None:
             return
-        if not self.has(node):
+        if not self._nodes.is_host_only(node):
             if node in self._met:
                 self._left(node, None)
-                self._cache.splitter.forget(node)
+                self._splitter.forget(node)
         else:
             info = self._info(node)
             self._met[node], is_leaf = None, not info.num_children
-            stays = is_leaf and self._cache.policy_active
+            stays = is_leaf and self._guard.is_active
             (self._lock if stays else self._unlock)(node)
             span = events.Span(node, info.path_end)
-            self._cache.events.publish(events.HostNodeSeen(span, is_leaf))
+            self._publish(events.HostNodeSeen(span, is_leaf))
 
     def _left(self, node: int, parent: int | None) -> None:
         self._met.pop(node, None)
-        on_host = parent is not None and self.has(parent)
-        self._cache.events.publish(events.HostNodeLeft(node, parent, on_host))
+        on_host = parent is not None and self._nodes.is_host_only(parent)
+        self._publish(events.HostNodeLeft(node, parent, on_host))
 
     def _info(self, node: int) -> TreePathNodeInfo:
-        return self._cache.nodes.path(node)[-1]
+        return self._nodes.path(node)[-1]
 
     def _lock(self, node: int) -> None:
-        if node not in self.locks and self._cache.policy_active:
-            self.locks[node] = self._cache.inc_host_lock_ref(node).to_dec_params()
+        if node not in self.locks and self._guard.is_active:
+            self.locks[node] = self._stock.lock(node).to_dec_params()
 
     def _unlock(self, node: int) -> None:
         if (receipt := self.locks.pop(node, None)) is not None:
-            self._cache.dec_host_lock_ref(node, receipt)
-
-    def _stock_evict(self, tokens: int) -> int:
-        return UnifiedRadixCache.evict_host(self._cache, tokens)
+            self._stock.unlock(node, receipt)

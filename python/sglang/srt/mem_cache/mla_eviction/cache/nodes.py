@@ -21,6 +21,22 @@ class NodeReader:
         self._core = core
         self._known: dict[int, TreePathNodeInfo] = {}
 
+    def clear(self) -> None:
+        self._known.clear()
+
+    def exists(self, node: int) -> bool:
+        """On either tier."""
+        return self._is_evicted(node) is not None
+
+    def is_host_only(self, node: int) -> bool:
+        return bool(self._is_evicted(node))
+
+    def _is_evicted(self, node: int) -> bool | None:
+        try:
+            return self._core.is_full_device_evicted(node)
+        except KeyError:
+            return None
+
     def path(self, node: int) -> tuple[TreePathNodeInfo, ...]:
         return self._core.collect_path_info([node])[0]
 
@@ -44,6 +60,13 @@ class NodeReader:
         tokens = evictable - core.full_evictable_size()
         core.dec_full_pin(node)
         return tokens
+
+    def locked_tokens(self, node: int) -> int:
+        """How much of the path to `node`, on either tier, has a lock on the device."""
+        on_device = [step for step in self.path(node) if step.full_value_len]
+        if not on_device:
+            return 0
+        return on_device[-1].path_end - self.unlocked_tokens(on_device[-1].node_id)
 
     def child_arrived(self, parent: int) -> None:
         self._known.pop(parent, None)

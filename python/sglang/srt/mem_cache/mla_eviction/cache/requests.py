@@ -12,7 +12,7 @@ import xxhash
 from sglang.srt.constants import is_health_check_request
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
-from .events import (
+from ..events import (
     Events,
     Request,
     RequestAdmitted,
@@ -37,6 +37,10 @@ class RequestLog:
             weakref.WeakKeyDictionary()
         )
         self._running: weakref.WeakSet[Req] = weakref.WeakSet()
+
+    def clear(self) -> None:
+        self._admitted.clear()
+        self._running.clear()
 
     def __len__(self) -> int:
         return len(self._admitted)

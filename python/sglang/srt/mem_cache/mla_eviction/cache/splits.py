@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from sglang.srt.mem_cache.radix_cache import RadixKey
-from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.utils.common import ceil_align
 
 if TYPE_CHECKING:
@@ -37,27 +37,35 @@ class _LongInsert(NamedTuple):
 class Splitter:
     """The tree splits a node where a matched key ends, and the tail keeps its id."""
 
-    def __init__(self, cache: UnifiedRadixCache, pool_tokens: int):
-        self._cache, self._page_size = cache, cache.page_size
+    def __init__(
+        self,
+        touch: Callable[[RadixKey], None],
+        is_bigram: bool,
+        page_size: int,
+        pool_tokens: int,
+    ):
+        """`touch` is stock's, so that nobody takes a split for a waiting request."""
+        self._touch, self._is_bigram, self._page_size = touch, is_bigram, page_size
         self.slack_tokens, self._piece_tokens = (
-            max(1, int(pool_tokens // cache.page_size * share)) * cache.page_size
+            max(1, int(pool_tokens // page_size * share)) * page_size
             for share in (_SLACK, _LARGEST_PIECE)
         )
+        self.clear()
+
+    def clear(self) -> None:
         self._long_inserts: dict[int, _LongInsert] = {}
         self.key_bytes = 0
 
     def split(self, key: RadixKey, depth_tokens: int) -> None:
-        is_bigram = self._cache.tree_core.is_eagle
         head = RadixKey(
             key.token_ids,
             key.extra_key,
-            is_bigram=is_bigram,
-            limit=depth_tokens + is_bigram,
+            is_bigram=self._is_bigram,
+            limit=depth_tokens + self._is_bigram,
             cache_salt=key.cache_salt,
             media_identity=key.media_identity,
         )
-        # Stock's, so that no subscriber takes this for a waiting request.
-        UnifiedRadixCache.touch_prefix(self._cache, head)
+        self._touch(head)
 
     def prepare_trims(self, node: int, key: RadixKey, start_tokens: int) -> None:
         """`node` ends the tokens of `key` that were new from `start_tokens` on."""

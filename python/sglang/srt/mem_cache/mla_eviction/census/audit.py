@@ -5,26 +5,63 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
-from .counter import Row
+from sglang.srt.managers.scheduler_components.internal_state import _UpdateHandler
+
+from .rows import beams_in_use, pages_are_sharded, rows_in_use
+
+if TYPE_CHECKING:
+    from sglang.srt.beam_search.beam_group import BeamGroup
+    from sglang.srt.managers.scheduler_components.invariant_checker import (
+        SchedulerInvariantChecker,
+    )
+
+    from ..radix_cache import MLARadixCache
+    from ..switch import UpdateHandlers
 
 logger = logging.getLogger(__name__)
 
+AUDIT_KEY = "mla_eviction_audit"
 # How many pages of each kind of fault are named. All of them are counted.
 MAX_NAMED_PAGES = 32
 
 
-def audit_pages(
-    cache: Any, rows: Mapping[str, Row], beams: Mapping[str, Any]
-) -> dict[str, Any]:
-    """`rows` and `beams` map a name for the log to each row and beam group in use."""
+class Auditor:
+    """Audits when an operator asks, and keeps the result for /server_info."""
+
+    def __init__(self, cache: MLARadixCache | None, checker: SchedulerInvariantChecker):
+        self._cache, self._checker = cache, checker
+        self._result: dict[str, Any] | None = None
+
+    def add_to_state(self, state: dict[str, Any]) -> None:
+        state[AUDIT_KEY] = self._result
+
+    def update_handlers(self) -> UpdateHandlers:
+        return {AUDIT_KEY: _UpdateHandler(lambda *_: None, lambda *_: self.audit())}
+
+    def audit(self) -> None:
+        cache = self._cache
+        if cache is None or pages_are_sharded(cache.token_to_kv_pool_allocator):
+            reason = "The audit needs MLARadixCache, and pages that are not sharded."
+            self._result = {"ok": False, "error": reason}
+            return
+        try:
+            self._result = audit_pages(self._checker)
+        except Exception as error:
+            logger.exception("The KV audit could not run.")
+            self._result = {"ok": False, "error": repr(error)}
+
+
+def audit_pages(checker: SchedulerInvariantChecker) -> dict[str, Any]:
+    cache, rows, beams = checker.tree_cache, rows_in_use(checker), beams_in_use(checker)
     allocator, page_size = cache.token_to_kv_pool_allocator, cache.page_size
     pool_pages = allocator.size // page_size
 
-    def pages_of(slots: Any) -> np.ndarray:
+    def pages_of(slots: torch.Tensor) -> np.ndarray:
         return slots[::page_size].cpu().numpy().astype(np.int64) // page_size
 
     owners = {
@@ -64,7 +101,7 @@ def audit_pages(
     return result
 
 
-def _beam_pages(group: Any, table: Any) -> np.ndarray:
+def _beam_pages(group: BeamGroup, table: torch.Tensor) -> np.ndarray:
     """What a group holds beyond its request's row. A beam's pages are single slots."""
     decoded = table[group.all_rows, group.prompt_len : group.leader.kv.kv_allocated_len]
     # A pruned beam's slots are in no row, and are freed a step later.

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import logging
-import time
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from ..cache import events
+from .. import events
 from ..cache.guard import raise_if_rank_local
-from .reading import retain_seconds, stamped_s
-from .scorer import HintedScorer
+from .hinted_scorer import HintedScorer
+from .parsing import retain_seconds
 
 if TYPE_CHECKING:
+    from ..metrics import Metrics
     from ..radix_cache import MLARadixCache
 
 logger = logging.getLogger(__name__)
@@ -20,14 +21,20 @@ _OUTCOMES = ("applied", "over_share", "malformed")
 
 
 class HintListener:
-    def __init__(self, cache: MLARadixCache, is_only_rank: bool, collector: Any = None):
+    def __init__(
+        self,
+        cache: MLARadixCache,
+        now_s: Callable[[], float],
+        metrics: Metrics | None = None,
+    ):
         """Gives the empty cache a policy that heeds hints."""
         cost = cache.cost.weighted(cache.config.cost_weight)
-        self.scorer = HintedScorer(cost, cache.capacity_tokens)
+        self.scorer = HintedScorer(cost, cache.capacity)
         cache.use_scorer(self.scorer)
-        self._cache, self._is_only_rank = cache, is_only_rank
+        self._cache, self._now_s = cache, now_s
         self.counts: Counter[str] = Counter()
-        self._counters = {} if collector is None else _counters(collector)
+        text = "Retention hints, by outcome."
+        self._counters = metrics and metrics.counters("hints", text, outcome=_OUTCOMES)
         handlers: events.Handlers = {
             events.RequestAdmitted: self._on_admitted,
             events.Flushed: lambda _: self.scorer.drop_all(),
@@ -37,10 +44,8 @@ class HintListener:
     def _on_admitted(self, event: events.RequestAdmitted) -> None:
         if (policy := self._cache.guard.policy) is None or (req := event.req) is None:
             return
-        now_s = time.monotonic() if self._is_only_rank else stamped_s(req)
-        if now_s is not None:
-            for visit in self.scorer.advance(now_s):
-                policy.rescore(visit)
+        for visit in self.scorer.advance(self._now_s()):
+            policy.rescore(visit)
         try:
             seconds = retain_seconds(req)
         except ValueError as error:
@@ -57,20 +62,9 @@ class HintListener:
     def _count(self, outcome: str) -> None:
         self.counts[outcome] += 1
         if self._counters:
-            self._counters[outcome].inc()
+            self._counters[outcome,].inc()
 
     def _give_up(self, error: Exception) -> None:
         raise_if_rank_local(error)
         self.scorer.drop_all()
         logger.exception("Retention hints hit a bug, and are ignored until restart.")
-
-
-def _counters(collector: Any) -> dict[str, Any]:
-    # Late: the client reads its multiprocess folder when it is first imported.
-    import prometheus_client
-
-    labels = collector.labels
-    family = (collector._counter_cls or prometheus_client.Counter)(
-        "sglang:mla_hints_total", "Retention hints, by outcome.", [*labels, "outcome"]
-    )
-    return {name: family.labels(**labels, outcome=name) for name in _OUTCOMES}

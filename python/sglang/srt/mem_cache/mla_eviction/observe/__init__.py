@@ -2,7 +2,7 @@
 
 import logging
 
-from ..cache.events import OnFailure
+from ..events import OnFailure
 
 logger = logging.getLogger(__name__)
 

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import time
 import weakref
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ..cache import events
+from .. import events
 from ..policy.history import chain_hashes
 from ..traces.lengths import LENGTH_CLASSES, length_class
 from . import log_failure
 from .shadow import ShadowLRU
 
 if TYPE_CHECKING:
+    from ..metrics import Metrics
     from ..radix_cache import MLARadixCache
 
 # The shadows' blocks are a power of two of pages, with at most this many to the cache.
@@ -26,60 +27,34 @@ _AGE_BUCKETS_S = (1, 3, 10, 30, 60, 120, 300, 600, 1800, 3600, 14400, 86400)
 class Evidence:
     NAME = "the evidence on /metrics"
 
-    def __init__(
-        self,
-        cache: MLARadixCache,
-        labels: Mapping[str, Any],
-        counter_class: Callable[..., Any] | None = None,
-        histogram_class: Callable[..., Any] | None = None,
-    ):
-        """The two classes stand in for prometheus_client's, as Ray's do."""
-        # Late: the client reads its multiprocess folder when it is first imported.
-        from prometheus_client import Counter, Histogram
-
-        def counter(name: str, text: str, *more_labels: str) -> Any:
-            names = [*labels, *more_labels]
-            return (counter_class or Counter)(f"sglang:mla_{name}_total", text, names)
-
-        def by_cache(name: str, text: str) -> dict[str, Any]:
-            family = counter(
-                name, f"{text}, by the real cache and its shadows.", "cache"
-            )
-            return {name: family.labels(**labels, cache=name) for name in _CACHES}
-
-        self._tokens = counter("prompt_tokens", "Prompt tokens.").labels(**labels)
-        self._flops = counter("prompt_flops", "FLOPs with no cache.").labels(**labels)
-        self._saved_tokens = by_cache("saved_tokens", "Prompt tokens saved")
-        self._saved_flops = by_cache("saved_flops", "Prefill FLOPs saved")
-        whole = counter(
-            "prompt_flops_by_length", "FLOPs with no cache.", "prompt_length"
+    def __init__(self, cache: MLARadixCache, metrics: Metrics):
+        whole, saved = "FLOPs with no cache.", "saved, by the real cache and shadows."
+        self._tokens = metrics.counter("prompt_tokens", "Prompt tokens.")
+        self._flops = metrics.counter("prompt_flops", whole)
+        self._saved_tokens, self._saved_flops = (
+            metrics.counters(f"saved_{unit.lower()}", f"{unit} {saved}", cache=_CACHES)
+            for unit in ("Tokens", "FLOPs")
         )
-        saved = counter(
-            "saved_flops_by_length", "Prefill FLOPs saved.", "prompt_length", "cache"
+        self._flops_by_length = metrics.counters(
+            "prompt_flops_by_length", whole, prompt_length=LENGTH_CLASSES
         )
-        self._by_length = {
-            length: (
-                whole.labels(**labels, prompt_length=length),
-                {
-                    c: saved.labels(**labels, prompt_length=length, cache=c)
-                    for c in _CACHES
-                },
-            )
-            for length in LENGTH_CLASSES
-        }
-        self._ages = (histogram_class or Histogram)(
-            "sglang:mla_eviction_age_seconds",
-            "How long each evicted node had gone unused.",
-            list(labels),
-            buckets=_AGE_BUCKETS_S,
-        ).labels(**labels)
+        self._saved_by_length = metrics.counters(
+            "saved_flops_by_length",
+            f"FLOPs {saved}",
+            prompt_length=LENGTH_CLASSES,
+            cache=_CACHES,
+        )
+        text = "How long each evicted node had gone unused."
+        self._ages = metrics.histogram("eviction_age_seconds", text, _AGE_BUCKETS_S)
 
-        self._cache = cache
-        pages = (cache.capacity_tokens - 1) // (cache.page_size * _BLOCKS_PER_POOL)
+        self._capacity, self._page_size = cache.capacity, cache.page_size
+        self._history_pools = cache.config.history_pools
+        pages = (cache.capacity.tokens - 1) // (cache.page_size * _BLOCKS_PER_POOL)
         self._block_tokens = cache.page_size << pages.bit_length()
         self._on_flush(events.Flushed())
         handlers: events.Handlers = {
             events.Flushed: self._on_flush,
+            events.CapacityChanged: self._on_resized,
             events.PrefixRefreshed: self._on_refreshed,
             events.RequestAdmitted: self._on_admitted,
             events.RequestReleased: self._on_released,
@@ -89,12 +64,12 @@ class Evidence:
         cache.events.subscribe(handlers, log_failure(self.NAME))
 
     def _on_flush(self, _: events.Flushed) -> None:
-        cache, size = self._cache, self._block_tokens
-        blocks = cache.capacity_tokens // size
-        self._lrus = {"lru": ShadowLRU(cache.pool_tokens // size)}
-        if cache.capacity_tokens > cache.pool_tokens:
+        capacity, size = self._capacity, self._block_tokens
+        blocks = capacity.tokens // size
+        self._lrus = {"lru": ShadowLRU(capacity.device_tokens // size)}
+        if capacity.host_tokens:
             self._lrus["lru_with_host"] = ShadowLRU(blocks)
-        boundless = ShadowLRU(blocks * cache.config.history_pools)
+        boundless = ShadowLRU(blocks * self._history_pools)
         self._shadows = self._lrus | {"never_evict": boundless}
         self._prompt_blocks: weakref.WeakKeyDictionary[events.Request, list[int]] = (
             weakref.WeakKeyDictionary()
@@ -103,13 +78,21 @@ class Evidence:
         self._unhashed_tokens = 0
         self._fillers = itertools.count(-1, -1)
 
+    def _on_resized(self, _: events.CapacityChanged) -> None:
+        """It comes on an idle server. A host that is new to us starts as the device."""
+        if "lru_with_host" not in self._lrus:
+            self._lrus["lru_with_host"] = copy.deepcopy(self._lrus["lru"])
+            self._shadows |= self._lrus
+        blocks = self._capacity.tokens // self._block_tokens
+        self._lrus["lru_with_host"].capacity_blocks = blocks
+
     def _on_refreshed(self, event: events.PrefixRefreshed) -> None:
         blocks = chain_hashes(event.tokens, self._block_tokens, event.namespace)
         for shadow in self._lrus.values():
             shadow.touch(blocks)
 
     def _on_admitted(self, event: events.RequestAdmitted) -> None:
-        request, size, page = event.request, self._block_tokens, self._cache.page_size
+        request, size, page = event.request, self._block_tokens, self._page_size
         prompt_tokens = len(request.prompt)
         blocks = chain_hashes(request.prompt, size, request.namespace)
         self._prompt_blocks[request] = blocks
@@ -124,22 +107,25 @@ class Evidence:
             # Within a block, only the real cache knows where the match ends.
             saved[name] = actual if hit // size == actual // size else hit
         saved.setdefault("lru_with_host", saved["lru"])
+        if self._capacity.has_unsized_tier:
+            # Such a tier would have served LRU as well, so we claim no gain.
+            saved["lru_with_host"] = saved["actual_with_host"]
         saved["never_evict"] = max(saved.values())
         if request.is_direct_insert:
             return
 
-        flops = self._cache.cost.of_prefix
+        flops = self._capacity.cost.of_prefix
         self._tokens.inc(prompt_tokens)
         self._flops.inc(flops(prompt_tokens))
-        class_flops, class_saved_flops = self._by_length[length_class(prompt_tokens)]
-        class_flops.inc(flops(prompt_tokens))
+        length = length_class(prompt_tokens)
+        self._flops_by_length[length,].inc(flops(prompt_tokens))
         for name, tokens in saved.items():
-            self._saved_tokens[name].inc(tokens)
-            self._saved_flops[name].inc(flops(tokens))
-            class_saved_flops[name].inc(flops(tokens))
+            self._saved_tokens[name,].inc(tokens)
+            self._saved_flops[name,].inc(flops(tokens))
+            self._saved_by_length[length, name].inc(flops(tokens))
 
     def _on_released(self, event: events.RequestReleased) -> None:
-        request, size, page = event.request, self._block_tokens, self._cache.page_size
+        request, size, page = event.request, self._block_tokens, self._page_size
         blocks = self._prompt_blocks.pop(request)
         tail = request.prompt[len(blocks) * size :] + event.answer
         more = chain_hashes(tail, size, blocks[-1] if blocks else request.namespace)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 import torch
 
-from ..cache.events import RequestFinished
+from ..events import RequestFinished
 from ..latent import latent_pool
 from ..traces.recording import RecordedRequest, RecordedServer
 from . import log_failure

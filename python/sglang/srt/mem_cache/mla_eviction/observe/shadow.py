@@ -14,7 +14,7 @@ class ShadowLRU:
     """
 
     def __init__(self, capacity_blocks: int):
-        self._capacity = capacity_blocks
+        self.capacity_blocks = capacity_blocks
         self._node_of: dict[int, object] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._pinned: Counter[int] = Counter()
@@ -47,7 +47,7 @@ class ShadowLRU:
 
     def _evict(self) -> None:
         idle, node_of = self._idle, self._node_of
-        while idle and len(node_of) > self._capacity:
+        while idle and len(node_of) > self.capacity_blocks:
             _, oldest_node = next(itertools.groupby(idle, node_of.get))
             for block in list(oldest_node):
                 del idle[block], node_of[block]

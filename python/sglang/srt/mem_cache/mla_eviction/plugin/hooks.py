@@ -5,12 +5,27 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from .. import api
-from .config import PluginConfig
+
+if TYPE_CHECKING:
+    from sglang.srt.entrypoints.http_server import ORJSONRequest
+    from sglang.srt.managers.io_struct import (
+        GetInternalStateReq,
+        GetInternalStateReqOutput,
+    )
+    from sglang.srt.managers.schedule_policies.bounded_lpm import BoundedLpmAdmission
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.managers.scheduler_components.internal_state import (
+        SchedulerInternalStateController,
+    )
+    from sglang.srt.managers.tokenizer_manager import TokenizerManager
+    from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
+    from sglang.srt.mem_cache.registry import TreeCacheBuildContext
+    from sglang.srt.server_args import ServerArgs
 
 _HTTP_SERVER = "sglang.srt.entrypoints.http_server"
 _SCHEDULER = "managers.scheduler.Scheduler"
@@ -30,7 +45,7 @@ def install_hooks() -> None:
         _should_start_lpm_batch,
     )
     _wrap("kv_canary.radix_cache_walker.walk_radix_cache_for_canary", _walk_for_canary)
-    _wrap(f"{_SCHEDULER}.init_invariant_checker", _init_monitor)
+    _wrap(f"{_SCHEDULER}.init_invariant_checker", _attach)
     _wrap(f"{_SCHEDULER}.on_idle", _on_idle)
     _wrap(f"{_STATE}._update_handlers", _update_handlers)
     _wrap(f"{_STATE}.get_internal_state", _get_internal_state)
@@ -45,12 +60,14 @@ def _wrap(target: str, hook: Callable[..., Any]) -> None:
     HookRegistry._apply_target(f"sglang.srt.{target}", [(HookType.AROUND, hook, None)])
 
 
-def _enabled(server_args: Any) -> bool:
+def _enabled(server_args: ServerArgs) -> bool:
     """Hooks outlive an Engine, and the next one may run without the flag."""
     return getattr(server_args, "enable_mla_aware_eviction", False)
 
 
-def _create_cache(original: Callable[..., Any], ctx: Any, **options: Any) -> Any:
+def _create_cache(
+    original: Callable[..., BasePrefixCache], ctx: TreeCacheBuildContext, **options: Any
+) -> BasePrefixCache:
     if not _enabled(ctx.server_args):
         return original(ctx, **options)
     if options.get("cache_class") is not None:
@@ -58,18 +75,17 @@ def _create_cache(original: Callable[..., Any], ctx: Any, **options: Any) -> Any
             "--enable-mla-aware-eviction conflicts with a plugin that selects the "
             f"cache class {options['cache_class']}. Drop one of the two."
         )
-    cache_class = api.cache_class(ctx, PluginConfig, census=api.census_backend(ctx))
-    return original(ctx, cache_class=cache_class)
+    return original(ctx, cache_class=api.cache_class(ctx))
 
 
-def _is_ours(cache: Any) -> bool:
+def _is_ours(cache: BasePrefixCache) -> bool:
     from ..radix_cache import MLARadixCache
 
     return isinstance(cache, MLARadixCache)
 
 
 def _should_start_lpm_batch(
-    original: Callable[..., bool], gate: Any, *args: Any
+    original: Callable[..., bool], gate: BoundedLpmAdmission, *args: Any
 ) -> bool:
     """The gate checks the cache's exact type, so it is shown ours in place of stock."""
     from sglang.srt.managers.schedule_policies import bounded_lpm
@@ -84,7 +100,7 @@ def _should_start_lpm_batch(
 
 
 def _walk_for_canary(
-    original: Callable[..., Any], *, radix_cache: Any, **filters: bool
+    original: Callable[..., Any], *, radix_cache: BasePrefixCache, **filters: bool
 ) -> Any:
     if not _is_ours(radix_cache):
         return original(radix_cache=radix_cache, **filters)
@@ -92,69 +108,40 @@ def _walk_for_canary(
     return radix_cache.tree_core.walk_for_kv_canary(**defaults | filters)
 
 
-def _init_monitor(original: Callable[..., None], scheduler: Any) -> None:
-    from ..observe.start import start_observers
-
+def _attach(original: Callable[..., None], scheduler: Scheduler) -> None:
     original(scheduler)
-    scheduler.mla_monitor = scheduler.mla_admission = None
-    if not _enabled(scheduler.server_args):
-        return
-    scheduler.mla_monitor = api.start_monitor(scheduler)
-    if _is_ours(scheduler.tree_cache):
-        # First, since it replaces the policy.
-        if scheduler.tree_cache.config.hints:
-            _start_hints(scheduler)
-        start_observers(scheduler)
-    scheduler.mla_admission = api.start_admission(scheduler)
+    is_on = _enabled(scheduler.server_args)
+    scheduler.mla_eviction = api.attach(scheduler) if is_on else None
 
 
-def _start_hints(scheduler: Any) -> None:
-    from sglang.srt.runtime_context import get_parallel
-
-    from ..hints.listener import HintListener
-
-    parallel = get_parallel()
-    is_only_rank = parallel.tp_size == parallel.pp_size == 1
-    HintListener(scheduler.tree_cache, is_only_rank, scheduler.metrics_collector)
-    if not is_only_rank:
-        _wrap(
-            "managers.scheduler_components.request_receiver._draw_filler_seeds", _stamp
-        )
-
-
-def _stamp(original: Callable[..., None], recv_reqs: list[Any]) -> None:
-    """Runs on the rank that receives requests, before any other sees them."""
-    from ..hints.reading import stamp
-
-    original(recv_reqs)
-    if recv_reqs:
-        stamp(recv_reqs)
-
-
-def _on_idle(original: Callable[..., None], scheduler: Any) -> None:
-    if scheduler.mla_monitor is not None:
-        scheduler.mla_monitor.on_idle()
+def _on_idle(original: Callable[..., None], scheduler: Scheduler) -> None:
+    if scheduler.mla_eviction is not None:
+        scheduler.mla_eviction.on_idle()
     original(scheduler)
 
 
-def _update_handlers(original: Callable[..., Any], controller: Any) -> Any:
+def _update_handlers(
+    original: Callable[..., dict], controller: SchedulerInternalStateController
+) -> dict:
     handlers = original(controller)
-    if (monitor := controller.scheduler.mla_monitor) is not None:
-        monitor.add_update_handlers(handlers)
-        controller.scheduler.mla_admission.add_update_handlers(handlers)
+    if (parts := controller.scheduler.mla_eviction) is not None:
+        parts.add_update_handlers(handlers)
     return handlers
 
 
-def _get_internal_state(original: Callable[..., Any], controller: Any, req: Any) -> Any:
+def _get_internal_state(
+    original: Callable[..., GetInternalStateReqOutput],
+    controller: SchedulerInternalStateController,
+    req: GetInternalStateReq,
+) -> GetInternalStateReqOutput:
     output = original(controller, req)
-    if (monitor := controller.scheduler.mla_monitor) is not None:
-        monitor.add_to_state(output.internal_state)
-        controller.scheduler.mla_admission.add_to_state(output.internal_state)
+    if (parts := controller.scheduler.mla_eviction) is not None:
+        parts.add_to_state(output.internal_state)
     return output
 
 
 def _init_front_end(
-    original: Callable[..., None], manager: Any, *args: Any, **more: Any
+    original: Callable[..., None], manager: TokenizerManager, *args: Any, **more: Any
 ) -> None:
     original(manager, *args, **more)
     has_ranks = manager.elastic_worker_count > 1
@@ -163,7 +150,9 @@ def _init_front_end(
         _wrap("entrypoints.http_server.ORJSONRequest.json", _read_routers_rank)
 
 
-async def _read_routers_rank(original: Callable[..., Any], request: Any) -> Any:
+async def _read_routers_rank(
+    original: Callable[..., Any], request: ORJSONRequest
+) -> Any:
     """SGLang's routers still name the rank by a field that 1.0.1 has renamed."""
     body = await original(request)
     if isinstance(body, dict) and "data_parallel_rank" in body:

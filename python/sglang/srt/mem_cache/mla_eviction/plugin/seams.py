@@ -12,6 +12,7 @@ from collections.abc import Mapping
 _CACHE = "mem_cache.unified_radix_cache.UnifiedRadixCache"
 _RUST_CORE = "mem_cache.rust_tree_core.adapter.RustUnifiedTreeCore"
 _PYTHON_CORE = "mem_cache.unified_cache.unified_tree_core.UnifiedTreeCore"
+_SCHEDULER = "managers.scheduler.Scheduler"
 _PARTS = "managers.scheduler_components"
 _CHECKER = f"{_PARTS}.invariant_checker.SchedulerInvariantChecker"
 _STATE = f"{_PARTS}.internal_state.SchedulerInternalStateController"
@@ -62,6 +63,8 @@ SEAMS: dict[str, str | None] = {
     f"{_CACHE}._demote": "node_id tracker",
     f"{_CACHE}._drop_subtree_no_host": "node_id tracker",
     f"{_CACHE}.init_hicache": "server_args params",
+    f"{_CACHE}.attach_storage_backend": None,
+    f"{_CACHE}.detach_storage_backend": "",
     f"{_CACHE}.load_back": "node_id mem_quota req",
     f"{_CACHE}.evict_host": "num_tokens component_type",
     f"{_CACHE}.inc_host_lock_ref": "node_id",
@@ -77,9 +80,16 @@ SEAMS: dict[str, str | None] = {
     # Sessions run on the Python core.
     f"{_PYTHON_CORE}.node_by_id": "node_id",
     "mem_cache.unified_cache.components.base.TreeComponent.session_ref": "node",
-    "managers.scheduler.Scheduler.init_invariant_checker": "",
-    "managers.scheduler.Scheduler.on_idle": "",
-    "managers.scheduler.Scheduler.get_admission_cap": "",
+    f"{_SCHEDULER}.init_invariant_checker": "",
+    f"{_SCHEDULER}.on_idle": "",
+    f"{_SCHEDULER}.get_admission_cap": "",
+    f"{_SCHEDULER}.get_prefill_adder_class": "",
+    f"{_SCHEDULER}._get_new_batch_prefill_raw": "prefill_delayer_single_pass "
+    "running_batch",
+    f"{_SCHEDULER}._coalesce_pending_tokens": "",
+    f"{_SCHEDULER}._abort_on_queued_limit": "recv_req",
+    f"{_SCHEDULER}._abort_unavailable": "req message",
+    f"{_SCHEDULER}._poll_timeout_aborts": "",
     "managers.tokenizer_manager.TokenizerManager.__init__": "server_args port_args",
     "entrypoints.http_server.ORJSONRequest.json": "",
     f"{_CHECKER}.register": "check",
@@ -99,7 +109,10 @@ SEAMS: dict[str, str | None] = {
     f"{_PLANNER}.allows_admission": "req",
     f"{_PLANNER}.mark_admission_skipped": "req",
     f"{_PLANNER}.retire_waiting_members": "reqs",
-    f"{_PARTS}.request_receiver._draw_filler_seeds": "recv_reqs",
+    f"{_PLANNER}.poll_storage_prefetches": "waiting_queue",
+    f"{_PLANNER}.waiting_queue_prefix_matched": "waiting_queue",
+    f"{_PARTS}.prefill_admission.PrefillAdder.rem_total_tokens": None,
+    f"{_PARTS}.prefill_admission.CLIP_MAX_NEW_TOKENS": None,
     f"{_PARTS}.request_list.IndexedReqList.set_on_leave": "callback",
     "beam_search.beam_group.BeamGroup.extra_uncached_tokens": "",
     "beam_search.beam_group.BeamGroup.num_member_rows": None,

@@ -5,7 +5,6 @@ from sglang.srt.server_args import ServerArgs
 
 from .. import api
 from . import check_seams, check_sglang_version, is_built_in
-from .config import PluginConfig
 from .hooks import install_hooks
 
 
@@ -22,8 +21,7 @@ class MLAServerArgs(ServerArgs):
             return super().resolve_once()
         check_sglang_version()
         # First, so that SGLang does not ask for changes to a flag that has to go.
-        api.check_args(self, PluginConfig)
-        api.check_admission_args(self, PluginConfig)
+        api.check_args(self)
         super().resolve_once()
         check_seams()
         install_hooks()

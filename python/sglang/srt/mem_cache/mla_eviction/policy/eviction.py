@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ..cache import events
-from .cost import PrefillCost
+from .. import events
+from ..capacity import Capacity
 from .history import History, Run, Visit
 from .holds import Holds
 from .lru_estimate import LRUEstimate
@@ -27,32 +27,30 @@ class EvictionPolicy:
     def __init__(
         self,
         scorer: Scorer,
-        cost: PrefillCost,
-        pool_tokens: int,
+        capacity: Capacity,
         page_size: int,
         config: MLAEvictionConfig,
         holds: Holds | None = None,
         heeds_net: bool = True,
-        host_tokens: int | None = None,
+        rules_host: bool = False,
     ):
-        """`host_tokens` is what a host tier adds, if the policy rules one."""
-        self._pool_tokens, self._host_tokens = pool_tokens, host_tokens
-        tokens = pool_tokens + (host_tokens or 0)
+        if not rules_host:
+            capacity = Capacity(capacity.cost, capacity.device_tokens)
+        self._capacity, self._rules_host = capacity, rules_host
+        cost = capacity.cost.weighted(config.cost_weight)
         self.scorer = scorer
-        self.history = History(tokens, page_size, config.history_pools)
+        self.history = History(capacity.tokens, page_size, config.history_pools)
         lru = LRUEstimate(page_size, self.history.block_tokens)
-        self.net, self._heeds_net = SafetyNet(cost, tokens, lru), heeds_net
+        self.net, self._heeds_net = SafetyNet(cost, capacity, lru), heeds_net
 
         def recompute_cost(end_tokens: int) -> float:
             return cost.at_depth(end_tokens // 2) / cost.per_token
 
         # Leaving the device for the host costs a copy back, the same at any depth.
-        discount = None if host_tokens is None else recompute_cost
+        discount = recompute_cost if rules_host else None
         self.device = Ranking(scorer, self.history, holds or Holds(), discount)
         self.host = Ranking(scorer, self.history, Holds())
-        self._tiers = (
-            (self.device,) if host_tokens is None else (self.device, self.host)
-        )
+        self._tiers = (self.device, self.host) if rules_host else (self.device,)
         # Each request's visit and, until the net has seen it, what was known of it.
         self._visits: weakref.WeakKeyDictionary[
             events.Request, tuple[Visit, list[Run] | None]
@@ -157,7 +155,7 @@ class EvictionPolicy:
     def _on_chain(self, event: events.ChainArrived) -> None:
         device = self.device
         device.nodes.add_chain(event.parent, event.chain, event.start_tokens)
-        if self._host_tokens is not None:
+        if self._rules_host:
             for span in event.chain:
                 device.nodes.use(span.node, self.host.nodes.discard(span.node))
                 self.host.order.discard(span.node)
@@ -174,13 +172,13 @@ class EvictionPolicy:
                 # Not the request's own hit: LRU, too, would have had no use of tokens
                 # that lack their recurrent state, or that its own batch computed.
                 found_tokens = event.found_tokens
-                if self._host_tokens is None:
+                if not self._rules_host:
                     found_tokens = max(found_tokens - request.lower_tier_hit_tokens, 0)
                 self.net.settle(visit, known, found_tokens)
         # After an eviction the tree fills all the room that running requests leave.
         full, self._has_evicted = self._has_evicted, False
-        room_tokens = nodes.tokens if full else self._pool_tokens
-        self.net.lru.shrink(room_tokens + (self._host_tokens or 0))
+        room_tokens = nodes.tokens if full else self._capacity.device_tokens
+        self.net.lru.shrink(room_tokens + self._capacity.host_tokens)
         if self._heeds_net:
             protects_after = self.net.protects_after(self.history.now)
             self.device.protects_after = self.host.protects_after = protects_after

@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from ..capacity import Capacity
 from .cost import PrefillCost
 from .history import Run, Visit
 from .lru_estimate import LRUEstimate
@@ -34,8 +35,8 @@ _PRICE_POOLS = 2
 
 
 class SafetyNet:
-    def __init__(self, cost: PrefillCost, pool_tokens: int, lru: LRUEstimate):
-        self._cost, self._pool_tokens, self.lru = cost, pool_tokens, lru
+    def __init__(self, cost: PrefillCost, capacity: Capacity, lru: LRUEstimate):
+        self._cost, self._capacity, self.lru = cost, capacity, lru
         self._recent_flops = self._recent_tokens = 0.0
         self.reset_credit()
 
@@ -58,11 +59,11 @@ class SafetyNet:
         lru_tokens = self.lru.admit(visit, known, found_tokens)
         if not (prompt_tokens := visit.prompt_tokens):
             return
-        flops = self._cost.of_prefix
-        kept = 1 / (1 + prompt_tokens / (_PRICE_POOLS * self._pool_tokens))
+        flops, pool_tokens = self._cost.of_prefix, self._capacity.tokens
+        kept = 1 / (1 + prompt_tokens / (_PRICE_POOLS * pool_tokens))
         self._recent_flops = self._recent_flops * kept + flops(prompt_tokens)
         self._recent_tokens = self._recent_tokens * kept + prompt_tokens
-        pool_flops = self._pool_tokens * self._recent_flops / self._recent_tokens
+        pool_flops = pool_tokens * self._recent_flops / self._recent_tokens
 
         lru = flops(lru_tokens)
         redone = max(flops(known[-1].end_tokens) - lru, 0) if known else 0

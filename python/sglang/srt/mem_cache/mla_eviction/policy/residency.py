@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ..cache.events import Span
+from ..events import Span
 from .history import Visit
 
 

@@ -30,6 +30,10 @@ class Scorer(abc.ABC):
         """The depths, in tokens, at which the prompt is expected to differ in fate."""
         return ()
 
+    def is_abandoned(self, visit: Visit) -> bool:
+        """Whether it is certain that the visit's conversation will not go on."""
+        return False
+
     @abc.abstractmethod
     def score(self, visit: Visit, end_tokens: int, age: int) -> float:
         """Of a leaf that ends at `end_tokens`, and that `visit` was the last to use.

@@ -14,7 +14,6 @@ from .. import api
 from ..config import FLAG
 from ..flops import prefill_cost
 from ..plugin import is_built_in
-from ..plugin.config import PluginConfig
 from ..traces.reading import MS_PER_TOKEN
 from ..traces.trace import Trace
 from . import baselines
@@ -151,6 +150,6 @@ def _new_driver(
 def _create(ctx: Any) -> Any:
     """A patched SGLang would build its own copy, whose events our baselines miss."""
     if is_built_in() and ctx.server_args.enable_mla_aware_eviction:
-        ours = api.cache_class(ctx, PluginConfig)
+        ours = api.cache_class(ctx)
         return registry.create_unified_radix_cache(ctx, cache_class=ours)
     return registry.create_tree_cache(ctx)

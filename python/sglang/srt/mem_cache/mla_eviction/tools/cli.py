@@ -14,7 +14,7 @@ from typing import Any
 
 from ..config import FLAG
 
-# Modules of `commands`.
+# Each has a module NAME_command in `commands`.
 COMMANDS = (
     "validate",
     "plan",
@@ -38,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
     commands = parser.add_subparsers(required=True, dest="command")
     for name in COMMANDS:
-        module = importlib.import_module(f".commands.{name}", __package__)
+        module = importlib.import_module(f".commands.{name}_command", __package__)
         text = module.__doc__
         sub = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         sub.set_defaults(module=module)

@@ -13,11 +13,12 @@ from sglang.srt.configs.hybrid_arch import mambaish_config
 from ..config import CONFIG_FLAG, FLAG
 from ..flops import prefill_cost
 from ..sim.model import load_mla_model
-from ..sim.serving.capacity import Search, Target
-from ..sim.serving.clients import Load, sessions_of
+from ..sim.serving.clients import Load
 from ..sim.serving.figures import Summary, summarize
 from ..sim.serving.hardware import ModelCosts
+from ..sim.serving.load_search import Search, Target
 from ..sim.serving.server import Setup, SimulatedServer
+from ..sim.serving.sessions import trees_of
 from .cells import Progress, run_cells
 from .plan import empty_pool
 from .sizes import bytes_per_token
@@ -133,20 +134,18 @@ def _serve(
     server, setup = start(cell), cell.setup
     timeline, cache = server.clients.timeline, server.scheduler.tree_cache
     count, calls = len(timeline.sent_s), itertools.count()
-    learns = cell.policy == "ours" and cache.policy_active
 
     def is_missed() -> bool:
-        return target is not None and target.is_missed(timeline, server.clock.now_s)
+        return target is not None and target.is_missed(timeline, server.node.now_s)
 
     def watch() -> bool:
         if next(calls) % _WATCH_PASSES:
             return False
-        progress(1 - server.clients.unfinished / count)
+        progress(server.clients.share_done(server.node.now_s))
         return is_missed()
 
     server.run(watch)
-    if learns and not cache.policy_active:
-        raise RuntimeError("The policy hit a bug and fell back to LRU; see above.")
+    server.check_parts()
     if is_missed():
         return None
     costs = model_costs(cell.model_path, cell.kv_dtype)
@@ -169,7 +168,7 @@ def _search_for(cell: Cell) -> Search:
     if load.clients is None:
         least, most = load.rate / _RATE_RANGE, load.rate * _RATE_RANGE
         return Search(load.rate, least, most, whole=False)
-    sessions = len(sessions_of(cell.setup.trace.requests))
+    sessions = len(trees_of(cell.setup.trace.requests))
     return Search(load.clients, 1, sessions, whole=True)
 
 

@@ -16,6 +16,8 @@ class Request(msgspec.Struct, frozen=True):
     session: int | None = None
     # Set if the turn is sent this long after its session's previous one has ended.
     delay_ms: float | None = None
+    # Set if the session is a sub-agent of that other session.
+    parent: int | None = None
 
 
 class Trace(msgspec.Struct, frozen=True):

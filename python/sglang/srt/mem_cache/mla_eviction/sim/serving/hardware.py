@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -13,7 +13,7 @@ _Figure = Annotated[float, msgspec.Meta(ge=1e-6, le=1e9)]
 
 
 class Hardware(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """What the GPUs of one data-parallel rank sustain together. None is a peak."""
+    """What the GPUs of one replica of the model sustain together. None is a peak."""
 
     # Paid by every pass, however small.
     pass_ms: _Figure
@@ -25,6 +25,12 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     # One GPU's, since each holds all latents: from its memory, and from the host.
     memory_gb_s: _Figure
     host_gb_s: _Figure
+    # Sparse attention's indexer, on one GPU, since each runs it whole. With None it
+    # counts as attention.
+    indexer_tflops: _Figure | None = None
+    # Added to each pass under DP attention, and for each step of a draft model.
+    sync_ms: _Figure = 7.8
+    draft_ms: _Figure = 0.5
 
 
 class Node(msgspec.Struct, frozen=True):
@@ -34,7 +40,7 @@ class Node(msgspec.Struct, frozen=True):
 
 
 def _node(*figures: float, chunk: int) -> Node:
-    fields = dict(zip(Hardware.__struct_fields__, figures, strict=True))
+    fields = dict(zip(Hardware.__struct_fields__, figures, strict=False))
     return Node(Hardware(**fields), chunk)
 
 
@@ -73,6 +79,27 @@ class ModelCosts(msgspec.Struct, frozen=True):
         return context_tokens * index + selected * (self.bytes_per_token - index)
 
 
+class Work(NamedTuple):
+    """One rank's pass."""
+
+    # Where each starts and ends.
+    prefills: Sequence[tuple[int, int]] = ()
+    # Each one's context.
+    decodes: Sequence[int] = ()
+    loaded_tokens: int = 0
+    # Further decode passes that the rank could take with this one, deciding nothing.
+    skippable: int = 0
+
+
+class Speculation(msgspec.Struct, frozen=True):
+    """The default is none."""
+
+    # Tokens that a request gains in a pass, on average.
+    acceptance_length: float = 1.0
+    draft_steps: int = 0
+    verified_tokens: int = 1
+
+
 def pass_seconds(
     hardware: Hardware,
     costs: ModelCosts,
@@ -80,16 +107,46 @@ def pass_seconds(
     decodes: Sequence[int] = (),
     loaded_tokens: int = 0,
 ) -> float:
-    """`prefills` has where each starts and ends, and `decodes` each one's context."""
-    cost = costs.prefill
-    weights = cost.per_token * sum(end - start for start, end in prefills)
-    whole = sum(cost.of_prefix(end) - cost.of_prefix(start) for start, end in prefills)
-    compute_s = (
-        weights / hardware.prefill_tflops
-        + (whole - weights) / hardware.attention_tflops
-        + len(decodes) * cost.per_token / hardware.decode_tflops
-    ) / 1e12
-    read_s = sum(map(costs.decode_bytes, decodes)) / hardware.memory_gb_s / 1e9
-    # HiCache loads a layer while the one before it computes.
-    load_s = loaded_tokens * costs.bytes_per_token / hardware.host_gb_s / 1e9
-    return hardware.pass_ms / 1e3 + max(compute_s + read_s, load_s)
+    work = Work(prefills, decodes, loaded_tokens)
+    return step_seconds(hardware, costs, Speculation(), 1, [work])
+
+
+def step_seconds(
+    hardware: Hardware,
+    costs: ModelCosts,
+    speculation: Speculation,
+    in_step: int,
+    works: Sequence[Work],
+    grown_tokens: int = 0,
+) -> float:
+    """Of a pass that `in_step` ranks take together, in which each decoding request
+    gains one token. Their contexts are `grown_tokens` longer than `works` say.
+
+    All GPUs share the weights' work. A rank attends with its own share of the GPUs,
+    and the others wait for the slowest.
+    """
+    cost, weights_s, own_s, load_s = costs.prefill, 0.0, 0.0, 0.0
+    indexer_tflops = hardware.indexer_tflops if cost.top_k else None
+    for prefills, decodes, loaded_tokens, _ in works:
+        weights = cost.per_token * sum(end - start for start, end in prefills)
+        attention = sum(cost.of_prefix(e) - cost.of_prefix(s) for s, e in prefills)
+        attention, indexer_s = attention - weights, 0.0
+        if indexer_tflops:
+            pairs = sum((e - s) * (e + s - 1) // 2 for s, e in prefills)
+            attention -= cost.per_context_token * pairs
+            indexer_s = cost.per_context_token * pairs / indexer_tflops / 1e12
+        verified = len(decodes) * speculation.verified_tokens * cost.per_token
+        weights_s += weights / hardware.prefill_tflops / 1e12
+        weights_s += verified / hardware.decode_tflops / 1e12
+        read = sum(costs.decode_bytes(tokens + grown_tokens) for tokens in decodes)
+        attention_s = in_step * attention / hardware.attention_tflops / 1e12
+        own_s = max(own_s, attention_s + indexer_s + read / hardware.memory_gb_s / 1e9)
+        # HiCache loads a layer while the one before it computes.
+        loaded = loaded_tokens * costs.bytes_per_token
+        load_s = max(load_s, loaded / hardware.host_gb_s / 1e9)
+    fixed_ms = hardware.pass_ms + hardware.sync_ms * (in_step > 1)
+    seconds = fixed_ms / 1e3 + max(weights_s + own_s, load_s)
+    if any(work.prefills for work in works):
+        return seconds
+    drafting_s = speculation.draft_steps * hardware.draft_ms / 1e3
+    return (seconds + drafting_s) / speculation.acceptance_length

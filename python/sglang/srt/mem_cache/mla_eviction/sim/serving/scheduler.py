@@ -67,6 +67,11 @@ def build_scheduler(model: ModelConfig, flags: Sequence[str], frontend: Any) -> 
                 send_metrics_from_scheduler=None,
             )
 
+        def init_schedule_planner(self) -> None:
+            super().init_schedule_planner()
+            # Admission stands in for it later.
+            self.stock_planner = self.schedule_planner
+
         def init_request_receiver(self) -> None:
             self.request_receiver = frontend
 

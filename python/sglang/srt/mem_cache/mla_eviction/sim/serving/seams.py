@@ -28,6 +28,7 @@ SIMULATOR_SEAMS: dict[str, str | None] = {
     f"{_SCHEDULER}._set_sampling_launch_state": "batch",
     f"{_SCHEDULER}.init_ipc_channels": "port_args",
     f"{_SCHEDULER}.init_request_receiver": "",
+    f"{_SCHEDULER}.init_schedule_planner": "",
     f"{_PARTS}.output_sender.SenderWrapper.send_output": "output recv_obj",
     f"{_PARTS}.request_receiver.SchedulerRequestReceiver.recv_requests": "local_reqs",
     f"{_PARTS}.request_receiver.SchedulerRequestReceiver.has_pending": "",

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import gc
-from array import array
+import multiprocessing
+import os
+import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
+from multiprocessing.connection import Connection, wait
+from typing import cast
 
 import msgspec
 
 from sglang.srt.configs.model_config import ModelConfig
-from sglang.srt.managers import io_struct
-from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.utils.common import ceil_align
 
 from ...traces.trace import Request, Trace
-from .clients import Clients, Load, Timeline
-from .clock import Clock
+from .clients import Clients, Load
 from .flags import parse_flags
-from .hardware import DEFAULT_NODE, NODES, ModelCosts, Node
+from .hardware import DEFAULT_NODE, NODES, ModelCosts, Node, Speculation, step_seconds
 from .isolation import isolate
-from .passes import Passes
+from .node import Orders, SimulatedNode
+from .rank import Rank, Stopped
+from .routing import Method, Router
 from .scheduler import build_scheduler
-from .tokens import answer_length, prompt_and_answer
+from .timeline import Timeline
+from .tokens import answer_length
 
 # SGLang reserves room for at most this much of an answer.
 _RESERVED_ANSWER_TOKENS = 4096
@@ -31,8 +36,6 @@ _RESERVED_ANSWER_TOKENS = 4096
 _MIN_RUNNING, _MAX_RUNNING, _TABLE_SLOTS = 256, 2048, 1 << 26
 # 4 GiB.
 _MAX_TABLE_SLOTS = 1 << 30
-# While requests wait and nothing runs, the clock moves on by this share of the stall.
-_STALL_STEP, _MIN_STALL_STEP_S, _MAX_STALL_S = 0.02, 0.001, 3600
 
 
 class Setup(msgspec.Struct, frozen=True, kw_only=True):
@@ -48,10 +51,19 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     exact_lengths: bool = False
     # False runs each decode pass through the Scheduler.
     strides: bool = True
+    # Copies of the model, and in each the ranks of DP attention. Each has the pool.
+    replicas: int = 1
+    in_step: int = 1
+    routing: Method = "round_robin"
+    speculation: Speculation = Speculation()
+
+    @property
+    def ranks(self) -> int:
+        return self.replicas * self.in_step
 
 
 class SimulatedServer:
-    """To the Scheduler, it is the other processes of a server."""
+    """Builds one rank's Scheduler. A node's other ranks are forks of this process."""
 
     def __init__(self, setup: Setup, model: ModelConfig, costs: ModelCosts):
         if setup.pool_tokens < setup.page_size:
@@ -60,10 +72,15 @@ class SimulatedServer:
                 f"{setup.page_size:,}."
             )
         isolate()
-        self._setup, self.clock = setup, Clock()
-        requests = setup.trace.requests
+        self._setup, requests = setup, setup.trace.requests
         self._asked_tokens = max(_RESERVED_ANSWER_TOKENS, *map(answer_length, requests))
-        self.scheduler = build_scheduler(model, self._flags(costs), self)
+        asked_tokens = None if setup.exact_lengths else self._asked_tokens
+        self.rank = Rank(setup.trace.block_size, asked_tokens)
+        self.scheduler = build_scheduler(model, self._flags(costs), self.rank)
+        self.clock = self.rank.clock
+        self.clock.replace_real_time()
+        self.rank.attach(self.scheduler, costs, setup.strides)
+        self._working_parts = self._parts_at_work()
         self._requests = list(filter(self._fits, requests))
         if not self._requests:
             raise ValueError(
@@ -71,26 +88,92 @@ class SimulatedServer:
                 f"of {self.scheduler.max_req_len:,}."
             )
         self.clients = Clients(self._requests, setup.load)
-        self._answers: dict[str, array] = {}
-        self._passes = Passes(
-            self.scheduler,
-            self.clock,
-            self.clients,
-            self._answers,
-            setup.node.hardware,
-            costs,
-            setup.strides,
+        sizes = setup.replicas, setup.in_step
+        price = functools.partial(
+            step_seconds, setup.node.hardware, costs, setup.speculation, setup.in_step
         )
-        self._seen_passes, self._active_s = 0, 0.0
+        self.node = SimulatedNode(self.clients, self._router(), *sizes, price)
 
     def run(self, watch: Callable[[], bool | None] = lambda: None) -> Timeline:
-        """Calls `watch` between passes, and stops early if that returns True."""
-        self._watch = watch
+        """Calls `watch` between passes, and stops early if that returns True. With one
+        rank, a second call goes on from there."""
         # Collections would walk all of SGLang, and copy the pages shared by a fork.
         gc.freeze()
-        self.clock.replace_real_time()
-        self.scheduler.run_event_loop()
+        if self._setup.ranks == 1:
+            self.rank.ask = lambda message: self.node.hear(0, message)[0][1]
+            self.rank.watch = watch
+            self._run_rank()
+        else:
+            self._run_ranks(watch)
         return self.clients.timeline
+
+    def _run_rank(self) -> None:
+        with contextlib.suppress(Stopped):
+            self.scheduler.run_event_loop()
+
+    def check_parts(self) -> None:
+        """Raises if a result would pass for ours, though stock's code made it."""
+        if stopped := self._working_parts - self._parts_at_work():
+            raise RuntimeError(
+                f"{' and '.join(sorted(stopped))} hit a bug and fell back; see above."
+            )
+
+    def _parts_at_work(self) -> set[str]:
+        if (parts := getattr(self.scheduler, "mla_eviction", None)) is None:
+            return set()
+        policy, admission = (
+            self.scheduler.tree_cache.policy_active,
+            parts.admission.is_on,
+        )
+        return {
+            name for name, on in (("Eviction", policy), ("Admission", admission)) if on
+        }
+
+    def _run_ranks(self, watch: Callable[[], bool | None]) -> None:
+        pipes: list[Connection] = []
+        for _ in range(self._setup.ranks):
+            ours, theirs = multiprocessing.Pipe()
+            pipes.append(ours)
+            if not os.fork():
+                # So that each rank sees its pipe close when this process ends.
+                for pipe in pipes:
+                    pipe.close()
+                self._serve_node(theirs)
+            theirs.close()
+        running = dict(zip(pipes, range(len(pipes)), strict=True))
+        while running and not watch():
+            for pipe in cast(list[Connection], wait(list(running))):
+                if isinstance(message := pipe.recv(), Exception):
+                    raise message
+                if message is None:
+                    del running[pipe]
+                    continue
+                for rank, reply in self.node.hear(running[pipe], message):
+                    pipes[rank].send(reply)
+        for pipe in pipes:
+            pipe.close()
+        for _ in pipes:
+            os.wait()
+
+    def _serve_node(self, pipe: Connection) -> None:
+        def ask(message: object) -> Orders:
+            pipe.send(message)
+            return pipe.recv()
+
+        self.rank.ask = ask
+        try:
+            self._run_rank()
+            self.check_parts()
+            pipe.send(None)
+        except Exception as error:
+            error.add_note(traceback.format_exc())
+            pipe.send(error)
+        finally:
+            os._exit(0)
+
+    def _router(self) -> Router:
+        setup = self._setup
+        return Router(setup.routing, setup.ranks, setup.load.seed)
 
     def _flags(self, costs: ModelCosts) -> list[str]:
         setup, given = self._setup, parse_flags(self._setup.flags)
@@ -120,13 +203,20 @@ class SimulatedServer:
         """Of the table that has a slot for each running request's each token."""
         usual = max(_MIN_RUNNING, min(_TABLE_SLOTS // context, _MAX_RUNNING))
         most = max(1, _MAX_TABLE_SLOTS // context)
-        rows = min(max_running or min(usual, most), len(self._setup.trace.requests))
+        rows = min(max_running or min(usual, most), self._most_in_flight())
         if rows > most:
             raise ValueError(
                 f"With contexts of {context:,} tokens, a simulation has memory for "
                 f"--max-running-requests {most} at most."
             )
         return rows
+
+    def _most_in_flight(self) -> int:
+        """A session that is played again, or a second try, may run beside the first."""
+        load = self._setup.load
+        return (len(self._setup.trace.requests) + (load.clients or 0)) * (
+            load.tries or 1
+        )
 
     def _fits(self, request: Request) -> bool:
         scheduler, prompt = self.scheduler, request.input_length
@@ -137,74 +227,3 @@ class SimulatedServer:
             and ceil_align(prompt, page) + answer + page
             < scheduler.max_total_num_tokens
         )
-
-    # ---- What the Scheduler calls ----
-
-    def recv_requests(self, local_reqs: Sequence[Any] = ()) -> list[Any]:
-        idle = self._seen_passes == self.scheduler.forward_ct
-        self._seen_passes = self.scheduler.forward_ct
-        # An idle pass comes last, for SGLang checks its pools for leaks in those.
-        if self._watch() or (idle and not self.clients.unfinished):
-            self.scheduler.gracefully_exit = True
-            return []
-        if idle and self.clients.in_flight:
-            self._wait_out_a_stall()
-        else:
-            if idle:
-                self.clock.now_s = max(self.clock.now_s, self.clients.next_s)
-            self._active_s = self.clock.now_s
-        return [*local_reqs, *map(self._request, self.clients.send(self.clock.now_s))]
-
-    def has_pending(self) -> bool:
-        return False
-
-    def wait_for_progress(self) -> None:
-        """`recv_requests` does the waiting."""
-
-    def send_output(self, output: Any, _: Any = None) -> None:
-        if isinstance(output, io_struct.AbortReq):
-            self._end(output.rid, aborted=True)
-        elif isinstance(output, io_struct.BatchTokenIDOutput):
-            for rid, reason in zip(output.rids, output.finished_reasons, strict=True):
-                if reason is not None:
-                    self._end(rid, aborted=reason["type"] == "abort")
-
-    def _wait_out_a_stall(self) -> None:
-        stalled_s = self.clock.now_s - self._active_s
-        if stalled_s > _MAX_STALL_S:
-            raise ValueError(
-                f"With these flags the Scheduler left {self.clients.in_flight:,} "
-                "requests waiting for a simulated hour, and ran nothing."
-            )
-        step_s = max(_MIN_STALL_STEP_S, _STALL_STEP * stalled_s)
-        until_s = min(self.clock.now_s + step_s, self.clients.next_s)
-        self.clock.now_s = max(self.clock.now_s, until_s)
-
-    def _request(self, index: int) -> io_struct.TokenizedGenerateReqInput:
-        setup, rid = self._setup, str(index)
-        prompt, answer = prompt_and_answer(
-            self._requests[index], index, setup.trace.block_size
-        )
-        self._answers[rid] = answer
-        sampling = SamplingParams(
-            max_new_tokens=len(answer) if setup.exact_lengths else self._asked_tokens,
-            ignore_eos=setup.exact_lengths,
-        )
-        sampling.normalize(None)
-        return io_struct.TokenizedGenerateReqInput(
-            rid=rid,
-            input_ids=prompt,
-            sampling_params=sampling,
-            input_text="",
-            stream=False,
-            return_logprob=False,
-            logprob_start_len=-1,
-            top_logprobs_num=0,
-            **dict.fromkeys(
-                ("input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob")
-            ),
-        )
-
-    def _end(self, rid: str, aborted: bool) -> None:
-        if self._answers.pop(rid, None) is not None:
-            self.clients.end(int(rid), self.clock.now_s, aborted)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
+from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.schedule_policies import planner
+from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.common import evict_from_tree_cache
 from sglang.srt.utils.common import ceil_align
 
@@ -16,40 +16,47 @@ MAX_PASSES = 256
 _MAX_PASSES_WHILE_HELD = 16
 
 
-def skippable_passes(scheduler: Any, batch: Any) -> int:
-    """After the current one, if no request arrives or ends."""
+def skippable_passes(scheduler: Scheduler, batch: ScheduleBatch, most: int) -> int:
+    """After the current one, if no request arrives or ends. It is fewer if the pool is
+    so full that SGLang may retract."""
     if (
         scheduler.chunked_req is not None
         or scheduler._prefill_decode_interval_remaining
     ):
         return 0
-    return _MAX_PASSES_WHILE_HELD if _ranks_its_queue(scheduler, batch) else MAX_PASSES
+    is_held = _ranks_its_queue(scheduler, batch)
+    passes = min(most, _MAX_PASSES_WHILE_HELD if is_held else MAX_PASSES)
+    cache, allocator = scheduler.tree_cache, scheduler.token_to_kv_pool_allocator
+    # SGLang makes room for a page a request before each pass.
+    spare_tokens = scheduler.page_size * len(batch.reqs)
+    room_tokens = allocator.available_size() + cache.evictable_size() - spare_tokens
+    while passes and _new_tokens(scheduler, batch, passes).sum() > room_tokens:
+        passes //= 2
+    return passes
 
 
-def skip_passes(scheduler: Any, batch: Any, passes: int) -> int:
+def _new_tokens(scheduler: Scheduler, batch: ScheduleBatch, passes: int) -> np.ndarray:
+    page, lengths = scheduler.page_size, _lengths(batch)
+    return ceil_align(lengths + passes, page) - ceil_align(lengths, page)
+
+
+def _lengths(batch: ScheduleBatch) -> np.ndarray:
+    return np.array([req.kv.kv_allocated_len for req in batch.reqs])
+
+
+def skip_passes(scheduler: Scheduler, batch: ScheduleBatch, passes: int) -> int:
     """Leaves the batch as that many more passes would, but for their tokens.
 
-    Returns how many it skipped: fewer if the pool is so full that SGLang may retract.
+    Returns how many it skipped: none if the cache would not give up the room.
     """
-    cache, allocator = scheduler.tree_cache, scheduler.token_to_kv_pool_allocator
-    page = scheduler.page_size
-    lengths = np.array([req.kv.kv_allocated_len for req in batch.reqs])
-    # SGLang makes room for a page a request before each pass.
-    spare_tokens = page * len(lengths)
-    room_tokens = allocator.available_size() + cache.evictable_size() - spare_tokens
-
-    def new_tokens(passes: int) -> np.ndarray:
-        return ceil_align(lengths + passes, page) - ceil_align(lengths, page)
-
-    while passes and new_tokens(passes).sum() > room_tokens:
-        passes //= 2
     if not passes:
         return 0
-    counts = new_tokens(passes)
+    page, lengths = scheduler.page_size, _lengths(batch)
+    counts = _new_tokens(scheduler, batch, passes)
     slots = np.empty(0, np.int64)
     if total := int(counts.sum()):
-        evict_from_tree_cache(cache, total + spare_tokens)
-        if (taken := allocator.alloc(total)) is None:
+        evict_from_tree_cache(scheduler.tree_cache, total + page * len(lengths))
+        if (taken := scheduler.token_to_kv_pool_allocator.alloc(total)) is None:
             return 0
         slots = taken.numpy()
 
@@ -69,19 +76,23 @@ def skip_passes(scheduler: Any, batch: Any, passes: int) -> int:
     return passes
 
 
-def _ranks_its_queue(scheduler: Any, batch: Any) -> bool:
+def _ranks_its_queue(scheduler: Scheduler, batch: ScheduleBatch) -> bool:
     return bool(len(scheduler.waiting_queue)) and (
         not batch.batch_is_full or scheduler.enable_priority_preemption
     )
 
 
-def _count_passes(scheduler: Any, batch: Any, passes: int) -> None:
+def _count_passes(
+    scheduler: Scheduler,
+    batch: ScheduleBatch,
+    passes: int,
+) -> None:
     scheduler.forward_ct += passes
     ratio = scheduler.new_token_ratio_tracker
     ratio.current = max(ratio.min, ratio.current - passes * ratio.decay)
     if _ranks_its_queue(scheduler, batch):
         # A refresh of the waiting prefixes that was skipped comes with the next pass.
-        ranker = scheduler.schedule_planner
-        calls = ranker._waiting_prefix_refresh_calls
+        stock_planner = scheduler.stock_planner
+        calls = stock_planner._waiting_prefix_refresh_calls
         until_refresh = -calls % planner.WAITING_PREFIX_REFRESH_INTERVAL
-        ranker._waiting_prefix_refresh_calls += min(passes, until_refresh)
+        stock_planner._waiting_prefix_refresh_calls += min(passes, until_refresh)

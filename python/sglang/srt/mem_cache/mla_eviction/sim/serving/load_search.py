@@ -7,7 +7,7 @@ import math
 import msgspec
 import numpy as np
 
-from .clients import Timeline
+from .timeline import Timeline
 
 # A search ends once the load that holds and the one that fails are this close.
 _PRECISION = 1.03

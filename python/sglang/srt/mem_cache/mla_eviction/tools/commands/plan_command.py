@@ -8,7 +8,7 @@ from typing import Any
 
 from ...plugin import check_seams, check_sglang_version
 from ..reports import JSON_VERSION
-from ..reports.plan import describe
+from ..reports.plan_report import describe
 from .options import MODEL_HELP, Add, add_kv_dtype, number, show
 
 MAX_MEMORY_GIB = 1 << 20

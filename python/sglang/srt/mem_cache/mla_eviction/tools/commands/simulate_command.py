@@ -12,11 +12,10 @@ import msgspec
 
 from ...config import CONFIG_FLAG, FLAG, parse_config
 from ...plugin import check_sglang_version
-from ...plugin.config import PluginConfig
-from ...sim.serving.capacity import Target
 from ...sim.serving.clients import Load
 from ...sim.serving.hardware import DEFAULT_NODE, NODES, Hardware, Node, with_figures
 from ...sim.serving.isolation import isolated
+from ...sim.serving.load_search import Target
 from ...sim.serving.seams import check_simulator_seams
 from ...traces.recording import RecordedServer
 from ...traces.trace import Trace
@@ -89,7 +88,7 @@ def run(options: argparse.Namespace, sglang_flags: Sequence[str]) -> int:
         check_sglang_version()
         check_simulator_seams()
         from .. import simulate
-        from ..reports.simulate import describe, plot
+        from ..reports.simulate_report import describe, plot
 
         flags = [word for word in sglang_flags if word != "--"]
         pairs = [
@@ -123,7 +122,7 @@ def _check_options(options: argparse.Namespace) -> None:
             "--first-token-target searches from one load. Give --rate and --clients "
             "one value each, at most."
         )
-    if parse_config(options.mla_eviction_config, PluginConfig).record_dir is not None:
+    if parse_config(options.mla_eviction_config).record_dir is not None:
         raise ValueError(
             f"Drop record_dir from {CONFIG_FLAG}: simulated requests would be mistaken "
             "for real ones."

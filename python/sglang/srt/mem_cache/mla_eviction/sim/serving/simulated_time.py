@@ -4,7 +4,7 @@ import math
 import time
 
 
-class Clock:
+class SimulatedTime:
     """Seconds since the first request could be sent."""
 
     now_s = 0.0

@@ -13,7 +13,7 @@ import msgspec
 
 from ...config import CONFIG_FLAG
 from ...plugin import check_sglang_version
-from ..reports.validation import SIDES, describe
+from ..reports.validate_report import SIDES, describe
 from .options import MODEL_HELP, Add, number, show
 
 TIE_MARGIN = 0.25

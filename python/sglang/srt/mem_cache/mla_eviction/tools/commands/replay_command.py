@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, get_args
 
 from ...config import CONFIG_FLAG, FLAG, parse_config
 from ...plugin import check_sglang_version
-from ...plugin.config import PluginConfig
 from ...traces.arrivals import DEFAULT_CLIENTS
 from ...traces.reading import MS_PER_TOKEN
 from ...traces.recording import WritePolicy
@@ -115,7 +114,7 @@ def run(options: argparse.Namespace, _: Sequence[str]) -> int:
     check_sglang_version()
     from ...sim.replay import POLICIES, Policy
     from ..fleet import replay_fleets
-    from ..reports.replay import describe, plot
+    from ..reports.replay_report import describe, plot
 
     policies = {name: POLICIES[name] for name in options.policies}
     if (config := options.mla_eviction_config) is not None and "ours" in policies:
@@ -143,7 +142,7 @@ def _check_options(options: argparse.Namespace) -> None:
     check_plot(options)
     if options.routing and not options.replicas:
         raise ValueError("--routing needs --replicas.")
-    parse_config(options.mla_eviction_config, PluginConfig)
+    parse_config(options.mla_eviction_config)
 
 
 def _fleets(options: argparse.Namespace, traces: Sequence[Trace]) -> list[Fleet]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from ..capacity import Capacity
 from ..policy.cost import PrefillCost
 from ..policy.history import Run, Visit
 from ..policy.learned import LearnedScorer
@@ -31,13 +32,17 @@ class _Keep(msgspec.Struct, gc=False):
 
 
 class HintedScorer(LearnedScorer):
-    def __init__(self, cost: PrefillCost, capacity_tokens: int):
+    def __init__(self, cost: PrefillCost, capacity: Capacity):
         super().__init__(cost)
-        self._most_tokens = int(KEPT_SHARE * capacity_tokens)
+        self._capacity = capacity
         self.kept: dict[Visit, _Keep] = {}
         self.kept_tokens = 0
         self._ended: list[Visit] = []
         self._next_expiry_s = math.inf
+
+    @property
+    def _most_tokens(self) -> int:
+        return int(KEPT_SHARE * self._capacity.tokens)
 
     def begin(self, visit: Visit, known: Sequence[Run]) -> None:
         super().begin(visit, known)
@@ -100,6 +105,9 @@ class HintedScorer(LearnedScorer):
         if visit.claim.wont_return or visit in self.kept:
             return sorted({*borders, visit.claim.start_tokens})
         return borders
+
+    def is_abandoned(self, visit: Visit) -> bool:
+        return visit.claim.wont_return
 
     def score(self, visit: Visit, end_tokens: int, age: int) -> float:
         if end_tokens > max(visit.claim.start_tokens, visit.taken_tokens):

@@ -1,18 +1,19 @@
-"""The config key `admission`, and the flags that it cannot work with."""
+"""The flags that admission cannot work with."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from ..config import CONFIG_FLAG, MLAEvictionConfig
 
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
 
-class AdmissionConfig(MLAEvictionConfig, frozen=True):
-    # Holds a new context back while it would displace ones that are about to return.
-    admission: bool = False
+KEEPS_ALL = "keeps what the pools drop, in a store whose size is unknown here"
 
 
-def conflict(args: Any) -> str | None:
+def conflict(args: ServerArgs) -> str | None:
     """Names the first of the server's flags that rules admission out."""
-    keeps_all = "keeps what the pools drop, in a store whose size is unknown here"
     for conflicts, setting, reason in (
         (
             args.disaggregation_mode != "null",
@@ -20,11 +21,11 @@ def conflict(args: Any) -> str | None:
             "runs a request's prefill and decode under different schedulers",
         ),
         (args.pp_size > 1, "--pp-size", "schedules each microbatch by itself"),
-        (args.hicache_storage_backend, "--hicache-storage-backend", keeps_all),
+        (args.hicache_storage_backend, "--hicache-storage-backend", KEEPS_ALL),
         (
             args.enable_unified_cache_external_linker,
             "--enable-unified-cache-external-linker",
-            keeps_all,
+            KEEPS_ALL,
         ),
     ):
         if conflicts:
@@ -32,6 +33,6 @@ def conflict(args: Any) -> str | None:
     return None
 
 
-def check_conflicts(config: AdmissionConfig, args: Any) -> None:
+def check_admission(config: MLAEvictionConfig, args: ServerArgs) -> None:
     if config.admission and (found := conflict(args)):
         raise ValueError(f'"admission" in {CONFIG_FLAG} {found}. Drop one of the two.')

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import msgspec
 
-from ...sim.serving.capacity import Target
 from ...sim.serving.figures import Figures
 from ...sim.serving.hardware import Hardware
+from ...sim.serving.load_search import Target
 from ...traces.lengths import LENGTH_CLASSES
 from ..simulate import Capacity, Result
 from .tables import as_cell, format_table
@@ -33,7 +33,7 @@ def describe(
     parts = [
         "Simulated: SGLang's scheduler, with estimated pass times. Nothing here has "
         "been checked against a GPU.\n"
-        f"Hardware: {', '.join(f'{name} {value:g}' for name, value in figures)}"
+        f"Hardware: {', '.join(f'{name} {value:g}' for name, value in figures if value)}"
     ]
     for (trace, _), runs in _by_pool(results).items():
         parts += [

@@ -132,6 +132,14 @@ class Flushed(msgspec.Struct, frozen=True):
     """The tree is empty, and its node ids mean nothing any more."""
 
 
+class CapacityChanged(msgspec.Struct, frozen=True):
+    """A storage backend has come or gone, and the write policy may have changed."""
+
+
+class PolicyStopped(msgspec.Struct, frozen=True):
+    """A bug has stopped the eviction policy until restart."""
+
+
 Event = (
     PrefixWanted
     | HostPrefixWanted
@@ -146,6 +154,8 @@ Event = (
     | HostNodeLeft
     | SessionClosed
     | Flushed
+    | CapacityChanged
+    | PolicyStopped
 )
 Handlers = Mapping[type[Event], Callable[[Any], None]]
 OnFailure = Callable[[Exception], None]

@@ -1,0 +1,157 @@
+"""Keeps the gate in step with the scheduler's waiting queue and its passes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from sglang.srt.constants import is_health_check_request
+
+from .. import events
+from .gate import Gate
+from .prefixes import WaitingPrefixes
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.req import Req
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from sglang.srt.managers.scheduler import Scheduler
+
+    from ..clock import Clock
+    from ..radix_cache import MLARadixCache
+    from .hold_metrics import HoldMetrics
+
+
+class GatedQueue:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        cache: MLARadixCache,
+        clock: Clock,
+        metrics: HoldMetrics | None,
+    ):
+        self._scheduler, self._cache = scheduler, cache
+        self._clock, self._metrics = clock, metrics
+        assert cache.guard.policy is not None
+        self.gate: Gate[Req] = Gate(cache.guard.policy, cache.capacity, clock.now_s())
+        self.prefixes = WaitingPrefixes(cache)
+        self._passes = self._launches = scheduler.forward_ct
+        self._ran_own_batch = False
+        # Prompts whose tokens have come into the cache since the last look.
+        self._stored: dict[events.Request, None] = {}
+
+    def handlers(self) -> events.Handlers:
+        return {**self.gate.handlers(), events.PrefixStored: self._on_stored}
+
+    def count_launch(self, batch: ScheduleBatch) -> None:
+        flops, mode = 0, batch.forward_mode
+        self._count_skipped_passes(self._scheduler.forward_ct - 1)
+        if mode.is_extend():
+            miss = self._cache.capacity.miss_flops
+            spans = zip(batch.prefix_lens, batch.extend_lens, strict=True)
+            flops = sum(miss(start, start + tokens) for start, tokens in spans)
+        # Under DP attention a rank runs idle batches while others prefill.
+        self._ran_own_batch = not mode.is_idle()
+        self.gate.meter.count(self._ran_own_batch, flops)
+        self._passes += 1
+
+    def begin_pass(self, running_requests: int) -> None:
+        scheduler, gate = self._scheduler, self.gate
+        if scheduler.forward_ct == self._launches:
+            gate.meter.count_idle()
+        self._launches = scheduler.forward_ct
+        self._count_skipped_passes(scheduler.forward_ct)
+        gate.time_passed(self._clock.now_s(), running_requests)
+        for req in list(gate.launched):
+            if req.finished() or req.owner_list in (None, scheduler.waiting_queue):
+                gate.left(req)
+        self.catch_up()
+        # Not after each chunk of a long prompt.
+        if self._stored and scheduler.chunked_req is None:
+            self._find_followers()
+        if self._metrics is not None:
+            self._metrics.set_overrun(
+                bool(gate.line.in_order()) and gate.line.is_overrun
+            )
+
+    def catch_up(self) -> None:
+        waiting, waiters = self._scheduler.waiting_queue, self.gate.waiters
+        if len(waiting) != len(waiters):
+            for req in [req for req in waiting if req not in waiters]:
+                self.add(req)
+
+    def add(self, req: Req) -> None:
+        """A retracted request was admitted before, and a session holds its own KV."""
+        is_exempt = (
+            req.retracted_stain
+            or req.session is not None
+            or is_health_check_request(req.rid)
+        )
+        if req in self.gate.launched:
+            self.gate.left(req)
+        prefix = self.prefixes.match(req)
+        self.gate.arrived(
+            req,
+            prefix.tokens,
+            prefix.namespace,
+            prefix.hit_tokens,
+            self.priority_of(req),
+            is_exempt,
+        )
+        self._after_seating(req)
+
+    def remove(self, req: Req, gave_up: bool) -> None:
+        if req not in self.gate.waiters:
+            return
+        if req.lock is not None:
+            self.gate.admitted(req)
+        else:
+            self.gate.left(req, gave_up)
+        self.prefixes.forget(req)
+        if self._metrics is not None:
+            self._metrics.left(req, self._clock.now_s())
+
+    def still_goes_at_once(self, req: Req) -> bool:
+        if req in self.gate.at_once and self.prefixes.has_shrunk(req):
+            self._rematch(req)
+        return req in self.gate.at_once
+
+    def note_line_stopped(self) -> None:
+        if self._metrics is not None:
+            self._metrics.line_stopped()
+
+    def priority_of(self, req: Req) -> int:
+        """A higher one goes first."""
+        if not self._scheduler.enable_priority_scheduling:
+            return 0
+        low_first = self._scheduler.schedule_low_priority_values_first
+        return -req.priority if low_first else req.priority
+
+    def _count_skipped_passes(self, passes: int) -> None:
+        """A simulator may take many passes in one launch."""
+        self.gate.meter.count(self._ran_own_batch * (passes - self._passes))
+        self._passes = passes
+
+    def _on_stored(self, event: events.PrefixStored) -> None:
+        # An answer, or a warm turn's few tokens, are nobody's missing context.
+        if (request := event.request) is None or not self.gate.line:
+            return
+        if 2 * request.hit_tokens < len(request.prompt) > event.found_tokens:
+            self._stored[request] = None
+
+    def _find_followers(self) -> None:
+        line = [waiter.key for waiter in self.gate.line.in_order()]
+        found = (self.prefixes.brought_by(each.prompt, line) for each in self._stored)
+        for req in dict.fromkeys(req for reqs in found for req in reqs):
+            self._rematch(req)
+        self._stored.clear()
+
+    def _rematch(self, req: Req) -> None:
+        self.gate.rematched(req, self.prefixes.match(req).hit_tokens)
+        self._after_seating(req)
+
+    def _after_seating(self, req: Req) -> None:
+        if req in self.gate.at_once:
+            self._cache.keep_for_waiting(self.prefixes[req].match)
+            if self._metrics is not None:
+                self._metrics.left(req, self._clock.now_s())
+        elif self._metrics is not None:
+            self._metrics.joined(req, self._clock.now_s())

@@ -1,0 +1,68 @@
+"""The Prometheus gauges for the latent pool."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import msgspec
+
+if TYPE_CHECKING:
+    from ..metrics import Metrics
+    from .counter import Census
+
+_STATES = ("free", "evictable", "locked", "private")
+_CENSUS_GAUGES = {
+    "sharing_saved": "Bytes that running requests save by sharing prefixes.",
+    "padding": "Bytes that are allocated only to fill the last page of a request.",
+    "largest_request": "The most bytes that one running request holds alone.",
+    "mismatch": "Bytes by which the rows on the device and SGLang's counters differ.",
+}
+
+
+class PoolCounters(msgspec.Struct, frozen=True, kw_only=True):
+    """SGLang's bookkeeping, in bytes. `private` is what the other three leave over."""
+
+    free: int
+    evictable: int
+    locked: int
+    private: int
+    transfers_hold_locks: bool
+    # The part of `private` that beam searches hold outside their requests' rows.
+    beams: int
+
+
+class LatentGauges:
+    def __init__(self, metrics: Metrics):
+        text = "The latent pool, by state."
+        self._bytes = metrics.gauges("latent_bytes", text, state=_STATES)
+        self._census = {
+            name: metrics.gauge(f"latent_{name}_bytes", text)
+            for name, text in _CENSUS_GAUGES.items()
+        }
+        self.clear_census()
+
+    def set_pool(self, counters: PoolCounters) -> None:
+        for (state,), gauge in self._bytes.items():
+            gauge.set(getattr(counters, state))
+
+    def set_census(self, census: Census, counters: PoolCounters) -> None:
+        unseen_locks = counters.locked - census.locked
+        if counters.transfers_hold_locks:
+            # A copy to or from the host locks pages that are in no row.
+            unseen_locks = min(unseen_locks, 0)
+        unseen_private = counters.private - counters.beams - census.private
+        self._set_census(
+            sharing_saved=census.saved_by_sharing,
+            padding=census.padding,
+            largest_request=max(census.exclusive, default=0),
+            mismatch=abs(unseen_locks) + abs(unseen_private),
+        )
+
+    def clear_census(self) -> None:
+        """NaN, since a last value would pass for a current one."""
+        self._set_census(**dict.fromkeys(_CENSUS_GAUGES, math.nan))
+
+    def _set_census(self, **values: float) -> None:
+        for name, value in values.items():
+            self._census[name].set(value)

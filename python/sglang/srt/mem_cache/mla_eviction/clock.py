@@ -1,0 +1,65 @@
+"""One clock for all the ranks that share a waiting queue.
+
+The rank that receives requests reads the time, and sends it to the others along with
+them. Each rank so sees the same time in the same pass, and may decide by it.
+"""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+from sglang.srt.managers.io_struct import AbortReq
+from sglang.srt.runtime_context import get_parallel
+from sglang.srt.utils.common import TypeBasedDispatcher
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.scheduler import Scheduler
+
+# A tick makes one pass's broadcast non-empty. Holds and hints last far longer.
+TICK_S = 0.1
+
+
+class Tick(AbortReq):
+    """It aborts nothing. It is of that type to travel as SGLang's own timeouts do: to
+    exactly the ranks of one queue, under DP attention and in pipelines too."""
+
+    now_s: float = 0.0
+
+
+class Clock:
+    """Seconds since `start`, before which it costs nothing."""
+
+    def __init__(self, scheduler: Scheduler):
+        self._scheduler = scheduler
+        parallel = get_parallel()
+        ranks = parallel.attn_tp_size * parallel.attn_cp_size * parallel.pp_size
+        self._is_alone = ranks == 1
+        self._started_s: float | None = None
+        self._sent_s = self._received_s = 0.0
+
+    def start(self) -> None:
+        """All ranks call it in the same pass. A second call does nothing."""
+        if self._started_s is not None:
+            return
+        self._started_s, scheduler = time.monotonic(), self._scheduler
+        if not self._is_alone:
+            poll = scheduler._poll_timeout_aborts
+            scheduler._poll_timeout_aborts = lambda: poll() + self._due_ticks()
+            scheduler._request_dispatcher += TypeBasedDispatcher([(Tick, self._set)])
+
+    def now_s(self) -> float:
+        return self._own_s() if self._is_alone else self._received_s
+
+    def _own_s(self) -> float:
+        return 0.0 if self._started_s is None else time.monotonic() - self._started_s
+
+    def _due_ticks(self) -> list[Tick]:
+        if (now_s := self._own_s()) < self._sent_s + TICK_S:
+            return []
+        self._sent_s = now_s
+        # An empty id would name every request.
+        return [Tick(rid=__name__, now_s=now_s)]
+
+    def _set(self, tick: Tick) -> None:
+        self._received_s = tick.now_s

@@ -1,1 +1,0 @@
-"""Decides when a new context may enter a full cache."""

@@ -1,0 +1,252 @@
+"""What admission has to know about SGLang's scheduler, on the real one."""
+
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from simulations import BLOCK, cell, inspect, request
+from test_admission import CONTEXT_BLOCKS, HOST, ON, POOL_TOKENS, agents, served
+
+import sglang.srt
+from sglang.srt.managers.scheduler_components.request_list import move
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang_mla_eviction.admission.adapter import SchedulerAdapter
+from sglang_mla_eviction.admission.gate import Verdict
+from sglang_mla_eviction.admission.prefixes import WaitingPrefixes
+from sglang_mla_eviction.sim.serving.clients import Load
+from sglang_mla_eviction.tools.cells import run_cells
+from sglang_mla_eviction.tools.simulate import start
+
+pytestmark = pytest.mark.slow
+
+
+def gate_of(server):
+    return server.scheduler.mla_eviction.admission.queue.gate
+
+
+def is_holding(server):
+    """With several in the line, and nobody else to prefill."""
+    gate, scheduler = gate_of(server), server.scheduler
+    return (
+        len(gate.line) > 3
+        and next(gate.verdicts(set()))[1] is Verdict.HOLD
+        and not (gate.at_once or scheduler.chunked_req)
+        and len(scheduler.waiting_queue) == len(gate.line)
+        and len(scheduler.running_reqs) > 1
+    )
+
+
+def while_holding(look, *flags, requests=None):
+    def work(each, _):
+        server = start(each)
+        server.run(lambda: is_holding(server))
+        assert is_holding(server)
+        return look(server)
+
+    options = {"pool_tokens": POOL_TOKENS, "load": Load(clients=12)}
+    return run_cells(work, [cell(requests or agents(), *ON, *flags, **options)])[0]
+
+
+def test_it_has_each_name_that_the_scheduler_asks_its_planner_for():
+    managers = Path(sglang.srt.__path__[0], "managers")
+    text = "".join(path.read_text() for path in managers.glob("scheduler*.py"))
+    # These are used at start-up, or by a callback that the adapter takes out.
+    early = {
+        "on_bounded_lpm_state_change",
+        "retire_waiting_members",
+        "uniboost_gamma_ada",
+    }
+    asked = set(re.findall(r"\.schedule_planner\.(\w+)", text)) - early
+    assert len(asked) == 8 and asked <= set(dir(SchedulerAdapter))
+
+
+def test_a_full_queue_refuses_held_contexts_and_no_warm_turn():
+    flags = ("--max-queued-requests", "3")
+    # A new one comes every two seconds, and the pool has room for five.
+    requests = [
+        request(2 * n, 1000 * n, CONTEXT_BLOCKS + turn, 100, n, 0.1 if turn else None)
+        for n in range(24)
+        for turn in range(12)
+    ]
+    (ours,) = served(requests, (*ON, *flags), load=Load(tries=1))
+    assert ours.is_on and ours.holds and len(ours.failed_sessions) > 5
+    refused = np.flatnonzero(ours.aborted)
+    turns = refused[refused % 12 > 0]
+    assert len(turns) < len(refused) / 4
+
+
+def test_a_cold_request_that_does_not_fit_shuts_no_warm_turn_out():
+    long_answers = [request(0, 1000 * n, 64, 3000) for n in range(1, 4)]
+    cold, turn = request(8, 9000, 100), request(10, 1000, 65)
+    (ours,) = served([*long_answers, cold, turn], ON, load=Load())
+    cold_s, turn_s = ours.waits_s[-2:]
+    assert turn_s < 0.5 and 10 < cold_s < 60
+
+
+def test_passes_that_are_run_for_peers_do_not_use_up_a_hold():
+    def look(server):
+        scheduler, queue = (
+            server.scheduler,
+            server.scheduler.mla_eviction.admission.queue,
+        )
+        queue.begin_pass(2)
+        before = queue.gate._earned_s
+        for _ in range(500):
+            scheduler.forward_ct += 1
+            queue.count_launch(SimpleNamespace(forward_mode=ForwardMode.IDLE))
+            server.clock.now_s += 0.2
+            queue.begin_pass(2)
+        return queue.gate._earned_s - before
+
+    assert while_holding(look) == 0
+
+
+def test_a_head_that_is_skipped_does_not_stop_the_line():
+    def without_a_slot_for_the_head(server):
+        scheduler = server.scheduler
+        scheduler.enable_lora, scheduler.lora_drainer = True, None
+        scheduler.can_schedule_lora_req = lambda req, _: (
+            not req.rid.startswith("0.") or server.clock.now_s > 30
+        )
+
+    requests = [request(0, 0, CONTEXT_BLOCKS), request(20, 1000, CONTEXT_BLOCKS)]
+    (ours,) = served(requests, ON, load=Load(), change=without_a_slot_for_the_head)
+    assert ours.is_on and ours.waits_s[0] > 30 and ours.waits_s[1] < 3
+
+
+@pytest.mark.parametrize(
+    "blocks, flags, cuts_in",
+    [
+        (160, (), True),
+        (160, ("--prefill-max-requests", "1"), False),
+        (160, ("--max-running-requests", "2", "--enable-mixed-chunk"), False),
+        # No memory is left beside it.
+        (228, (), False),
+    ],
+)
+def test_room_is_kept_only_for_a_cut_in_that_runs(blocks, flags, cuts_in):
+    chunks = []
+
+    def watch(server):
+        worker, scheduler = server.scheduler.model_worker, server.scheduler
+        forward = worker.forward_batch_generation
+
+        def watching(batch, **more):
+            if scheduler.chunked_req is not None:
+                chunks.append(batch.extend_num_tokens)
+            return forward(batch, **more)
+
+        worker.forward_batch_generation = watching
+
+    requests = [request(0, 0, 12, 4000), request(1, 1000, blocks), request(2, 0, 15)]
+    run = cell(requests, *ON, *flags, pool_tokens=POOL_TOKENS)
+    ((timeline, chunks),) = inspect(
+        [run], lambda s: (s.clients.timeline, chunks), watch
+    )
+    assert len(chunks) > 8 and min(chunks) > 8192 - 128
+    assert (timeline.first_token_s[2] < timeline.first_token_s[1]) == cuts_in
+
+
+def test_a_held_request_goes_once_another_has_brought_its_prefix():
+    others = [request(8, 50_000 + 1000 * n, CONTEXT_BLOCKS) for n in range(4)]
+    twin = request(8, 50_000, CONTEXT_BLOCKS + 1)
+    (ours,) = served([*agents(turns=30), *others, twin], ON)
+    first_s, second_s, *_, twin_s = ours.first_token_s[-5:]
+    assert first_s < twin_s < first_s + 2 and twin_s < second_s
+
+
+def test_the_load_report_has_the_lines_true_new_tokens():
+    def look(server):
+        scheduler = server.scheduler
+        waiters = gate_of(server).line.in_order()
+        true = sum(waiter.prompt_tokens - waiter.hit_tokens for waiter in waiters)
+        return scheduler.load_inquirer.get_num_waiting_uncached_tokens(), true
+
+    reported, true = while_holding(look, "--enable-metrics")
+    assert reported == true > 3 * CONTEXT_BLOCKS * BLOCK
+
+
+def test_the_prefill_delayer_hears_only_of_requests_that_may_go():
+    def look(server):
+        scheduler, heard = server.scheduler, []
+        params = SimpleNamespace(chunk=8192)
+        scheduler.prefill_delayer = SimpleNamespace(
+            coalesce=True, _coalesce_params=params
+        )
+        single_pass = SimpleNamespace(
+            negotiate_coalesce=lambda **said: heard.append(said)
+        )
+        for bound_s in (None, 0.001):
+            scheduler.mla_eviction.admission.set_max_hold(bound_s)
+            scheduler._get_new_batch_prefill_raw(single_pass, scheduler.running_batch)
+        return heard
+
+    said = {"local_prefillable": True, "pending_tokens": 8192, "partial": False}
+    assert while_holding(look) == [said]
+
+
+def test_a_request_may_join_the_queue_at_the_front():
+    def look(server):
+        scheduler = server.scheduler
+        last = scheduler.waiting_queue[-1]
+        move([last], scheduler.chunked_reqs)
+        move([last], scheduler.waiting_queue, at=0)
+        timeline = server.run()
+        return scheduler.mla_eviction.admission.is_on, np.isnan(timeline.ended_s).any()
+
+    assert while_holding(look) == (True, False)
+
+
+def test_bounded_lpm_gives_up_a_member_that_loses_its_context():
+    """It offers only its batch, so a member that is held would shut all others out."""
+
+    def look(server):
+        scheduler, gate = server.scheduler, gate_of(server)
+        planner, adapter = scheduler.stock_planner, scheduler.schedule_planner
+        req = gate.line.in_order()[-1].key
+        gate.rematched(req, len(req.origin_input_ids) - 1)
+        planner._bounded.members, planner._bounded.active = [req], True
+        adapter._ranked, WaitingPrefixes.has_shrunk = [req], lambda *_: True
+        return (
+            list(adapter._still_at_once()),
+            req in gate.line,
+            planner._bounded.members,
+        )
+
+    assert while_holding(look, "--schedule-policy", "lpm") == ([], True, [])
+
+
+def test_a_waiting_prompt_is_matched_once_however_many_chunks_go_by():
+    def count(server):
+        match = WaitingPrefixes.match
+        WaitingPrefixes.match = lambda *args: matches.append(1) or match(*args)
+
+    matches = []
+    requests = [request(0, 0, 16), request(1, 1000, 160), *[request(2, 0, 17)] * 12]
+    flags = (*ON, "--chunked-prefill-size", "1024")
+    run = cell(requests, *flags, pool_tokens=POOL_TOKENS)
+    assert inspect([run], lambda _: len(matches), count) == [len(requests)]
+
+
+def test_storage_that_is_attached_at_run_time_is_noticed(tmp_path, monkeypatch):
+    def look(server):
+        cache, admission = (
+            server.scheduler.tree_cache,
+            server.scheduler.mla_eviction.admission,
+        )
+        seen = [
+            (cache.capacity.host_tokens, cache.capacity.has_storage, admission.is_on)
+        ]
+        assert cache.attach_storage_backend("file", hicache_write_policy="write_back")[
+            0
+        ]
+        return [
+            *seen,
+            (cache.capacity.host_tokens, cache.capacity.has_storage, admission.is_on),
+        ]
+
+    monkeypatch.setenv("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR", str(tmp_path))
+    (seen,) = inspect([cell([request(0, 0, 1)], *ON, *HOST, pool_tokens=4096)], look)
+    assert seen == [(3 * 4096 + 64, False, True), (4 * 4096 + 64, True, False)]

@@ -13,7 +13,7 @@ CONVERSATIONS, CONTEXT_TOKENS = 355, 131_072
 
 
 def rows(folder):
-    """One hour. A conversation ends where it outgrows the context."""
+    """One hour, with no sub-agents. A conversation ends where it gets too long."""
     files = sorted(folder.glob("*.json"))[:CONVERSATIONS]
     if not files:
         raise ValueError(f"{folder} has no .json files.")
@@ -22,7 +22,7 @@ def rows(folder):
     # A trace's clock starts at its first request, and the hour a little before that.
     first_s = min(kv_cache_tester.starts_s(len(files)))
     ended = set()
-    for request in trace.requests:
+    for request in (each for each in trace.requests if each.parent is None):
         timestamp = round(1000 * first_s + request.arrival_ms)
         if request.input_length + request.output_length > CONTEXT_TOKENS:
             ended.add(request.session)

@@ -7,36 +7,17 @@
 import itertools
 from pathlib import Path
 
-import msgspec
 import numpy as np
-from scipy.optimize import nnls
 
-from sglang_mla_eviction.sim.serving.hardware import NODES, Hardware, pass_seconds
+from sglang_mla_eviction.sim.serving.fitting import Timed, fit
+from sglang_mla_eviction.sim.serving.hardware import Hardware, Work
 from sglang_mla_eviction.tools.reports.tables import format_table
 from sglang_mla_eviction.tools.simulate import model_costs
 
 MODEL = Path(__file__).parent / "deepseek-v3"
-RATES = ("prefill_tflops", "attention_tflops", "decode_tflops", "memory_gb_s")
+FIELDS = Hardware.__struct_fields__[:6]
 # The share of its peak that AIConfigurator assumes for memory. We assume it for PCIe.
 PCIE_SHARE = 0.8
-
-
-def fit(costs, passes, host_gb_s, relative):
-    """The Hardware with the least squared error, and the seconds that it gives.
-
-    A pass is (prefills, decodes, seconds), as `pass_seconds` takes and gives them.
-    """
-    free = Hardware(pass_ms=0, host_gb_s=host_gb_s, **dict.fromkeys(RATES, np.inf))
-    # A pass's time is linear in pass_ms and in the inverse of each rate.
-    units = [msgspec.structs.replace(free, **{name: 1}) for name in ("pass_ms", *RATES)]
-    terms = np.array([[pass_seconds(u, costs, *p[:2]) for u in units] for p in passes])
-    seconds, scale = np.array([p[2] for p in passes]), terms.max(axis=0)
-    per = seconds if relative else np.ones_like(seconds)
-    weights = nnls(terms / scale / per[:, None], seconds / per)[0] / scale
-    rates = 1 / np.maximum(weights[1:], 1e-9)
-    figures = dict(zip(("pass_ms", *RATES), (weights[0], *rates), strict=True))
-    rounded = {name: float(f"{value:.3g}") for name, value in figures.items()}
-    return msgspec.structs.replace(free, **rounded), terms @ weights
 
 
 def estimates(node):
@@ -62,25 +43,24 @@ def estimates(node):
     for new, start in itertools.product((2048, 4096, 8192), (0, 8192, 32768, 98304)):
         done = run("static_ctx", batch_size=1, isl=start + new, osl=1, prefix=start)
         ms = sum(done.get_context_latency_dict().values())
-        passes.append(([(start, start + new)], [], ms / 1e3))
+        passes.append(Timed([Work([(start, start + new)])], ms / 1e3))
     for batch, context in itertools.product((1, 8, 32, 64), (1024, 16384, 65536)):
         done = run("static_gen", batch_size=batch, isl=context, osl=2)
         ms = sum(done.get_generation_latency_dict().values())
-        passes.append(([], [context] * batch, ms / 1e3))
+        passes.append(Timed([Work((), [context] * batch)], ms / 1e3))
     return passes, database.system_spec["node"]["pcie_bw"] / 1e9
 
 
 def main():
     costs, rows = model_costs(str(MODEL), "bf16"), []
-    for node in NODES:
+    for node in ("h100", "h200", "b200"):
         passes, pcie_gb_s = estimates(node)
         host_gb_s = round(PCIE_SHARE * pcie_gb_s)
-        hardware, fitted = fit(costs, passes, host_gb_s, relative=True)
-        errors = fitted / [seconds for *_, seconds in passes] - 1
-        figures = (f"{value:g}" for value in msgspec.structs.astuple(hardware))
+        hardware, errors = fit(costs, passes, host_gb_s)
+        figures = (f"{getattr(hardware, name):g}" for name in FIELDS)
         off = (f"{100 * of(abs(errors)):.0f}" for of in (np.mean, np.max))
         rows.append([node, *figures, *off])
-    header = ["Node", *Hardware.__struct_fields__, "Misfit %: mean", "largest"]
+    header = ["Node", *FIELDS, "Misfit %: mean", "largest"]
     print(format_table(header, rows))
 
 

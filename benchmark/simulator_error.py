@@ -13,16 +13,18 @@ from pathlib import Path
 
 import aiohttp
 import numpy as np
-from pass_times import fit
 
 from sglang_cpu_platform.model import VOCAB, build_tiny_model
 from sglang_cpu_platform.server import serve
 from sglang_mla_eviction.sim.serving.clients import Clients, Load
 from sglang_mla_eviction.sim.serving.figures import summarize
-from sglang_mla_eviction.sim.serving.hardware import Node
+from sglang_mla_eviction.sim.serving.fitting import Timed, fit
+from sglang_mla_eviction.sim.serving.hardware import Node, Work
 from sglang_mla_eviction.sim.serving.server import Setup
+from sglang_mla_eviction.tools.calibrate import Probe, read_limits
 from sglang_mla_eviction.tools.reports.tables import format_table
 from sglang_mla_eviction.tools.simulate import Cell, both_sides, model_costs, simulate
+from sglang_mla_eviction.tools.validate import HttpServer
 from sglang_mla_eviction.traces.trace import Request, Trace
 
 BLOCK, PAGE, CHUNK, POOL = 64, 16, 1024, 12288
@@ -119,7 +121,8 @@ async def drive(url, trace, load, cost):
 
 
 def run_for_real(cell, costs):
-    """The server's figures, and the Hardware that fits the passes that it ran."""
+    """The server's figures, the Hardware that fits the passes that it ran, and the
+    Hardware that `calibrate` found before."""
     setup = cell.setup
     with tempfile.NamedTemporaryFile("r") as log:
         env = {
@@ -128,12 +131,17 @@ def run_for_real(cell, costs):
             "PASS_LOG": log.name,
         }
         with serve(cell.model_path, *SERVER_FLAGS, *setup.flags, env=env) as server:
-            log.read()  # The warm-up's.
+            probed = HttpServer(server.url, None)
+            samples = list(Probe(probed, read_limits(probed)).samples())
+            server.post("/flush_cache?timeout=60", {})
+            log.read()
             real = asyncio.run(
                 drive(server.url, setup.trace, setup.load, costs.prefill)
             )
-        passes = list(map(json.loads, log))
-    return real, fit(costs, passes, host_gb_s=1, relative=False)[0]
+        passes = [
+            Timed([Work(*work)], seconds) for *work, seconds in map(json.loads, log)
+        ]
+    return real, fit(costs, passes, 1, relative=False)[0], fit(costs, samples, 1)[0]
 
 
 def table(names, cells, reals, hardware):
@@ -158,17 +166,18 @@ def main():
             setup = Setup(trace=trace, load=load, exact_lengths=True, **sizes)
             cells += both_sides(Cell(setup, model, "auto"))
             names += [name] * 2
-        reals, hardware = [], []
+        reals, hardware, probed = [], [], []
         for name, cell in zip(names, cells, strict=True):
-            real, figures = run_for_real(cell, costs)
+            real, figures, found = run_for_real(cell, costs)
             reals.append(real)
             hardware.append(figures)
+            probed.append(found)
             busy = f"load average {os.getloadavg()[0]:.1f}"
             print(f"{name}, {cell.policy}: {figures}, {busy}", flush=True)
         print("Simulated / real (error), with each run's own pass times:")
         print(table(names, cells, reals, hardware))
-        print("With the pass times of the other workload:")
-        print(table(names, cells, reals, hardware[2:] + hardware[:2]))
+        print("With the figures from `calibrate`:")
+        print(table(names, cells, reals, probed))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,13 @@ groups:
         annotations:
           summary: A bug stopped admission. Report the log, and switch it on or off.
 
+      - alert: MLAPlacementFellBack
+        expr: max by (instance) (sglang:mla_placement_fallback) == 1
+        labels:
+          severity: warning
+        annotations:
+          summary: A bug stopped placement. Report the log, and switch it on or off.
+
       # Pages in a transfer mismatch for a moment.
       - alert: MLAPagesMismatch
         expr: max by (instance) (sglang:mla_latent_mismatch_bytes) > 0
@@ -57,15 +64,24 @@ groups:
         annotations:
           summary: Most prefill is redone, and requests queue. Switch admission on where it is supported, or add memory.
 
-      # Set the 300 s below your clients' timeout.
+      # For servers without max_hold_s. Set the 300 s below your clients' timeout.
       - alert: MLALongHolds
         expr: |
           histogram_quantile(
             0.9, sum by (instance, le) (rate(sglang:mla_admission_hold_seconds_bucket[30m]))
           ) > 300
           and max by (instance) (sglang:mla_admission_active) == 1
+          and max by (instance) (sglang:mla_admission_max_hold_seconds) == 0
         for: 15m
         labels:
           severity: warning
         annotations:
-          summary: New contexts wait over five minutes. Add ranks or a host tier.
+          summary: New contexts wait over five minutes. Set max_hold_s, or add ranks or a host tier.
+
+      - alert: MLAHoldBoundOverrun
+        expr: max by (instance) (avg_over_time(sglang:mla_admission_overrun[10m])) > 0.25
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The load is too high for max_hold_s or a timeout, so the pool thrashes. Raise it, or add ranks or a host tier.

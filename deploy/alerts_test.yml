@@ -127,6 +127,9 @@ tests:
       - {series: 'sglang:mla_admission_hold_seconds_bucket{instance="sick", le="600.0"}', values: 0+20x40}
       - {series: 'sglang:mla_admission_hold_seconds_bucket{instance="sick", le="+Inf"}', values: 0+20x40}
       - {series: 'sglang:mla_admission_active{instance="sick"}', values: 1x40}
+      - {series: 'sglang:mla_admission_max_hold_seconds{instance="sick"}', values: 0x40}
+      - {series: 'sglang:mla_admission_max_hold_seconds{instance="a few long"}', values: 0x40}
+      - {series: 'sglang:mla_admission_max_hold_seconds{instance="switched off"}', values: 0x40}
       - {series: 'sglang:mla_admission_hold_seconds_bucket{instance="a few long", le="300.0"}', values: 0+19x40}
       - {series: 'sglang:mla_admission_hold_seconds_bucket{instance="a few long", le="600.0"}', values: 0+20x40}
       - {series: 'sglang:mla_admission_hold_seconds_bucket{instance="a few long", le="+Inf"}', values: 0+20x40}
@@ -142,4 +145,25 @@ tests:
         exp_alerts:
           - exp_labels: {instance: sick, severity: warning}
             exp_annotations:
-              summary: New contexts wait over five minutes. Add ranks or a host tier.
+              summary: New contexts wait over five minutes. Set max_hold_s, or add ranks or a host tier.
+
+  - name: an overrun bound, and placement's fallback
+    interval: 1m
+    input_series:
+      - {series: 'sglang:mla_admission_overrun{instance="sick"}', values: 1x40}
+      - {series: 'sglang:mla_admission_overrun{instance="one burst"}', values: 0x20 1 0x19}
+      - {series: 'sglang:mla_placement_fallback{instance="sick"}', values: 1x40}
+      - {series: 'sglang:mla_placement_fallback{instance="one burst"}', values: 0x40}
+    alert_rule_test:
+      - eval_time: 30m
+        alertname: MLAHoldBoundOverrun
+        exp_alerts:
+          - exp_labels: {instance: sick, severity: warning}
+            exp_annotations:
+              summary: The load is too high for max_hold_s or a timeout, so the pool thrashes. Raise it, or add ranks or a host tier.
+      - eval_time: 30m
+        alertname: MLAPlacementFellBack
+        exp_alerts:
+          - exp_labels: {instance: sick, severity: warning}
+            exp_annotations:
+              summary: A bug stopped placement. Report the log, and switch it on or off.

@@ -214,4 +214,29 @@ keeping.""",
     edits=[],
 )
 
-SERIES = (POLICY, CENSUS, ADMISSION, OBSERVERS)
+PLACEMENT = Part(
+    message="""[Feat] dp: send each request to the rank that has its context
+
+With "placement": true in --mla-eviction-config, the data-parallel controller
+keeps a conversation on its rank, and gives a new one to the rank with the most
+room. It is off by default, and /set_internal_state switches it.""",
+    names=["placement", "PlacementSwitch", "attach_controller"],
+    source=["placement/*.py"],
+    test_helpers=[],
+    tests={"test_placer.py": CPU_CI},
+    docs={"placement.md": "mla_placement"},
+    edits=[
+        after(
+            "managers/data_parallel_controller.py",
+            "        self.init_dispatcher()\n",
+            f"""\
+        if server_args.enable_mla_aware_eviction:
+            {OURS} import api as mla_eviction
+
+            mla_eviction.attach_controller(self)
+""",
+        )
+    ],
+)
+
+SERIES = (POLICY, CENSUS, ADMISSION, OBSERVERS, PLACEMENT)

@@ -12,6 +12,7 @@ import load
 import pytest
 import yaml
 from test_server_admission import COMMON, OFF
+from test_server_matrix import TWO_CORES
 
 from sglang_cpu_platform.server import free_port, running, serve
 
@@ -77,7 +78,7 @@ def test_the_alerts_fire_when_they_should():
 def test_every_query_has_an_answer_and_only_faults_alert(tiny_model, tmp_path):
     env = load.PROBES | {"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "0"}
     with (
-        serve(tiny_model, *COMMON, *OFF, env=env) as server,
+        serve(tiny_model, *COMMON, *OFF, "--dp-size", 2, env=env | TWO_CORES) as server,
         scraping(server, tmp_path) as prometheus,
     ):
 
@@ -85,9 +86,12 @@ def test_every_query_has_an_answer_and_only_faults_alert(tiny_model, tmp_path):
             return any(map(math.isfinite, values(prometheus, query)))
 
         load.eventually(lambda: has_answer("sglang:mla_eviction_active"))
-        agents.run(server, 900, agents=8, turns=2)  # Thrashes, in observe mode.
+        agents.run(
+            server, 900, agents=8, turns=2, routed_dp_rank=0
+        )  # Thrashes, in observe mode.
         assert load.update(server, learned=1, admission=1)
-        agents.run(server, 900, agents=8, turns=3, seed=1)
+        assert load.update(server, placement=1)
+        agents.run(server, 900, agents=8, turns=3, seed=1, routed_dp_rank=0)
         load.send(server)
         load.eventually(lambda: has_answer("sglang:mla_admission_active == 1"))
         load.eventually(lambda: has_answer("sglang:num_queue_reqs == 0"))
@@ -97,8 +101,9 @@ def test_every_query_has_an_answer_and_only_faults_alert(tiny_model, tmp_path):
         assert [query for query in queries if not has_answer(query)] == []
         assert values(prometheus, "count_over_time(ALERTS[1h])") == []
 
-        load.inject(server, "leak")
-        load.inject(server, "break_policy")
+        assert load.update(server, placement=0)
+        for fault in ("leak", "break_policy") * 2:
+            load.inject(server, fault)
         load.send(server)
         faults = {"MLAPagesMismatch", "MLAEvictionFellBack", "MLAAdmissionFellBack"}
         load.eventually(lambda: alerts(prometheus) == faults)

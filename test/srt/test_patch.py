@@ -77,7 +77,7 @@ def test_each_patch_keeps_to_its_subject_and_has_the_size_that_the_docs_give(pat
 
 @pytest.mark.parametrize(
     "count, tests",
-    [(1, 2), *(pytest.param(n, 1, marks=pytest.mark.matrix) for n in (2, 3))],
+    [(1, 2), *(pytest.param(n, 1, marks=pytest.mark.matrix) for n in (2, 3, 5))],
 )
 def test_each_patch_applies_and_passes_its_tests(patched, count, tests):
     folder, python = patched(count - 1)
@@ -115,7 +115,7 @@ def test_the_patched_server_evicts_as_the_plugin_does(patched, tiny_model, stock
 
 @pytest.mark.matrix
 def test_the_whole_series_serves_with_admission(patched, tiny_model, stock_run):
-    launcher = (patched(4)[1], "-m", "sglang.launch_server")
+    launcher = (patched(5)[1], "-m", "sglang.launch_server")
     config = ("--mla-eviction-config", '{"admission": true}')
     with serve(tiny_model, *FLAGS, *config, launcher=launcher) as server:
         load.stress(server, stock_run)
@@ -143,7 +143,7 @@ sys.exit(main(["replay", trace, *common, "--pool-tokens", "1024", "--page-size",
     trace = ROOT / "test/srt/released/8079496/recording.jsonl"
     done = subprocess.run(
         [sys.executable, "-c", script, tiny_model, trace],
-        env=os.environ | {"PYTHONPATH": str(patched(4)[0] / "python")},
+        env=os.environ | {"PYTHONPATH": str(patched(5)[0] / "python")},
         capture_output=True,
         text=True,
     )

@@ -17,7 +17,7 @@ from sglang_cpu_platform.model import VOCAB
 from sglang_cpu_platform.server import free_port, running, serve
 
 pytestmark = pytest.mark.matrix
-GUIDE = Path(__file__).parents[2] / "docs/guide.md"
+DOCS = Path(__file__).parents[2] / "docs"
 CONVERSATIONS, TURNS, PAGE = 15, 6, 16
 # One pool holds all the conversations, so only routing loses hits.
 FLAGS = (FLAG, "--max-total-tokens", 8192, "--page-size", PAGE, "--enable-cache-report")
@@ -25,9 +25,11 @@ FLAGS += ("--served-model-name", "tiny", "--enable-metrics")
 
 
 @contextlib.contextmanager
-def router(servers, ranks):
-    """The guide's command, with our own workers and ports."""
-    (typed,) = re.findall(r"\nsmg (.*?)--worker-urls", GUIDE.read_text(), flags=re.S)
+def router(servers, ranks, page="guide.md"):
+    """That page's command, with our own workers and ports."""
+    (typed,) = re.findall(
+        r"\nsmg (.*?)--worker-urls", (DOCS / page).read_text(), flags=re.S
+    )
     port = free_port()
     command = [Path(sys.executable).with_name("smg")]
     command += shlex.split(typed.replace("\\\n", " "))
@@ -113,3 +115,15 @@ def test_two_replicas_and_the_loss_of_one(tiny_model):
 def test_two_ranks_of_one_server(flags, tiny_model):
     with serve(tiny_model, *FLAGS, *flags.split(), env=TWO_CORES) as server:
         check_router(flags, [server])
+
+
+def test_the_router_picks_the_server_and_placement_the_rank(tiny_model):
+    flags = (*FLAGS, "--dp-size", 2, "--mla-eviction-config", '{"placement": true}')
+    with (
+        serve(tiny_model, *flags, env=TWO_CORES) as server,
+        router([server], ranks=1, page="placement.md") as front,
+    ):
+        _, hits, possible = converse(lambda: front)
+        placed = load.samples(server, "sglang:mla_placement_requests_total")
+    outcomes = {labels["outcome"]: count for labels, count in placed}
+    assert hits >= 0.95 * possible and outcomes["continued"] > 10 * outcomes["named"]

@@ -1,12 +1,15 @@
 """The flag on SGLang's real HTTP server."""
 
 import json
+import shlex
 
 import load
 import pytest
 from load import eventually, total
 
 from sglang_mla_eviction.sim.replay import POLICIES, replay
+from sglang_mla_eviction.sim.serving.hardware import NODES, Hardware, with_figures
+from sglang_mla_eviction.tools.cli import main
 from sglang_mla_eviction.traces.forms import read_trace
 
 pytestmark = pytest.mark.slow
@@ -84,3 +87,14 @@ def test_mixed_load_leaks_no_pages(server, stock_run):
 def test_streamed_chat(server, stock_run):
     assert all(stock_run.chat_replies)
     assert load.chat(server) == stock_run.chat_replies
+
+
+def test_calibrate_gives_figures_that_simulate_takes(server, tiny_model, capsys):
+    words = ["calibrate", "--model-path", str(tiny_model), "--kv-dtype", "auto"]
+    assert main([*words, "--server-url", server.url]) == 0
+    flag, figures = shlex.split(capsys.readouterr().out.splitlines()[0])
+    hardware = with_figures(NODES["h200"], figures).hardware
+    assert (
+        flag == "--hardware" and hardware.host_gb_s == NODES["h200"].hardware.host_gb_s
+    )
+    assert json.loads(figures).keys() == set(Hardware.__struct_fields__[:5])

@@ -1,6 +1,7 @@
 """The `simulate` command: what it accepts, and what it reports."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -9,9 +10,11 @@ import pytest
 from harness import FLAG, model_folder
 from simulations import BLOCK, MODEL, agents, request
 from test_latent import KIMI_LINEAR
+from test_released_surface import SECOND
 
 from sglang_mla_eviction.sim.serving.hardware import Hardware
 from sglang_mla_eviction.tools.cli import main
+from sglang_mla_eviction.tools.commands import simulate_command
 
 
 def write(path, rows):
@@ -57,10 +60,14 @@ def chat(tmp_path):
 @pytest.mark.parametrize(
     "words, cause",
     [
-        (["--tp", 8], "--tp-size: it runs one data-parallel rank"),
-        (["--speculative-algorithm", "EAGLE"], "no draft model"),
+        (["--pp-size", 2], "--pp-size: it has no such parallelism"),
+        (["--speculative-algorithm", "EAGLE"], "needs --acceptance-length"),
+        (["--acceptance-length", 5], "from 1 to 4"),
+        (["--attn-dp-size", 3], "must divide"),
+        (["--dp-size", 1000], "at most 64"),
+        (["--enable-prefill-delayer"], "do not negotiate"),
+        (["--warm-up", 5], "needs --duration"),
         (["--hicache-storage-backend", "file"], "no storage tier"),
-        (["--max-total-tokens", 5], "--pool-tokens"),
         (["--enable-lora"], "Cannot simulate --enable-lora"),
         (["--no-such-flag"], "--no-such-flag"),
         (["--schedule-policy", "best"], "--schedule-policy"),
@@ -69,11 +76,9 @@ def chat(tmp_path):
         (["--log-level", "loud"], "--log-level"),
         (["--pool-tokens", 63], "no page of 64"),
         (["--chunked-prefill-size", 100], "divisible by page_size"),
-        ([FLAG], "Both sides run"),
         (["--mla-eviction-config", '{"record_dir": "x"}'], "record_dir"),
         (["--hardware", '{"tflops": 1}'], "unknown field `tflops`"),
         (["--hardware", '{"pass_ms": 0}'], "pass_ms"),
-        (["--clients", 2], "`session_id` and `delay`"),
         (["--rate", 1, 2, "--first-token-target", 1], "one load"),
         (["--plot", "no/such/folder.png"], "no folder"),
     ],
@@ -99,8 +104,8 @@ def test_a_closed_loop_as_tables_and_a_picture(command, tmp_path):
     )
     assert status == 0 and text.startswith("Simulated") and "\x1b" not in text
     assert "65,536 tokens (4.29 GiB)" in text
-    # Each load and side, in all and for its one class of prompt.
-    assert text.count(" clients |") == 8
+    # Each load and side, in two tables and for its one class of prompt.
+    assert text.count(" clients |") == 12
     assert picture.read_bytes().startswith(b"\x89PNG")
     assert dict(os.environ) == environment
 
@@ -160,3 +165,36 @@ def test_it_needs_no_platform_and_leaves_no_files(chat, tmp_path):
     assert [result["policy"] for result in report["results"]] == ["lru", "ours"]
     assert all(result["flops_saved_pct"] > 60 for result in report["results"])
     assert [path for path in scratch.rglob("*") if path.is_file()] == []
+
+
+@pytest.mark.slow
+def test_a_real_launch_line_runs_a_node(command, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(simulate_command.logger, "handlers", [caplog.handler])
+    caplog.set_level(logging.WARNING, simulate_command.logger.name)
+    line = (
+        "--tp 8 --attn-dp-size 2 --ep-size 8 --quantization modelopt_fp4 --port 8000 "
+        "--mem-fraction-static 0.85 --trust-remote-code --tool-call-parser glm47 "
+        "--speculative-algorithm EAGLE --speculative-num-steps 3 "
+        "--chunked-prefill-size 4096 --max-running-requests 16 "
+        "--kv-cache-dtype fp8_e4m3 --max-total-tokens 65536 "
+        f'{FLAG} --mla-eviction-config {{"placement":true}}'
+    )
+    load = "--clients 3 --duration 60 --warm-up 5 --acceptance-length 3 --node b300"
+    trace = write(tmp_path / "agents.jsonl", rows_of(agents(turns=12)))
+    status, text = command(trace, "--json", *load.split(), *line.split())
+    assert status == 0, text
+    stock, ours = json.loads(text)["results"]
+    assert (ours["ranks"], ours["gpus"], ours["pool_tokens"]) == (2, 8, 65536)
+    assert ours["hit_pct"] > stock["hit_pct"] and ours["inter_token_ms"] < 7
+    assert "Ignored" in caplog.text and "--quantization" in caplog.text
+
+
+@pytest.mark.slow
+def test_clients_can_be_set_on_a_released_recording(command, tiny_model):
+    words = SECOND / "recording.jsonl", "--clients", 3, "--json"
+    target = "--inter-token-target", 8.1, "--percentile", 50
+    report = json.loads(command(*words, *target, model=tiny_model)[1])
+    assert all(result["requests"] == 65 for result in report["results"])
+    assert (
+        report["target"]["inter_token_ms"] == 8.1 and report["capacity"][0]["lru"] >= 3
+    )

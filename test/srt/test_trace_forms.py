@@ -9,9 +9,12 @@ import pytest
 from test_tools import command
 from trace_files import read, row, words
 
+from sglang_mla_eviction.sim.serving.sessions import trees_of, waits_of
 from sglang_mla_eviction.tools.tokenizer import tokenize
 from sglang_mla_eviction.traces import kv_cache_tester
+from sglang_mla_eviction.traces.conversations import with_sessions
 from sglang_mla_eviction.traces.forms import read_trace
+from sglang_mla_eviction.traces.reading import Reading
 
 
 def test_bailian_ids_are_chained_and_its_seconds_converted(save):
@@ -128,7 +131,7 @@ def conversation(*calls, scope="local"):
         {"t": t, "in": 64 * len(ids), "out": 5, "hash_ids": ids, "think_time": 2}
         for t, ids in calls
     ]
-    requests.append({"t": 1, "type": "subagent", "requests": requests[:1]})
+    requests.append({"t": 1, "in": 0, "out": 0})
     fields = {"block_size": 64, "hash_id_scope": scope, "requests": requests}
     return json.dumps(fields, indent=1)
 
@@ -167,3 +170,78 @@ def test_the_agent_trace_is_an_hour_of_what_fits_the_context(save):
     folder = save(conversation((0, [1]), (3600, [1, 2])), "kv/2.json").parent
     rows = [(r["timestamp"], r["input_length"]) for r in agent_trace.rows(folder)]
     assert rows == [(483_711, 64), (488_711, 128), (3_050_761, 64)]
+
+
+@pytest.mark.parametrize("inner_s", [(11, 14), (1, 4)], ids=["absolute", "relative"])
+def test_agentxs_lines_have_sub_agents_beside_their_parent(save, inner_s):
+    def call(t, *ids):
+        return {"t": t, "type": "n", "in": 64 * len(ids), "out": 5, "hash_ids": ids}
+
+    helper = [call(inner_s[0], 1, 7), call(inner_s[1], 1, 7, 8)]
+    calls = [call(0, 1, 2), {"t": 10, "type": "subagent", "requests": helper}]
+    line = {
+        "block_size": 64,
+        "requests": [*calls, call(12, 1, 2, 3), call(20, 1, 2, 3, 4)],
+    }
+    path = save([line, line], "corpus.jsonl")
+    assert read(path)[:5] == [
+        (0, 128, 5, [0, 1]),
+        (11_000, 128, 5, [0, 2]),
+        (12_000, 192, 5, [0, 1, 3]),
+        (14_000, 192, 5, [0, 2, 4]),
+        (20_000, 256, 5, [0, 1, 3, 5]),
+    ]
+    requests = read_trace(path).requests
+    assert trees_of(requests) == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]]
+    assert waits_of(requests[:5]) == [[], [0], [0], [1], [2, 3]]
+    assert not set(requests[0].blocks) & set(requests[5].blocks)
+
+
+TRACELAB = (
+    "session_id,arrival_time,round_idx,prefix_len,input_len,output_len,"
+    "tool_wait_after_ms\ns,0,0,0,2000,100,300\ns,0,1,2100,400,50,0\n"
+)
+
+
+def test_tracelabs_rounds_repeat_their_prefixes(save):
+    path = save(TRACELAB + "s,0,2,1000,1,1,0\n", "sessions.csv")
+    trace = read_trace(path, Reading(block_size=1))
+    turns = [(r.input_length, r.output_length, r.delay_ms) for r in trace.requests]
+    assert turns == [(2000, 100, None), (2500, 50, 300), (1001, 1, 0)]
+    first, second, third = (set(request.blocks) for request in trace.requests)
+    assert (len(first & second), len(second & third)) == (2100, 1000)
+
+
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        (TRACELAB.replace(",", ";"), "line 1: its columns must be separated by commas"),
+        (TRACELAB.replace("2100", '"2,100"'), "line 3: .*prefix_len"),
+        (TRACELAB.replace("2100", "2,100"), "line 3: it has 8 cells"),
+        (TRACELAB.replace("s,0,1", "s,0,0"), "line 3: .*round 0 before"),
+        (TRACELAB.replace("output_len", "out"), "line 2: .*`output_len`"),
+    ],
+)
+def test_a_bad_tracelab_row_is_named(save, text, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(save(text, "sessions.csv"))
+
+
+def test_a_row_with_no_output_length_has_no_answer(save, notes):
+    row = {"block_size": 64, "hash_ids": [1, 2], "input_length": 128}
+    assert [request[1:] for request in read(save([row, row]))] == [(128, 0, [0, 1])] * 2
+    assert sum("no `output_length`" in note for note in notes()) == 1
+
+
+@pytest.mark.parametrize("took_ms, delay_ms", [(4000, 6000), (None, 9900)])
+def test_sessions_are_recovered_from_a_recording(save, took_ms, delay_ms):
+    server = {"server": {"pool_tokens": 9999, "page_size": 64}, "block_size": 512}
+    system = [*range(100, 104)]
+    prompts = [[1], [2], [1, 3], [2, 4], [1, 5], [1, 3, 6]]
+    rows = [
+        row(system + own, timestamp=5000 * n, duration_ms=took_ms, **server)
+        for n, own in enumerate(prompts)
+    ]
+    requests = with_sessions(read_trace(save(rows))).requests
+    assert [request.session for request in requests] == [0, 1, 0, 1, 4, 0]
+    assert [request.delay_ms for request in requests[:3]] == [None, None, delay_ms]

@@ -79,7 +79,7 @@ def test_a_bad_last_line_is_not_taken_for_a_cut(save, last):
         ("nonsense", "JSON is malformed"),
         (json.dumps(ROWS[0])[:30], "malformed"),
         (json.dumps(ROWS[0] | {"input_length": -1}), "input_length"),
-        ('{"timestamp": 0, "input_length": 9}', "`output_length` is missing"),
+        ('{"timestamp": 0, "output_length": 9}', "`input_length` is missing"),
         (json.dumps(ROWS[0] | {"input_length": 100}), "--block-size"),
         (json.dumps(ROWS[0] | {"timestamp": "nan"}), "timestamp"),
         (json.dumps(ROWS[0] | {"delay": -1}), "delay"),

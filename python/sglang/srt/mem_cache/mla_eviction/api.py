@@ -13,6 +13,7 @@ from .admission.conflicts import check_admission
 from .config import MLAEvictionConfig, parse_config
 
 if TYPE_CHECKING:
+    from sglang.srt.managers.data_parallel_controller import DataParallelController
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.mem_cache.registry import TreeCacheBuildContext
     from sglang.srt.server_args import ServerArgs
@@ -46,3 +47,10 @@ def attach(scheduler: Scheduler) -> Parts:
     from .assembly import Parts
 
     return Parts(scheduler)
+
+
+def attach_controller(controller: DataParallelController) -> None:
+    """With the flag on, once the controller has its ranks and its dispatcher."""
+    from .placement.dispatcher import Dispatcher
+
+    Dispatcher(controller)

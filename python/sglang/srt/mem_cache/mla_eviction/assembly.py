@@ -16,6 +16,7 @@ from .metrics import Metrics
 from .observe import log_failure
 from .observe.evidence import Evidence
 from .observe.recorder import Recorder
+from .placement.rank_side import PlacementSwitch
 from .radix_cache import MLARadixCache
 from .switch import PolicySwitch, UpdateHandlers
 
@@ -49,6 +50,7 @@ class Parts:
         ]
         self.admission = AdmissionControl(scheduler, cache, self.clock, metrics)
         self._controls.append(self.admission)
+        self._controls.append(PlacementSwitch(scheduler, cache))
         self._monitor = None
         if cache is not None and metrics is not None:
             self._monitor = LatentMonitor(cache, checker, metrics)

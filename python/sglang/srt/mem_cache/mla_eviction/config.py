@@ -34,6 +34,8 @@ class MLAEvictionConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     hints: bool = False
     # Admission paces new contexts so that none waits longer for its first token.
     max_hold_s: Annotated[float, msgspec.Meta(gt=0, le=LONGEST_HOLD_S)] | None = None
+    # Chooses each request's data-parallel rank, by its context and the ranks' room.
+    placement: bool = False
 
 
 Config = TypeVar("Config", bound=MLAEvictionConfig)

@@ -40,6 +40,7 @@ _KV_DTYPES = {
 
 class _Finished(NamedTuple):
     arrival_s: float
+    ended_s: float
     namespace: int
     prompt_tokens: int
     tokens: array
@@ -90,7 +91,11 @@ class Recorder:
         if self._tokens_queued - self._tokens_written > _MAX_QUEUED_TOKENS:
             self._stop("the disk does not keep up")
         else:
-            self._queue.put(_Finished(event.arrival_s, namespace, len(prompt), tokens))
+            self._queue.put(
+                _Finished(
+                    event.arrival_s, time.perf_counter(), namespace, len(prompt), tokens
+                )
+            )
 
     def _write_forever(self) -> None:
         while True:
@@ -128,6 +133,7 @@ class Recorder:
             hash_ids=hash_ids,
             block_size=self._block_tokens,
             server=self._server,
+            duration_ms=round(1000 * max(request.ended_s - request.arrival_s, 0), 3),
         )
         return msgspec.json.encode(row) + b"\n"
 

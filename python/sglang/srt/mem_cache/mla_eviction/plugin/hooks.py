@@ -13,6 +13,7 @@ from .. import api
 
 if TYPE_CHECKING:
     from sglang.srt.entrypoints.http_server import ORJSONRequest
+    from sglang.srt.managers.data_parallel_controller import DataParallelController
     from sglang.srt.managers.io_struct import (
         GetInternalStateReq,
         GetInternalStateReqOutput,
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from sglang.srt.server_args import ServerArgs
 
 _HTTP_SERVER = "sglang.srt.entrypoints.http_server"
+_CONTROLLER = "managers.data_parallel_controller.DataParallelController"
 _SCHEDULER = "managers.scheduler.Scheduler"
 _STATE = "managers.scheduler_components.internal_state.SchedulerInternalStateController"
 
@@ -50,6 +52,7 @@ def install_hooks() -> None:
     _wrap(f"{_STATE}._update_handlers", _update_handlers)
     _wrap(f"{_STATE}.get_internal_state", _get_internal_state)
     _wrap("managers.tokenizer_manager.TokenizerManager.__init__", _init_front_end)
+    _wrap(f"{_CONTROLLER}.init_dispatcher", _attach_controller)
     for pool in MLA_POOLS:
         register_pool_attacher(pool, attach_mla)
 
@@ -112,6 +115,14 @@ def _attach(original: Callable[..., None], scheduler: Scheduler) -> None:
     original(scheduler)
     is_on = _enabled(scheduler.server_args)
     scheduler.mla_eviction = api.attach(scheduler) if is_on else None
+
+
+def _attach_controller(
+    original: Callable[..., None], controller: DataParallelController
+) -> None:
+    original(controller)
+    if _enabled(controller.server_args):
+        api.attach_controller(controller)
 
 
 def _on_idle(original: Callable[..., None], scheduler: Scheduler) -> None:

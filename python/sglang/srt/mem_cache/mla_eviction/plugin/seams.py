@@ -12,6 +12,7 @@ from collections.abc import Mapping
 _CACHE = "mem_cache.unified_radix_cache.UnifiedRadixCache"
 _RUST_CORE = "mem_cache.rust_tree_core.adapter.RustUnifiedTreeCore"
 _PYTHON_CORE = "mem_cache.unified_cache.unified_tree_core.UnifiedTreeCore"
+_CONTROLLER = "managers.data_parallel_controller.DataParallelController"
 _SCHEDULER = "managers.scheduler.Scheduler"
 _PARTS = "managers.scheduler_components"
 _CHECKER = f"{_PARTS}.invariant_checker.SchedulerInvariantChecker"
@@ -82,6 +83,11 @@ SEAMS: dict[str, str | None] = {
     "mem_cache.unified_cache.components.base.TreeComponent.session_ref": "node",
     f"{_SCHEDULER}.init_invariant_checker": "",
     f"{_SCHEDULER}.on_idle": "",
+    f"{_SCHEDULER}.get_init_info": "",
+    f"{_CONTROLLER}.init_dispatcher": "",
+    f"{_CONTROLLER}.send_control_message": "obj",
+    f"{_CONTROLLER}._routable_workers": "",
+    f"{_CONTROLLER}._send_to_worker": "slot obj",
     f"{_SCHEDULER}.get_admission_cap": "",
     f"{_SCHEDULER}.get_prefill_adder_class": "",
     f"{_SCHEDULER}._get_new_batch_prefill_raw": "prefill_delayer_single_pass "

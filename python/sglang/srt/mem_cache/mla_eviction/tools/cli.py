@@ -20,6 +20,7 @@ COMMANDS = (
     "plan",
     "replay",
     "simulate",
+    "calibrate",
 )
 
 

@@ -13,7 +13,6 @@ from sglang.srt.configs.hybrid_arch import mambaish_config
 from ..config import CONFIG_FLAG, FLAG
 from ..flops import prefill_cost
 from ..sim.model import load_mla_model
-from ..sim.serving.clients import Load
 from ..sim.serving.figures import Summary, summarize
 from ..sim.serving.hardware import ModelCosts
 from ..sim.serving.load_search import Search, Target
@@ -25,6 +24,8 @@ from .sizes import bytes_per_token
 
 # A search for a rate stays within this factor of where it began.
 _RATE_RANGE = 1024
+# In a timed run, sessions are played again for as many clients as this.
+_MOST_CLIENTS = 4096
 # Progress and the target are looked at once in this many passes.
 _WATCH_PASSES = 64
 
@@ -55,6 +56,8 @@ class Result(Summary, kw_only=True):
     clients: int | None
     # Requests that do not fit the pool or the context. They are not sent.
     too_large: int
+    ranks: int
+    gpus: int
 
 
 class Capacity(msgspec.Struct, kw_only=True):
@@ -135,23 +138,25 @@ def _serve(
     timeline, cache = server.clients.timeline, server.scheduler.tree_cache
     count, calls = len(timeline.sent_s), itertools.count()
 
-    def is_missed() -> bool:
-        return target is not None and target.is_missed(timeline, server.node.now_s)
+    is_timed = setup.load.duration_s is not None
 
     def watch() -> bool:
         if next(calls) % _WATCH_PASSES:
             return False
         progress(server.clients.share_done(server.node.now_s))
-        return is_missed()
+        # A timed run does not know how many requests it will have.
+        timeline.now_s = server.node.now_s
+        return not is_timed and target is not None and target.is_missed(timeline, count)
 
     server.run(watch)
     server.check_parts()
-    if is_missed():
+    if target is not None and target.is_missed(timeline, None if is_timed else count):
         return None
     costs = model_costs(cell.model_path, cell.kv_dtype)
+    gpus = setup.replicas * setup.gpus_per_replica
     pool_tokens, host = server.scheduler.max_total_num_tokens, cache.cache_controller
     return Result(
-        **msgspec.structs.asdict(summarize(timeline, costs.prefill)),
+        **msgspec.structs.asdict(summarize(timeline, costs.prefill, gpus)),
         trace=setup.trace.name,
         policy=cell.policy,
         pool_tokens=pool_tokens,
@@ -159,6 +164,8 @@ def _serve(
         host_tokens=host.mem_pool_host.size if host else 0,
         rate=setup.load.rate,
         clients=setup.load.clients,
+        ranks=setup.ranks,
+        gpus=gpus,
         too_large=len(setup.trace.requests) - count,
     )
 
@@ -169,14 +176,14 @@ def _search_for(cell: Cell) -> Search:
         least, most = load.rate / _RATE_RANGE, load.rate * _RATE_RANGE
         return Search(load.rate, least, most, whole=False)
     sessions = len(trees_of(cell.setup.trace.requests))
-    return Search(load.clients, 1, sessions, whole=True)
+    most = sessions if load.duration_s is None else _MOST_CLIENTS
+    return Search(load.clients, 1, most, whole=True)
 
 
 def _at_load(cell: Cell, value: float) -> Cell:
     load = cell.setup.load
-    return cell.changed(
-        load=Load(value) if load.clients is None else Load(load.rate, int(value))
-    )
+    field = {"rate": value} if load.clients is None else {"clients": int(value)}
+    return cell.changed(load=msgspec.structs.replace(load, **field))
 
 
 def _compare(cell: Cell, lru: Search, ours: Search) -> Capacity:

@@ -78,9 +78,11 @@ def in_order(drafts: Drafts, block_tokens: int, reading: Reading, unit: str) -> 
             delay_ms = draft.delay_ms if draft.session in numbers else None
             session = numbers.setdefault(draft.session, len(numbers))
         lengths = draft.input_length, draft.output_length
-        requests.append(
-            Request(draft.time or 0.0, *lengths, draft.blocks, session, delay_ms)
-        )
+        parent = None
+        if draft.parent is not None:
+            parent = numbers.setdefault(draft.parent, len(numbers))
+        turn = session, delay_ms, parent, draft.duration_ms
+        requests.append(Request(draft.time or 0.0, *lengths, draft.blocks, *turn))
     return Trace(block_tokens, requests, drafts.name, has_timestamps=not untimed)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from . import kv_cache_tester, lmcache, mooncake, sglang_log
+from . import kv_cache_tester, lmcache, mooncake, sglang_log, tracelab
 from .lines import Line, decode_lines, read_lines
 from .reading import NoRequests, Reading
 from .trace import Trace
@@ -36,6 +36,8 @@ def _read(path: Path, reading: Reading) -> Trace:
     lines = read_lines(files)
     if (first := next(lines, None)) is None:
         raise NoRequests(f"{path} holds no requests.")
+    if first.text.lstrip().startswith("{") and _has_conversations(first):
+        return kv_cache_tester.read_by_line(files, str(path), reading)
     read = _reader(first)
     if read is mooncake.read and len(files) > 1:
         raise ValueError(
@@ -66,9 +68,17 @@ def _is_conversation(path: Path) -> bool:
     return any(_CONVERSATION.search(line.text) for line in head)
 
 
+def _has_conversations(first: Line) -> bool:
+    if not _CONVERSATION.search(first.text):
+        return False
+    fields = decode_lines([first], dict[str, msgspec.Raw])
+    return any("requests" in each and "input_length" not in each for _, each in fields)
+
+
 def _reader(first: Line) -> Callable[[Iterable[Line], str, Reading], Trace]:
     if not first.text.lstrip().startswith("{"):
-        return sglang_log.read
+        is_table = "prefix_len" in first.text.lower() and "[" not in first.text
+        return tracelab.read if is_table else sglang_log.read
     for _, fields in decode_lines([first], dict[str, msgspec.Raw]):
         if "input_length" in fields:
             return mooncake.read

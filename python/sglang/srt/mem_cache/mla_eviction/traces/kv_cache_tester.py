@@ -1,4 +1,4 @@
-"""Reads kv-cache-tester's traces, which are one JSON file for each conversation."""
+"""Reads kv-cache-tester's traces, which have a JSON object for each conversation."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from .arrivals import in_order
 from .blocks import as_words, hash_groups
-from .lines import decode, read_lines
+from .lines import decode, decode_lines, read_lines
 from .reading import BlockTokens, Draft, Drafts, Duration, Reading, Tokens
 from .trace import Trace
 
@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 MAX_FILE_CHARS = 256 << 20
 SPREAD_S = 3600
+_ROUNDING_S = 0.01
 # Past this many bytes of files, blocks are merged, so that the trace fits in memory.
 _LARGE_BYTES, _MERGED_TOKENS = 64 << 20, 512
 
@@ -36,6 +37,8 @@ class _Call(msgspec.Struct):
     hash_ids: msgspec.Raw = msgspec.Raw(b"")
     # Seconds since the previous call ended.
     think_time: Duration | None = None
+    # A sub-agent's own.
+    requests: list[_Call] = []
 
 
 class _Conversation(msgspec.Struct):
@@ -45,21 +48,36 @@ class _Conversation(msgspec.Struct):
 
 
 def read(paths: Sequence[Path], name: str, reading: Reading) -> Trace:
+    """From files that are a conversation each."""
+    return _read(_whole_files(paths), paths, name, reading)
+
+
+def read_by_line(paths: Sequence[Path], name: str, reading: Reading) -> Trace:
+    """From files with a conversation on each line, as AgentX has them."""
+    decoded = decode_lines(read_lines(paths, MAX_FILE_CHARS), _Conversation)
+    return _read(((str(line), each) for line, each in decoded), paths, name, reading)
+
+
+def _read(
+    conversations: Iterator[tuple[str, _Conversation]],
+    paths: Sequence[Path],
+    name: str,
+    reading: Reading,
+) -> Trace:
     drafts, block, dropped = Drafts(name), reading.block_size, 0
-    starts = dict(zip(paths, starts_s(len(paths)), strict=True))
-    for path, conversation in _conversations(paths):
+    for (place, conversation), start_s in zip(conversations, _starts_s(), strict=False):
         own = conversation.block_size
         block = block or _choose_block(own, paths, name)
         if block % own:
             raise ValueError(
-                f"{path}: its blocks of {own} tokens cannot be merged into blocks of "
+                f"{place}: its blocks of {own} tokens cannot be merged into blocks of "
                 f"{block}. Set --block-size to a multiple of every file's."
             )
-        start_s = starts[path]
-        scope = (own, path if conversation.hash_id_scope == "local" else None)
-        for index, call in enumerate(conversation.requests):
-            where = f"{path}, request {index + 1}"
-            if call.type == "subagent" or call.input_length == 0:
+        scope = (own, place if conversation.hash_id_scope == "local" else None)
+        for where, session, at_s, call in _calls(
+            conversation.requests, place, place, 0
+        ):
+            if call.input_length == 0:
                 dropped += 1
                 continue
             prompt, answer = call.input_length, call.output_length
@@ -68,24 +86,44 @@ def read(paths: Sequence[Path], name: str, reading: Reading) -> Trace:
             ids = decode(call.hash_ids, list[int], f"{where}, hash_ids")
             contents = _merge(as_words(ids[: -(-prompt // own)]), block // own)
             delay_ms = None if call.think_time is None else 1000 * call.think_time
+            turn = session, delay_ms, None if session == place else place
             blocks = drafts.ids.chain(contents, scope)
-            drafts.add(Draft(start_s + call.t, prompt, answer, blocks, path, delay_ms))
+            drafts.add(Draft(start_s + at_s, prompt, answer, blocks, *turn))
     trace = in_order(drafts, block or 1, reading, "s")
     logger.warning(
         "%s: conversations start at random over an hour.%s",
         name,
-        f" Sub-agents and empty calls left out: {dropped:,}." if dropped else "",
+        f" Empty calls left out: {dropped:,}." if dropped else "",
     )
     return trace
 
 
+def _calls(
+    calls: Sequence[_Call], place: str, session: str, began_s: float
+) -> Iterator[tuple[str, str, float, _Call]]:
+    """Each with its place, its session, and its time in the conversation."""
+    # A sub-agent's times count from the conversation's start, or in old files its own.
+    offset_s = began_s if calls and calls[0].t + _ROUNDING_S < began_s else 0.0
+    for index, call in enumerate(calls):
+        where = f"{place}, request {index + 1}"
+        if call.type == "subagent":
+            yield from _calls(call.requests, where, where, offset_s + call.t)
+        else:
+            yield where, session, offset_s + call.t, call
+
+
 def starts_s(count: int) -> list[float]:
+    return list(itertools.islice(_starts_s(), count))
+
+
+def _starts_s() -> Iterator[float]:
     """The files have no common clock. The seed is that of our benchmark's trace."""
     draw = random.Random(1)
-    return [draw.random() * SPREAD_S for _ in range(count)]
+    while True:
+        yield draw.random() * SPREAD_S
 
 
-def _conversations(paths: Sequence[Path]) -> Iterator[tuple[Path, _Conversation]]:
+def _whole_files(paths: Sequence[Path]) -> Iterator[tuple[str, _Conversation]]:
     lines = read_lines(paths, MAX_FILE_CHARS)
     for path, own_lines in itertools.groupby(lines, lambda line: line.path):
         text = bytearray()
@@ -95,7 +133,7 @@ def _conversations(paths: Sequence[Path]) -> Iterator[tuple[Path, _Conversation]
                 raise ValueError(
                     f"{path} is longer than the limit of {MAX_FILE_CHARS >> 20} MiB."
                 )
-        yield path, decode(text, _Conversation, path)
+        yield str(path), decode(text, _Conversation, path)
 
 
 def _choose_block(own: int, paths: Sequence[Path], name: str) -> int:

@@ -21,13 +21,14 @@ logger = logging.getLogger(__name__)
 
 MOONCAKE_BLOCK_TOKENS, BAILIAN_BLOCK_TOKENS = 512, 16
 _Server: Any = RecordedServer | None
+_Took: Any = Duration | None
 
 
 class Row(msgspec.Struct):
     """One line of a trace."""
 
     timestamp: Time | None = None
-    # These two are required, and have a default only to keep their places.
+    # The first is required, and has a default only to keep its place.
     input_length: Tokens = -1
     output_length: Tokens = -1
     hash_ids: list[int] | None = None
@@ -39,15 +40,19 @@ class Row(msgspec.Struct):
     # In our own recordings.
     block_size: BlockTokens | None = None
     version: Annotated[int, msgspec.Meta(le=RECORDING_VERSION)] = RECORDING_VERSION
-    # Other traces may mean something else by it.
+    # Other traces may mean something else by these two.
     server: msgspec.Raw = msgspec.Raw(b"null")
+    duration_ms: msgspec.Raw = msgspec.Raw(b"null")
 
 
 def read(lines: Iterable[Line], name: str, reading: Reading) -> Trace:
     drafts, fit = Drafts(name), _Fit()
     servers: dict[bytes, RecordedServer | None] = {}
     block, unit, is_stated, has_ids = MOONCAKE_BLOCK_TOKENS, "ms", False, False
+    unanswered = 0
     for line, row in decode_lines(lines, Row):
+        unanswered += row.output_length < 0
+        row.output_length = max(row.output_length, 0)
         if not drafts.all:
             if row.chat_id is not None:
                 block, unit = BAILIAN_BLOCK_TOKENS, "s"
@@ -59,8 +64,15 @@ def read(lines: Iterable[Line], name: str, reading: Reading) -> Trace:
         if row.block_size and (stated := bytes(row.server)) not in servers:
             servers[stated] = decode(row.server, _Server, f"{line}, server")
         fit.add(line, row, block)
-        _add(drafts, row, block)
+        draft = _add(drafts, row, block)
+        if row.block_size and servers[stated]:
+            draft.duration_ms = decode(row.duration_ms, _Took, f"{line}, duration_ms")
 
+    if unanswered:
+        logger.warning(
+            "%s: rows with no `output_length`, which count with no answer: %s.",
+            *(name, f"{unanswered:,}"),
+        )
     if any(servers.values()):
         unit = reading.time_unit or unit
     else:
@@ -89,11 +101,11 @@ def trace_of(rows: Iterable[Row], block_size: int) -> Trace:
     return in_order(drafts, block_size, Reading(), "ms")
 
 
-def _add(drafts: Drafts, row: Row, block: int) -> None:
+def _add(drafts: Drafts, row: Row, block: int) -> Draft:
     contents = as_words((row.hash_ids or [])[: _most_ids(row, block)])
     session = None if row.session_id in (None, "") else str(row.session_id)
     lengths = row.input_length, row.output_length
-    drafts.add(
+    return drafts.add(
         Draft(row.timestamp, *lengths, drafts.ids.chain(contents), session, row.delay)
     )
 
@@ -104,9 +116,8 @@ def _most_ids(row: Row, block: int) -> int:
 
 
 def _contradiction(row: Row, block: int) -> str | None:
-    for field in ("input_length", "output_length"):
-        if getattr(row, field) < 0:
-            return f"`{field}` is missing."
+    if row.input_length < 0:
+        return "`input_length` is missing."
     if row.input_length == 0:
         return "input_length is 0."
     if row.block_size not in (None, block):

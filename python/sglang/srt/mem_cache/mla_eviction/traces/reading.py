@@ -60,6 +60,8 @@ class Draft(msgspec.Struct, gc=False):
     blocks: np.ndarray
     session: Hashable | None = None
     delay_ms: float | None = None
+    parent: Hashable | None = None
+    duration_ms: float | None = None
 
 
 class Drafts:

@@ -36,3 +36,5 @@ class RecordedRequest(msgspec.Struct, kw_only=True):
     version: int = RECORDING_VERSION
     # On every line, so that any part of a file has it. Early recordings lack it.
     server: RecordedServer
+    # From its arrival to its end. Early recordings lack it.
+    duration_ms: float | None = None

@@ -18,6 +18,8 @@ class Request(msgspec.Struct, frozen=True):
     delay_ms: float | None = None
     # Set if the session is a sub-agent of that other session.
     parent: int | None = None
+    # From its arrival to its end, on the server that recorded it.
+    duration_ms: float | None = None
 
 
 class Trace(msgspec.Struct, frozen=True):

@@ -1,12 +1,13 @@
-"""Which of SGLang's flags a simulation honours. It refuses all others."""
+"""Which of SGLang's flags a simulation honours or ignores. It refuses the others."""
 
 from __future__ import annotations
 
 import argparse
 import logging
 import math
+import re
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs
@@ -46,21 +47,43 @@ SIMULATED = frozenset(
         "uniboost_gamma",
     )
 )
-_AT_LEAST_ONE = ("context_length", "max_running_requests")
-_ONE_RANK = "it runs one data-parallel rank, whose GPUs --node and --hardware describe"
-_POOL = "the pool's size comes from --pool-tokens"
+_AT_LEAST_ONE = (
+    *("context_length", "max_running_requests", "max_total_tokens"),
+    *("tp_size", "dp_size", "attn_dp_size"),
+)
+# The node's own: `launch_line` reads them, and no rank's Scheduler gets them.
+_OF_THE_NODE = frozenset(
+    (
+        *("tp_size", "dp_size", "attn_dp_size", "load_balance_method"),
+        *("speculative_algorithm", "speculative_num_steps", "speculative_eagle_topk"),
+        *("speculative_num_draft_tokens", "max_total_tokens"),
+    )
+)
+# These choose kernels, memory, the API or logging. So they reach a result only through
+# the pass times and the pool, which are given.
+_IGNORED = re.compile(
+    r"(?!disagg|hicache_storage|radix|lora|unified|mamba|dllm|elastic)"
+    r"(.*(backend|cuda_graph|_parser|template|watchdog|timeout|tokenizer|_loader).*"
+    r"|(speculative|quantiz|modelopt|moe|deepep|ep|eplb|dsa|flashinfer|log|ssl|gc)_?.*"
+    r"|(bucket|otlp|enable_(flashinfer|aiter|fused|dp|eplb|nccl|symm|torch|dsa))_.*"
+    r"|(disable|enforce)_(flashinfer|custom|shared|chunked_prefix).*"
+    r"|host|port|nnodes|node_rank|dist_init_addr|nccl_port|base_gpu_id|numa_node|dtype"
+    r"|(admin_)?api_key|served_model_name|trust_remote_code|revision|download_dir"
+    r"|load_format|mem_fraction_static|stream_interval|decode_log_interval|warmups"
+    r"|skip_server_warmup|sleep_on_idle|scheduler_recv_interval|kv_events_config"
+    r"|enable_(cache_report|trace|metrics_for_all_schedulers|request_time_stats_logging"
+    r"|(single|two)_batch_overlap|mla_aware_eviction))"
+)
 # By how a flag's name begins.
 _REASONS = {
-    ("tp_", "pp_", "dp_", "ep_", "attn_", "dcp_", "nnodes"): _ONE_RANK,
-    ("max_total_tokens", "mem_fraction"): _POOL,
-    ("speculative",): "it has no draft model",
+    ("pp_", "attn_cp", "dcp_", "enable_prefill_cp"): "it has no such parallelism",
+    ("enable_prefill_delayer", "prefill_delayer"): "its ranks do not negotiate",
     ("disaggregation",): "it runs prefill and decode on one server",
     ("hicache_storage",): "it has no storage tier",
     ("disable_radix_cache",): "there would be no cache to compare",
     ("radix_eviction",): "it compares ours with lru; `replay` has the other policies",
-    ("trust_remote_code",): "it reads the model's config alone",
 }
-_OTHER_REASON = "it honours only the flags for scheduling, eviction and the host tier"
+_OTHER_REASON = "it may change the result, in a way that is not simulated"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -68,22 +91,45 @@ class _Parser(argparse.ArgumentParser):
         raise ValueError(f"SGLang refuses these flags: {message}")
 
 
-def parse_flags(flags: Sequence[str]) -> argparse.Namespace:
+class LaunchLine(NamedTuple):
+    given: argparse.Namespace
+    # For each rank's Scheduler.
+    flags: list[str]
+    ignored: list[str]
+
+
+def launch_line(flags: Sequence[str]) -> LaunchLine:
     """Raises ValueError for a flag that SGLang lacks, or that cannot be simulated."""
+    given, changed = _parse(flags)
+    passed, ignored = [], []
+    for name, value in changed.items():
+        flag = f"--{name.replace('_', '-')}"
+        if _IGNORED.fullmatch(name) and name not in _OF_THE_NODE:
+            ignored.append(flag)
+        elif name in SIMULATED:
+            passed.append(flag if value is True else f"{flag}={value}")
+        elif name not in _OF_THE_NODE:
+            reasons = (why for start, why in _REASONS.items() if name.startswith(start))
+            raise ValueError(
+                f"Cannot simulate {flag}: {next(reasons, _OTHER_REASON)}. Drop it."
+            )
+    return LaunchLine(given, passed, ignored)
+
+
+def parse_flags(flags: Sequence[str]) -> argparse.Namespace:
+    return launch_line(flags).given
+
+
+def _parse(flags: Sequence[str]) -> tuple[argparse.Namespace, dict[str, object]]:
+    """Also returns the values that are not the defaults."""
     load_plugins()
     parser = _Parser(add_help=False)
     ServerArgs.add_cli_args(parser)
     required = ["--model-path", ""]
     usual, given = parser.parse_args(required), parser.parse_args([*required, *flags])
-    for name, value in vars(given).items():
-        if name not in SIMULATED and value != getattr(usual, name, None):
-            reasons = (why for start, why in _REASONS.items() if name.startswith(start))
-            raise ValueError(
-                f"Cannot simulate --{name.replace('_', '-')}: "
-                f"{next(reasons, _OTHER_REASON)}. Drop the flag."
-            )
     _check_values(given)
-    return given
+    values = vars(given).items()
+    return given, {k: v for k, v in values if v != getattr(usual, k, None)}
 
 
 def _check_values(given: argparse.Namespace) -> None:

@@ -44,11 +44,13 @@ def _node(*figures: float, chunk: int) -> Node:
     return Node(Hardware(**fields), chunk)
 
 
-# Eight GPUs each, from benchmark/pass_times.py. None has been checked against a GPU.
+# Eight GPUs each. The first three are from benchmark/pass_times.py.
 NODES = {
     "h100": _node(9.13, 1890, 1450, 189, 2970, 51, chunk=8192),
     "h200": _node(7.89, 2090, 1440, 212, 4270, 51, chunk=8192),
     "b200": _node(7.74, 3190, 10800, 426, 5480, 102, chunk=16384),
+    # From published runs of GLM-5.2 in NVFP4; benchmark/agentx.py says what is fitted.
+    "b300": _node(7.2, 2180, 2600, 340, 6400, 50, 2260, chunk=16384),
 }
 DEFAULT_NODE = "h200"
 

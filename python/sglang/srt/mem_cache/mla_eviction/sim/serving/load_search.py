@@ -1,4 +1,4 @@
-"""Finds the highest load at which a first-token target holds."""
+"""Finds the highest load at which a latency target holds."""
 
 from __future__ import annotations
 
@@ -7,27 +7,33 @@ import math
 import msgspec
 import numpy as np
 
+from .figures import inter_token_s, waits_s
 from .timeline import Timeline
 
 # A search ends once the load that holds and the one that fails are this close.
 _PRECISION = 1.03
 
 
-class Target(msgspec.Struct, frozen=True):
-    first_token_s: float
+class Target(msgspec.Struct, frozen=True, omit_defaults=True):
+    """That share of the requests must meet each of the two times that is set."""
+
+    first_token_s: float | None
     percentile: float
+    inter_token_ms: float | None = None
 
-    def allowed_misses(self, requests: int) -> int:
-        return math.floor(requests * (100 - self.percentile) / 100 + 1e-9)
-
-    def misses(self, timeline: Timeline, now_s: float) -> int:
-        """The requests that are known to have missed it. An abort is a miss."""
-        # fmin passes over the NaN of a token that has yet to come.
-        waits = np.fmin(timeline.first_token_s, now_s) - timeline.sent_s
-        return int(((waits > self.first_token_s) | timeline.aborted).sum())
-
-    def is_missed(self, timeline: Timeline, now_s: float) -> bool:
-        return self.misses(timeline, now_s) > self.allowed_misses(len(timeline.sent_s))
+    def is_missed(self, timeline: Timeline, requests: int | None) -> bool:
+        """By what is known so far of `requests`, or of those measured. An abort is a
+        miss."""
+        aborts = int((timeline.aborted & (timeline.ended_s >= timeline.start_s)).sum())
+        waits = waits_s(timeline)
+        for limit, values in (
+            (self.first_token_s, waits[~np.isnan(waits)]),
+            (self.inter_token_ms, 1e3 * inter_token_s(timeline)),
+        ):
+            allowed = (requests or len(values) + aborts) * (100 - self.percentile) / 100
+            if limit is not None and (values > limit).sum() + aborts > allowed + 1e-9:
+                return True
+        return False
 
 
 class Search:

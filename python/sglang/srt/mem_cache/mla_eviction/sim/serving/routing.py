@@ -6,7 +6,9 @@ import itertools
 import random
 from typing import Literal, get_args
 
+from ...placement.placer import Placer
 from .clients import Send
+from .tokens import prompt_and_answer
 
 # SGLang's own --load-balance-method, and two ways in which a router keeps a session on
 # the rank that it began on.
@@ -52,3 +54,15 @@ class Router:
         if sent.play is not None:
             self._sessions[rank].add(sent.play)
         return rank
+
+
+class PlacingRouter(Router):
+    """Our placement, which knows nothing of sessions."""
+
+    def __init__(self, ranks: int, capacity_tokens: int, block_tokens: int):
+        super().__init__("round_robin", ranks, 0)
+        self._placer, self._block_tokens = Placer(capacity_tokens), block_tokens
+
+    def _pick(self, sent: Send, now_s: float) -> int:
+        prompt, _ = prompt_and_answer(sent.request, sent.turn, self._block_tokens)
+        return self._placer.place(prompt, sent.lap, None, self._ranks, now_s)[0]

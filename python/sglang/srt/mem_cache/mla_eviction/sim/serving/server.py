@@ -17,6 +17,7 @@ import msgspec
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.utils.common import ceil_align
 
+from ...radix_cache import MLARadixCache
 from ...traces.trace import Request, Trace
 from .clients import Clients, Load
 from .flags import parse_flags
@@ -24,7 +25,7 @@ from .hardware import DEFAULT_NODE, NODES, ModelCosts, Node, Speculation, step_s
 from .isolation import isolate
 from .node import Orders, SimulatedNode
 from .rank import Rank, Stopped
-from .routing import Method, Router
+from .routing import Method, PlacingRouter, Router
 from .scheduler import build_scheduler
 from .timeline import Timeline
 from .tokens import answer_length
@@ -56,6 +57,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     in_step: int = 1
     routing: Method = "round_robin"
     speculation: Speculation = Speculation()
+    gpus_per_replica: int = 8
 
     @property
     def ranks(self) -> int:
@@ -172,7 +174,11 @@ class SimulatedServer:
             os._exit(0)
 
     def _router(self) -> Router:
-        setup = self._setup
+        setup, cache = self._setup, self.scheduler.tree_cache
+        if isinstance(cache, MLARadixCache) and cache.config.placement:
+            return PlacingRouter(
+                setup.ranks, cache.capacity.tokens, setup.trace.block_size
+            )
         return Router(setup.routing, setup.ranks, setup.load.seed)
 
     def _flags(self, costs: ModelCosts) -> list[str]:
@@ -183,15 +189,16 @@ class SimulatedServer:
         context = min(given.context_length or enough, enough)
         defaults = (
             *("--log-level", "error", "--random-seed", 0, "--hicache-ratio", 2),
-            *("--chunked-prefill-size", setup.node.chunked_prefill_size),
         )
+        # SGLang shares these two out among the ranks of DP attention.
+        chunk = given.chunked_prefill_size or setup.node.chunked_prefill_size
+        running = given.max_running_requests
+        running = running and max(running // setup.in_step, 1)
         sizes = [
             *("--max-total-tokens", setup.pool_tokens, "--page-size", setup.page_size),
             *("--context-length", context),
-            *(
-                "--max-running-requests",
-                self._rows(given.max_running_requests, context),
-            ),
+            *("--chunked-prefill-size", chunk // setup.in_step),
+            *("--max-running-requests", self._rows(running, context)),
         ]
         if given.hicache_size > 0:
             # Gigabytes of the real model's latents.

@@ -4,27 +4,44 @@ scheduler. Needs no GPU or weights. Other flags, after the traces, go to SGLang.
 from __future__ import annotations
 
 import argparse
+import logging
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from ...config import CONFIG_FLAG, FLAG, parse_config
+from ...config import CONFIG_FLAG, parse_config
 from ...plugin import check_sglang_version
 from ...sim.serving.clients import Load
+from ...sim.serving.deployment import node_fields
 from ...sim.serving.hardware import DEFAULT_NODE, NODES, Hardware, Node, with_figures
 from ...sim.serving.isolation import isolated
 from ...sim.serving.load_search import Target
+from ...sim.serving.routing import ROUTERS
 from ...sim.serving.seams import check_simulator_seams
+from ...traces.conversations import with_sessions
 from ...traces.recording import RecordedServer
 from ...traces.trace import Trace
 from ..reports import JSON_VERSION
-from .inputs import add_trace_arguments, check_plot, page_size, pool_sizes, read_traces
+from .inputs import (
+    MAX_POOL_TOKENS,
+    add_trace_arguments,
+    check_plot,
+    page_size,
+    pool_sizes,
+    read_traces,
+)
 from .options import MODEL_HELP, Add, add_jobs, number, show
 
 if TYPE_CHECKING:
+    from ...sim.serving.flags import LaunchLine
     from ..simulate import Cell
+
+logger = logging.getLogger(__name__)
+# A week.
+_MAX_SECONDS = 604_800
 
 
 def add_arguments(add: Add) -> None:
@@ -51,6 +68,25 @@ def add_arguments(add: Add) -> None:
         metavar="N",
         help="a closed loop: each client works through one session after another",
     )
+    _add_load_arguments(add)
+    add(
+        "--router",
+        choices=ROUTERS,
+        help="keeps each session on the rank that it began on; by default ranks are "
+        "chosen by --load-balance-method",
+    )
+    add(
+        "--acceptance-length",
+        type=number(float, 1, 100),
+        metavar="TOKENS",
+        help="that a request gains in a pass of speculative decoding",
+    )
+    add(
+        "--inter-token-target",
+        type=number(float, 0),
+        metavar="MS",
+        help="as --first-token-target, and may be given with it",
+    )
     add(
         "--first-token-target",
         type=number(float, 0),
@@ -74,6 +110,26 @@ def add_arguments(add: Add) -> None:
     add_jobs(add)
 
 
+def _add_load_arguments(add: Add) -> None:
+    def seconds(name: str, least: float, text: str) -> None:
+        add(name, type=number(float, least, _MAX_SECONDS), metavar="SECONDS", help=text)
+
+    seconds(
+        "--duration", 0.001, "to measure; clients play the sessions again if need be"
+    )
+    seconds("--warm-up", 0, "before that, which count in no figure")
+    seconds("--longest-pause", 0, "between a session's turns")
+    seconds(
+        "--client-timeout", 0.001, "for a first token, after which a try is given up"
+    )
+    add(
+        "--tries",
+        type=number(int, 1, 20),
+        help="of each turn, after which its session fails; by default it goes on",
+    )
+    add("--seed", type=int, default=0, help="for the sessions' order and random ranks")
+
+
 def takes_sglang_flags(_: argparse.Namespace) -> bool:
     return True
 
@@ -84,24 +140,28 @@ def run(options: argparse.Namespace, sglang_flags: Sequence[str]) -> int:
     with isolated():
         closed = options.clients is not None
         traces = [_for_loop(trace, closed) for trace in read_traces(options)]
-        pools = [(t, tokens) for t in traces for tokens in pool_sizes(options, t)]
         check_sglang_version()
         check_simulator_seams()
         from .. import simulate
         from ..reports.simulate_report import describe, plot
 
-        flags = [word for word in sglang_flags if word != "--"]
+        line = _read_launch_line(options, sglang_flags)
+        pools = [(t, tokens) for t in traces for tokens in pool_sizes(options, t)]
         pairs = [
             simulate.both_sides(cell, options.mla_eviction_config)
             for trace, pool_tokens in pools
-            for cell in _stock_cells(options, flags, node, trace, pool_tokens)
+            for cell in _stock_cells(options, line, node, trace, pool_tokens)
         ]
         report = {"version": JSON_VERSION, "simulated": True, "hardware": node.hardware}
-        if options.first_token_target is None:
+        if not _has_target(options):
             results = simulate.simulate(sum(pairs, []), options.jobs)
             text = describe(node.hardware, results)
         else:
-            target = Target(options.first_token_target, options.percentile)
+            target = Target(
+                options.first_token_target,
+                options.percentile,
+                options.inter_token_target,
+            )
             capacities, results = simulate.find_capacities(pairs, target, options.jobs)
             report |= {"target": target, "capacity": capacities}
             text = describe(node.hardware, results, target, capacities)
@@ -111,15 +171,41 @@ def run(options: argparse.Namespace, sglang_flags: Sequence[str]) -> int:
     return 0
 
 
+def _has_target(options: argparse.Namespace) -> bool:
+    return (options.first_token_target, options.inter_token_target) != (None, None)
+
+
+def _read_launch_line(options: argparse.Namespace, words: Sequence[str]) -> LaunchLine:
+    from ...sim.serving.flags import launch_line
+
+    line = launch_line([word for word in words if word != "--"])
+    if line.given.mla_eviction_config is not None:
+        raise ValueError(f"Spell {CONFIG_FLAG} in full, before any `--`.")
+    if line.ignored:
+        logger.warning(
+            "Ignored, since both sides run with the given pool and pass times: %s.",
+            ", ".join(line.ignored),
+        )
+    if line.given.tp_size not in (1, 8) and not options.hardware:
+        logger.warning("--node stands for eight GPUs a replica. Pass --hardware.")
+    if (tokens := line.given.max_total_tokens) and not options.pool_tokens:
+        if tokens >= MAX_POOL_TOKENS:
+            raise ValueError(f"--max-total-tokens must be below {MAX_POOL_TOKENS:,}.")
+        options.pool_tokens = [tokens]
+    return line
+
+
 def _check_options(options: argparse.Namespace) -> None:
     """Before the long part."""
     check_plot(options)
+    if options.warm_up and options.duration is None:
+        raise ValueError("--warm-up needs --duration.")
     if options.percentile > 100:
         raise ValueError("--percentile must be at most 100.")
     several = len(options.rate) > 1 or len(options.clients or ()) > 1
-    if several and options.first_token_target is not None:
+    if several and _has_target(options):
         raise ValueError(
-            "--first-token-target searches from one load. Give --rate and --clients "
+            "A target is searched for from one load. Give --rate and --clients "
             "one value each, at most."
         )
     if parse_config(options.mla_eviction_config).record_dir is not None:
@@ -133,10 +219,7 @@ def _for_loop(trace: Trace, closed: bool) -> Trace:
     """Raises ValueError if the trace does not say enough for that kind of loop."""
     if trace.has_timestamps:
         if closed and all(request.delay_ms is None for request in trace.requests):
-            raise ValueError(
-                f"--clients needs rows with `session_id` and `delay`, and {trace.name} "
-                "has none. Set its load with --rate."
-            )
+            return with_sessions(trace)
         return trace
     if not closed:
         raise ValueError(
@@ -153,22 +236,16 @@ def _for_loop(trace: Trace, closed: bool) -> Trace:
 
 def _stock_cells(
     options: argparse.Namespace,
-    flags: Sequence[str],
+    line: LaunchLine,
     node: Node,
     trace: Trace,
     pool_tokens: int,
 ) -> Iterator[Cell]:
     """One for each load."""
-    from ...sim.serving.flags import parse_flags
     from ...sim.serving.server import Setup
     from ..simulate import Cell
 
-    given = parse_flags(flags)
-    if given.enable_mla_aware_eviction or given.mla_eviction_config is not None:
-        raise ValueError(
-            f"Both sides run, and `ours` gets {FLAG}. Drop that flag, and spell "
-            f"{CONFIG_FLAG} in full before any `--`."
-        )
+    given = line.given
     recorded_dtype = trace.server.kv_dtype if trace.server else None
     for clients in dict.fromkeys(options.clients or [None]):
         for rate in dict.fromkeys(options.rate):
@@ -177,8 +254,20 @@ def _stock_cells(
                 pool_tokens=pool_tokens,
                 page_size=page_size(options, trace),
                 # Later flags win.
-                flags=(*_host_flags(given, trace.server, pool_tokens), *flags),
-                load=Load(rate, clients),
+                flags=(*_host_flags(given, trace.server, pool_tokens), *line.flags),
+                load=Load(
+                    rate,
+                    clients,
+                    options.warm_up or 0.0,
+                    options.duration,
+                    math.inf
+                    if options.longest_pause is None
+                    else options.longest_pause,
+                    options.client_timeout or math.inf,
+                    options.tries,
+                    options.seed,
+                ),
+                **node_fields(given, options.router, options.acceptance_length),
                 node=node,
             )
             kv_dtype = options.kv_dtype or recorded_dtype or "bf16"

@@ -30,22 +30,32 @@ def describe(
     capacities: Sequence[Capacity] = (),
 ) -> str:
     figures = msgspec.structs.asdict(hardware).items()
+    named = (f"{name} {value:g}" for name, value in figures if value is not None)
     parts = [
-        "Simulated: SGLang's scheduler, with estimated pass times. Nothing here has "
-        "been checked against a GPU.\n"
-        f"Hardware: {', '.join(f'{name} {value:g}' for name, value in figures if value)}"
+        "Simulated: SGLang's scheduler, with estimated pass times. Compare the two "
+        "sides, and quote neither alone.\n"
+        f"Hardware: {', '.join(named)}"
     ]
     for (trace, _), runs in _by_pool(results).items():
         parts += [
             f"{as_cell(trace)}: {_sizes(runs[0])}",
             _main_table(runs) + "".join(dict.fromkeys(_remarks(runs))),
+            _throughput_table(runs),
             "By prompt tokens:",
             _length_table(runs),
         ]
     if target is not None:
+        wishes = [
+            text.format(value)
+            for text, value in (
+                ("a first token within {:g} s", target.first_token_s),
+                ("a token every {:g} ms", target.inter_token_ms),
+            )
+            if value is not None
+        ]
         parts += [
             f"The highest simulated load at which {target.percentile:g}% of requests "
-            f"get a first token within {target.first_token_s:g} s:",
+            f"get {' and '.join(wishes)}:",
             _capacity_table(capacities),
         ]
     return "\n\n".join(parts)
@@ -67,7 +77,10 @@ def _sizes(run: Result) -> str:
         )
 
     host = f", and {size(run.host_tokens)} on the host" if run.host_tokens else ""
-    return f"one data-parallel rank with a pool of {size(run.pool_tokens)}{host}"
+    ranks = "one data-parallel rank"
+    if run.ranks > 1:
+        ranks = f"{run.ranks} data-parallel ranks, each"
+    return f"{ranks} with a pool of {size(run.pool_tokens)}{host}"
 
 
 def _short(value: float) -> str:
@@ -92,13 +105,29 @@ def _main_table(runs: Sequence[Result]) -> str:
     return format_table(header, rows)
 
 
+def _throughput_table(runs: Sequence[Result]) -> str:
+    rows = (
+        [
+            *_name(run),
+            *map(_short, (run.tokens_per_s_per_gpu, run.output_tokens_per_s_per_gpu)),
+            f"{run.hit_pct:.1f}",
+            "" if run.inter_token_ms is None else _short(run.inter_token_ms),
+            f"{run.failed_sessions:,}",
+            f"{run.broken_sessions:,}",
+        ]
+        for run in runs
+    )
+    header = ["Load", "Policy", "Tokens a second a GPU", "output", "Tokens hit %"]
+    return format_table([*header, "Inter-token ms", "Failed sessions", "midway"], rows)
+
+
 def _remarks(runs: Sequence[Result]) -> Iterable[str]:
     for run in runs:
         if run.too_large:
             yield f"\nToo large for the pool or context, left out: {run.too_large:,}"
         if run.aborted:
             name = ", ".join(_name(run))
-            yield f"\nAborted by SGLang, left out ({name}): {run.aborted:,}"
+            yield f"\nAborted or timed out, left out ({name}): {run.aborted:,}"
 
 
 def _length_table(runs: Sequence[Result]) -> str:

@@ -1,0 +1,152 @@
+"""Runs the placer in SGLang's data-parallel controller, in front of its own choice."""
+
+from __future__ import annotations
+
+import logging
+import time
+from array import array
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
+
+import xxhash
+
+from sglang.srt.managers import io_struct
+from sglang.srt.runtime_context import get_observability, get_serving
+
+from ..config import parse_config
+from ..metrics import Metrics
+from . import CAPACITY_KEY, PLACEMENT_KEY
+from .placer import Outcome, Placer
+from .rank_side import obstacle
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.data_parallel_controller import DataParallelController
+
+logger = logging.getLogger(__name__)
+
+
+class Dispatcher:
+    """Off, it hands every request on to stock. A bug switches it off."""
+
+    def __init__(self, controller: DataParallelController):
+        self._controller, self._stock = controller, controller.dispatching
+        self.placer: Placer | None = None
+        self._ranks: set[int] = set()
+        infos = controller._scheduler_init_infos
+        sizes = [info[CAPACITY_KEY] for info in infos if CAPACITY_KEY in info]
+        self._capacity_tokens = min(sizes, default=controller.max_total_num_tokens)
+        self._gauges = _Gauges(len(controller.workers))
+        controller.dispatching = self._dispatch
+        controller._request_dispatcher.add_fallback_fn(self._send_control_message)
+        self._switch(parse_config(controller.server_args.mla_eviction_config).placement)
+
+    def _switch(self, on: bool, fell_back: bool = False) -> None:
+        if not on or obstacle():
+            self.placer = None
+        elif self.placer is None:
+            self.placer = Placer(self._capacity_tokens)
+        self._gauges.set_state(self.placer is not None, fell_back)
+
+    def _dispatch(self, req: io_struct.BaseReq) -> None:
+        try:
+            rank = self._place(req)
+        except Exception:
+            rank = None
+            self._fall_back()
+        if rank is None:
+            self._stock(req)
+        else:
+            self._controller._send_to_worker(rank, req)
+
+    def _place(self, req: io_struct.BaseReq) -> int | None:
+        """None leaves it to stock. A session's turn does not carry its context."""
+        if (
+            self.placer is None
+            or not isinstance(req, io_struct.TokenizedGenerateReqInput)
+            or req.input_ids is None
+            or req.session_params is not None
+        ):
+            return None
+        ranks, named = self._controller._routable_workers(), req.routed_dp_rank
+        for gone in self._ranks.difference(ranks):
+            self.placer.forget(gone)
+        self._ranks = set(ranks)
+        if not ranks or (named is not None and named not in ranks):
+            return None
+        scope = ascii((req.extra_key, req.cache_salt, req.lora_id)).encode()
+        rank, outcome = self.placer.place(
+            array("q", req.input_ids),
+            xxhash.xxh3_64_intdigest(scope),
+            req.sampling_params.max_new_tokens,
+            ranks,
+            time.monotonic(),
+            named,
+        )
+        self._gauges.count(outcome, self.placer)
+        return rank
+
+    def _send_control_message(self, message: io_struct.BaseReq) -> None:
+        try:
+            if isinstance(message, io_struct.FlushCacheReqInput):
+                self._follow_flush()
+            elif isinstance(message, io_struct.SetInternalStateReq):
+                self._follow_update(message.server_args)
+        except Exception:
+            self._fall_back()
+        self._controller.send_control_message(message)
+
+    def _follow_flush(self) -> None:
+        """A rank that has requests refuses to flush."""
+        if self.placer is not None:
+            loads = self._controller.load_snapshot_reader.read_all()
+            busy = {x.dp_rank for x in loads if x.num_running_reqs + x.num_waiting_reqs}
+            for rank in self._ranks - busy:
+                self.placer.forget(rank)
+
+    def _follow_update(self, values: dict[str, float | None]) -> None:
+        if PLACEMENT_KEY not in values:
+            return
+        if len(values) > 1:
+            # We cannot know whether the ranks will take the other keys. A value that
+            # they refuse keeps an update all or nothing.
+            values[PLACEMENT_KEY] = -1
+        elif values[PLACEMENT_KEY] in (0, 1):
+            self._switch(bool(values[PLACEMENT_KEY]))
+
+    def _fall_back(self) -> None:
+        logger.exception("Placement hit a bug. Choosing ranks as stock does.")
+        self._switch(False, fell_back=True)
+
+
+class _Gauges:
+    def __init__(self, ranks: int):
+        self._is_on = get_observability().enable_metrics
+        if not self._is_on:
+            return
+        # This process has no collector of SGLang's to take labels from.
+        classes = dict.fromkeys(("_gauge_cls", "_counter_cls", "_histogram_cls"))
+        labels = {"model_name": get_serving().served_model_name}
+        metrics = Metrics(SimpleNamespace(labels=labels, **classes))
+        self._active = metrics.gauge("placement_active", "1 while we choose ranks.")
+        self._fallback = metrics.gauge("placement_fallback", "1 after a bug in that.")
+        self._requests = metrics.counters(
+            "placement_requests", "Requests placed.", outcome=list(map(str, Outcome))
+        )
+        self._tokens = metrics.gauges(
+            "placement_live_tokens",
+            "The tokens of each rank's contexts that are expected to go on.",
+            dp_rank=list(map(str, range(ranks))),
+        )
+
+    def set_state(self, active: bool, fell_back: bool) -> None:
+        if self._is_on:
+            self._active.set(int(active))
+            self._fallback.set(int(fell_back))
+            for gauge in () if active else self._tokens.values():
+                gauge.set(0)
+
+    def count(self, outcome: Outcome, placer: Placer) -> None:
+        if self._is_on:
+            self._requests[outcome,].inc()
+            for (rank,), gauge in self._tokens.items():
+                gauge.set(placer.live_tokens[int(rank)])

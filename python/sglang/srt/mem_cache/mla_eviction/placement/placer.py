@@ -1,0 +1,188 @@
+"""Sends a turn to the rank that has its context, and a new context to the most room.
+
+It sees only arrivals. So a context counts as live until it has been away for longer
+than nearly all contexts that came back.
+"""
+
+from __future__ import annotations
+
+import bisect
+import enum
+import itertools
+import math
+from array import array
+from collections import Counter, OrderedDict, deque
+from collections.abc import Sequence
+
+import msgspec
+import xxhash
+
+# Each block is a 32nd of its depth, so that a long prompt takes only a few hundred.
+_BLOCK_ENDS = list(
+    itertools.accumulate(range(460), lambda end, _: end + max(16, end // 32), initial=0)
+)
+# A turn repeats all but this share of the one before it, which a template may change.
+_CHANGED_SHARE = 0.125
+# A context is live for as long as this share of recent returns took, once there
+# have been enough to tell.
+_RETURNS_REMEMBERED, _LIVE_QUANTILE = 256, 0.95
+# A context moves off a rank that overflows only if it leaves this much of another free.
+_HEADROOM_SHARE = 0.125
+# An answer counts for at most this much, since most end long before their limit.
+_ANSWER_TOKENS = 256
+# Bounds on memory: in caches' worth of tokens, and in blocks of about 250 bytes.
+_MOST_CACHES, _MOST_BLOCKS = 4, 1 << 18
+
+
+class Outcome(enum.StrEnum):
+    # To the rank that has its context.
+    CONTINUED = enum.auto()
+    # To the most room, counting what each rank has of it.
+    NEW = enum.auto()
+    # Away from its context, on a rank that overflows.
+    MOVED = enum.auto()
+    # To the rank that a router or a client asked for.
+    NAMED = enum.auto()
+
+
+class _Block(msgspec.Struct, gc=False):
+    tokens: int
+    # By the last request to use it on its rank.
+    used_s: float
+    prompt_tokens: int
+
+
+class Placer:
+    def __init__(self, capacity_tokens: int):
+        """`capacity_tokens` is what each rank's cache keeps."""
+        self._capacity_tokens = capacity_tokens
+        # By rank and hash, the oldest first. Idle blocks may well be cached still.
+        self._live: OrderedDict[tuple[int, int], _Block] = OrderedDict()
+        self._idle: OrderedDict[tuple[int, int], _Block] = OrderedDict()
+        self.live_tokens: Counter[int] = Counter()
+        self._tokens = self._most_ranks = 0
+        self._gaps_s: deque[float] = deque(maxlen=_RETURNS_REMEMBERED)
+        self._live_s = math.inf
+        self._numbers = itertools.count(-1, -1)
+
+    def place(
+        self,
+        prompt: array,
+        namespace: int,
+        max_new_tokens: int | None,
+        ranks: Sequence[int],
+        now_s: float,
+        named: int | None = None,
+    ) -> tuple[int, Outcome]:
+        """`ranks` are those that may get requests, and `named` is one of them."""
+        self._most_ranks = max(self._most_ranks, len(ranks))
+        self._grow_old(now_s)
+        hashes = _hash_blocks(prompt, namespace)
+        found = {rank: self._blocks_on(rank, hashes) for rank in ranks}
+        home = self._home(found, hashes, len(prompt), now_s)
+
+        def tokens_with_it(rank: int) -> int:
+            return self.live_tokens[rank] + len(prompt) - _BLOCK_ENDS[found[rank]]
+
+        rank, outcome = min(ranks, key=tokens_with_it), Outcome.NEW
+        if named is not None:
+            rank, outcome = named, Outcome.NAMED
+        elif home is not None:
+            # A rank that overflows has to prefill some context again in any case.
+            overflows = self.live_tokens[home] > self._capacity_tokens
+            fits = tokens_with_it(rank) <= (1 - _HEADROOM_SHARE) * self._capacity_tokens
+            outcome = Outcome.MOVED if overflows and fits else Outcome.CONTINUED
+            rank = home if outcome is Outcome.CONTINUED else rank
+        if home is not None and home != rank:
+            for block_hash in hashes[found[rank] : found[home]]:
+                self._drop((home, block_hash))
+        answer_tokens = min(max_new_tokens or _ANSWER_TOKENS, _ANSWER_TOKENS)
+        self._remember(rank, hashes, len(prompt), answer_tokens, now_s)
+        return rank, outcome
+
+    def forget(self, rank: int) -> None:
+        """Its cache is empty, or the rank is gone."""
+        for key in [key for key in (*self._live, *self._idle) if key[0] == rank]:
+            self._drop(key)
+
+    def _block(self, key: tuple[int, int]) -> _Block | None:
+        return self._live.get(key) or self._idle.get(key)
+
+    def _blocks_on(self, rank: int, hashes: list[int]) -> int:
+        """A chain is forgotten from its end, so what is left of it is its start."""
+        return bisect.bisect(hashes, False, key=lambda h: not self._block((rank, h)))
+
+    def _home(
+        self, found: dict[int, int], hashes: list[int], prompt_tokens: int, now_s: float
+    ) -> int | None:
+        """The rank on which it extends an earlier prompt. A prefix that several ranks
+        have is nobody's context."""
+        rank = max(found, key=found.__getitem__)
+        blocks = found[rank]
+        if not blocks or sum(count == blocks for count in found.values()) > 1:
+            return None
+        last = self._block((rank, hashes[blocks - 1]))
+        assert last is not None
+        repeated_tokens = _BLOCK_ENDS[blocks + 1]
+        if not (
+            prompt_tokens > last.prompt_tokens
+            and repeated_tokens >= (1 - _CHANGED_SHARE) * last.prompt_tokens
+        ):
+            return None
+        self._gaps_s.append(now_s - last.used_s)
+        if (1 - _LIVE_QUANTILE) * (count := len(self._gaps_s)) >= 1:
+            self._live_s = sorted(self._gaps_s)[int(_LIVE_QUANTILE * count)]
+        return rank
+
+    def _remember(
+        self,
+        rank: int,
+        hashes: list[int],
+        prompt_tokens: int,
+        answer: int,
+        now_s: float,
+    ) -> None:
+        # What is the request's alone also spreads requests that share all the rest.
+        own_tokens = prompt_tokens - _BLOCK_ENDS[len(hashes)] + answer
+        sizes = (end - start for start, end in itertools.pairwise(_BLOCK_ENDS))
+        blocks = [*zip(hashes, sizes, strict=False), (next(self._numbers), own_tokens)]
+        for block_hash, tokens in reversed(blocks):
+            self._drop(key := (rank, block_hash))
+            self._live[key] = _Block(tokens, now_s, prompt_tokens)
+            self.live_tokens[rank] += tokens
+            self._tokens += tokens
+
+    def _grow_old(self, now_s: float) -> None:
+        """In one order for all ranks, or the bounds would make them all look alike."""
+        live, idle = self._live, self._idle
+        while live and next(iter(live.values())).used_s < now_s - self._live_s:
+            key, block = live.popitem(last=False)
+            self.live_tokens[key[0]] -= block.tokens
+            idle[key] = block
+        room_tokens = self._most_ranks * self._capacity_tokens
+        # A context that the caches have dropped may as well go where there is room.
+        while idle and self._tokens > room_tokens:
+            self._drop(next(iter(idle)))
+        while (
+            self._tokens > _MOST_CACHES * room_tokens
+            or len(live) + len(idle) > _MOST_BLOCKS
+        ):
+            self._drop(next(iter(idle or live)))
+
+    def _drop(self, key: tuple[int, int]) -> None:
+        if (block := self._live.pop(key, None)) is not None:
+            self.live_tokens[key[0]] -= block.tokens
+        elif (block := self._idle.pop(key, None)) is None:
+            return
+        self._tokens -= block.tokens
+
+
+def _hash_blocks(prompt: array, seed: int) -> list[int]:
+    """Each hash also covers all before it."""
+    hashes = []
+    with memoryview(prompt) as view:
+        for start, end in itertools.pairwise(_BLOCK_ENDS[:-1]):
+            if end > len(prompt):
+                break
+            hashes.append(seed := xxhash.xxh3_64_intdigest(view[start:end], seed))
+    return hashes

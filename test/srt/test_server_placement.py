@@ -1,0 +1,87 @@
+"""Placement in the real data-parallel controller. `pytest -s` shows the hits."""
+
+import random
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import load
+import pytest
+import requests
+from harness import FLAG
+from test_server_matrix import TWO_CORES
+
+from sglang_cpu_platform.model import VOCAB
+from sglang_cpu_platform.server import serve
+from sglang_mla_eviction.config import CONFIG_FLAG
+
+pytestmark = pytest.mark.matrix
+PAGE, CONVERSATIONS, TURNS = 16, 11, 5
+# One pool holds all the conversations, so only the choice of ranks loses hits.
+FLAGS = (FLAG, CONFIG_FLAG, '{"placement": true}', "--max-total-tokens", 8192)
+FLAGS += ("--page-size", PAGE, "--enable-metrics", "--admin-api-key", "admin")
+
+
+def converse(server):
+    """The outputs, the share of possible hits, and the fuller rank's of the tokens."""
+
+    def conversation(number):
+        draw, turns, known = random.Random(number), [], 0
+        prompt = [*range(8, 72), *draw.choices(range(8, VOCAB), k=40 + 20 * number)]
+        for _ in range(TURNS):
+            reply = server.generate(prompt, 4)
+            meta, output = reply["meta_info"], reply["output_ids"]
+            hit = min(meta["cached_tokens"], known)
+            turns.append((tuple(output), hit, known, meta["dp_rank"], len(prompt)))
+            known = len(prompt) // PAGE * PAGE
+            prompt = prompt + output + draw.choices(range(8, VOCAB), k=30)
+        return turns
+
+    load.flush(server)
+    with ThreadPoolExecutor(CONVERSATIONS) as threads:
+        conversations = list(threads.map(conversation, range(CONVERSATIONS)))
+    outputs, hits, possible, *_ = zip(*sum(conversations, []), strict=True)
+    held = Counter()
+    for *_, rank, tokens in (turns[-1] for turns in conversations):
+        held[rank] += tokens
+    return outputs, sum(hits) / sum(possible), max(held.values()) / held.total()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--dp-size 2",
+        "--tp-size 2 --attn-dp-size 2",
+    ],
+)
+def test_conversations_stay_on_their_ranks_and_share_them(flags, tiny_model):
+    def gauge(name, **labels):
+        return load.total(server, f"sglang:mla_placement_{name}", **labels)
+
+    with serve(tiny_model, *FLAGS, *flags.split(), env=TWO_CORES) as server:
+        outputs, hits, share = converse(server)
+        assert hits >= 0.95 and share <= 0.65 and load.is_active(server, "placement")
+        assert gauge("active") == 1 and gauge("live_tokens", dp_rank="1") > 0
+        assert gauge("requests_total", outcome="continued") >= 4 * CONVERSATIONS
+
+        for rank in (1, 0):
+            reply = server.generate([9] * 99, 1, routed_dp_rank=rank)
+            assert reply["meta_info"]["dp_rank"] == rank
+        with pytest.raises(requests.HTTPError):
+            server.generate([9], 1, routed_dp_rank=2)
+        load.flush(server)
+        server.generate([9], 1)
+        assert gauge("live_tokens") < 10
+
+        assert (
+            not load.update(server, placement=0, admission=1) and gauge("active") == 1
+        )
+        assert load.update(server, placement=0) and gauge("active") == 0
+        stock_outputs, stock_hits, _ = converse(server)
+        assert outputs == stock_outputs and stock_hits < 0.95
+
+        assert load.update(server, placement=1) and load.update(server, admission=1)
+        again, with_admission, _ = converse(server)
+        assert again == outputs and with_admission >= 0.95 and gauge("fallback") == 0
+    print(
+        f"\n{flags}: {hits:.1%} hit, {stock_hits:.1%} without; {share:.1%} on one rank"
+    )

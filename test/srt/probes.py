@@ -21,7 +21,7 @@ PACKAGE = "sglang_mla_eviction" if IS_PLUGIN else "sglang.srt.mem_cache.mla_evic
 logger = logging.getLogger(__name__)
 victims = hashlib.sha256()
 counts = {"victims": 0, "trims": 0, "lpm_batches": 0}
-counts |= {"host_victims": 0, "expired_hints": 0}
+counts |= {"host_victims": 0, "expired_hints": 0, "admitted": 0}
 # Bounded LPM looks for shared prefixes of 4,096 tokens, which a CPU is too slow for.
 lpm_opportunity.PREFIX_TOKENS = 256
 
@@ -125,6 +125,16 @@ if find_spec(f"{PACKAGE}.hints"):
     wrap(import_module(f"{PACKAGE}.hints.hinted_scorer").HintedScorer, "advance")(
         _advance
     )
+
+
+def _admitted(original, gate, req):
+    victims.update(repr((req.rid, gate._now_s, req in gate.line)).encode())
+    counts["admitted"] += 1
+    return original(gate, req)
+
+
+if find_spec(f"{PACKAGE}.admission"):
+    wrap(import_module(f"{PACKAGE}.admission.gate").Gate, "admitted")(_admitted)
 
 
 @wrap(UnifiedRadixCache, "touch_prefix")

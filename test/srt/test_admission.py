@@ -68,9 +68,8 @@ def on_arrival(change):
 @pytest.mark.parametrize(
     "flags, cause",
     [
-        (("--pp-size", 2), "--pp-size"),
         (("--disaggregation-mode", "prefill"), "--disaggregation-mode"),
-        ((*HOST, "--hicache-storage-backend", "file"), "--hicache-storage-backend"),
+        (("--enable-unified-cache-external-linker",), "external-linker"),
     ],
 )
 def test_what_it_cannot_work_with_is_refused(flags, cause):

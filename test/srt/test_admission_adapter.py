@@ -1,6 +1,7 @@
 """What admission has to know about SGLang's scheduler, on the real one."""
 
 import re
+from array import array
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -230,23 +231,21 @@ def test_a_waiting_prompt_is_matched_once_however_many_chunks_go_by():
     assert inspect([run], lambda _: len(matches), count) == [len(requests)]
 
 
-def test_storage_that_is_attached_at_run_time_is_noticed(tmp_path, monkeypatch):
+@pytest.mark.matrix
+def test_storage_that_is_attached_at_run_time_ends_the_holds(tmp_path, monkeypatch):
     def look(server):
-        cache, admission = (
-            server.scheduler.tree_cache,
-            server.scheduler.mla_eviction.admission,
-        )
-        seen = [
-            (cache.capacity.host_tokens, cache.capacity.has_storage, admission.is_on)
-        ]
+        cache, gate = server.scheduler.tree_cache, gate_of(server)
+
+        def state(key):
+            gate.arrived(key, array("q", [5] * 4000), 0, 0)
+            return cache.capacity.host_tokens, key in gate.at_once
+
+        before = state("before")
         assert cache.attach_storage_backend("file", hicache_write_policy="write_back")[
             0
         ]
-        return [
-            *seen,
-            (cache.capacity.host_tokens, cache.capacity.has_storage, admission.is_on),
-        ]
+        return before, state("after")
 
     monkeypatch.setenv("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR", str(tmp_path))
-    (seen,) = inspect([cell([request(0, 0, 1)], *ON, *HOST, pool_tokens=4096)], look)
-    assert seen == [(3 * 4096 + 64, False, True), (4 * 4096 + 64, True, False)]
+    run = cell([request(0, 0, 1)], *ON, *HOST, pool_tokens=4096)
+    assert inspect([run], look) == [((3 * 4096 + 64, False), (4 * 4096 + 64, True))]

@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 from harness import FLAG, audit, fresh, model_folder, record_victims
 from test_latent import KIMI_LINEAR
@@ -9,6 +10,7 @@ from test_latent import KIMI_LINEAR
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, HybridReqToTokenPool
+from sglang_mla_eviction.cache import state_advice
 from sglang_mla_eviction.sim.driver import Driver, build_cache, publish_server_args
 
 POOL_TOKENS = 512
@@ -74,6 +76,22 @@ def test_a_hybrid_keeps_what_returns_from_beyond_lrus_reach():
         return hit / sent
 
     assert hits() < 0.1 and hits(FLAG) > 0.5
+
+
+@pytest.mark.parametrize(
+    "states, policy, is_advised",
+    [(8, "lru", True), (200, "lru", False), (8, "state_cost", False)],
+)
+def test_the_operator_is_told_when_state_cost_would_help(
+    states, policy, is_advised, monkeypatch
+):
+    told = []
+    monkeypatch.setattr(state_advice.logger, "warning", told.append)
+    driver = new_hybrid_driver(states, (FLAG, "--radix-eviction-policy", policy))
+    for _ in range(100):
+        driver.cache.evict(EvictParams(mamba_num=max(0, 3 - free_states(driver))))
+        driver.serve(fresh(20))
+    assert len(told) == is_advised and driver.cache.policy_active
 
 
 def free_states(driver):

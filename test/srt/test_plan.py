@@ -11,6 +11,7 @@ from test_latent import DEEPSEEK_V32, FAMILIES, KIMI_LINEAR
 
 from sglang.srt.arg_groups.choices import BUILT_IN_KV_CACHE_DTYPES
 from sglang_mla_eviction.tools.cli import main
+from sglang_mla_eviction.tools.plan import plan as report_of
 
 MISTRAL_LARGE_3 = {
     "dim": 7168,
@@ -164,3 +165,26 @@ main(["--version"])
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     version = importlib.metadata.version("sglang-mla-eviction")
     assert printed == f"sglang-mla-eviction {version}\n"
+
+
+def test_auto_is_fp8_if_the_checkpoint_declares_it():
+    scheme = {"type": "float", "num_bits": 8}
+    declared = {
+        "quant_method": "modelopt",
+        "quant_algo": "NVFP4",
+        "kv_cache_scheme": scheme,
+    }
+    folder = model_folder(DEEPSEEK_V3 | {"quantization_config": declared})
+    assert report_of(str(folder), "auto", 40)["bytes_per_token"] == 35_136
+
+
+def test_a_full_rank_gate_is_a_fifth_projection():
+    def flops(config):
+        return report_of(str(model_folder(config)), "bf16", 40)[
+            "flops_per_token_by_depth"
+        ]["0"]
+
+    linear = KIMI_LINEAR["linear_attn_config"]
+    gated = KIMI_LINEAR | {"linear_attn_config": linear | {"use_full_rank_gate": True}}
+    weights = KIMI_LINEAR["hidden_size"] * linear["num_heads"] * linear["head_dim"]
+    assert flops(gated) - flops(KIMI_LINEAR) == 2 * len(linear["kda_layers"]) * weights

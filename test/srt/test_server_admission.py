@@ -149,6 +149,7 @@ def test_switching_on_and_then_all_that_can_happen_to_a_held_request(
     "flags, ranks",
     [
         ("--tp-size 2", 2),
+        ("--pp-size 2", 2),
         (f"{SERIAL} --schedule-policy lpm --enable-mixed-chunk", 1),
         (f"{HICACHE} write_through --hicache-ratio 1.25", 1),
     ],
@@ -157,7 +158,11 @@ def test_agents_in_other_setups(flags, ranks, tiny_model, stock_run):
     env = load.PROBES | TWO_CORES if ranks > 1 else load.PROBES
     with serve(tiny_model, *COMMON, *ON, *flags.split(), env=env) as server:
         check_agents(server, stock_run)
-        assert len({digest for _, digest, _ in load.probe_reports(server, ranks)}) == 1
+        # The digest covers each rank's victims, and its admissions with their times.
+        reports = load.probe_reports(server, ranks)
+        assert len({digest for _, digest, _ in reports}) == 1
+        assert all(counts["admitted"] > 40 for _, _, counts in reports)
+        assert load.total(server, "sglang:mla_admission_hold_seconds_count") > 0
 
 
 @pytest.mark.matrix

@@ -21,6 +21,7 @@ HICACHE = (
     "--page-size 16 --enable-hierarchical-cache --hicache-io-backend direct "
     "--hicache-mem-layout layer_first --hicache-write-policy"
 )
+ADMISSION = '--mla-eviction-config {"admission":true}'
 HYBRID = f"--load-format dummy --mamba-radix-cache-strategy no_buffer {SERIAL}"
 pytestmark = pytest.mark.slow
 matrix = pytest.mark.matrix
@@ -78,9 +79,7 @@ def test_pages_overlap_and_schedule_policies(flags, tiny_model, stock_run):
 )
 def test_ranks_of_a_group_evict_and_switch_alike(flags, groups, tiny_model, stock_run):
     with start(tiny_model, f"--page-size 16 {flags}", TWO_CORES) as server:
-        has_admission = load.update(server, admission=1)
-        assert has_admission == ("--pp-size" not in flags)
-        switches = ("learned", "admission") if has_admission else ("learned",)
+        switches = "learned", "admission"
         stress(server, stock_run, ranks=2, groups=groups, switches=switches)
 
 
@@ -120,9 +119,19 @@ def test_ranks_drop_the_same_host_nodes_and_expire_hints_alike(tiny_model, stock
 def test_hicache_with_a_storage_backend(write, tiny_model, stock_run, tmp_path):
     flags = f"{write} --hicache-ratio 1.5 --hicache-storage-backend file"
     env = {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(tmp_path)}
+    flags += f" --enable-metrics {ADMISSION}"
     with start(tiny_model, f"{HICACHE} {flags}", env) as server:
         ((_, _, counts),) = stress(server, stock_run)
-        assert counts["host_victims"] > 20
+        assert counts["host_victims"] > 20 and load.is_active(server, "admission")
+        assert load.total(server, "sglang:cached_tokens_total", cache_source="storage")
+        assert load.total(server, "sglang:mla_admission_hold_seconds_count") == 0
+        ours, lru = (
+            load.total(
+                server, "sglang:mla_saved_flops_total", cache=f"{name}_with_host"
+            )
+            for name in ("actual", "lru")
+        )
+        assert ours == lru > 0
     assert any(tmp_path.iterdir())
 
 
@@ -162,7 +171,10 @@ def test_both_sides_of_disaggregation(tiny_model, stock_run, tmp_path):
         first_tokens = load.send(server, fields=room)[0]
         assert first_tokens == [output[:1] for output in stock_run.outputs]
         check(server)
-    with side("decode --disaggregation-decode-enable-radix-cache") as server:
+    with side(
+        f"decode --disaggregation-decode-enable-radix-cache {ADMISSION}"
+    ) as server:
+        assert server.log.count("admission stands aside: a decode server") == 1
         load.stress(server, stock_run, room)
         check(server)
 

@@ -245,3 +245,9 @@ def test_sessions_are_recovered_from_a_recording(save, took_ms, delay_ms):
     requests = with_sessions(read_trace(save(rows))).requests
     assert [request.session for request in requests] == [0, 1, 0, 1, 4, 0]
     assert [request.delay_ms for request in requests[:3]] == [None, None, delay_ms]
+
+
+def test_a_recording_of_a_server_with_storage_comes_with_a_warning(save, notes):
+    server = {"pool_tokens": 9999, "page_size": 64, "has_storage": True}
+    read(save([row([1], timestamp=0, block_size=512, server=server)]))
+    assert "storage backend, which is not modelled" in notes()[0]

@@ -88,6 +88,9 @@ def _shim_hicache() -> None:
 
     common._cuda_host_register = lambda *args, **kwargs: None
     mla.transfer_kv_direct = copy_by_index
+    # Each read from storage asks for a pinned page, and only a GPU can pin.
+    zeros = torch.zeros
+    torch.zeros = lambda *args, pin_memory=False, **kwargs: zeros(*args, **kwargs)
 
 
 def _shim_canary() -> None:

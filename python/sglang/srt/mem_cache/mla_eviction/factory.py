@@ -28,12 +28,18 @@ def check_conflicts(args: ServerArgs) -> None:
     """Raises ValueError if another of the server's flags cannot work with ours."""
     own_cache = "builds its own prefix cache"
     backend, policy = args.radix_cache_backend, args.radix_eviction_policy
+    # state_cost ranks recurrent states alone, and we rank latents alone.
+    leaves_latents_to_us = policy in ("lru", "state_cost")
     for conflicts, flag, reason in (
         (args.enable_hisparse, "--enable-hisparse", "needs the radix cache off"),
         (args.enable_lmcache, "--enable-lmcache", own_cache),
         (args.enable_flexkv, "--enable-flexkv", own_cache),
         (backend, f"--radix-cache-backend {backend}", own_cache),
-        (policy != "lru", f"--radix-eviction-policy {policy}", "also chooses victims"),
+        (
+            not leaves_latents_to_us,
+            f"--radix-eviction-policy {policy}",
+            "also chooses victims",
+        ),
     ):
         if conflicts:
             raise ValueError(

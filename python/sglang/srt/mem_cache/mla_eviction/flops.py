@@ -26,12 +26,13 @@ def prefill_cost(model: configs.ModelConfig) -> PrefillCost:
     layers = mla_layers(model)
     weights = len(layers) * _mla_weights(config) + _mlp_weights(config)
     if linear_layers := model.num_attention_layers - len(layers):
-        # The query, key, value and output projections; the gates are small.
-        width = config.hidden_size
+        # The query, key, value and output projections. Gates are mostly small.
+        width, projections = config.hidden_size, 4
         if linear := getattr(config, "linear_attn_config", None):
             linear = SimpleNamespace(**linear)
             width = _field(linear, "num_heads") * _field(linear, "head_dim")
-        weights += linear_layers * 4 * config.hidden_size * width
+            projections += bool(getattr(linear, "use_full_rank_gate", False))
+        weights += linear_layers * projections * config.hidden_size * width
     attention = 2 * len(layers) * attention_width(config)
     if not configs.is_deepseek_dsa(config):
         return PrefillCost(per_token=2 * weights, per_context_token=attention)

@@ -24,6 +24,7 @@ from .cache.host import HostLeaves, StockHost
 from .cache.nodes import NodeReader
 from .cache.requests import RequestLog, namespace_hash
 from .cache.splits import Splitter
+from .cache.state_advice import StateAdvice
 from .cache.victims import evictable_leaves
 from .capacity import Capacity
 from .policy.eviction import EvictionPolicy
@@ -87,6 +88,7 @@ class MLARadixCache(UnifiedRadixCache):
         # parameter that could say what they are working on.
         self._checkpoint: _Checkpoint | None = None
         self._victims: Iterator[int] | None = None
+        self._walks_states = False
         # What `reset` clears. Stock's constructor calls that before the others exist.
         self._tree_followers: list[RequestLog | NodeReader | Splitter | HostLeaves] = []
         super().__init__(params)
@@ -97,6 +99,8 @@ class MLARadixCache(UnifiedRadixCache):
             self.page_size,
             self.pool_tokens,
         )
+        by_lru = self.supports_mamba() and params.eviction_policy == "lru"
+        self._state_advice = StateAdvice(self.pool_tokens, applies=by_lru)
         self._tree_followers += self.requests, self.nodes, self.splitter
         self.use_scorer(LearnedScorer(cost.weighted(config.cost_weight)))
 
@@ -346,6 +350,7 @@ class MLARadixCache(UnifiedRadixCache):
         result = step(node, tracker)
         if tracker[FULL] > freed_tokens:
             self.nodes.leaf_left(info)
+            self._state_advice.count(tracker[FULL] - freed_tokens, self._walks_states)
             parent = events.Span(info.parent_id, info.path_start)
             if self.host is not None and self.nodes.is_host_only(node):
                 self.events.publish(events.LeafLeft(node, parent, stays_on_host=True))
@@ -367,6 +372,7 @@ class MLARadixCache(UnifiedRadixCache):
         *rest: Any,
     ) -> None:
         arguments = (ct, walk_quota, request_cnt, tracker, target_reached, *rest)
+        self._walks_states = ct != FULL
         # Under write-back a parent becomes a leaf only as a walk ends, so walk again.
         while ct == FULL and self.policy_active:
             freed_tokens = tracker[ct]

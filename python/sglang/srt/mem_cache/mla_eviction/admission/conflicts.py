@@ -9,23 +9,19 @@ from ..config import CONFIG_FLAG, MLAEvictionConfig
 if TYPE_CHECKING:
     from sglang.srt.server_args import ServerArgs
 
-KEEPS_ALL = "keeps what the pools drop, in a store whose size is unknown here"
-
 
 def conflict(args: ServerArgs) -> str | None:
     """Names the first of the server's flags that rules admission out."""
     for conflicts, setting, reason in (
         (
-            args.disaggregation_mode != "null",
-            "--disaggregation-mode",
-            "runs a request's prefill and decode under different schedulers",
+            args.disaggregation_mode == "prefill" or args.enable_pd_role_switch,
+            "--disaggregation-mode prefill",
+            "reserves a decode server's memory for a request while it is held",
         ),
-        (args.pp_size > 1, "--pp-size", "schedules each microbatch by itself"),
-        (args.hicache_storage_backend, "--hicache-storage-backend", KEEPS_ALL),
         (
             args.enable_unified_cache_external_linker,
             "--enable-unified-cache-external-linker",
-            KEEPS_ALL,
+            "keeps what the pools drop, in a store that it asks for each request",
         ),
     ):
         if conflicts:

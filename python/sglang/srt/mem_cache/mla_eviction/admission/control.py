@@ -14,10 +14,10 @@ from sglang.srt.managers.scheduler_components.state_check import CheckPhase, Sta
 
 from .. import events
 from ..cache.guard import raise_if_rank_local
-from ..config import LONGEST_HOLD_S
+from ..config import LONGEST_HOLD_S, MLAEvictionConfig, parse_config
 from ..switch import UpdateHandlers, policy_obstacle, switch_handler
 from .adapter import SchedulerAdapter
-from .conflicts import KEEPS_ALL, conflict
+from .conflicts import conflict
 from .gated_queue import GatedQueue
 from .hold_metrics import HoldMetrics
 
@@ -49,8 +49,12 @@ class AdmissionControl:
         self.queue: GatedQueue | None = None
         self._adapter: SchedulerAdapter | None = None
         self._is_counting = False
-        self.set_max_hold(cache and cache.config.max_hold_s)
-        if cache is not None and cache.config.admission and not self._obstacle():
+        raw = scheduler.server_args.mla_eviction_config
+        config = parse_config(raw, MLAEvictionConfig)
+        self.set_max_hold(config.max_hold_s)
+        if config.admission and (reason := self._obstacle()):
+            logger.info("Cache-aware admission stands aside: %s.", reason)
+        elif config.admission:
             self.switch(True)
 
     @property
@@ -88,8 +92,8 @@ class AdmissionControl:
     def _obstacle(self) -> str | None:
         if found := conflict(self._scheduler.server_args):
             return f"it {found}"
-        if self._cache is not None and self._cache.capacity.has_storage:
-            return f"a storage backend is attached, which {KEEPS_ALL}"
+        if self._scheduler.server_args.disaggregation_mode == "decode":
+            return "a decode server prefills nothing"
         return policy_obstacle(self._cache)
 
     def _start(self) -> None:
@@ -101,7 +105,6 @@ class AdmissionControl:
         handlers: events.Handlers = {
             **self.queue.handlers(),
             events.PolicyStopped: _judge_no_more,
-            events.CapacityChanged: self._check_obstacle,
         }
         cache.events.subscribe(handlers, self._fall_back)
         if not self._is_counting:
@@ -127,11 +130,6 @@ class AdmissionControl:
             self.queue.count_launch(batch)
         except Exception as error:
             self._fall_back(error)
-
-    def _check_obstacle(self, _: events.CapacityChanged) -> None:
-        if reason := self._obstacle():
-            logger.warning("Cache-aware admission is now off: %s.", reason)
-            self._stop()
 
     def _fall_back(self, error: Exception) -> None:
         raise_if_rank_local(error)

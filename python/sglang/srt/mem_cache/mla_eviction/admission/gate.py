@@ -191,6 +191,9 @@ class Gate(Generic[Key]):
         return Usage(tokens, idle_s)
 
     def _goes_at_once(self, waiter: Waiter[Key]) -> bool:
+        # What it displaces is then read back, and that is too cheap to wait for.
+        if self._capacity.has_storage:
+            return True
         usual_tokens = self._returning_squares / (self._returning_tokens or 1)
         new_tokens = waiter.prompt_tokens - waiter.hit_tokens
         if (

@@ -55,7 +55,11 @@ class GatedQueue:
 
     def begin_pass(self, running_requests: int) -> None:
         scheduler, gate = self._scheduler, self.gate
-        if scheduler.forward_ct == self._launches:
+        # In a pipeline, one microbatch may be empty while another is under way.
+        is_busy = running_requests or gate.launched or scheduler.prefill_launched_reqs
+        if scheduler.forward_ct == self._launches and not (
+            is_busy or scheduler.chunked_req
+        ):
             gate.meter.count_idle()
         self._launches = scheduler.forward_ct
         self._count_skipped_passes(scheduler.forward_ct)

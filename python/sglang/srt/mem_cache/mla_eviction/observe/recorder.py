@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 import torch
 
-from ..events import RequestFinished
+from ..events import CapacityChanged, Handlers, RequestFinished
 from ..latent import latent_pool
 from ..traces.recording import RecordedRequest, RecordedServer
 from . import log_failure
@@ -74,9 +74,15 @@ class Recorder:
             ) from None
         logger.info("Recording traffic to %s", self.path)
         threading.Thread(target=self._write_forever, daemon=True).start()
-        cache.events.subscribe(
-            {RequestFinished: self._on_finished}, log_failure("the recording")
-        )
+
+        def describe_again(_: CapacityChanged) -> None:
+            self._server = _describe(cache)
+
+        handlers: Handlers = {
+            RequestFinished: self._on_finished,
+            CapacityChanged: describe_again,
+        }
+        cache.events.subscribe(handlers, log_failure("the recording"))
 
     def wait(self) -> None:
         """Returns once the writer has dealt with every request so far."""
@@ -156,4 +162,5 @@ def _describe(cache: MLARadixCache) -> RecordedServer:
         if host
         else None,
         write_policy=host.write_policy if host else None,
+        has_storage=cache.capacity.has_storage,
     )

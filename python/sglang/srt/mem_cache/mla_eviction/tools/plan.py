@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 
 from sglang.srt.configs import model_config as configs
@@ -25,9 +27,27 @@ KV_DTYPES = {
 DEPTHS = (0, 4096, 32768, 131072)
 
 
+def _auto_dtype(model: configs.ModelConfig) -> torch.dtype:
+    """As on the server, fp8 if a ModelOpt or fp8 checkpoint declares it."""
+    stated = getattr(model.hf_config, "quantization_config", None)
+    side_file = Path(model.model_path, "hf_quant_config.json")
+    if not stated and side_file.is_file():
+        stated = msgspec.json.decode(side_file.read_bytes(), type=dict).get(
+            "quantization"
+        )
+    if not isinstance(stated, dict):
+        return model.dtype
+    declared = stated.get("kv_cache_quant_algo")
+    if "quant_algo" in stated and (scheme := stated.get("kv_cache_scheme")):
+        declared = scheme
+        if isinstance(scheme, dict):
+            declared = f"{scheme.get('type')}{scheme.get('num_bits')}"
+    return _FP8 if str(declared).lower() in ("fp8", "float8") else model.dtype
+
+
 def empty_pool(model: configs.ModelConfig, kv_dtype: str) -> Any:
     """SGLang's own pool for all of the model's layers, with no memory behind it."""
-    layers, dtype = mla_layers(model), KV_DTYPES[kv_dtype] or model.dtype
+    layers, dtype = mla_layers(model), KV_DTYPES[kv_dtype] or _auto_dtype(model)
     if not layers:
         raise ValueError("The model's config gives it no full attention layers.")
     rank, rope = model.kv_lora_rank, model.qk_rope_head_dim

@@ -84,6 +84,13 @@ def read(lines: Iterable[Line], name: str, reading: Reading) -> Trace:
             "share a prefix."
         )
     fit.judge(name, block, is_stated)
+    if any(server and server.has_storage for server in servers.values()):
+        logger.warning(
+            "%s was recorded with a storage backend, which is not modelled. What "
+            "either policy misses here would mostly be read from there, so the true "
+            "gain is near 0.",
+            name,
+        )
     # Recordings of different servers may have been joined.
     distinct = set(servers.values())
     return msgspec.structs.replace(

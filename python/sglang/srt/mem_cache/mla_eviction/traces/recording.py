@@ -21,6 +21,7 @@ class RecordedServer(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     # Both are set if it had a host tier.
     host_tokens: _Tokens | None = None
     write_policy: WritePolicy | None = None
+    has_storage: bool = False
 
 
 class RecordedRequest(msgspec.Struct, kw_only=True):

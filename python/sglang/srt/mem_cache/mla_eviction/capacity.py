@@ -19,6 +19,12 @@ class Capacity(msgspec.Struct):
     host_is_selective: bool = False
     # Storage keeps what the pools drop, so a miss there costs a read and no prefill.
     has_storage: bool = False
+    # A hybrid's recurrent states on the device, and those that a running request holds.
+    # An idle context needs one, or its tokens cannot be hit.
+    state_slots: int = 0
+    slots_per_request: int = 0
+    # With unified memory, the tokens and the slots are each what fits with no other.
+    states_share_memory: bool = False
 
     @property
     def tokens(self) -> int:
@@ -29,6 +35,17 @@ class Capacity(msgspec.Struct):
     def has_unsized_tier(self) -> bool:
         """Whether a token may be hit after `tokens` others have displaced it."""
         return self.has_storage or self.host_is_selective
+
+    def filled_tokens(self, tokens: int, running: int, idle: int) -> int:
+        """How full these contexts make the tiers, whichever pool binds. A host tier has
+        tokens and slots in the device's proportion."""
+        if not self.state_slots:
+            return tokens
+        slots = running * self.slots_per_request + idle
+        as_tokens = slots * self.device_tokens // self.state_slots
+        return (
+            tokens + as_tokens if self.states_share_memory else max(tokens, as_tokens)
+        )
 
     def miss_flops(self, start_tokens: int, end_tokens: int) -> int:
         """To prefill that part of a context."""

@@ -79,18 +79,13 @@ def select_cache_class(
 
 
 def _reason_to_keep_stock(ctx: TreeCacheBuildContext) -> str | None:
-    from sglang.srt.configs.model_config import AttentionArch
-    from sglang.srt.runtime_context import get_memory
-
+    from .flops import why_not_mla
     from .latent import latent_pool
 
     if ctx.disable_radix_cache or ctx.params.disable:
         return "the radix cache is disabled, so nothing is ever evicted"
-    if ctx.model_config.attention_arch != AttentionArch.MLA:
-        name = ctx.model_config.hf_config.architectures[0]
-        return f"SGLang does not serve {name} with MLA"
-    if get_memory().enable_unified_memory:
-        return "--enable-unified-memory keeps the latents in a pool of its own kind"
+    if reason := why_not_mla(ctx.model_config):
+        return reason
     kv_cache = ctx.params.token_to_kv_pool_allocator.get_kvcache()
     if latent_pool(kv_cache) is None:
         name = type(kv_cache).__name__

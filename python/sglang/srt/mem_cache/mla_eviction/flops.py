@@ -11,6 +11,23 @@ from sglang.srt.configs.hybrid_arch import mambaish_config
 
 from .policy.cost import PrefillCost
 
+# DeepSeek-V4 keeps one latent for this many tokens, in layers with an indexer and in
+# layers that attend to all their latents. Its other layers have only the window.
+_SPARSE_RATIO, _DENSE_RATIO = 4, 128
+
+
+def why_not_mla(model: configs.ModelConfig) -> str | None:
+    config = model.hf_config
+    if not configs.is_deepseek_v4(config):
+        if model.attention_arch == configs.AttentionArch.MLA:
+            return None
+        return f"SGLang does not serve {config.architectures[0]} with MLA"
+    if other := set(model.compress_ratios) - {0, _SPARSE_RATIO, _DENSE_RATIO}:
+        return (
+            f"this DeepSeek-V4 has a compress ratio of {min(other)}, which is unknown"
+        )
+    return None
+
 
 def mla_layers(model: configs.ModelConfig) -> list[int]:
     """All attention layers, except in a hybrid with linear attention."""
@@ -23,6 +40,8 @@ def prefill_cost(model: configs.ModelConfig) -> PrefillCost:
     """Counts two FLOPs per multiply-add. Prefill runs the output head for one token
     only and looks embeddings up, so neither counts."""
     config = model.hf_text_config
+    if configs.is_deepseek_v4(config):
+        return _compressed_cost(config)
     layers = mla_layers(model)
     weights = len(layers) * _mla_weights(config) + _mlp_weights(config)
     if linear_layers := model.num_attention_layers - len(layers):
@@ -52,6 +71,40 @@ def prefill_cost(model: configs.ModelConfig) -> PrefillCost:
     )
 
 
+def _compressed_cost(config: PretrainedConfig) -> PrefillCost:
+    """DeepSeek-V4's. Each token is taken to attend to a full window."""
+    hidden, width = _field(config, "hidden_size"), _field(config, "head_dim")
+    query = _field(config, "num_attention_heads") * width
+    query_rank, output_rank = (_field(config, f"{x}_lora_rank") for x in "qo")
+    heads, head_dim = _field(config, "index_n_heads"), _field(config, "index_head_dim")
+    layers = _field(config, "num_hidden_layers")
+    # The list goes on with the MTP layer's.
+    if len(ratios := config.compress_ratios[:layers]) < layers:
+        raise ValueError(
+            f"`compress_ratios` lists {len(ratios)} layers, and the model has {layers}."
+        )
+    sparse, dense = ratios.count(_SPARSE_RATIO), ratios.count(_DENSE_RATIO)
+    experts = _field(config, "num_experts_per_tok") + _field(config, "n_shared_experts")
+    each_layer = (
+        query_rank * (hidden + query)
+        + hidden * width
+        + output_rank * (query + _field(config, "o_groups") * hidden)
+        + 3 * hidden * experts * _field(config, "moe_intermediate_size")
+    )
+    # A compressor has a value and a gate, and twice that where its blocks overlap.
+    compressors = 2 * hidden * (dense * width + 2 * sparse * (width + head_dim))
+    indexers = sparse * heads * (query_rank * head_dim + hidden)
+    per_latent = 2 * attention_width(config)
+    return PrefillCost(
+        per_token=2 * (layers * each_layer + compressors + indexers)
+        + layers * per_latent * _field(config, "sliding_window"),
+        per_context_token=dense * per_latent // _DENSE_RATIO
+        + 2 * sparse * heads * head_dim // _SPARSE_RATIO,
+        per_selected_token=sparse * per_latent // _SPARSE_RATIO,
+        top_k=_SPARSE_RATIO * _field(config, "index_topk"),
+    )
+
+
 def _field(config: PretrainedConfig | SimpleNamespace, *spellings: str) -> int:
     for name in spellings:
         if (value := getattr(config, name, None)) is not None:
@@ -65,7 +118,10 @@ def _field(config: PretrainedConfig | SimpleNamespace, *spellings: str) -> int:
 
 def attention_width(config: PretrainedConfig) -> int:
     """One token's keys and values in one layer, over all heads."""
-    head = ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+    head: tuple[str, ...] = ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+    if configs.is_deepseek_v4(config):
+        # Its latent is both key and value.
+        head = ("head_dim", "head_dim")
     return _field(config, "num_attention_heads") * sum(_field(config, n) for n in head)
 
 

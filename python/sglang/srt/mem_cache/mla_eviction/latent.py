@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 import msgspec
 import torch
 
 from sglang.srt.configs import model_config as configs
+from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
+from sglang.srt.mem_cache.kv.layout.mla import MLAView
+from sglang.srt.mem_cache.kv.routed_cache import RoutedKVCache
 from sglang.srt.mem_cache.memory_pool import (
     HybridLinearKVPool,
     KVCache,
@@ -14,6 +19,8 @@ from sglang.srt.mem_cache.memory_pool import (
 
 from .flops import attention_width
 from .flops import prefill_cost as prefill_cost  # released under this module's name
+
+LatentPool: TypeAlias = MLATokenToKVPool | DeepSeekV4TokenToKVPool | MLAView
 
 
 class LatentLayout(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,11 +43,20 @@ class LatentLayout(msgspec.Struct, frozen=True, kw_only=True):
         return self.pool_tokens * self.bytes_per_token
 
 
-def latent_pool(kv_cache: KVCache) -> MLATokenToKVPool | None:
+def latent_pool(kv_cache: KVCache) -> LatentPool | None:
     """The pool that holds the latents, or None if there is none that we can size."""
     if isinstance(kv_cache, HybridLinearKVPool):
         kv_cache = kv_cache.full_kv_pool
     if isinstance(kv_cache, MLATokenToKVPool) and _has_a_row_per_token(kv_cache):
+        return kv_cache
+    if isinstance(kv_cache, RoutedKVCache):
+        view = kv_cache._owner_view
+        is_plain = isinstance(view, MLAView) and not any(kv_cache._windows.values())
+        return view if is_plain else None
+    # Subclasses and rings keep other things in a page, or no window in the tree.
+    if type(kv_cache) is DeepSeekV4TokenToKVPool and (
+        kv_cache.swa_kv_pool is not None and kv_cache.swa_req_ring_size is None
+    ):
         return kv_cache
     return None
 
@@ -56,15 +72,28 @@ def _has_a_row_per_token(pool: MLATokenToKVPool) -> bool:
     )
 
 
-def latent_layout(pool: MLATokenToKVPool, model: configs.ModelConfig) -> LatentLayout:
+def latent_layout(pool: LatentPool, model: configs.ModelConfig) -> LatentLayout:
+    if isinstance(pool, DeepSeekV4TokenToKVPool):
+        # The compressed latents and their index. The window has a pool of its own.
+        token_bytes = sum(pool.get_contiguous_buf_infos()[2]) // pool.page_size
+        width, pool_tokens = model.head_dim, pool.full_size
+    else:
+        token_bytes = _row_bytes(pool)
+        width, pool_tokens = pool.kv_lora_rank + pool.qk_rope_head_dim, pool.size
+    mha_width = attention_width(model.hf_text_config)
+    return LatentLayout(
+        width=width,
+        bytes_per_token=token_bytes,
+        mha_bytes_per_token=pool.layer_num * mha_width * model.dtype.itemsize,
+        pool_tokens=pool_tokens,
+    )
+
+
+def _row_bytes(pool: MLATokenToKVPool | MLAView) -> int:
+    if isinstance(pool, MLAView):
+        return pool.page_bytes // pool.page_size
     # get_kv_size_bytes() leaves out fp4's scales.
     total = pool.get_kv_size_bytes() + sum(s.nbytes for s in pool.kv_scale_buffer or ())
     # A pool that is sized after graph capture reserves more rows than it uses.
     rows = max(map(len, pool.kv_buffer), default=0)
-    mha_width = attention_width(model.hf_text_config)
-    return LatentLayout(
-        width=pool.kv_lora_rank + pool.qk_rope_head_dim,
-        bytes_per_token=int(total) // rows if rows else 0,
-        mha_bytes_per_token=pool.layer_num * mha_width * model.dtype.itemsize,
-        pool_tokens=pool.size,
-    )
+    return int(total) // rows if rows else 0

@@ -22,11 +22,11 @@ from . import events
 from .cache.guard import PolicyGuard
 from .cache.host import HostLeaves, StockHost
 from .cache.nodes import NodeReader
+from .cache.pools import device_capacity
 from .cache.requests import RequestLog, namespace_hash
 from .cache.splits import Splitter
 from .cache.state_advice import StateAdvice
 from .cache.victims import evictable_leaves
-from .capacity import Capacity
 from .policy.eviction import EvictionPolicy
 from .policy.learned import LearnedScorer
 
@@ -77,8 +77,8 @@ class MLARadixCache(UnifiedRadixCache):
         layout: LatentLayout,
     ):
         self.config, self.cost, self.layout = config, cost, layout
-        self.pool_tokens: int = params.token_to_kv_pool_allocator.size
-        self.capacity = Capacity(cost, self.pool_tokens)
+        self.capacity = device_capacity(params, cost)
+        self.pool_tokens = self.capacity.device_tokens
         self.events = events.Events()
         self.guard = PolicyGuard(self.events, config.policy == "learned")
         self.requests = RequestLog(self.events)
@@ -100,6 +100,7 @@ class MLARadixCache(UnifiedRadixCache):
             self.pool_tokens,
         )
         by_lru = self.supports_mamba() and params.eviction_policy == "lru"
+        by_lru &= not self.capacity.states_share_memory
         self._state_advice = StateAdvice(self.pool_tokens, applies=by_lru)
         self._tree_followers += self.requests, self.nodes, self.splitter
         self.use_scorer(LearnedScorer(cost.weighted(config.cost_weight)))
@@ -193,7 +194,7 @@ class MLARadixCache(UnifiedRadixCache):
 
     @property
     def _may_split(self) -> bool:
-        # A recurrent state is only valid at the end of its node.
+        # A recurrent state or a window is only valid at the end of its node.
         return self._is_plain or (self.policy_active and self.host is not None)
 
     # ---- Requests ----

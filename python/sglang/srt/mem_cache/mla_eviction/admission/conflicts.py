@@ -14,9 +14,9 @@ def conflict(args: ServerArgs) -> str | None:
     """Names the first of the server's flags that rules admission out."""
     for conflicts, setting, reason in (
         (
-            args.disaggregation_mode == "prefill" or args.enable_pd_role_switch,
-            "--disaggregation-mode prefill",
-            "reserves a decode server's memory for a request while it is held",
+            args.enable_pd_role_switch,
+            "--enable-pd-role-switch",
+            "changes what a wait costs while requests are waiting",
         ),
         (
             args.enable_unified_cache_external_linker,

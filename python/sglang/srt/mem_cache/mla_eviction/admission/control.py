@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING, Any
 
-from sglang.srt.environ import envs
 from sglang.srt.managers.scheduler_components.internal_state import (
     UpdateRejected,
     _UpdateHandler,
@@ -70,8 +69,7 @@ class AdmissionControl:
     def set_max_hold(self, seconds: float | None) -> None:
         self._max_hold_s = seconds
         if self.queue is not None:
-            timeout_s = max(envs.SGLANG_REQ_WAITING_TIMEOUT.get(), 0)
-            self.queue.gate.line.set_bounds(seconds, timeout_s)
+            self.queue.set_max_hold(seconds)
         if self._metrics is not None:
             self._metrics.set_bound(seconds)
 

@@ -13,7 +13,7 @@ from ..capacity import Capacity
 from ..policy.eviction import EvictionPolicy
 from .line import Key, Line, Waiter
 from .meter import Meter
-from .room import Kind, Room, Usage
+from .room import REPEATED_SHARE, Kind, Room, add, at_or_above
 
 # docs/admission.md gives the range of each of these over which results barely move.
 # A turn is warm with this much of it cached. Holding it would put more at risk than its
@@ -30,7 +30,7 @@ _LEAST_RETURNING_SHARE = 0.25
 # longer wait could win back no more than that.
 _MOST_DELAYED = 8
 # The line leaves this share of the cache free, since contexts grow with every turn and
-# some come back unexpected.
+# some come back unexpected. The head may take more of it the longer it has waited.
 _HEADROOM_SHARE = 0.125
 # The usual context is averaged over about this many caches' worth of tokens.
 _CACHES_REMEMBERED = 2
@@ -50,8 +50,17 @@ class Gate(Generic[Key]):
     Ranks that are told the same decide the same.
     """
 
-    def __init__(self, policy: EvictionPolicy, capacity: Capacity, now_s: float):
+    def __init__(
+        self,
+        policy: EvictionPolicy,
+        capacity: Capacity,
+        now_s: float,
+        most_overtaken: int | None = None,
+    ):
+        """With `most_overtaken` it holds nobody, and only lets warm turns go first,
+        past a line of at most that length."""
         self._policy, self._capacity, self._now_s = policy, capacity, now_s
+        self._most_overtaken = most_overtaken
         self.meter = Meter(capacity.miss_flops(0, 1) * capacity.device_tokens, now_s)
         self._room = Room(capacity.miss_flops, self.meter.seconds)
         self.line: Line[Key] = Line(self._prefill_s)
@@ -60,8 +69,9 @@ class Gate(Generic[Key]):
         self.at_once: dict[Key, None] = {}
         # Admitted, and not in the cache yet.
         self.launched: dict[Key, Waiter[Key]] = {}
-        # By priority, the need of those two groups.
+        # By priority, the need and the number of those two groups.
         self._promised_tokens: Counter[int] = Counter()
+        self._promised_requests: Counter[int] = Counter()
         self._running_requests = 0
         # The head's wait, in seconds of prefill that it has earned, and what is left of
         # the prefill of the one before it.
@@ -104,7 +114,7 @@ class Gate(Generic[Key]):
         known_tokens = known[-1].end_tokens if known else 0
         # Most of the last turn, and not just a system prompt that it also had.
         is_under_way = 2 * known_tokens > len(prompt) and (
-            known_tokens >= (1 - _SMALL_SHARE) * known[-1].owner.prompt_tokens
+            known_tokens >= REPEATED_SHARE * known[-1].owner.prompt_tokens
         )
         shared_tokens = max(hit_tokens - self._room.claim(known), 0)
         self.waiters[key] = waiter = Waiter(
@@ -151,44 +161,55 @@ class Gate(Generic[Key]):
     def verdicts(self, passed_over: set[Key]) -> Iterator[tuple[Waiter[Key], Verdict]]:
         """Down the line. Each counts on those before it to go, unless they are in
         `passed_over` by the time that it is asked for."""
-        ahead_tokens, is_head = 0, True
+        ahead_tokens = ahead = 0
         for waiter in self.line.in_order():
-            yield waiter, self._verdict(waiter, ahead_tokens, is_head)
+            yield waiter, self._verdict(waiter, ahead_tokens, ahead)
             if waiter.key not in passed_over:
-                ahead_tokens, is_head = ahead_tokens + waiter.need_tokens, False
+                ahead_tokens, ahead = ahead_tokens + waiter.need_tokens, ahead + 1
 
     @property
     def is_head_due(self) -> bool:
         """Whether a bound on waits, or a timeout, leaves it no more time."""
         return self._now_s >= self.line.head_due_s
 
-    def _verdict(
-        self, waiter: Waiter[Key], ahead_tokens: int, is_head: bool
-    ) -> Verdict:
-        earned_s = self._earned_s if is_head else 0.0
-        usage = self._usage(waiter.priority)
-        tokens = usage.tokens + ahead_tokens + waiter.need_tokens
-        if (
-            tokens <= (1 - _HEADROOM_SHARE) * self._capacity.tokens
-            or not (usage.idle_s or self._has_much_to_keep)
-            or earned_s > self._prefill_s(waiter)
-            or (is_head and self.is_head_due)
+    def _verdict(self, waiter: Waiter[Key], ahead_tokens: int, ahead: int) -> Verdict:
+        earned_s, prefill_s = 0.0 if ahead else self._earned_s, self._prefill_s(waiter)
+        if earned_s > prefill_s or (not ahead and self.is_head_due):
+            return self._in_turn(waiter)
+        if self._most_overtaken is not None:
+            is_long = len(self.line) > self._most_overtaken
+            return self._in_turn(waiter) if is_long else Verdict.GO
+        idle_s = self._room.usage(waiter.priority, self._running_requests).idle_s
+        headroom_share = _HEADROOM_SHARE * (1 - earned_s / (prefill_s or 1))
+        filled_tokens = self._filled_tokens_with(waiter, ahead_tokens, ahead)
+        if filled_tokens <= (1 - headroom_share) * self._capacity.tokens or not (
+            idle_s or self._has_much_to_keep
         ):
-            # In the order of arrival, as under stock, so that neither side starves.
-            first = self.waiters[next(iter(self.at_once), waiter.key)]
-            ours, theirs = ((-w.priority, w.arrival_s) for w in (waiter, first))
-            return Verdict.AHEAD if ours <= theirs else Verdict.GO
+            return self._in_turn(waiter)
         # It cannot cost more than all that it might displace.
-        return Verdict.GO if earned_s >= usage.idle_s else Verdict.HOLD
+        return Verdict.GO if earned_s >= idle_s else Verdict.HOLD
+
+    def _in_turn(self, waiter: Waiter[Key]) -> Verdict:
+        """In the order of arrival, as under stock, so that neither side starves."""
+        first = self.waiters[next(iter(self.at_once), waiter.key)]
+        ours, theirs = ((-w.priority, w.arrival_s) for w in (waiter, first))
+        return Verdict.AHEAD if ours <= theirs else Verdict.GO
 
     @property
     def _has_much_to_keep(self) -> bool:
         return self._returning_tokens >= _LEAST_RETURNING_SHARE * self._tokens
 
-    def _usage(self, priority: int) -> Usage:
-        tokens, idle_s = self._room.usage(priority, self._running_requests)
-        tokens += sum(n for p, n in self._promised_tokens.items() if p >= priority)
-        return Usage(tokens, idle_s)
+    def _filled_tokens_with(
+        self, waiter: Waiter[Key], ahead_tokens: int = 0, ahead: int = 0
+    ) -> int:
+        usage = self._room.usage(waiter.priority, self._running_requests)
+        promised_tokens = at_or_above(self._promised_tokens, waiter.priority)
+        promised = at_or_above(self._promised_requests, waiter.priority)
+        return self._capacity.filled_tokens(
+            usage.tokens + promised_tokens + ahead_tokens + waiter.need_tokens,
+            usage.running_contexts + promised + ahead + 1,
+            usage.idle_contexts,
+        )
 
     def _goes_at_once(self, waiter: Waiter[Key]) -> bool:
         # What it displaces is then read back, and that is too cheap to wait for.
@@ -206,10 +227,9 @@ class Gate(Generic[Key]):
         if (
             waiter.is_under_way
             and waiter.hit_tokens > _PARTLY_WARM_SHARE * waiter.prompt_tokens
+            and self._filled_tokens_with(waiter) <= self._capacity.tokens
         ):
-            tokens = self._usage(waiter.priority).tokens + waiter.need_tokens
-            if tokens <= self._capacity.tokens:
-                return True
+            return True
         return not self._is_expected_back(waiter) and (
             waiter.need_tokens <= _PASSING_SHARE * usual_tokens
             or not self._has_much_to_keep
@@ -242,9 +262,8 @@ class Gate(Generic[Key]):
             self._promise(waiter, -1)
 
     def _promise(self, waiter: Waiter[Key], sign: int) -> None:
-        self._promised_tokens[waiter.priority] += sign * waiter.need_tokens
-        if not self._promised_tokens[waiter.priority]:
-            del self._promised_tokens[waiter.priority]
+        add(self._promised_tokens, waiter.priority, sign * waiter.need_tokens)
+        add(self._promised_requests, waiter.priority, sign)
 
     # ---- The cache ----
 

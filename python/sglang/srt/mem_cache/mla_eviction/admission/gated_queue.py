@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from sglang.srt.constants import is_health_check_request
+from sglang.srt.environ import envs
 
 from .. import events
 from .gate import Gate
@@ -31,7 +32,13 @@ class GatedQueue:
         self._scheduler, self._cache = scheduler, cache
         self._clock, self._metrics = clock, metrics
         assert cache.guard.policy is not None
-        self.gate: Gate[Req] = Gate(cache.guard.policy, cache.capacity, clock.now_s())
+        # There a waiting request has reserved a decode server's memory, and one of the
+        # metadata slots, of which there are two for each request that may run.
+        self._only_prefills = scheduler.server_args.disaggregation_mode == "prefill"
+        most_overtaken = scheduler.max_running_requests if self._only_prefills else None
+        self.gate: Gate[Req] = Gate(
+            cache.guard.policy, cache.capacity, clock.now_s(), most_overtaken
+        )
         self.prefixes = WaitingPrefixes(cache)
         self._passes = self._launches = scheduler.forward_ct
         self._ran_own_batch = False
@@ -40,6 +47,14 @@ class GatedQueue:
 
     def handlers(self) -> events.Handlers:
         return {**self.gate.handlers(), events.PrefixStored: self._on_stored}
+
+    def set_max_hold(self, seconds: float | None) -> None:
+        if self._only_prefills:
+            # That timeout also has to cover the transfer.
+            half_s = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get() / 2
+            seconds = min(seconds or half_s, half_s)
+        timeout_s = max(envs.SGLANG_REQ_WAITING_TIMEOUT.get(), 0)
+        self.gate.line.set_bounds(seconds, timeout_s)
 
     def count_launch(self, batch: ScheduleBatch) -> None:
         flops, mode = 0, batch.forward_mode

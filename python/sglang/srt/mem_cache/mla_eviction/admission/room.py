@@ -18,6 +18,8 @@ from .returns import AGE_EDGES_S, Returns
 
 # Idle contexts are watched after their eviction too. This bounds the memory for that.
 _MOST_IDLE = 8192
+# A turn repeats at least this share of the one before it, which a template may change.
+REPEATED_SHARE = 0.875
 
 
 class Kind(NamedTuple):
@@ -36,6 +38,9 @@ class Usage(NamedTuple):
     tokens: int
     # To prefill again those of them that are idle.
     idle_s: float
+    # Each of these needs its recurrent state, in a hybrid.
+    running_contexts: int
+    idle_contexts: int
 
 
 class _Context(msgspec.Struct, gc=False):
@@ -45,14 +50,28 @@ class _Context(msgspec.Struct, gc=False):
     idle_since_s: float = 0.0
     age: int = 0
     flops_per_token: int = 0
+    # Its next turn has come. What that left, such as the answer, is no context.
+    has_gone_on: bool = False
 
 
 class _Cohort(msgspec.Struct, gc=False):
     """The idle contexts of one priority, kind and age."""
 
     contexts: int = 0
+    whole_contexts: int = 0
     tokens: int = 0
     flops: int = 0
+
+
+def add(by_priority: Counter[int], priority: int, amount: int) -> None:
+    """Clients choose priorities, so none is kept at zero."""
+    by_priority[priority] += amount
+    if not by_priority[priority]:
+        del by_priority[priority]
+
+
+def at_or_above(by_priority: Counter[int], priority: int) -> int:
+    return sum(amount for level, amount in by_priority.items() if level >= priority)
 
 
 class Room:
@@ -71,6 +90,7 @@ class Room:
         self._ledger = Ledger()
         self._contexts: dict[Visit, _Context] = {}
         self._running_tokens: Counter[int] = Counter()
+        self._running_contexts: Counter[int] = Counter()
         self._cohorts: dict[tuple[int, Kind, int], _Cohort] = {}
         # The visits that entered each bin of age, the oldest first. Some have left.
         self._by_age: list[deque[tuple[float, Visit]]] = [deque() for _ in AGE_EDGES_S]
@@ -79,8 +99,8 @@ class Room:
     def usage(self, priority: int, running_requests: int) -> Usage:
         """Of the contexts that have this priority or a higher one."""
         if (key := (priority, running_requests)) not in self._usages:
-            tokens = sum(n for p, n in self._running_tokens.items() if p >= priority)
-            idle_flops = 0
+            tokens = at_or_above(self._running_tokens, priority)
+            idle_flops = idle = 0
             for (level, kind, age), cohort in self._cohorts.items():
                 flops = cohort.flops / cohort.contexts
                 if level >= priority and self.expects(
@@ -88,7 +108,9 @@ class Room:
                 ):
                     tokens += cohort.tokens
                     idle_flops += cohort.flops
-            self._usages[key] = Usage(tokens, self._seconds(idle_flops))
+                    idle += cohort.whole_contexts
+            running = at_or_above(self._running_contexts, priority)
+            self._usages[key] = Usage(tokens, self._seconds(idle_flops), running, idle)
         return self._usages[key]
 
     def expects(
@@ -122,6 +144,7 @@ class Room:
         borrowed = max(hit_tokens - (known[-1].end_tokens if known else 0), 0)
         self._ledger.begin(visit, visit.prompt_tokens - borrowed, visit.prompt_tokens)
         self._contexts[visit] = _Context(kind, priority)
+        add(self._running_contexts, priority, 1)
         self._count_running(priority, visit.prompt_tokens - borrowed)
 
     def end(self, visit: Visit, now_s: float, may_return: bool) -> None:
@@ -129,6 +152,7 @@ class Room:
         if (running := ledger.running.get(visit)) is None:
             return
         context = self._contexts[visit]
+        add(self._running_contexts, context.priority, -1)
         self._count_running(context.priority, -running.tokens)
         share = ledger.end(visit, visit.prompt_tokens + visit.answer_tokens)
         if share is None:
@@ -173,6 +197,10 @@ class Room:
         self._count_idle(context, 0 if share.tokens else -1, -tokens)
         if not share.tokens:
             del self._contexts[visit]
+        elif up_to_tokens >= REPEATED_SHARE * visit.prompt_tokens:
+            cohort = self._cohorts[context.priority, context.kind, context.age]
+            cohort.whole_contexts -= not context.has_gone_on
+            context.has_gone_on = True
         return tokens
 
     def _forget(self, visit: Visit) -> None:
@@ -181,15 +209,14 @@ class Room:
         self._ledger.take(visit, share, share.tokens)
 
     def _count_running(self, priority: int, tokens: int) -> None:
-        self._running_tokens[priority] += tokens
-        if not self._running_tokens[priority]:
-            del self._running_tokens[priority]
+        add(self._running_tokens, priority, tokens)
         self._usages.clear()
 
     def _count_idle(self, context: _Context, contexts: int, tokens: int) -> None:
         key = context.priority, context.kind, context.age
         cohort = self._cohorts.setdefault(key, _Cohort())
         cohort.contexts += contexts
+        cohort.whole_contexts += 0 if context.has_gone_on else contexts
         cohort.tokens += tokens
         cohort.flops += tokens * context.flops_per_token
         if not cohort.contexts:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from sglang.srt.managers.scheduler_components.invariant_checker import (
         SchedulerInvariantChecker,
     )
+    from sglang.srt.mem_cache.allocator import BaseTokenToKVPoolAllocator
 
     from ..radix_cache import MLARadixCache
     from ..switch import UpdateHandlers
@@ -59,13 +60,13 @@ class Auditor:
 def audit_pages(checker: SchedulerInvariantChecker) -> dict[str, Any]:
     cache, rows, beams = checker.tree_cache, rows_in_use(checker), beams_in_use(checker)
     allocator, page_size = cache.token_to_kv_pool_allocator, cache.page_size
-    pool_pages = allocator.size // page_size
+    pool, free_pages = _pool_and_free_pages(allocator)
 
     def pages_of(slots: torch.Tensor) -> np.ndarray:
         return slots[::page_size].cpu().numpy().astype(np.int64) // page_size
 
     owners = {
-        "the free list": allocator.get_all_free_pages().cpu().numpy(),
+        "the free list": free_pages.cpu().numpy(),
         "the tree": pages_of(cache.all_values_flatten()),
     }
     for name, group in beams.items():
@@ -79,16 +80,16 @@ def audit_pages(checker: SchedulerInvariantChecker) -> dict[str, Any]:
         borrowed.append(prefix)
 
     owned = np.concatenate(list(owners.values()))
-    inside = (owned > 0) & (owned <= pool_pages)
-    counts = np.bincount(owned[inside], minlength=pool_pages + 1)
+    inside = (owned >= pool.start) & (owned < pool.stop)
+    counts = np.bincount(owned[inside], minlength=pool.stop)
     faults = {
-        "no_owner": np.flatnonzero(counts[1:] == 0) + 1,
+        "no_owner": np.flatnonzero(counts[pool.start :] == 0) + pool.start,
         "two_owners": np.flatnonzero(counts > 1),
         "outside_pool": np.unique(owned[~inside]),
         "prefix_not_cached": np.setdiff1d(np.concatenate(borrowed), owners["the tree"]),
     }
 
-    result: dict[str, Any] = {"time": time.time(), "pages": pool_pages}
+    result: dict[str, Any] = {"time": time.time(), "pages": len(pool)}
     result["ok"] = not any(len(pages) for pages in faults.values())
     for fault, pages in faults.items():
         named = pages[:MAX_NAMED_PAGES].tolist()
@@ -97,8 +98,19 @@ def audit_pages(checker: SchedulerInvariantChecker) -> dict[str, Any]:
             described = "; ".join(_describe(page, owners) for page in named)
             logger.error("KV audit: %s in %d pages: %s", fault, len(pages), described)
     if result["ok"]:
-        logger.info("KV audit: each of %d pages has one owner.", pool_pages)
+        logger.info("KV audit: each of %d pages has one owner.", len(pool))
     return result
+
+
+def _pool_and_free_pages(
+    allocator: BaseTokenToKVPoolAllocator,
+) -> tuple[range, torch.Tensor]:
+    """The latents' pages, by the ids that the tree and the rows have."""
+    if allocator.pools_share_memory:
+        band = allocator.full_attn_allocator
+        return range(band.min_page_index, band.num_pages), band.free_virtual_ids
+    latents = allocator.full_attn_allocator if allocator.has_window_pool else allocator
+    return range(1, latents.size // latents.page_size + 1), latents.get_all_free_pages()
 
 
 def _beam_pages(group: BeamGroup, table: torch.Tensor) -> np.ndarray:

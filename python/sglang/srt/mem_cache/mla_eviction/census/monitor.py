@@ -108,21 +108,24 @@ class LatentMonitor:
         return PageCounter(
             self._cache.req_to_token_pool.req_to_token,
             self._cache.page_size,
-            self._cache.pool_tokens,
+            self._cache.token_to_kv_pool_allocator.size_full,
             self._cache.layout.bytes_per_token,
             backend,
         )
 
     def _read_counters(self) -> PoolCounters:
         cache, allocator = self._cache, self._cache.token_to_kv_pool_allocator
-        free, evictable = allocator.available_size(), cache.full_evictable_size()
+        free, evictable = allocator.owner_available_size(), cache.full_evictable_size()
+        # With unified memory, the latents have what the recurrent states leave.
+        is_shared = allocator.pools_share_memory
+        pool_tokens = allocator.size if is_shared else cache.layout.pool_tokens
         locked, size = cache.full_protected_size(), cache.layout.bytes_per_token
         groups = beams_in_use(self._checker).values()
         return PoolCounters(
             free=free * size,
             evictable=evictable * size,
             locked=locked * size,
-            private=(cache.layout.pool_tokens - free - evictable - locked) * size,
+            private=(pool_tokens - free - evictable - locked) * size,
             transfers_hold_locks=cache.transfers_in_flight(),
             beams=sum(group.extra_uncached_tokens() for group in groups) * size,
         )

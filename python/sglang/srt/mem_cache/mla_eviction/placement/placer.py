@@ -160,9 +160,8 @@ class Placer:
             self.live_tokens[key[0]] -= block.tokens
             idle[key] = block
         room_tokens = self._most_ranks * self._capacity_tokens
-        # A context that the caches have dropped may as well go where there is room.
-        while idle and self._tokens > room_tokens:
-            self._drop(next(iter(idle)))
+        # Not as soon as the caches would be full: the context that has been away the
+        # longest may be one that is still decoding.
         while (
             self._tokens > _MOST_CACHES * room_tokens
             or len(live) + len(idle) > _MOST_BLOCKS

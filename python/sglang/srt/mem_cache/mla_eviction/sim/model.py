@@ -13,6 +13,7 @@ from transformers.utils import cached_file
 from sglang.srt.configs import model_config as configs
 from sglang.srt.hf_transformers.mistral_utils import is_mistral_model
 
+from ..flops import why_not_mla
 from .driver import publish_server_args
 
 # SGLang resolves its arguments for this name without asking for a GPU.
@@ -54,6 +55,21 @@ _OPTIONAL_FIELDS: dict[str, Any] = {
     # Of linear attention.
     "num_heads head_dim": _Count | None,
 }
+# DeepSeek-V4's. Its config class would fill each of them in.
+_COMPRESSED_FIELDS: dict[str, Any] = {
+    "num_hidden_layers": _Layers,
+    "compress_ratios": list[_Count],
+    "n_shared_experts": _Count,
+    **dict.fromkeys(
+        (
+            *("hidden_size", "num_attention_heads", "head_dim", "qk_rope_head_dim"),
+            *("q_lora_rank", "o_lora_rank", "o_groups", "sliding_window"),
+            *("index_topk", "index_n_heads", "index_head_dim"),
+            *("moe_intermediate_size", "num_experts_per_tok"),
+        ),
+        _Size,
+    ),
+}
 _MISTRAL_NAMES = {
     "hidden_size": "dim",
     "num_attention_heads": "n_heads",
@@ -90,13 +106,19 @@ def load_mla_model(model_path: str) -> configs.ModelConfig:
     # DeepSeek-VL2 states only what differs from its config class.
     relies_on_defaults = "language_config" in stated
     # Other kinds of model give the same names other types.
-    if "kv_lora_rank" in stated or relies_on_defaults:
-        for field, kind in (_SHAPE_FIELDS | _EXPERT_FIELDS | _OPTIONAL_FIELDS).items():
-            for name in filter(stated.__contains__, spellings(field)):
-                try:
-                    msgspec.convert(stated[name], kind)
-                except msgspec.ValidationError as error:
-                    raise ValueError(f"{where} has a bad `{name}`: {error}.") from None
+    kinds: dict[str, Any] = {}
+    if is_compressed := stated.get("architectures") == ["DeepseekV4ForCausalLM"]:
+        kinds = _COMPRESSED_FIELDS
+        if lacking := [name for name in kinds if name not in stated]:
+            raise ValueError(f"{where} lacks `{lacking[0]}`. Add it.")
+    elif "kv_lora_rank" in stated or relies_on_defaults:
+        kinds = _SHAPE_FIELDS | _EXPERT_FIELDS | _OPTIONAL_FIELDS
+    for field, kind in kinds.items():
+        for name in filter(stated.__contains__, spellings(field)):
+            try:
+                msgspec.convert(stated[name], kind)
+            except msgspec.ValidationError as error:
+                raise ValueError(f"{where} has a bad `{name}`: {error}.") from None
     if not (stated.get("architectures") or renamed or relies_on_defaults):
         raise ValueError(f"{where} lacks `architectures`.")
 
@@ -108,9 +130,10 @@ def load_mla_model(model_path: str) -> configs.ModelConfig:
         raise ValueError(
             f"SGLang cannot load the config of {model_path}: {error}"
         ) from None
-    if model.attention_arch != configs.AttentionArch.MLA:
-        name = model.hf_config.architectures[0]
-        raise NotMLA(f"SGLang does not serve {name} with MLA")
+    if reason := why_not_mla(model):
+        raise NotMLA(reason)
+    if is_compressed:
+        return model
 
     config = model.hf_text_config
     sparse = any(getattr(config, name, None) for name in _EXPERTS.split())

@@ -8,8 +8,10 @@ from typing import Any
 import msgspec
 import torch
 
+from sglang.srt.arg_groups.model_overrides.deepseek_v4 import DSV4_PAGE_SIZE
 from sglang.srt.configs import model_config as configs
 from sglang.srt.mem_cache import memory_pool
+from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 
 from ..flops import mla_layers, prefill_cost
 from ..latent import latent_layout
@@ -47,6 +49,8 @@ def _auto_dtype(model: configs.ModelConfig) -> torch.dtype:
 
 def empty_pool(model: configs.ModelConfig, kv_dtype: str) -> Any:
     """SGLang's own pool for all of the model's layers, with no memory behind it."""
+    if configs.is_deepseek_v4(model.hf_config):
+        return _empty_compressed_pool(model, kv_dtype)
     layers, dtype = mla_layers(model), KV_DTYPES[kv_dtype] or _auto_dtype(model)
     if not layers:
         raise ValueError("The model's config gives it no full attention layers.")
@@ -72,6 +76,30 @@ def empty_pool(model: configs.ModelConfig, kv_dtype: str) -> Any:
         skip_topk_layers=[configs.dsa_layer_skips_topk(config, i) for i in layers],
         # In fp8, each 128 values have a 4-byte scale, and the rope part stays bf16.
         kv_cache_dim=rank + rank // 32 + 2 * rope if dtype == _FP8 else rank + rope,
+    )
+
+
+def _empty_compressed_pool(model: configs.ModelConfig, kv_dtype: str) -> Any:
+    """As on CUDA, where DeepSeek-V4's rows are fp8 whichever type is asked for."""
+    if KV_DTYPES[kv_dtype] not in (None, torch.bfloat16, _FP8):
+        raise ValueError(f"Cannot size DeepSeek-V4's pool in {kv_dtype}. Use fp8.")
+    tokens, layers = 1 << 20, model.num_hidden_layers
+    return DeepSeekV4TokenToKVPool(
+        max_num_reqs=1,
+        full_size=tokens,
+        c4_size=tokens // 4,
+        c128_size=tokens // 128,
+        **dict.fromkeys(("swa_size", "page_size", "swa_page_size"), DSV4_PAGE_SIZE),
+        **dict.fromkeys(("c4_state_pool_size", "c128_state_pool_size"), 1),
+        **dict.fromkeys(("c4_state_dtype", "c128_state_dtype"), torch.float32),
+        dtype=_FP8,
+        qk_nope_head_dim=model.qk_nope_head_dim,
+        qk_rope_head_dim=model.qk_rope_head_dim,
+        indexer_head_dim=model.index_head_dim,
+        layer_num=layers,
+        compression_ratios=model.compress_ratios[:layers],
+        device="meta",
+        enable_memory_saver=False,
     )
 
 

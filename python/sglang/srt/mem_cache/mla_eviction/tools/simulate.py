@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import msgspec
 
 from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.configs.model_config import is_deepseek_v4
 
 from ..config import CONFIG_FLAG, FLAG
 from ..flops import prefill_cost
@@ -83,15 +84,20 @@ def both_sides(stock: Cell, config: str | None = None) -> list[Cell]:
 @functools.cache
 def model_costs(model_path: str, kv_dtype: str) -> ModelCosts:
     model = load_mla_model(model_path)
-    if mambaish_config(model) or model.is_hybrid_swa:
-        raise ValueError(
-            f"Cannot simulate {model_path}: its linear or sliding-window layers have a "
-            "pool of their own, which the simulation lacks."
-        )
     cost, whole = prefill_cost(model), bytes_per_token(model_path, kv_dtype)
-    layers = empty_pool(model, kv_dtype).kv_buffer
-    latents = sum(layer.nbytes // len(layer) for layer in layers if len(layer))
-    return ModelCosts(cost, whole, whole - latents if cost.top_k else 0)
+    pool, hybrid = empty_pool(model, kv_dtype), mambaish_config(model)
+    if is_deepseek_v4(model.hf_config):
+        layers = pool.c4_kv_pool.kv_buffer if pool.c4_kv_pool else ()
+        latents = sum(layer[0].nbytes for layer in layers) // pool.page_size
+    elif model.is_hybrid_swa:
+        raise ValueError(
+            f"Cannot simulate {model_path}: its sliding-window layers have a pool of "
+            "their own, which the simulation lacks."
+        )
+    else:
+        latents = sum(rows.nbytes // len(rows) for rows in pool.kv_buffer if len(rows))
+    state_bytes = hybrid.mamba2_cache_params.mamba_cache_per_req if hybrid else 0
+    return ModelCosts(cost, whole, whole - latents if cost.top_k else 0, state_bytes)
 
 
 def start(cell: Cell) -> SimulatedServer:

@@ -31,6 +31,11 @@ SIMULATED = frozenset(
         "hicache_size",
         "hicache_write_policy",
         "log_level",
+        "mamba_full_memory_ratio",
+        "mamba_max_states_per_path",
+        "mamba_radix_cache_strategy",
+        "mamba_track_interval",
+        "max_mamba_cache_size",
         "max_prefill_tokens",
         "max_queued_requests",
         "max_running_requests",
@@ -44,10 +49,14 @@ SIMULATED = frozenset(
         "schedule_conservativeness",
         "schedule_policy",
         "shortest_prefill_aging_factor",
+        "swa_full_tokens_ratio",
         "uniboost_gamma",
     )
 )
+# The one other policy that works beside ours.
+_RANKS_STATES = "radix_eviction_policy", "state_cost"
 _AT_LEAST_ONE = (
+    "max_mamba_cache_size",
     *("context_length", "max_running_requests", "max_total_tokens"),
     *("tp_size", "dp_size", "attn_dp_size"),
 )
@@ -106,7 +115,7 @@ def launch_line(flags: Sequence[str]) -> LaunchLine:
         flag = f"--{name.replace('_', '-')}"
         if _IGNORED.fullmatch(name) and name not in _OF_THE_NODE:
             ignored.append(flag)
-        elif name in SIMULATED:
+        elif name in SIMULATED or (name, value) == _RANKS_STATES:
             passed.append(flag if value is True else f"{flag}={value}")
         elif name not in _OF_THE_NODE:
             reasons = (why for start, why in _REASONS.items() if name.startswith(start))

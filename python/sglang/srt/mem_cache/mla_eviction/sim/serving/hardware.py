@@ -74,6 +74,8 @@ class ModelCosts(msgspec.Struct, frozen=True):
     bytes_per_token: int
     # The part of those that is DSA's index, which decode reads for the whole context.
     index_bytes_per_token: int = 0
+    # A hybrid's recurrent state, over all its layers and heads.
+    state_bytes: int = 0
 
     def decode_bytes(self, context_tokens: int) -> int:
         index = self.index_bytes_per_token

@@ -36,7 +36,7 @@ def isolated() -> Iterator[None]:
                 os.environ[name] = value
 
 
-def isolate() -> None:
+def isolate(in_tree: bool = False) -> None:
     """For the rest of a worker's life."""
     os.environ.update(_ENVIRONMENT)
     from sglang.srt import platforms
@@ -44,10 +44,14 @@ def isolate() -> None:
     from sglang.srt.platforms.device_mixin import PlatformEnum
 
     class NoDevice(CpuDeviceMixin, platforms.SRTPlatform):
-        _enum = PlatformEnum.OOT
+        # SGLang builds DeepSeek-V4's pool neither out of its tree nor on a CPU.
+        _enum = PlatformEnum.UNSPECIFIED if in_tree else PlatformEnum.OOT
 
         def get_default_attention_backend(self) -> str:
             return "torch_native"
+
+        def support_mamba_cache_extra_buffer(self) -> bool:
+            return True
 
         def is_pin_memory_available(self, device: object = None) -> bool:
             return False

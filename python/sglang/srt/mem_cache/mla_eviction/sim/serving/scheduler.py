@@ -29,22 +29,8 @@ from sglang.srt.server_args import PortArgs, prepare_server_args
 from ..hicache import pretend_host_tier
 from .models.weightless import EntryClass
 from .slots import assign_prefill_slots
-from .tokens import END_OF_TEXT, VOCABULARY
+from .smallest import smallest_like
 
-# The Scheduler counts tokens, so a latent's width changes none of its decisions.
-_SMALLEST_MLA_MODEL = {
-    "architectures": [EntryClass.__name__],
-    "model_type": "deepseek_v3",
-    "dtype": "bfloat16",
-    "vocab_size": VOCABULARY,
-    "bos_token_id": END_OF_TEXT,
-    "eos_token_id": END_OF_TEXT,
-    "max_position_embeddings": 1 << 30,
-    **dict.fromkeys(("num_hidden_layers", "first_k_dense_replace"), 1),
-    **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 1),
-    **dict.fromkeys(("hidden_size", "kv_lora_rank", "v_head_dim"), 2),
-    **dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim"), 2),
-}
 _FIXED_FLAGS = (
     *("--device", "cpu", "--load-format", "dummy", "--skip-tokenizer-init"),
     # Its own work takes no simulated time, which is all that overlap would buy.
@@ -79,7 +65,7 @@ def build_scheduler(model: ModelConfig, flags: Sequence[str], frontend: Any) -> 
     _do_without_weights()
     _price_the_cache_by(model)
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(_SMALLEST_MLA_MODEL))
+        Path(folder, "config.json").write_text(json.dumps(smallest_like(model)))
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/ranks"
         try:
             args = prepare_server_args([*flags, *_FIXED_FLAGS, "--model-path", folder])
@@ -111,7 +97,7 @@ def _do_without_weights() -> None:
     os.environ["SGLANG_EXTERNAL_MODEL_PACKAGE"] = f"{__package__}.models"
     from sglang.srt.models.registry import ModelRegistry
 
-    ModelRegistry.models[EntryClass.__name__] = EntryClass
+    ModelRegistry.models.update({each.__name__: each for each in EntryClass})
     # Nothing is sampled, and preparing for it would take a tenth of a run.
     SamplingParamsPool.admit = Scheduler._set_sampling_launch_state = _nothing
 

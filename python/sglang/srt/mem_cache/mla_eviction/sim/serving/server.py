@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import functools
 import gc
@@ -14,7 +15,7 @@ from typing import cast
 
 import msgspec
 
-from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.configs.model_config import ModelConfig, is_deepseek_v4
 from sglang.srt.utils.common import ceil_align
 
 from ...radix_cache import MLARadixCache
@@ -73,7 +74,7 @@ class SimulatedServer:
                 f"A pool of {setup.pool_tokens:,} tokens holds no page of "
                 f"{setup.page_size:,}."
             )
-        isolate()
+        isolate(in_tree=is_deepseek_v4(model.hf_config))
         self._setup, requests = setup, setup.trace.requests
         self._asked_tokens = max(_RESERVED_ANSWER_TOKENS, *map(answer_length, requests))
         asked_tokens = None if setup.exact_lengths else self._asked_tokens
@@ -200,11 +201,24 @@ class SimulatedServer:
             *("--chunked-prefill-size", chunk // setup.in_step),
             *("--max-running-requests", self._rows(running, context)),
         ]
+        if costs.state_bytes:
+            sizes += "--max-mamba-cache-size", self._state_slots(given, costs)
         if given.hicache_size > 0:
             # Gigabytes of the real model's latents.
             tokens = given.hicache_size * 1e9 / costs.bytes_per_token
             sizes += "--hicache-size", 0, "--hicache-ratio", tokens / setup.pool_tokens
         return [str(word) for word in (*defaults, *setup.flags, *sizes)]
+
+    def _state_slots(self, given: argparse.Namespace, costs: ModelCosts) -> int:
+        """As SGLang sizes them. A rank's GPUs each have a share of every state."""
+        setup = self._setup
+        if given.max_mamba_cache_size is not None:
+            return given.max_mamba_cache_size // setup.in_step
+        gpu_bytes = (
+            given.mamba_full_memory_ratio * setup.pool_tokens * costs.bytes_per_token
+        )
+        gpus = setup.gpus_per_replica // setup.in_step
+        return int(gpus * gpu_bytes / costs.state_bytes)
 
     def _rows(self, max_running: int | None, context: int) -> int:
         """Of the table that has a slot for each running request's each token."""

@@ -14,4 +14,12 @@ class DeepseekV3ForCausalLM(torch.nn.Module):
         raise AssertionError("A simulated server runs no model.")
 
 
-EntryClass = DeepseekV3ForCausalLM
+class KimiLinearForCausalLM(DeepseekV3ForCausalLM):
+    pass
+
+
+class DeepseekV4ForCausalLM(DeepseekV3ForCausalLM):
+    pass
+
+
+EntryClass = [DeepseekV3ForCausalLM, KimiLinearForCausalLM, DeepseekV4ForCausalLM]

@@ -41,6 +41,7 @@ def run(
     seed=0,
     answer_tokens=4,
     at_once=None,
+    fields_of=lambda agent: {},
     **fields,
 ):
     """Each agent starts from a context of its own, and appends every answer and a
@@ -51,7 +52,8 @@ def run(
         context = draw.choices(range(8, VOCAB), k=context_tokens)
         for _ in range(turns):
             new_tokens = draw.randint(answer_tokens // 2, answer_tokens * 3 // 2)
-            done.append(turn := send(server, context, new_tokens, **fields))
+            more = fields | fields_of(number)
+            done.append(turn := send(server, context, new_tokens, **more))
             result = draw.choices(range(8, VOCAB), k=2 * answer_tokens)
             context = context + turn.output + result
         return done

@@ -36,24 +36,29 @@ from sglang_mla_eviction.traces.mooncake import MOONCAKE_BLOCK_TOKENS
 GPU_POOL_TOKENS, CPU_POOL_TOKENS = 131_072, 8192
 # Chat's lengths shrink as if the pool had this size.
 CHAT_POOL_TOKENS, CHAT_CLIENTS = 1 << 20, 8
-AGENTS, CONTEXTS_THAT_FIT, TURNS = 16, 8, 6
-STOCK, PASSED, CONTROL = "Stock", "PASSED", "(control)"
+# For each data-parallel rank.
+AGENTS, CONTEXTS_THAT_FIT, TURNS = (4, 8, 16), 8, 6
+STOCK, PLACED = "Stock", "With placement too"
+PASSED, CONTROL = "PASSED", "(control)"
 
 
 class Measured(NamedTuple):
     outputs: validate.Run
     chat: dict[str, str]
-    agents: dict[str, str]
+    agents: dict[int, dict[str, str]]
 
 
-def settings(cap):
-    tuned = ("--schedule-policy", "lpm", "--max-running-requests", cap)
-    return {
-        STOCK: (),
-        f"Stock, `lpm`, {cap} running": tuned,
-        "The flag": (FLAG,),
-        "With admission": (FLAG, CONFIG_FLAG, '{"admission": true}'),
-    }
+def settings(cap, count_ranks):
+    """The first server tells how many ranks there are."""
+    yield STOCK, ()
+    # Under DP attention SGLang shares the cap out among the ranks.
+    ranks, in_step = count_ranks()
+    tuned = ("--schedule-policy", "lpm", "--max-running-requests", cap * in_step)
+    yield f"Stock, `lpm`, {cap} running", tuned
+    yield "The flag", (FLAG,)
+    yield "With admission", (FLAG, CONFIG_FLAG, '{"admission": true}')
+    if ranks > 1:
+        yield PLACED, (FLAG, CONFIG_FLAG, '{"admission": true, "placement": true}')
 
 
 def figures(first_token_s, seconds, cached_tokens, prompt_tokens):
@@ -86,15 +91,16 @@ def time_chat(server, rows, tokenizer):
     return figures(result["ttfts"], result["duration"], *tokens)
 
 
-def time_agents(server, pool_tokens):
+def time_agents(server, pool_tokens, count, fields_of):
     server.post("/flush_cache?timeout=60", {})
     start = time.perf_counter()
     turns = agents.run(
         server,
         pool_tokens // (CONTEXTS_THAT_FIT + 1),
-        AGENTS,
+        count,
         TURNS,
         answer_tokens=max(pool_tokens // 2048, 2),
+        fields_of=fields_of,
     )
     return figures(
         [turn.first_token_s for turn in turns],
@@ -106,9 +112,7 @@ def time_agents(server, pool_tokens):
 
 def check_sizes(server, pool_tokens, rows):
     pools = [state["memory_usage"]["token_capacity"] for state in states(server)]
-    if len(pools) > 1:
-        raise ValueError("The traffic is sized for one pool. Drop data parallelism.")
-    if pools != [pool_tokens]:
+    if set(pools) != {pool_tokens}:
         raise ValueError(f"The pool has {pools[0]} tokens. Pass that as --pool-tokens.")
     longest = max(pool_tokens // 4, *(row.prompt_len + row.output_len for row in rows))
     if longest > (limit := server.get("/server_info").json()["max_req_input_len"]):
@@ -118,16 +122,24 @@ def check_sizes(server, pool_tokens, rows):
         )
 
 
-def measure(server, name, flags, rows, tokenizer, pool_tokens):
+def measure(server, name, flags, rows, tokenizer, pool_tokens, loads):
     check_sizes(server, pool_tokens, rows)
     outputs = validate.run(validate.HttpServer(server.url, None), name, 16, None)
     chat = time_chat(server, rows, tokenizer)
-    measured = Measured(outputs, chat, time_agents(server, pool_tokens))
+    ranks = len(states(server))
+
+    def as_a_router_would(agent):
+        return {} if ranks == 1 or name == PLACED else {"routed_dp_rank": agent % ranks}
+
+    sweep = {
+        load * ranks: time_agents(server, pool_tokens, load * ranks, as_a_router_would)
+        for load in loads
+    }
     if FLAG in flags:
         ours = states(server)[0]["mla_eviction"]
         if not ours["active"] or ours["admission"] != (CONFIG_FLAG in flags):
             raise RuntimeError(f"{name} was not in effect:\n{server.log[-3000:]}")
-    return measured
+    return Measured(outputs, chat, sweep)
 
 
 def states(server):
@@ -147,11 +159,14 @@ def verdicts(runs, tie_margin):
         }
 
 
-def describe(options, flags, chat_requests, checks, runs):
-    def table(workload):
-        rows = ({"Setting": name, **getattr(runs[name], workload)} for name in runs)
-        return format_columns(rows)
-
+def describe(options, flags, chat_requests, checks, runs, info):
+    chat = ({"Setting": name, **run.chat} for name, run in runs.items())
+    sweep = (
+        {"Agents": str(count), "Setting": name, **run.agents[count]}
+        for count in runs[STOCK].agents
+        for name, run in runs.items()
+    )
+    ranks = info["internal_states"]
     hardware = f"{os.cpu_count()} CPU cores and no GPU"
     if options.model:
         hardware = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
@@ -163,6 +178,8 @@ def describe(options, flags, chat_requests, checks, runs):
         "Flags": shlex.join(flags),
         "Chat": options.trace.name if options.trace else "generated",
     }
+    if accepted := ranks[0].get("avg_spec_accept_length"):
+        setup["Acceptance length"] = f"{accepted:.2f}, on random tokens"
     facts = "\n".join(f"    {name}: {as_cell(text)}" for name, text in setup.items())
     return f"""# MLA-aware eviction: a measured report
 
@@ -180,13 +197,13 @@ What differs between the two stock servers is rounding that the flag has no part
 
 {chat_requests:,} requests from {CHAT_CLIENTS} clients.
 
-{table("chat")}
+{format_columns(chat)}
 
 ## Agents
 
-{AGENTS} closed-loop agents of {TURNS} turns. The pool holds {CONTEXTS_THAT_FIT}.
+Closed-loop agents of {TURNS} turns, of which {CONTEXTS_THAT_FIT * len(ranks)} fit.
 
-{table("agents")}
+{format_columns(sweep)}
 """
 
 
@@ -197,6 +214,9 @@ def parse_arguments():
     add("--trace", type=Path, help="in place of generated chat")
     add("--pool-tokens", type=number(int, 2048), help="all lengths scale with it")
     add("--requests", type=number(int, 1), default=800, help="of chat")
+    add(
+        "--agents", type=number(int, 1), nargs="+", default=AGENTS, help="for each rank"
+    )
     add("--cap", type=number(int, 1), default=4, help="for stock's tuned setting")
     add("--tie-margin", type=number(float, 0), default=TIE_MARGIN)
     add("--output", type=Path, default=Path("mla-report.md"))
@@ -224,20 +244,27 @@ def main():
     # Fails now if it cannot be written, and no old verdict passes for this run's.
     options.output.write_text("The run has not finished.\n")
 
-    runs = {}
+    runs, info = {}, {}
+
+    def count_ranks():
+        return len(info["internal_states"]), info["attn_dp_size"] or 1
+
     with tempfile.TemporaryDirectory() as folder:
         model = options.model or build_tiny_model(Path(folder))
         # The servers run in folders of their own.
         model = os.path.abspath(model) if os.path.exists(model) else model
         remote_code = "--trust-remote-code" in flags
         tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=remote_code)
-        for name, own in settings(options.cap).items():
+        for name, own in settings(options.cap, count_ranks):
             print(f"Starting SGLang: {name}", file=sys.stderr, flush=True)
             with serve(model, *flags, *own, on_cpu=not options.model) as server:
-                runs[name] = measure(server, name, own, rows, tokenizer, pool)
+                runs[name] = measure(
+                    server, name, own, rows, tokenizer, pool, options.agents
+                )
+                info = server.get("/server_info").json()
             # After each, so that a later failure loses nothing.
             checks = list(verdicts(runs, options.tie_margin))
-            report = describe(options, flags, len(rows), checks, runs)
+            report = describe(options, flags, len(rows), checks, runs, info)
             options.output.write_text(report, "utf-8")
     print(f"{report}\nWritten to {options.output}")
     return any(check["Verdict"] not in (PASSED, CONTROL) for check in checks)

@@ -68,7 +68,7 @@ def on_arrival(change):
 @pytest.mark.parametrize(
     "flags, cause",
     [
-        (("--disaggregation-mode", "prefill"), "--disaggregation-mode"),
+        (("--disaggregation-mode=prefill", "--enable-pd-role-switch"), "role-switch"),
         (("--enable-unified-cache-external-linker",), "external-linker"),
     ],
 )

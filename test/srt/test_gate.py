@@ -21,9 +21,11 @@ def fail(error):
 class GatedDriver:
     """Tells a gate what a scheduler would. An eighth of the pool prefills in 1 s."""
 
-    def __init__(self, driver):
+    def __init__(self, driver, most_overtaken=None):
         self.driver, self.cache, self.now_s = driver, driver.cache, 0.0
-        self.gate = Gate(self.cache.guard.policy, self.cache.capacity, self.now_s)
+        self.gate = Gate(
+            self.cache.guard.policy, self.cache.capacity, self.now_s, most_overtaken
+        )
         self.cache.events.subscribe(self.gate.handlers(), fail)
         self._flops_a_second = self.cache.cost.of_prefix(self.cache.pool_tokens // 8)
 
@@ -97,6 +99,22 @@ class GateTest(unittest.TestCase):
         self.run_agents(4)
         self.line_up(8)
         self.assertEqual(self.verdicts(), [Verdict.AHEAD] * 3 + [Verdict.HOLD] * 5)
+
+    def test_a_hybrids_state_slots_count_as_room(self):
+        self.run_agents(4)
+        capacity = self.server.cache.capacity
+        capacity.state_slots, capacity.slots_per_request = 16, 4
+        self.line_up(8)
+        self.assertEqual(self.verdicts(), [Verdict.AHEAD] * 2 + [Verdict.HOLD] * 6)
+
+    def test_a_prefill_server_holds_nobody_and_warm_turns_pass_only_a_short_line(self):
+        self.server = GatedDriver(new_driver(POOL_TOKENS, page=64), most_overtaken=4)
+        self.gate = self.server.gate
+        self.run_agents(7)
+        self.line_up(4)
+        self.assertEqual(self.verdicts(), [Verdict.GO] * 4)
+        self.line_up(1)
+        self.assertEqual(self.verdicts(), [Verdict.AHEAD] * 5)
 
     def test_the_head_waits_as_long_as_its_prefill_would_delay_the_others(self):
         self.run_agents(9)

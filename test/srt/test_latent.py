@@ -1,5 +1,8 @@
 """Bytes from real pools, and cost from each model family's config."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from harness import DEEPSEEK_V3, FLAG, model_folder, publish_server_args
@@ -14,30 +17,12 @@ from sglang_mla_eviction.sim.driver import Driver, build_cache
 DSA = {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
 DEEPSEEK_V32 = DEEPSEEK_V3 | DSA | {"architectures": ["DeepseekV32ForCausalLM"]}
 LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
-KIMI_LINEAR = LATENT | {
-    "architectures": ["KimiLinearForCausalLM"],
-    "model_type": "kimi_linear",
-    "dtype": "bfloat16",
-    "hidden_size": 2304,
-    "num_hidden_layers": 27,
-    "num_attention_heads": 32,
-    "v_head_dim": 128,
-    "q_lora_rank": None,
-    "mla_use_nope": True,
-    "intermediate_size": 9216,
-    "first_k_dense_replace": 1,
-    "moe_intermediate_size": 1024,
-    "num_experts": 256,
-    "num_experts_per_token": 8,
-    "num_shared_experts": 1,
-    "linear_attn_config": {
-        "full_attn_layers": [4, 8, 12, 16, 20, 24, 27],
-        "kda_layers": [n for n in range(1, 27) if n % 4],
-        "num_heads": 32,
-        "head_dim": 128,
-        "short_conv_kernel_size": 4,
-    },
-}
+KIMI_LINEAR, DEEPSEEK_V4 = (
+    json.loads(
+        (Path(__file__).parents[2] / f"benchmark/{name}/config.json").read_text()
+    )
+    for name in ("kimi-linear", "deepseek-v4-flash")
+)
 
 
 def like_v3(architecture, model_type, hidden, layers, heads, dense, **fields):

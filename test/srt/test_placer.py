@@ -97,6 +97,14 @@ class PlacerTest(unittest.TestCase):
         self.assertIs(self.outcome, Outcome.MOVED)
         self.assertEqual([self.place(c + fresh(9)) for c in contexts[1:]], [0] * 3)
 
+    def test_a_rank_whose_requests_take_long_is_no_room(self):
+        slow = self.place(slow_context := fresh(60_000))
+        self.converse([fresh(10_000) for _ in range(6)], 6)
+        prompt, busy = array("q", fresh(5000)), {slow: 60_000}
+        rank, _ = self.placer.place(prompt, 0, 100, RANKS, self.now_s, None, busy)
+        self.assertNotEqual(rank, slow)
+        self.assertEqual(self.place(slow_context + fresh(9)), slow)
+
     def test_a_rank_that_was_flushed_or_has_left_holds_nothing(self):
         prompt = fresh(5000)
         rank = self.place(prompt)

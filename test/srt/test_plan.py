@@ -7,9 +7,10 @@ import sys
 
 import pytest
 from harness import DEEPSEEK_V3, model_folder
-from test_latent import DEEPSEEK_V32, FAMILIES, KIMI_LINEAR
+from test_latent import DEEPSEEK_V4, DEEPSEEK_V32, FAMILIES, KIMI_LINEAR, load
 
 from sglang.srt.arg_groups.choices import BUILT_IN_KV_CACHE_DTYPES
+from sglang_mla_eviction.flops import prefill_cost
 from sglang_mla_eviction.tools.cli import main
 from sglang_mla_eviction.tools.plan import plan as report_of
 
@@ -188,3 +189,14 @@ def test_a_full_rank_gate_is_a_fifth_projection():
     gated = KIMI_LINEAR | {"linear_attn_config": linear | {"use_full_rank_gate": True}}
     weights = KIMI_LINEAR["hidden_size"] * linear["num_heads"] * linear["head_dim"]
     assert flops(gated) - flops(KIMI_LINEAR) == 2 * len(linear["kda_layers"]) * weights
+
+
+def test_v4s_compressed_latents_are_sized_and_priced(plan):
+    # 21 layers keep a row and an index for every 4 tokens, and 20 a row for every 128.
+    least = 21 * (584 + 132) / 4 + 20 * 584 / 128
+    assert least <= plan(DEEPSEEK_V4)["bytes_per_token"] < 1.05 * least
+    cost = prefill_cost(load(DEEPSEEK_V4))
+    assert cost.per_token == pytest.approx(2 * 13e9, rel=0.06)
+    assert 1.3 < cost.at_depth(100_000) / cost.at_depth(0) < 1.8
+    for bad in ({"compress_ratios": None}, {"o_groups": 0}):
+        assert next(iter(bad)) in plan(DEEPSEEK_V4 | bad)

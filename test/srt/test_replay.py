@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 from harness import FLAG, fresh, model_folder, new_driver
+from test_latent import DEEPSEEK_V4, KIMI_LINEAR
 from test_tools import command, lines
 from trace_files import row, words
 
@@ -14,6 +15,7 @@ from sglang_cpu_platform.server import serve
 from sglang_mla_eviction.observe.recorder import Recorder
 from sglang_mla_eviction.sim.hicache import new_hicache_driver
 from sglang_mla_eviction.tools.cells import run_cells
+from sglang_mla_eviction.tools.commands import replay_command
 from sglang_mla_eviction.traces.mooncake import Row, trace_of
 from sglang_mla_eviction.traces.routing import deal
 
@@ -183,3 +185,13 @@ def test_a_servers_log_replays_to_its_own_hits(replay, tiny_model, tmp_path):
     (total,) = replay(paths, "--pool-tokens", 2048, *flags)
     for cache in total["caches"]:
         assert (cache["requests"], cache["hit_pct"]) == (len(served), 100 * hit / whole)
+
+
+@pytest.mark.parametrize("config", [DEEPSEEK_V4, KIMI_LINEAR], ids=["V4", "hybrid"])
+def test_a_model_with_a_second_pool_is_replayed_with_a_warning(
+    replay, config, monkeypatch
+):
+    monkeypatch.setattr(replay_command.logger, "warning", (told := []).append)
+    flags = "--pool-tokens", 4096, "--model-path", model_folder(config)
+    (result,) = replay([prompts("ABAB")], *flags, "--policies", "ours")
+    assert result["hit_pct"] > 40 and "no states or window" in told[0]

@@ -156,7 +156,8 @@ def test_both_sides_of_disaggregation(tiny_model, stock_run, tmp_path):
             f"--disaggregation-bootstrap-port {free_port()} "
             "--disaggregation-transfer-backend nixl"
         )
-        env = {"CPU_PLATFORM_IMPORT": "file_transfer", "TRANSFER_DIR": str(tmp_path)}
+        imports = "probes sglang_cpu_platform.file_transfer"
+        env = {"CPU_PLATFORM_IMPORT": imports, "TRANSFER_DIR": str(tmp_path)}
         return start(tiny_model, flags, env)
 
     def room(index):
@@ -167,9 +168,11 @@ def test_both_sides_of_disaggregation(tiny_model, stock_run, tmp_path):
         assert load.send(server, threads=1, fields=room)[1] > stock_run.cached_tokens
         assert load.is_active(server)
 
-    with side("prefill") as server:
+    with side(f"prefill {ADMISSION}") as server:
         first_tokens = load.send(server, fields=room)[0]
         assert first_tokens == [output[:1] for output in stock_run.outputs]
+        assert load.is_active(server, "admission")
+        assert load.probe_reports(server)[0][2]["admitted"] >= len(first_tokens)
         check(server)
     with side(
         f"decode --disaggregation-decode-enable-radix-cache {ADMISSION}"
@@ -185,8 +188,12 @@ def test_both_sides_of_disaggregation(tiny_model, stock_run, tmp_path):
     [
         (build_tiny_model, "--page-size 16 --kv-cache-dtype fp8_e4m3"),
         (build_tiny_hybrid, f"{HYBRID} --max-mamba-cache-size 64"),
+        (
+            build_tiny_hybrid,
+            f"{HYBRID} --max-mamba-cache-size 64 --enable-unified-memory",
+        ),
     ],
-    ids=["fp8", "Kimi-Linear"],
+    ids=["fp8", "Kimi-Linear", "unified memory"],
 )
 def test_other_pools_give_their_own_stock_outputs(build, flags, tmp_path):
     def two_turns(server, prompt):

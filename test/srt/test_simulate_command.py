@@ -7,9 +7,8 @@ import subprocess
 import sys
 
 import pytest
-from harness import FLAG, model_folder
+from harness import FLAG
 from simulations import BLOCK, MODEL, agents, request
-from test_latent import KIMI_LINEAR
 from test_released_surface import SECOND
 
 from sglang_mla_eviction.sim.serving.hardware import Hardware
@@ -88,11 +87,9 @@ def test_bad_input_is_named(command, chat, words, cause):
     assert status == 2 and cause in message
 
 
-def test_sessions_need_clients_and_hybrids_are_refused(command, chat, tmp_path):
+def test_sessions_need_clients(command, chat, tmp_path):
     sessions = write(tmp_path / "agents.jsonl", rows_of(agents()))
     assert "Pass --clients" in command(sessions, "--pool-tokens", 8192)[1]
-    hybrid = model_folder(KIMI_LINEAR)
-    assert "linear" in command(chat, "--pool-tokens", 8192, model=hybrid)[1]
 
 
 @pytest.mark.slow

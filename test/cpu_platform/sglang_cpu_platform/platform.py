@@ -29,7 +29,7 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
         if get_observability().kv_canary != "none":
             _shim_canary()
         # Lets a test watch or break a scheduler from the inside.
-        if module := os.environ.get("CPU_PLATFORM_IMPORT"):
+        for module in os.environ.get("CPU_PLATFORM_IMPORT", "").split():
             importlib.import_module(module)
 
 

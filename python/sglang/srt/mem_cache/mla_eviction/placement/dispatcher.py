@@ -73,6 +73,7 @@ class Dispatcher:
         self._ranks = set(ranks)
         if not ranks or (named is not None and named not in ranks):
             return None
+        self._controller.refresh_load_budget()
         scope = ascii((req.extra_key, req.cache_salt, req.lora_id)).encode()
         rank, outcome = self.placer.place(
             array("q", req.input_ids),
@@ -81,6 +82,7 @@ class Dispatcher:
             ranks,
             time.monotonic(),
             named,
+            dict(enumerate(self._controller.dp_budget.total_tokens)),
         )
         self._gauges.count(outcome, self.placer)
         return rank

@@ -1,7 +1,7 @@
 """Sends a turn to the rank that has its context, and a new context to the most room.
 
-It sees only arrivals. So a context counts as live until it has been away for longer
-than nearly all contexts that came back.
+It does not see a conversation end. So a context counts as live until it has been away
+for longer than most contexts that came back.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import itertools
 import math
 from array import array
 from collections import Counter, OrderedDict, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 import xxhash
@@ -25,7 +25,7 @@ _BLOCK_ENDS = list(
 _CHANGED_SHARE = 0.125
 # A context is live for as long as this share of recent returns took, once there
 # have been enough to tell.
-_RETURNS_REMEMBERED, _LIVE_QUANTILE = 256, 0.95
+_RETURNS_REMEMBERED, _LIVE_QUANTILE = 256, 0.75
 # A context moves off a rank that overflows only if it leaves this much of another free.
 _HEADROOM_SHARE = 0.125
 # An answer counts for at most this much, since most end long before their limit.
@@ -73,23 +73,27 @@ class Placer:
         ranks: Sequence[int],
         now_s: float,
         named: int | None = None,
+        busy_tokens: Mapping[int, int] | None = None,
     ) -> tuple[int, Outcome]:
-        """`ranks` are those that may get requests, and `named` is one of them."""
+        """`ranks` are those that may get requests, and `named` is one of them.
+        `busy_tokens` are those of each one's running and waiting requests."""
         self._most_ranks = max(self._most_ranks, len(ranks))
         self._grow_old(now_s)
         hashes = _hash_blocks(prompt, namespace)
         found = {rank: self._blocks_on(rank, hashes) for rank in ranks}
         home = self._home(found, hashes, len(prompt), now_s)
+        # A rank that thrashes answers late, so its contexts look as if they had ended.
+        load = self.live_tokens | Counter(busy_tokens)
 
         def tokens_with_it(rank: int) -> int:
-            return self.live_tokens[rank] + len(prompt) - _BLOCK_ENDS[found[rank]]
+            return load[rank] + len(prompt) - _BLOCK_ENDS[found[rank]]
 
         rank, outcome = min(ranks, key=tokens_with_it), Outcome.NEW
         if named is not None:
             rank, outcome = named, Outcome.NAMED
         elif home is not None:
             # A rank that overflows has to prefill some context again in any case.
-            overflows = self.live_tokens[home] > self._capacity_tokens
+            overflows = load[home] > self._capacity_tokens
             fits = tokens_with_it(rank) <= (1 - _HEADROOM_SHARE) * self._capacity_tokens
             outcome = Outcome.MOVED if overflows and fits else Outcome.CONTINUED
             rank = home if outcome is Outcome.CONTINUED else rank

@@ -87,6 +87,7 @@ SEAMS: dict[str, str | None] = {
     f"{_CONTROLLER}.init_dispatcher": "",
     f"{_CONTROLLER}.send_control_message": "obj",
     f"{_CONTROLLER}._routable_workers": "",
+    f"{_CONTROLLER}.refresh_load_budget": "",
     f"{_CONTROLLER}._send_to_worker": "slot obj",
     f"{_SCHEDULER}.get_admission_cap": "",
     f"{_SCHEDULER}.get_prefill_adder_class": "",

@@ -30,9 +30,9 @@ SIMULATED = frozenset(
         "hicache_ratio",
         "hicache_size",
         "hicache_write_policy",
+        "hybrid_cache_checkpoints_level",
         "log_level",
         "mamba_full_memory_ratio",
-        "mamba_max_states_per_path",
         "mamba_radix_cache_strategy",
         "mamba_track_interval",
         "max_mamba_cache_size",
@@ -44,6 +44,7 @@ SIMULATED = frozenset(
         "prefill_decode_interval",
         "prefill_decode_interval_min_bs",
         "prefill_max_requests",
+        "radix_eviction_policy",
         "random_seed",
         "retraction_policy",
         "schedule_conservativeness",
@@ -53,8 +54,6 @@ SIMULATED = frozenset(
         "uniboost_gamma",
     )
 )
-# The one other policy that works beside ours.
-_RANKS_STATES = "radix_eviction_policy", "state_cost"
 _AT_LEAST_ONE = (
     "max_mamba_cache_size",
     *("context_length", "max_running_requests", "max_total_tokens"),
@@ -90,7 +89,6 @@ _REASONS = {
     ("disaggregation",): "it runs prefill and decode on one server",
     ("hicache_storage",): "it has no storage tier",
     ("disable_radix_cache",): "there would be no cache to compare",
-    ("radix_eviction",): "it compares ours with lru; `replay` has the other policies",
 }
 _OTHER_REASON = "it may change the result, in a way that is not simulated"
 
@@ -115,7 +113,7 @@ def launch_line(flags: Sequence[str]) -> LaunchLine:
         flag = f"--{name.replace('_', '-')}"
         if _IGNORED.fullmatch(name) and name not in _OF_THE_NODE:
             ignored.append(flag)
-        elif name in SIMULATED or (name, value) == _RANKS_STATES:
+        elif name in SIMULATED:
             passed.append(flag if value is True else f"{flag}={value}")
         elif name not in _OF_THE_NODE:
             reasons = (why for start, why in _REASONS.items() if name.startswith(start))

@@ -65,4 +65,7 @@ class PlacingRouter(Router):
 
     def _pick(self, sent: Send, now_s: float) -> int:
         prompt, _ = prompt_and_answer(sent.request, sent.turn, self._block_tokens)
-        return self._placer.place(prompt, sent.lap, None, self._ranks, now_s)[0]
+        busy = dict(enumerate(self._tokens))
+        return self._placer.place(
+            prompt, sent.lap, None, self._ranks, now_s, None, busy
+        )[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,8 +13,10 @@ from typing import Any
 
 import torch
 
+from sglang.srt import platforms
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import bootstrap
+from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components.ipc_channels import SchedulerIpcChannels
 from sglang.srt.mem_cache import kv_cache_builder
@@ -88,6 +91,13 @@ def _do_without_a_device() -> None:
     bootstrap._bind_threads_if_cpu = bootstrap._init_cpu_threads_env = _nothing
     pretend_host_tier()
     paged.alloc_extend_naive = assign_prefill_slots
+    # A hybrid's decode pass asks for it whatever the platform says.
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    ATTENTION_BACKENDS["dsv4"] = ATTENTION_BACKENDS["torch_native"]
+    # Modules keep the platform that they were imported with.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("sglang.") and "current_platform" in vars(module):
+            vars(module)["current_platform"] = platforms.current_platform
     # So that --max-total-tokens alone sizes the pool.
     KVCacheConfigurator._profile_available_bytes = lambda *_, **__: 1 << 40
 

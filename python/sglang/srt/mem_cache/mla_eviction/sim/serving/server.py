@@ -29,13 +29,15 @@ from .rank import Rank, Stopped
 from .routing import Method, PlacingRouter, Router
 from .scheduler import build_scheduler
 from .timeline import Timeline
-from .tokens import answer_length
+from .tokens import answer_length, ending_at_a_block
 
 # SGLang reserves room for at most this much of an answer.
 _RESERVED_ANSWER_TOKENS = 4096
 # SGLang's default is the second or more, which would take gigabytes of request table
 # for long contexts. Between the two, the table gets this many slots.
 _MIN_RUNNING, _MAX_RUNNING, _TABLE_SLOTS = 256, 2048, 1 << 26
+# SGLang's default for --mamba-full-memory-ratio.
+_STATES_BESIDE_LATENTS = 0.9
 # 4 GiB.
 _MAX_TABLE_SLOTS = 1 << 30
 
@@ -76,6 +78,8 @@ class SimulatedServer:
             )
         isolate(in_tree=is_deepseek_v4(model.hf_config))
         self._setup, requests = setup, setup.trace.requests
+        if costs.state_bytes or model.is_hybrid_swa:
+            requests = [ending_at_a_block(r, setup.trace.block_size) for r in requests]
         self._asked_tokens = max(_RESERVED_ANSWER_TOKENS, *map(answer_length, requests))
         asked_tokens = None if setup.exact_lengths else self._asked_tokens
         self.rank = Rank(setup.trace.block_size, asked_tokens)
@@ -214,9 +218,8 @@ class SimulatedServer:
         setup = self._setup
         if given.max_mamba_cache_size is not None:
             return given.max_mamba_cache_size // setup.in_step
-        gpu_bytes = (
-            given.mamba_full_memory_ratio * setup.pool_tokens * costs.bytes_per_token
-        )
+        ratio = given.mamba_full_memory_ratio or _STATES_BESIDE_LATENTS
+        gpu_bytes = ratio * setup.pool_tokens * costs.bytes_per_token
         gpus = setup.gpus_per_replica // setup.in_step
         return int(gpus * gpu_bytes / costs.state_bytes)
 

@@ -44,6 +44,7 @@ _WITH_WINDOW = _LATENTS | {
     "head_dim": 512,
     "qk_nope_head_dim": 448,
     "qk_rope_head_dim": 64,
+    "index_head_dim": 128,
     "compress_ratios": [128],
 }
 

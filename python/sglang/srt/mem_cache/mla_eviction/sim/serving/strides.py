@@ -8,6 +8,7 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.schedule_policies import planner
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.common import evict_from_tree_cache
+from sglang.srt.runtime_context import mamba_track_grid
 from sglang.srt.utils.common import ceil_align
 
 # Bounds how late SGLang sees a timeout.
@@ -27,12 +28,22 @@ def skippable_passes(scheduler: Scheduler, batch: ScheduleBatch, most: int) -> i
     is_held = _ranks_its_queue(scheduler, batch)
     passes = min(most, _MAX_PASSES_WHILE_HELD if is_held else MAX_PASSES)
     cache, allocator = scheduler.tree_cache, scheduler.token_to_kv_pool_allocator
+    # SGLang saves a state, or slides a window, as a request gets to such a border.
+    if cache.supports_mamba():
+        passes = min(passes, _to_border(batch, mamba_track_grid(cache.page_size)))
+    if cache.supports_swa():
+        return min(passes, _to_border(batch, cache.page_size))
     # SGLang makes room for a page a request before each pass.
     spare_tokens = scheduler.page_size * len(batch.reqs)
     room_tokens = allocator.available_size() + cache.evictable_size() - spare_tokens
     while passes and _new_tokens(scheduler, batch, passes).sum() > room_tokens:
         passes //= 2
     return passes
+
+
+def _to_border(batch: ScheduleBatch, grid_tokens: int) -> int:
+    """The passes before any request reaches a multiple of `grid_tokens`."""
+    return max(0, int((-_lengths(batch) % grid_tokens).min()) - 1)
 
 
 def _new_tokens(scheduler: Scheduler, batch: ScheduleBatch, passes: int) -> np.ndarray:
@@ -53,10 +64,10 @@ def skip_passes(scheduler: Scheduler, batch: ScheduleBatch, passes: int) -> int:
         return 0
     page, lengths = scheduler.page_size, _lengths(batch)
     counts = _new_tokens(scheduler, batch, passes)
-    slots = np.empty(0, np.int64)
+    slots, allocator = np.empty(0, np.int64), scheduler.token_to_kv_pool_allocator
     if total := int(counts.sum()):
         evict_from_tree_cache(scheduler.tree_cache, total + page * len(lengths))
-        if (taken := scheduler.token_to_kv_pool_allocator.alloc(total)) is None:
+        if (taken := allocator.alloc(total)) is None:
             return 0
         slots = taken.numpy()
 
@@ -64,11 +75,16 @@ def skip_passes(scheduler: Scheduler, batch: ScheduleBatch, passes: int) -> int:
     start = 0
     for req, length, count in zip(batch.reqs, lengths, counts, strict=True):
         row, border = table[req.kv.req_pool_idx], ceil_align(length, page)
-        row[length:border] = np.arange(1, border - length + 1) + row[length - 1]
+        row[length:border] = row[length - 1] + (steps := np.arange(border - length) + 1)
+        if scheduler.tree_cache.supports_swa():
+            window = allocator.full_to_swa_index_mapping.numpy()
+            window[row[length:border]] = window[row[length - 1]] + steps
         row[border : border + count] = slots[start : start + count]
         start += count
         req.kv.allocate_decode(passes)
         req.decode_batch_idx += passes
+    if batch.mamba_decode_batch_idx_cpu is not None:
+        batch.mamba_decode_batch_idx_cpu = [req.decode_batch_idx for req in batch.reqs]
     batch.seq_lens = batch.seq_lens + passes
     batch.seq_lens_cpu = batch.seq_lens_cpu + passes
     batch.orig_seq_lens = batch.orig_seq_lens + passes

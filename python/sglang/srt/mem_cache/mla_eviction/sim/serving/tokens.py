@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 
+import msgspec
 import numpy as np
 
 from ...traces.trace import Request
@@ -16,6 +17,16 @@ VOCABULARY = 2 * _IDS + 1
 
 def answer_length(request: Request) -> int:
     return max(1, request.output_length)
+
+
+def ending_at_a_block(request: Request, block: int) -> Request:
+    """For models that can resume only where an earlier request ended. A trace cannot
+    repeat a partial last block, so no later turn would reach that end."""
+    blocks = request.input_length // block
+    if not 0 < blocks <= len(request.blocks) <= blocks + 1:
+        return request
+    length = min(request.input_length, blocks * block + 1)
+    return msgspec.structs.replace(request, input_length=length)
 
 
 def prompt_and_answer(request: Request, index: int, block: int) -> tuple[array, array]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -29,6 +30,8 @@ from .options import MODEL_HELP, Add, add_jobs, number, show
 
 if TYPE_CHECKING:
     from ..fleet import Cache, Fleet
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_POLICIES = ("ours", "lru", "slru", "lfu", "clairvoyant", "never-evict")
 MORE_POLICIES = ("tlru", "cost-idle", "evict-less")
@@ -115,7 +118,13 @@ def run(options: argparse.Namespace, _: Sequence[str]) -> int:
     from ...sim.replay import POLICIES, Policy
     from ..fleet import replay_fleets
     from ..reports.replay_report import describe, plot
+    from ..sizes import has_second_pool
 
+    if has_second_pool(options.model_path):
+        logger.warning(
+            "A replay has this model's costs and bytes, but no states or window. It "
+            "resumes at any page, so its hits are too high. `simulate` has those pools."
+        )
     policies = {name: POLICIES[name] for name in options.policies}
     if (config := options.mla_eviction_config) is not None and "ours" in policies:
         policies["ours"] = Policy((FLAG, CONFIG_FLAG, config))

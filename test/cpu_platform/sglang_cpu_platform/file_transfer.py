@@ -7,8 +7,6 @@ import pickle
 from pathlib import Path
 from types import SimpleNamespace
 
-import probes  # noqa: F401
-
 from sglang.srt.disaggregation import nixl
 from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.disaggregation.fake import FakeKVManager, FakeKVReceiver, FakeKVSender

@@ -1,0 +1,110 @@
+"""The real Scheduler on the pools of each family of models, with audits as it goes."""
+
+import itertools
+import random
+
+import pytest
+import speculation
+from harness import FLAG, model_folder
+from simulations import cell, request
+from test_latent import DEEPSEEK_V4, KIMI_LINEAR
+
+from sglang.srt.runtime_context import get_schedule
+from sglang_mla_eviction import events
+from sglang_mla_eviction.census.audit import audit_pages
+from sglang_mla_eviction.sim.serving.clients import Load
+from sglang_mla_eviction.tools.cells import run_cells
+from sglang_mla_eviction.tools.simulate import simulate, start
+
+pytestmark = pytest.mark.slow
+
+OURS = (FLAG, "--mla-eviction-config", '{"admission": true}')
+HOST = ("--enable-hierarchical-cache", "--hicache-ratio=1.25")
+V4, HYBRID = str(model_folder(DEEPSEEK_V4)), str(model_folder(KIMI_LINEAR))
+WINDOW = "--swa-full-tokens-ratio=0.5"
+
+
+def random_agents(seed, sessions=10):
+    draw = random.Random(seed)
+    return [
+        request(0, 1000 * s, first + turn, draw.randint(1, 60), s, 2 * draw.random())
+        for s in range(sessions)
+        for first in [draw.randint(8, 20)]
+        for turn in range(draw.randint(1, 8))
+    ]
+
+
+def audited(cells, prepare=lambda: None):
+    """Clients give up now and then, and the policy is switched off and on."""
+
+    def work(cell, _):
+        prepare()
+        server, passes, seen = start(cell), itertools.count(), set()
+        scheduler, cache = server.scheduler, server.scheduler.tree_cache
+        kinds = events.LeafLeft, events.HostNodeLeft
+        cache.events.subscribe(dict.fromkeys(kinds, lambda e: seen.add(type(e))), print)
+
+        def watch():
+            if (number := next(passes)) % 3 == 0:
+                assert audit_pages(scheduler.invariant_checker)["ok"]
+            cache.switch_policy(number % 200 < 180)
+            if scheduler.mla_eviction.admission.queue.gate.line:
+                seen.add("held")
+
+        timeline = server.run(watch)
+        cache.switch_policy(True)
+        server.check_parts()
+        if cache.tree_core.is_eagle:
+            seen.add("bigrams")
+        if get_schedule().launches_before_result:
+            seen.add("overlap")
+        assert sum(timeline.hit_tokens) and not server.rank.answers
+        return seen
+
+    return run_cells(work, cells)
+
+
+def overloaded(*flags, seed=0, pool_tokens=32768, **more):
+    load = Load(clients=9, timeout_s=20, tries=2)
+    requests = random_agents(seed)
+    return cell(requests, *flags, pool_tokens=pool_tokens, load=load, **more)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_speculative_passes_find_the_right_tokens_in_every_slot(overlap):
+    tiers = [
+        (),
+        *((*HOST, f"--hicache-write-policy=write_{w}") for w in ("back", "through")),
+    ]
+    cells = [overloaded(*OURS, *flags, seed=seed) for seed, flags in enumerate(tiers)]
+    device, *hosts = audited(cells, lambda: speculation.install(overlap))
+    assert device == {events.LeafLeft, "held", "bigrams", *["overlap"] * overlap}
+    assert hosts == [device | {events.HostNodeLeft}] * 2
+
+
+def test_v4s_pools_and_a_hybrids_stay_consistent_whichever_runs_short():
+    states = "--max-mamba-cache-size={}".format
+    cells = [
+        overloaded(*OURS, WINDOW, model=V4),
+        overloaded(*OURS, model=V4, pool_tokens=65536, seed=1),
+        overloaded(*OURS, states(200), model=HYBRID),
+        overloaded(
+            *(*OURS, states(16), "--radix-eviction-policy=state_cost"),
+            model=HYBRID,
+            pool_tokens=1 << 18,
+        ),
+    ]
+    for seen in audited(cells):
+        assert events.LeafLeft in seen
+
+
+@pytest.mark.parametrize("model", [V4, HYBRID], ids=["v4", "hybrid"])
+def test_skipped_passes_change_nothing_and_a_turn_resumes_at_the_last_whole_block(
+    model,
+):
+    requests = [request(0, 0, 8 + turn, 700, 0, 1) for turn in range(3)]
+    flags = FLAG, "--hybrid-cache-checkpoints-level=3"
+    cells = [cell(requests, *flags, model=model, strides=on) for on in (True, False)]
+    quick, slow = simulate(cells)
+    assert quick.hit_pct == slow.hit_pct == pytest.approx(100 * 17 / 27)
+    assert quick.turns_per_min == pytest.approx(slow.turns_per_min, rel=0.01)

@@ -22,7 +22,7 @@ from sglang_mla_eviction.traces.trace import Request, Trace
 BLOCK, CONTEXT_BLOCKS, AGENTS, POOL_TOKENS = 1024, 244, 512, 3_300_000
 # All the ways into admission's code. None of them calls another.
 ENTRIES = {
-    SchedulerAdapter: ("_begin_pass", "_end_pass", "_on_leave", "chunked_req_limit"),
+    SchedulerAdapter: ("begin_pass", "end_pass", "on_leave", "chunked_req_limit"),
     GatedQueue: ("count_launch", "_on_stored"),
     Gate: ("_on_admitted", "_on_released"),
 }

@@ -1,5 +1,8 @@
 """Simulates the AgentX benchmark's sweeps of GLM-5.2 on eight B300s, beside what was
-published for stock SGLang. The trace stands in for AgentX's own corpus."""
+published for stock SGLang. The trace stands in for AgentX's own corpus.
+
+Fitted to those results: `b300`'s decode pass to the row for 1 agent, its prefill rates
+to the row for 32, and the stall that a prefill causes other ranks to the DP rows."""
 
 import argparse
 import json
@@ -67,12 +70,18 @@ def ours(**config):
 SETTINGS = {
     "stock": ("Stock", ()),
     "hicache": ("Stock with HiCache", HOST),
+    "capped": (
+        "Stock, `lpm`, 6 running",
+        ("--schedule-policy=lpm", "--max-running-requests=6"),
+    ),
     "fewest": ("Stock, fewest sessions", ()),
     "flag": ("The flag alone", (FLAG,)),
     "admission": ("Admission", ours(admission=True)),
     "placement": ("Placement", ours(placement=True)),
     "both": ("Placement and admission", ours(placement=True, admission=True)),
 }
+
+STYLES = {"stock": "C3.-", "hicache": "C1.--", "capped": "C7.:", "flag": "C0.:"}
 
 
 def stretched(trace):
@@ -88,11 +97,14 @@ def stretched(trace):
 
 
 def cell(trace, sweep, agents, setting, seed):
-    flags = (f"--chunked-prefill-size={sweep.chunk_tokens}", *SETTINGS[setting][1])
+    flags = (
+        f"--chunked-prefill-size={sweep.chunk_tokens}",
+        f"--max-running-requests={2 * agents}",
+    )
     setup = Setup(
         trace=trace,
         pool_tokens=sweep.pool_tokens,
-        flags=(*flags, f"--max-running-requests={2 * agents}"),
+        flags=(*flags, *SETTINGS[setting][1]),
         load=Load(
             1, agents, sweep.warm_up_s, sweep.duration_s, LONGEST_PAUSE_S, seed=seed
         ),
@@ -110,8 +122,8 @@ def plot(sweep, lines, path):
     figure = Figure(figsize=(8.6, 3.6), layout="constrained")
     panel = figure.subplots()
     for setting, points in lines.items():
-        label = f"{SETTINGS[setting][0]}, simulated"
-        style = {"stock": "C3.-", "hicache": "C1.--"}.get(setting, "C2.-")
+        label = f"{SETTINGS[setting][0].replace('`', '')}, simulated"
+        style = STYLES.get(setting, "C2o-")
         panel.plot(list(points), list(points.values()), style, label=label)
     published = [tokens for tokens, _ in sweep.published.values()]
     panel.plot(list(sweep.published), published, "kD", label="Stock, on real GPUs")
@@ -152,10 +164,11 @@ def main():
         rows.append(
             [str(agents), SETTINGS[setting][0], str(seed)]
             + [f"{value:,.0f}" for value in figures]
+            + [f"{result.first_token_median_s:.1f}"]
             + ([f"{value:,}" for value in published] if published else ["", ""])
         )
     header = ["Agents", "Setting", "Seed", "Tokens/s/GPU", "Hit %", "Longest wait, s"]
-    print(format_table([*header, "Published tokens/s/GPU", "hit %"], rows))
+    print(format_table([*header, "median", "Published tokens/s/GPU", "hit %"], rows))
     if options.plot:
         plot(sweep, lines, options.plot)
 

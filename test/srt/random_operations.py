@@ -11,7 +11,8 @@ import sys
 os.environ.setdefault("SGLANG_PLATFORM", "torch_cpu")
 
 import psutil
-from harness import FLAG, audit, model_folder, new_driver
+from harness import FLAG, audit, new_driver
+from inputs import model_folder
 from tqdm import tqdm
 
 from sglang.srt.environ import envs

@@ -1,7 +1,7 @@
 """Requests and cells for tests that run the simulated Scheduler."""
 
 import numpy as np
-from harness import model_folder
+from inputs import model_folder
 
 from sglang_mla_eviction.sim.serving.hardware import Hardware, Node
 from sglang_mla_eviction.sim.serving.server import Setup

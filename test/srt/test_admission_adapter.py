@@ -13,9 +13,9 @@ from test_admission import CONTEXT_BLOCKS, HOST, ON, POOL_TOKENS, agents, served
 import sglang.srt
 from sglang.srt.managers.scheduler_components.request_list import move
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
-from sglang_mla_eviction.admission.adapter import SchedulerAdapter
 from sglang_mla_eviction.admission.gate import Verdict
 from sglang_mla_eviction.admission.prefixes import WaitingPrefixes
+from sglang_mla_eviction.plugin.admission_hook import PlannerStandIn
 from sglang_mla_eviction.sim.serving.clients import Load
 from sglang_mla_eviction.tools.cells import run_cells
 from sglang_mla_eviction.tools.simulate import start
@@ -60,7 +60,7 @@ def test_it_has_each_name_that_the_scheduler_asks_its_planner_for():
         "uniboost_gamma_ada",
     }
     asked = set(re.findall(r"\.schedule_planner\.(\w+)", text)) - early
-    assert len(asked) == 8 and asked <= set(dir(SchedulerAdapter))
+    assert len(asked) == 8 and asked <= set(dir(PlannerStandIn))
 
 
 def test_a_full_queue_refuses_held_contexts_and_no_warm_turn():
@@ -205,7 +205,7 @@ def test_bounded_lpm_gives_up_a_member_that_loses_its_context():
 
     def look(server):
         scheduler, gate = server.scheduler, gate_of(server)
-        planner, adapter = scheduler.stock_planner, scheduler.schedule_planner
+        planner, adapter = scheduler.stock_planner, scheduler.schedule_planner._policy
         req = gate.line.in_order()[-1].key
         gate.rematched(req, len(req.origin_input_ids) - 1)
         planner._bounded.members, planner._bounded.active = [req], True

@@ -4,7 +4,8 @@ from array import array
 
 import pytest
 import zmq
-from harness import FLAG, fresh, model_folder, publish_server_args
+from harness import FLAG, publish_server_args
+from inputs import fresh, model_folder
 
 from sglang.srt.managers import data_parallel_controller as stock
 from sglang.srt.managers import io_struct

@@ -4,7 +4,8 @@ import random
 import sys
 import unittest
 
-from harness import flush, fresh, new_driver
+from harness import flush, new_driver
+from inputs import fresh
 
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang_mla_eviction.admission.gate import Gate, Verdict

@@ -1,7 +1,8 @@
 """Retention hints, on a real cache."""
 
 import pytest
-from harness import flush, fresh, new_driver, record_events
+from harness import flush, new_driver, record_events
+from inputs import fresh
 from test_gate import GatedDriver
 
 from sglang.srt.managers.kv_hints import decode_kv_hints_envelope

@@ -4,7 +4,8 @@ import random
 
 import hunt
 import pytest
-from harness import FLAG, audit, fresh, model_folder
+from harness import FLAG, audit
+from inputs import fresh, model_folder
 from test_observers import evidence
 
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams

@@ -4,7 +4,8 @@ import random
 
 import pytest
 import torch
-from harness import FLAG, audit, fresh, model_folder, record_victims
+from harness import FLAG, audit, record_victims
+from inputs import fresh, model_folder
 from test_latent import KIMI_LINEAR
 
 from sglang.srt.configs.model_config import ModelConfig

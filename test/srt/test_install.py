@@ -11,7 +11,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from harness import FLAG, model_folder
+from harness import FLAG
+from inputs import model_folder
 
 pytestmark = pytest.mark.slow
 

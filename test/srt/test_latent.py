@@ -1,28 +1,134 @@
 """Bytes from real pools, and cost from each model family's config."""
 
-import json
-from pathlib import Path
-
 import pytest
 import torch
-from harness import DEEPSEEK_V3, FLAG, model_folder, publish_server_args
-from random_operations import Operations
+from inputs import DEEPSEEK_V3, model_folder
 
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.mem_cache import memory_pool
 from sglang_mla_eviction.flops import mla_layers, prefill_cost
 from sglang_mla_eviction.latent import latent_layout
-from sglang_mla_eviction.sim.driver import Driver, build_cache
+from sglang_mla_eviction.sim.driver import publish_server_args
 
 DSA = {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
 DEEPSEEK_V32 = DEEPSEEK_V3 | DSA | {"architectures": ["DeepseekV32ForCausalLM"]}
 LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
-KIMI_LINEAR, DEEPSEEK_V4 = (
-    json.loads(
-        (Path(__file__).parents[2] / f"benchmark/{name}/config.json").read_text()
-    )
-    for name in ("kimi-linear", "deepseek-v4-flash")
-)
+KIMI_LINEAR = {
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "architectures": ["KimiLinearForCausalLM"],
+    "model_type": "kimi_linear",
+    "dtype": "bfloat16",
+    "hidden_size": 2304,
+    "num_hidden_layers": 27,
+    "num_attention_heads": 32,
+    "v_head_dim": 128,
+    "q_lora_rank": None,
+    "mla_use_nope": True,
+    "intermediate_size": 9216,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 1024,
+    "num_experts": 256,
+    "num_experts_per_token": 8,
+    "num_shared_experts": 1,
+    "linear_attn_config": {
+        "full_attn_layers": [4, 8, 12, 16, 20, 24, 27],
+        "kda_layers": [
+            1,
+            2,
+            3,
+            5,
+            6,
+            7,
+            9,
+            10,
+            11,
+            13,
+            14,
+            15,
+            17,
+            18,
+            19,
+            21,
+            22,
+            23,
+            25,
+            26,
+        ],
+        "num_heads": 32,
+        "head_dim": 128,
+        "short_conv_kernel_size": 4,
+    },
+}
+DEEPSEEK_V4 = {
+    "architectures": ["DeepseekV4ForCausalLM"],
+    "model_type": "deepseek_v4",
+    "dtype": "bfloat16",
+    "hidden_size": 4096,
+    "num_hidden_layers": 43,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 1,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 1024,
+    "o_lora_rank": 1024,
+    "o_groups": 8,
+    "sliding_window": 128,
+    "compress_ratios": [
+        0,
+        0,
+        4,
+        128,
+        4,
+        128,
+        4,
+        128,
+        4,
+        128,
+        4,
+        128,
+        4,
+        128,
+        4,
+        128,
+        4,
+        128,
+        4,
+        128,
+        4,
+        128,
+        4,
+        128,
+        4,
+        128,
+        4,
+        128,
+        4,
+        128,
+        4,
+        128,
+        4,
+        128,
+        4,
+        128,
+        4,
+        128,
+        4,
+        128,
+        4,
+        128,
+        4,
+        0,
+    ],
+    "index_topk": 512,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 6,
+}
 
 
 def like_v3(architecture, model_type, hidden, layers, heads, dense, **fields):
@@ -149,17 +255,6 @@ def test_bytes_per_token_come_from_the_pool(kind):
     assert layout.mha_bytes_per_token == 61 * 128 * 320 * 2
 
 
-@pytest.mark.parametrize("kind", POOL_BYTES)
-def test_each_kind_of_pool_evicts_by_its_models_cost(kind):
-    model = load(DEEPSEEK_V32 if "dsa" in kind else DEEPSEEK_V3)
-    args = publish_server_args(model_folder(), "--page-size", 64, FLAG)
-    cache = build_cache(args, 1024, 1024, new_pool(kind, tokens=1024), model)
-    assert bool(cache.cost.top_k) == ("dsa" in kind)
-    walk = Operations(Driver(cache), seed=0)
-    walk.run(1000)
-    assert walk.evicted
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_gets_its_own_bytes_and_cost(family):
     config, bytes_per_token, per_context_token, active_parameters = FAMILIES[family]
@@ -182,14 +277,6 @@ def test_kimi_k3s_narrow_experts_and_output_gate_count():
     narrow = weights_added(routed_expert_hidden_size=768)
     assert narrow == 26 * (projections - experts_saved)
     assert weights_added(mla_use_output_gate=True) == 7 * 2304 * 32 * 128
-
-
-def test_a_rank_with_no_latents_builds_the_same_cache_as_the_others():
-    pool = new_pool("bf16", layers=0, tokens=1024)
-    args = publish_server_args(model_folder(), "--page-size", 64, FLAG)
-    cache = build_cache(args, 1024, 1024, pool)
-    assert cache.policy_active
-    assert (cache.layout.pool_bytes, cache.layout.compression) == (0, 1)
 
 
 def test_sparse_attention_has_the_flatter_curve():

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from harness import FLAG, fresh, new_driver, private_metrics
+from harness import FLAG, new_driver, private_metrics
+from inputs import fresh
 from test_radix_cache import returns_among_one_offs
 
 from sglang.srt.beam_search import fork

@@ -6,7 +6,8 @@ import shutil
 
 import pytest
 import workloads
-from harness import FLAG, fresh, new_driver, private_metrics, record_victims
+from harness import FLAG, new_driver, private_metrics, record_victims
+from inputs import fresh
 
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang_mla_eviction.observe.evidence import Evidence

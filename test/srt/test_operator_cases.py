@@ -15,12 +15,11 @@ from harness import (
     FLAG,
     CacheTestCase,
     audit,
-    fresh,
-    model_folder,
     record_events,
     record_victims,
     victim_order,
 )
+from inputs import fresh, model_folder
 from test_radix_cache import evict, resident
 
 from sglang.srt.disaggregation.kv_events import BlockRemoved, BlockStored

@@ -6,11 +6,14 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import load
 import pytest
 from harness import FLAG
+from simulations import MODEL, agents
 from test_install import ROOT, SITE, new_environment, run
+from test_simulate_command import rows_of, write
 
 from sglang_cpu_platform.server import serve
 
@@ -18,6 +21,8 @@ pytestmark = pytest.mark.slow
 
 PULL_REQUEST = (ROOT / "docs/pull-request.md").read_text()
 ABSENT = "import importlib.util as u; assert not u.find_spec('sglang_mla_eviction')"
+COMMITS, FLAG_COMMIT = 10, 5
+ADMISSION = ("--mla-eviction-config", '{"admission": true}')
 UNIT_TESTS = "test/registered/unit/mem_cache"
 FLAGS = (FLAG, *load.POOL, "--page-size", 4, "--enable-metrics")
 FLAGS += ("--disable-overlap-schedule", "--admin-api-key", "admin")
@@ -57,43 +62,58 @@ def patched(patches, unpatched):
         run("git", "apply", "--reverse", patch, cwd=folder)
 
 
-def test_each_patch_keeps_to_its_subject_and_has_the_size_that_the_docs_give(patches):
-    rows = re.findall(
-        r"^\| \d .* \| ([\d,]+) \| (\d+) \| (\d+) \|$", PULL_REQUEST, re.M
-    )
+def test_each_commit_is_small_has_tests_and_has_the_size_that_the_docs_give(patches):
+    rows = re.findall(r"^\| \d+ \| .*? \| ([\d, |]+) \|$", PULL_REQUEST, re.M)
     for patch, row in zip(patches, rows, strict=True):
         stats = run("git", "apply", "--numstat", patch, cwd="/").splitlines()
         lines = {path: int(a) + int(r) for a, r, path in map(str.split, stats)}
-        assert not any("plugin" in path or "tools" in path for path in lines)
-        sglangs = (p for p in lines if (SITE / p.removeprefix("python/")).is_file())
-        whole, files, edited = (int(cell.replace(",", "")) for cell in row)
-        assert sum(lines.values()) == pytest.approx(whole, rel=0.1)
-        assert (len(lines), sum(map(lines.get, sglangs))) == (files, edited)
-    first = patches[0].read_text()
-    assert not any(
-        word in first for word in ("census_", "check_admission", "record_dir")
-    )
+        source = {p: n for p, n in lines.items() if p.startswith("python/sglang/srt")}
+        sglangs = (p for p in source if (SITE / p.removeprefix("python/")).is_file())
+        sizes = sum(lines.values()), sum(source.values()), sum(map(source.get, sglangs))
+        stated = [int(cell.replace(",", "")) for cell in row.split("|")]
+        assert stated == pytest.approx(sizes, rel=0.1), patch.name
+        assert sizes[1] < 1300 and any(p.startswith(UNIT_TESTS) for p in lines)
+        added = "".join(re.findall(r"^\+.*\n", patch.read_text(), re.M))
+        assert not re.search(r"sglang.mla.eviction\b|\]\(\w+\.md|vars\(", added)
 
 
-@pytest.mark.parametrize(
-    "count, tests",
-    [(1, 2), *(pytest.param(n, 1, marks=pytest.mark.matrix) for n in (2, 3, 5))],
-)
-def test_each_patch_applies_and_passes_its_tests(patched, count, tests):
-    folder, python = patched(count - 1)
+def run_new_tests(patched, first, last):
+    folder, python = patched(first - 1)
     earlier = set(folder.glob(f"{UNIT_TESTS}/*.py"))
-    patched(count)
+    patched(last)
     added = sorted(set(folder.glob(f"{UNIT_TESTS}/*.py")) - earlier)
-    assert len(added) == tests
-    printed = run(python, "-m", "pytest", "-q", *added, cwd=folder)
-    assert " passed" in printed
+    assert " passed" in run(python, "-m", "pytest", "-q", *added, cwd=folder)
     registered = "from sglang.test.ci.ci_register import collect_tests as c; import sys"
     run(python, "-c", f"{registered}; assert c(sys.argv[1:])", *added, cwd=folder)
 
 
+def test_the_commits_up_to_the_flag_apply_and_pass_their_tests(patched):
+    run_new_tests(patched, 1, FLAG_COMMIT)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("number", range(1, COMMITS + 1))
+def test_each_commit_passes_its_tests_without_the_later_ones(patched, number):
+    run_new_tests(patched, number, number)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("limit", [(), ("--max-queued-requests=3",)])
+def test_the_hooks_admit_exactly_as_the_plugin_does(patched, tmp_path, limit):
+    trace = write(tmp_path / "agents.jsonl", rows_of(agents(12, turns=6)))
+    command = [Path(sys.executable).with_name("sglang-mla-eviction"), "simulate", trace]
+    command += ["--model-path", MODEL, "--pool-tokens=32768", "--clients=12", "--json"]
+    command += ["--chunked-prefill-size=2048", *limit, *ADMISSION]
+    plugin, hooks = (
+        json.loads(subprocess.check_output(command, env=os.environ | path))["results"]
+        for path in ({}, {"PYTHONPATH": str(patched(COMMITS)[0] / "python")})
+    )
+    assert hooks == plugin and hooks[1]["hit_pct"] > hooks[0]["hit_pct"]
+
+
 @pytest.mark.matrix
 def test_the_policys_patch_serves_alone(patched, tiny_model, stock_run):
-    launcher = (patched(1)[1], "-m", "sglang.launch_server")
+    launcher = (patched(FLAG_COMMIT)[1], "-m", "sglang.launch_server")
     with serve(tiny_model, *FLAGS, launcher=launcher) as server:
         load.stress(server, stock_run)
         assert "sglang:mla_" not in server.get("/metrics").text
@@ -102,7 +122,7 @@ def test_the_policys_patch_serves_alone(patched, tiny_model, stock_run):
 @pytest.mark.matrix
 def test_the_patched_server_evicts_as_the_plugin_does(patched, tiny_model, stock_run):
     reports = []
-    for python in (patched(2)[1], sys.executable):
+    for python in (patched(FLAG_COMMIT + 1)[1], sys.executable):
         launcher = (python, "-m", "sglang.launch_server")
         with serve(tiny_model, *FLAGS, launcher=launcher, env=load.PROBES) as server:
             assert load.send(server, threads=1)[0] == stock_run.outputs
@@ -115,9 +135,8 @@ def test_the_patched_server_evicts_as_the_plugin_does(patched, tiny_model, stock
 
 @pytest.mark.matrix
 def test_the_whole_series_serves_with_admission(patched, tiny_model, stock_run):
-    launcher = (patched(5)[1], "-m", "sglang.launch_server")
-    config = ("--mla-eviction-config", '{"admission": true}')
-    with serve(tiny_model, *FLAGS, *config, launcher=launcher) as server:
+    launcher = (patched(COMMITS)[1], "-m", "sglang.launch_server")
+    with serve(tiny_model, *FLAGS, *ADMISSION, launcher=launcher) as server:
         load.stress(server, stock_run)
         assert load.total(server, "sglang:mla_admission_active") == 1
         info = server.get("/server_info", headers=load.ADMIN).json()
@@ -143,7 +162,7 @@ sys.exit(main(["replay", trace, *common, "--pool-tokens", "1024", "--page-size",
     trace = ROOT / "test/srt/released/8079496/recording.jsonl"
     done = subprocess.run(
         [sys.executable, "-c", script, tiny_model, trace],
-        env=os.environ | {"PYTHONPATH": str(patched(5)[0] / "python")},
+        env=os.environ | {"PYTHONPATH": str(patched(COMMITS)[0] / "python")},
         capture_output=True,
         text=True,
     )

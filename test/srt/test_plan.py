@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import DEEPSEEK_V3, model_folder
+from inputs import DEEPSEEK_V3, model_folder
 from test_latent import DEEPSEEK_V4, DEEPSEEK_V32, FAMILIES, KIMI_LINEAR, load
 
 from sglang.srt.arg_groups.choices import BUILT_IN_KV_CACHE_DTYPES

@@ -9,16 +9,17 @@ from harness import (
     FLAG,
     CacheTestCase,
     audit,
-    fresh,
     new_driver,
     record_events,
     record_victims,
     victim_order,
 )
+from inputs import fresh
 
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, InsertParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang_mla_eviction import events
 from sglang_mla_eviction.cache import guard
 from sglang_mla_eviction.cache.splits import MAX_KEY_BYTES
@@ -41,7 +42,7 @@ class TestEviction(CacheTestCase):
         cache = self.driver(64).cache
         self.assertEqual(type(cache).__name__, "MLARadixCache")
         self.assertEqual(type(cache.tree_core).__name__, "RustUnifiedTreeCore")
-        self.assertEqual(type(self.driver(64, flags=()).cache), type(cache).__base__)
+        self.assertIs(type(self.driver(64, flags=()).cache), UnifiedRadixCache)
 
     def test_a_long_leaf_is_trimmed_by_under_one_percent_of_the_pool(self):
         for page in (1, 16, 64):

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from harness import FLAG, fresh, model_folder, new_driver, publish_server_args
+from harness import FLAG, new_driver, publish_server_args
+from inputs import fresh, model_folder
 
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang_mla_eviction import config

@@ -6,7 +6,8 @@ import signal
 from collections import Counter
 
 import pytest
-from harness import FLAG, fresh, model_folder, new_driver
+from harness import FLAG, new_driver
+from inputs import fresh, model_folder
 from test_latent import DEEPSEEK_V4, KIMI_LINEAR
 from test_tools import command, lines
 from trace_files import row, words

@@ -7,7 +7,8 @@ import hunt
 import mixes
 import pytest
 import workloads
-from harness import FLAG, fresh, model_folder, new_driver
+from harness import FLAG, new_driver
+from inputs import fresh, model_folder
 from test_radix_cache import returns_among_one_offs
 
 from sglang_mla_eviction.policy.learned import LearnedScorer

@@ -5,7 +5,8 @@ import random
 
 import pytest
 import speculation
-from harness import FLAG, model_folder
+from harness import FLAG
+from inputs import model_folder
 from simulations import cell, request
 from test_latent import DEEPSEEK_V4, KIMI_LINEAR
 

@@ -5,7 +5,8 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from harness import FLAG, model_folder
+from harness import FLAG
+from inputs import model_folder
 from simulations import MODEL, SECOND_A_PASS, agents, cell, inspect, request
 from test_latent import DEEPSEEK_V32
 

@@ -10,7 +10,8 @@ import sys
 
 import pytest
 import torch
-from harness import DEEPSEEK_V3, FLAG, model_folder, new_driver, publish_server_args
+from harness import FLAG, new_driver, publish_server_args
+from inputs import DEEPSEEK_V3, model_folder
 from starlette.requests import Request
 
 import sglang.version

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import workloads
-from harness import DEEPSEEK_V3, model_folder
+from inputs import DEEPSEEK_V3, model_folder
 from test_latent import DEEPSEEK_V32
 from test_released_surface import FIRST
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import load
 import pytest
-from harness import FLAG, model_folder, new_driver, publish_server_args
+from harness import FLAG, new_driver, publish_server_args
+from inputs import model_folder
 
 from sglang.srt.runtime_context import get_context
 from sglang_cpu_platform.server import CPU_FLAGS, cpu_environment, serve

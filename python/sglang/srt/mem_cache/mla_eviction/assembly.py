@@ -50,7 +50,8 @@ class Parts:
         ]
         self.admission = AdmissionControl(scheduler, cache, self.clock, metrics)
         self._controls.append(self.admission)
-        self._controls.append(PlacementSwitch(scheduler, cache))
+        self.placement = PlacementSwitch(scheduler, cache)
+        self._controls.append(self.placement)
         self._monitor = None
         if cache is not None and metrics is not None:
             self._monitor = LatentMonitor(cache, checker, metrics)

@@ -42,11 +42,8 @@ class Clock:
         """All ranks call it in the same pass. A second call does nothing."""
         if self._started_s is not None:
             return
-        self._started_s, scheduler = time.monotonic(), self._scheduler
-        if not self._is_alone:
-            poll = scheduler._poll_timeout_aborts
-            scheduler._poll_timeout_aborts = lambda: poll() + self._due_ticks()
-            scheduler._request_dispatcher += TypeBasedDispatcher([(Tick, self._set)])
+        self._started_s = time.monotonic()
+        self._scheduler._request_dispatcher += TypeBasedDispatcher([(Tick, self._set)])
 
     def now_s(self) -> float:
         return self._own_s() if self._is_alone else self._received_s
@@ -54,8 +51,9 @@ class Clock:
     def _own_s(self) -> float:
         return 0.0 if self._started_s is None else time.monotonic() - self._started_s
 
-    def _due_ticks(self) -> list[Tick]:
-        if (now_s := self._own_s()) < self._sent_s + TICK_S:
+    def due_ticks(self) -> list[Tick]:
+        """For the rank that receives requests to send along with them."""
+        if self._is_alone or (now_s := self._own_s()) < self._sent_s + TICK_S:
             return []
         self._sent_s = now_s
         # An empty id would name every request.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from sglang.srt.mem_cache.base_prefix_cache import (
@@ -15,18 +15,18 @@ from sglang.srt.mem_cache.base_prefix_cache import (
 from sglang.srt.mem_cache.unified_cache.component_type import (
     BASE_COMPONENT_TYPE as FULL,
 )
-from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.utils.rank_consensus_checker import rank_consensus
 
 from . import events
 from .cache.guard import PolicyGuard
-from .cache.host import HostLeaves, StockHost
+from .cache.host import HostLeaves
 from .cache.nodes import NodeReader
 from .cache.pools import device_capacity
 from .cache.requests import RequestLog, namespace_hash
 from .cache.splits import Splitter
 from .cache.state_advice import StateAdvice
 from .cache.victims import evictable_leaves
+from .extension.victim_choice import HostVictims, Tracker, VictimChoosingCache
 from .policy.eviction import EvictionPolicy
 from .policy.learned import LearnedScorer
 
@@ -42,9 +42,6 @@ if TYPE_CHECKING:
     from .policy.cost import PrefillCost
     from .policy.scorer import Scorer
 
-    # The tokens that an eviction has freed so far.
-    Tracker = dict[ComponentType, int]
-
 T = TypeVar("T")
 
 
@@ -58,15 +55,12 @@ def _reraise(error: Exception) -> None:
     raise error
 
 
-class MLARadixCache(UnifiedRadixCache):
+class MLARadixCache(VictimChoosingCache):
     """Evicts the leaf that saves the least prefill per page and unit of time held.
 
     The tree core, its eviction steps and every other component stay stock. Whatever
     the policy cannot free, a stock walk then does.
     """
-
-    # For callers that accept only the exact type of the stock cache.
-    has_stock_tree = True
 
     def __init__(
         self,
@@ -87,7 +81,6 @@ class MLARadixCache(UnifiedRadixCache):
         # Stock's checkpoint and stock's walk call back into this class, and have no
         # parameter that could say what they are working on.
         self._checkpoint: _Checkpoint | None = None
-        self._victims: Iterator[int] | None = None
         self._walks_states = False
         # What `reset` clears. Stock's constructor calls that before the others exist.
         self._tree_followers: list[RequestLog | NodeReader | Splitter | HostLeaves] = []
@@ -116,10 +109,10 @@ class MLARadixCache(UnifiedRadixCache):
             and len(self.components) == 1
             and not self.enable_session_radix_cache
         ):
-            locks = self.inc_host_lock_ref, self.dec_host_lock_ref
+            victims = HostVictims(self)
             self.host = host = HostLeaves(
                 self.tree_core,
-                StockHost(*locks, super().evict_host),
+                victims,
                 self.nodes,
                 self.splitter,
                 self.guard,
@@ -128,7 +121,7 @@ class MLARadixCache(UnifiedRadixCache):
             self._tree_followers.append(host)
             # Or stock could never free the host pool again.
             unlock: events.Handlers = {
-                events.PolicyStopped: lambda _: host.unlock_all()
+                events.PolicyStopped: lambda _: victims.release_all()
             }
             self.events.subscribe(unlock, _reraise)
             self.use_scorer(policy.scorer)
@@ -309,6 +302,10 @@ class MLARadixCache(UnifiedRadixCache):
         finally:
             self.host.loading = None
 
+    def on_host_inserted(self, result: InsertResult) -> None:
+        if self.host is not None and result.inserted_host_node is not None:
+            self.host.prefetched(result.inserted_host_node)
+
     def _commit_load_back(self, node_id: int, *transfer: Any) -> None:
         loaded = [s for s in self.nodes.path(node_id) if s.full_value_len is None]
         super()._commit_load_back(node_id, *transfer)
@@ -363,64 +360,36 @@ class MLARadixCache(UnifiedRadixCache):
 
     # ---- Choosing victims ----
 
-    def _evict_device_walk(
-        self,
-        ct: ComponentType,
-        walk_quota: int,
-        request_cnt: int,
-        tracker: Tracker,
-        target_reached: Callable[[ComponentType], bool],
-        *rest: Any,
-    ) -> None:
-        arguments = (ct, walk_quota, request_cnt, tracker, target_reached, *rest)
-        self._walks_states = ct != FULL
-        # Under write-back a parent becomes a leaf only as a walk ends, so walk again.
-        while ct == FULL and self.policy_active:
-            freed_tokens = tracker[ct]
-            self._victims = self._trimmed_victims(tracker, walk_quota, request_cnt)
-            try:
-                if self.is_write_back:
-                    super()._evict_device_walk(*arguments)
-                else:
-                    # Stock's loop first sorts every leaf, and only batches copies.
-                    for node in self._victims:
-                        self._evict_device_leaf(node, tracker)
-                        if target_reached(ct):
-                            break
-            finally:
-                self._victims = None
-                self.guard.ask(lambda policy: policy.device.end_walk())
-            if tracker[ct] >= walk_quota or target_reached(ct):
-                return
-            if tracker[ct] == freed_tokens:
-                break
-        super()._evict_device_walk(*arguments)
+    @property
+    def chooses_victims(self) -> bool:
+        return self.policy_active
 
-    def _trimmed_victims(
+    def device_victims(
         self, tracker: Tracker, quota_tokens: int, shortfall_tokens: int
-    ) -> Iterator[int]:
+    ) -> Generator[int, None, None]:
         leaves = evictable_leaves(
             self.guard, self.nodes, self.has_lower_tier, self._is_in_session
         )
-        while tracker[FULL] < quota_tokens and (node := next(leaves, None)) is not None:
-            # What goes to the host is not lost, and is trimmed there.
-            if self.host is None:
-                missing_tokens = max(1, shortfall_tokens - tracker[FULL])
-                self.splitter.trim(self.nodes.info(node), missing_tokens)
-            yield node
+        try:
+            while tracker[FULL] < quota_tokens:
+                if (node := next(leaves, None)) is None:
+                    return
+                # What goes to the host is not lost, and is trimmed there.
+                if self.host is None:
+                    missing_tokens = max(1, shortfall_tokens - tracker[FULL])
+                    self.splitter.trim(self.nodes.info(node), missing_tokens)
+                yield node
+        finally:
+            self.guard.ask(lambda policy: policy.device.end_walk())
+
+    def _evict_device_walk(self, ct: ComponentType, *walk: Any) -> None:
+        self._walks_states = ct != FULL
+        super()._evict_device_walk(ct, *walk)
 
     def _is_in_session(self, node: int) -> bool:
         return self.enable_session_radix_cache and bool(
             self.components[FULL].session_ref(self.tree_core.node_by_id(node))
         )
-
-    def _evict_device_next_node(
-        self, component_type: ComponentType, tracker: Tracker
-    ) -> tuple[int | None, bool]:
-        if self._victims is None:
-            return super()._evict_device_next_node(component_type, tracker)
-        node = next(self._victims, None)
-        return node, node is not None
 
     def evict_host(self, num_tokens: int, component_type: ComponentType = FULL) -> int:
         if self.host is not None:

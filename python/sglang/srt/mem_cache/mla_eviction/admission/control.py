@@ -46,7 +46,6 @@ class AdmissionControl:
         self._scheduler, self._cache, self._clock = scheduler, cache, clock
         self._metrics = None if metrics is None else HoldMetrics(metrics)
         self.queue: GatedQueue | None = None
-        self._adapter: SchedulerAdapter | None = None
         self._is_counting = False
         raw = scheduler.server_args.mla_eviction_config
         config = parse_config(raw, MLAEvictionConfig)
@@ -99,7 +98,8 @@ class AdmissionControl:
         assert cache is not None
         self._clock.start()
         self.queue = GatedQueue(scheduler, cache, self._clock, self._metrics)
-        self._adapter = SchedulerAdapter(scheduler, self.queue, self._fall_back)
+        adapter = SchedulerAdapter(scheduler, self.queue, self._fall_back)
+        scheduler.set_admission_policy(adapter)
         handlers: events.Handlers = {
             **self.queue.handlers(),
             events.PolicyStopped: _judge_no_more,
@@ -115,10 +115,10 @@ class AdmissionControl:
             self._metrics.set_state(self._clock.now_s(), active=True)
 
     def _stop(self, fell_back: bool = False) -> None:
-        if self._adapter is not None and self._cache is not None:
+        if self.queue is not None and self._cache is not None:
             self._cache.events.unsubscribe(self._fall_back)
-            self._adapter.remove()
-        self.queue = self._adapter = None
+            self._scheduler.set_admission_policy(None)
+        self.queue = None
         if self._metrics is not None:
             self._metrics.set_state(self._clock.now_s(), False, fell_back)
 

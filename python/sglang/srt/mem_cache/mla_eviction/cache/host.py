@@ -1,41 +1,23 @@
-"""Lets the policy choose the host's victims.
-
-The tree has no call that evicts a named host node. So each leaf that is only on the
-host carries a standing lock, and a victim is unlocked to be the only candidate.
-"""
+"""Lets the policy choose the host's victims."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
-
-from sglang.srt.environ import envs
+from typing import TYPE_CHECKING
 
 from .. import events
 
 if TYPE_CHECKING:
-    from sglang.srt.mem_cache.base_prefix_cache import (
-        DecLockRefParams,
-        IncLockRefResult,
-        InsertResult,
-    )
     from sglang.srt.mem_cache.unified_cache.unified_tree_core_interface import (
         TreePathNodeInfo,
         UnifiedTreeCoreInterface,
     )
 
+    from ..extension.victim_choice import HostVictims
     from .guard import PolicyGuard
     from .nodes import NodeReader
     from .splits import Splitter
-
-
-class StockHost(NamedTuple):
-    """The stock cache's calls for its host tier."""
-
-    lock: Callable[[int], IncLockRefResult]
-    unlock: Callable[[int, DecLockRefParams], object]
-    evict: Callable[[int], int]
 
 
 class HostLeaves:
@@ -44,31 +26,31 @@ class HostLeaves:
     def __init__(
         self,
         core: UnifiedTreeCoreInterface,
-        stock: StockHost,
+        victims: HostVictims,
         nodes: NodeReader,
         splitter: Splitter,
         guard: PolicyGuard,
         publish: Callable[[events.Event], None],
     ):
-        self._core, self._stock, self._nodes = core, stock, nodes
+        self._core, self._victims, self._nodes = core, victims, nodes
         self._splitter, self._guard, self._publish = splitter, guard, publish
-        self.locks: dict[int, DecLockRefParams] = {}
+        self.locks = victims.locks
         # The host-only nodes that we have met, leaves or not.
         self._met: dict[int, None] = {}
         self._met_at_last_sweep = 0
         # A load lists its nodes before it makes room, so this one must stay whole.
         self.loading: int | None = None
-        # A prefetch from storage reaches the tree by no method of the cache.
-        self._insert_host, self._core.insert_host = (
-            self._core.insert_host,
-            self._insert_prefetched,
-        )
 
     def demoted(self, node: int) -> None:
         self._review(node)
 
+    def prefetched(self, node: int) -> None:
+        self._publish(events.HostPrefixWanted(node))
+        self._review_parent(self._info(node))
+        self._review(node)
+
     def revived(self, node: int) -> None:
-        self._unlock(node)
+        self._victims.release(node)
         self._met.pop(node, None)
 
     def clear(self) -> None:
@@ -77,14 +59,10 @@ class HostLeaves:
         self._met.clear()
         self._met_at_last_sweep = 0
 
-    def unlock_all(self) -> None:
-        for node in list(self.locks):
-            self._unlock(node)
-
     @contextlib.contextmanager
     def unlocked(self) -> Iterator[None]:
         """For stock code that may drop any nodes. It takes a look at each."""
-        self.unlock_all()
+        self._victims.release_all()
         yield
         if self._guard.is_active:
             self.review_all()
@@ -108,8 +86,8 @@ class HostLeaves:
         freed = 0
         if self._core.is_write_back:
             # First the copies of nodes that are on the device too.
-            freed = self._stock.evict(tokens)
-        with envs.SGLANG_HICACHE_SKIP_HOST_DUPLICATE_RECLAIM.override(True):
+            freed = self._victims.evict_released(tokens)
+        with self._victims.leaves_only():
             while freed < tokens:
                 node = self._guard.ask(lambda policy: policy.host.next_victim())
                 if node is None:
@@ -118,32 +96,24 @@ class HostLeaves:
         self._guard.ask(lambda policy: policy.host.end_walk())
         if freed < tokens:
             with self.unlocked():
-                freed += self._stock.evict(tokens - freed)
+                freed += self._victims.evict_released(tokens - freed)
         return freed
 
     def _evict_leaf(self, node: int, missing_tokens: int) -> int:
         if node not in self.locks or node == self.loading:
             return 0
-        self._unlock(node)
+        self._victims.release(node)
         self._splitter.trim(self._info(node), missing_tokens)
         victim = self._info(node)
-        freed = self._stock.evict(1)
+        freed = self._victims.evict_released(1)
         if self._nodes.is_host_only(node):
             # A copy under way has its own lock on it.
-            self._lock(node)
+            self._hold(node)
             return freed
         self._left(node, victim.parent_id)
         self._splitter.pass_up(victim)
         self._review_parent(victim)
         return freed
-
-    def _insert_prefetched(self, *args: object, **kwargs: object) -> InsertResult:
-        result = self._insert_host(*args, **kwargs)
-        if (node := result.inserted_host_node) is not None:
-            self._publish(events.HostPrefixWanted(node))
-            self._review_parent(self._info(node))
-            self._review(node)
-        return result
 
     def _review_parent(self, child: TreePathNodeInfo) -> None:
         if child.path_start:
@@ -161,7 +131,7 @@ class HostLeaves:
             info = self._info(node)
             self._met[node], is_leaf = None, not info.num_children
             stays = is_leaf and self._guard.is_active
-            (self._lock if stays else self._unlock)(node)
+            (self._hold if stays else self._victims.release)(node)
             span = events.Span(node, info.path_end)
             self._publish(events.HostNodeSeen(span, is_leaf))
 
@@ -173,10 +143,6 @@ class HostLeaves:
     def _info(self, node: int) -> TreePathNodeInfo:
         return self._nodes.path(node)[-1]
 
-    def _lock(self, node: int) -> None:
-        if node not in self.locks and self._guard.is_active:
-            self.locks[node] = self._stock.lock(node).to_dec_params()
-
-    def _unlock(self, node: int) -> None:
-        if (receipt := self.locks.pop(node, None)) is not None:
-            self._stock.unlock(node, receipt)
+    def _hold(self, node: int) -> None:
+        if self._guard.is_active:
+            self._victims.hold(node)

@@ -43,9 +43,11 @@ class PlacementSwitch:
         if wanted and (reason := obstacle()) and get_parallel().tp_rank == 0:
             logger.info("Placement stands aside: %s.", reason)
         self._is_on = wanted and not obstacle()
-        if cache is not None and not obstacle():
-            stock, ours = scheduler.get_init_info, {CAPACITY_KEY: cache.capacity.tokens}
-            scheduler.get_init_info = lambda: stock() | ours
+        self._cache = cache
+
+    def add_to_init_info(self, info: dict[str, Any]) -> None:
+        if self._cache is not None and not obstacle():
+            info[CAPACITY_KEY] = self._cache.capacity.tokens
 
     def add_to_state(self, state: dict[str, Any]) -> None:
         state["mla_eviction"]["placement"] = self._is_on

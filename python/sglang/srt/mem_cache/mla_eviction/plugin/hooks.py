@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
@@ -24,9 +25,11 @@ if TYPE_CHECKING:
         SchedulerInternalStateController,
     )
     from sglang.srt.managers.tokenizer_manager import TokenizerManager
-    from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
+    from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache, InsertResult
     from sglang.srt.mem_cache.registry import TreeCacheBuildContext
     from sglang.srt.server_args import ServerArgs
+
+    from ..radix_cache import MLARadixCache
 
 _HTTP_SERVER = "sglang.srt.entrypoints.http_server"
 _CONTROLLER = "managers.data_parallel_controller.DataParallelController"
@@ -49,6 +52,8 @@ def install_hooks() -> None:
     _wrap("kv_canary.radix_cache_walker.walk_radix_cache_for_canary", _walk_for_canary)
     _wrap(f"{_SCHEDULER}.init_invariant_checker", _attach)
     _wrap(f"{_SCHEDULER}.on_idle", _on_idle)
+    _wrap(f"{_SCHEDULER}._poll_timeout_aborts", _add_ticks)
+    _wrap(f"{_SCHEDULER}.get_init_info", _get_init_info)
     _wrap(f"{_STATE}._update_handlers", _update_handlers)
     _wrap(f"{_STATE}.get_internal_state", _get_internal_state)
     _wrap("managers.tokenizer_manager.TokenizerManager.__init__", _init_front_end)
@@ -78,7 +83,21 @@ def _create_cache(
             "--enable-mla-aware-eviction conflicts with a plugin that selects the "
             f"cache class {options['cache_class']}. Drop one of the two."
         )
-    return original(ctx, cache_class=api.cache_class(ctx))
+    cache = original(ctx, cache_class=api.cache_class(ctx))
+    if _is_ours(cache):
+        _report_host_inserts(cache)
+    return cache
+
+
+def _report_host_inserts(cache: MLARadixCache) -> None:
+    """A prefetch from storage reaches the tree by no method of the cache."""
+    insert_host = cache.tree_core.insert_host
+
+    def reporting(*args: Any, **kwargs: Any) -> InsertResult:
+        cache.on_host_inserted(result := insert_host(*args, **kwargs))
+        return result
+
+    cache.tree_core.insert_host = reporting
 
 
 def _is_ours(cache: BasePrefixCache) -> bool:
@@ -113,8 +132,24 @@ def _walk_for_canary(
 
 def _attach(original: Callable[..., None], scheduler: Scheduler) -> None:
     original(scheduler)
-    is_on = _enabled(scheduler.server_args)
-    scheduler.mla_eviction = api.attach(scheduler) if is_on else None
+    scheduler.mla_eviction = None
+    if _enabled(scheduler.server_args):
+        from .admission_hook import set_admission_policy
+
+        scheduler.set_admission_policy = MethodType(set_admission_policy, scheduler)
+        scheduler.mla_eviction = api.attach(scheduler)
+
+
+def _add_ticks(original: Callable[..., list], scheduler: Scheduler) -> list:
+    parts = scheduler.mla_eviction
+    return original(scheduler) + ([] if parts is None else parts.clock.due_ticks())
+
+
+def _get_init_info(original: Callable[..., dict], scheduler: Scheduler) -> dict:
+    info = original(scheduler)
+    if scheduler.mla_eviction is not None:
+        scheduler.mla_eviction.placement.add_to_init_info(info)
+    return info
 
 
 def _attach_controller(

@@ -119,7 +119,7 @@ def plan(model_path: str, kv_dtype: str, memory_gib: float) -> dict[str, Any]:
     )
     return {
         "active": True,
-        "kv_dtype": kv_dtype,
+        "kv_dtype": "fp8" if configs.is_deepseek_v4(model.hf_config) else kv_dtype,
         "latent_width": layout.width,
         "bytes_per_token": layout.bytes_per_token,
         "compression_vs_mha": round(layout.compression, 1),

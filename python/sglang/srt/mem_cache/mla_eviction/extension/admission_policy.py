@@ -1,0 +1,67 @@
+"""Lets a policy decide which waiting requests the scheduler may admit in a pass."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.req import Req
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAdder
+
+
+class AdmissionPolicy(ABC):
+    """For `Scheduler.set_admission_policy`. The methods are in the order of a pass.
+
+    A request that it leaves out stays in the waiting queue, which keeps its order. So
+    aborts and timeouts work as usual, and the policy can be removed at any time. All
+    ranks that share the queue must get the same answers. The policy keeps each waiting
+    request's `num_matched_prefix_tokens`, which the load report goes by.
+    """
+
+    @abstractmethod
+    def begin_pass(self) -> None:
+        """Before every attempt at a prefill batch, also one that ends early."""
+
+    @abstractmethod
+    def has_prefill(self) -> bool:
+        """If not, the prefill delayer tells its peers that this rank has none."""
+
+    @abstractmethod
+    def rank(self, running_reqs: list[Req], **planner_options: Any) -> None:
+        """In place of the planner's `calc_priority`, whose options these are."""
+
+    @abstractmethod
+    def pending(self) -> Iterable[Req]:
+        """The requests that may go, in any order, for the prefill delayer to count."""
+
+    @abstractmethod
+    def chunked_req_limit(self, chunked_req: Req, adder: PrefillAdder) -> int | None:
+        """The tokens that a long prefill may take of this pass. None is no limit."""
+
+    @abstractmethod
+    def admission_candidates(self, waiting: Iterable[Req]) -> Iterable[Req]:
+        """The scheduler asks for the next only if it took or skipped the last."""
+
+    @abstractmethod
+    def allows_admission(self, req: Req) -> bool:
+        """False ends the pass at this candidate."""
+
+    @abstractmethod
+    def mark_admission_skipped(self, req: Req) -> None:
+        """The scheduler passed over it, for example for want of a LoRA slot."""
+
+    @abstractmethod
+    def end_pass(self, running_batch: ScheduleBatch) -> None:
+        """It may clear `batch_is_full`, so that one misfit shuts nobody else out."""
+
+    @abstractmethod
+    def on_leave(self, reqs: list[Req]) -> None:
+        """They have left the waiting queue, admitted or not. The planner's
+        `retire_waiting_members` has been told."""
+
+    @abstractmethod
+    def displaced_by(self, recv_req: Req) -> Req | None:
+        """The queue is full. Names a waiting request to refuse in place of this one."""

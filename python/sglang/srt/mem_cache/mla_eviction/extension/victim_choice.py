@@ -1,0 +1,115 @@
+"""Lets a subclass of the unified radix cache name its victims, on device and host."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+from sglang.srt.environ import envs
+from sglang.srt.mem_cache.unified_cache.component_type import (
+    BASE_COMPONENT_TYPE as FULL,
+)
+from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+
+if TYPE_CHECKING:
+    from sglang.srt.mem_cache.base_prefix_cache import DecLockRefParams
+
+# The tokens that an eviction has freed so far.
+Tracker = dict[ComponentType, int]
+
+
+class VictimChoosingCache(UnifiedRadixCache):
+    """Asks `device_victims` first, and then frees what is missing in stock's order.
+
+    Only full-attention KV is chosen so. States and windows keep their own walks.
+    """
+
+    has_stock_tree = True
+    # Stock's walk calls back for each victim, and has no parameter to pass these in.
+    _victims: Iterator[int] | None = None
+
+    @property
+    def chooses_victims(self) -> bool:
+        return True
+
+    def device_victims(
+        self, tracker: Tracker, quota_tokens: int, shortfall_tokens: int
+    ) -> Generator[int, None, None]:
+        """Yields unlocked device leaves until `tracker` has reached the quota, and is
+        closed when the walk ends. All ranks must yield the same nodes."""
+        raise NotImplementedError
+
+    def _evict_device_walk(
+        self,
+        ct: ComponentType,
+        walk_quota: int,
+        request_cnt: int,
+        tracker: Tracker,
+        target_reached: Callable[[ComponentType], bool],
+        *rest: Any,
+    ) -> None:
+        arguments = (ct, walk_quota, request_cnt, tracker, target_reached, *rest)
+        # Under write-back a parent becomes a leaf only as a walk ends, so walk again.
+        while ct == FULL and self.chooses_victims:
+            freed_tokens = tracker[ct]
+            self._victims = victims = self.device_victims(
+                tracker, walk_quota, request_cnt
+            )
+            try:
+                if self.is_write_back:
+                    super()._evict_device_walk(*arguments)
+                else:
+                    # Stock's loop first sorts every leaf, and only batches copies.
+                    for node in victims:
+                        self._evict_device_leaf(node, tracker)
+                        if target_reached(ct):
+                            break
+            finally:
+                self._victims = None
+                victims.close()
+            if tracker[ct] >= walk_quota or target_reached(ct):
+                return
+            if tracker[ct] == freed_tokens:
+                break
+        super()._evict_device_walk(*arguments)
+
+    def _evict_device_next_node(
+        self, component_type: ComponentType, tracker: Tracker
+    ) -> tuple[int | None, bool]:
+        if self._victims is None:
+            return super()._evict_device_next_node(component_type, tracker)
+        node = next(self._victims, None)
+        return node, node is not None
+
+
+class HostVictims:
+    """For an override of `evict_host`. The tree core has no call that evicts a named
+    host node. So each leaf that is only on the host is held by a standing lock, and a
+    victim is released to be the only candidate."""
+
+    def __init__(self, cache: UnifiedRadixCache):
+        self._cache = cache
+        self.locks: dict[int, DecLockRefParams] = {}
+
+    def hold(self, node: int) -> None:
+        if node not in self.locks:
+            self.locks[node] = self._cache.inc_host_lock_ref(node).to_dec_params()
+
+    def release(self, node: int) -> None:
+        if (receipt := self.locks.pop(node, None)) is not None:
+            self._cache.dec_host_lock_ref(node, receipt)
+
+    def release_all(self) -> None:
+        for node in list(self.locks):
+            self.release(node)
+
+    def evict_released(self, tokens: int) -> int:
+        """In stock's order, among all that is not held. Returns the tokens freed."""
+        return UnifiedRadixCache.evict_host(self._cache, tokens)
+
+    @staticmethod
+    def leaves_only() -> contextlib.AbstractContextManager[None]:
+        """Write-back would first drop the copies of nodes that the device has too."""
+        return envs.SGLANG_HICACHE_SKIP_HOST_DUPLICATE_RECLAIM.override(True)

@@ -19,29 +19,13 @@ def settings(caps):
     return {
         "Stock": (),
         **{f"Stock, `lpm`, {cap} running": (*lpm, str(cap)) for cap in caps},
+        "Stock with HiCache": (
+            "--enable-hierarchical-cache",
+            "--hicache-write-policy=write_back",
+        ),
+        "The flag alone": (FLAG,),
         "Admission": (FLAG, CONFIG_FLAG, '{"admission": true}'),
     }
-
-
-def plot(runs, path):
-    """`runs` has each setting's results, by the number of clients."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
-    figure.suptitle("Coding agents on DeepSeek-V3 and eight H200s (simulated)")
-    fields = {
-        "first_token_median_s": "Median first token, s",
-        "turns_per_min": "Turns a minute",
-        "first_token_max_s": "Longest first token, s",
-    }
-    for panel, field in zip(figure.subplots(1, 3), fields, strict=True):
-        for name, results in runs.items():
-            style = {"Admission": "C2o-", "Stock": "C3o-"}.get(name, ".--")
-            points = [getattr(result, field) for result in results.values()]
-            panel.plot(list(results), points, style, label=name.replace("`", ""))
-        panel.set(xlabel="Agents", title=fields[field], ylim=(0, None))
-    figure.axes[0].legend()
-    figure.savefig(path, dpi=100)
 
 
 def main():
@@ -53,10 +37,7 @@ def main():
     parser.add_argument("--rate", type=float, default=1.0)
     parser.add_argument("--caps", type=int, nargs="+", default=[2, 4, 8])
     parser.add_argument("--jobs", type=int)
-    parser.add_argument("--plot", type=Path, help="needs --clients")
     options = parser.parse_args()
-    if options.plot and None in options.clients:
-        parser.error("--plot needs --clients")
     whole, flags = read_trace(options.trace), settings(options.caps)
     trace = Trace(whole.block_size, whole.requests[: options.requests])
 
@@ -81,11 +62,6 @@ def main():
     )
     header = ["Clients", "Setting", "Turn, s", "Turns a minute", "Prefill saved, %"]
     print(format_table([*header, "First token, s: median", "longest"], rows))
-    if options.plot:
-        by_setting = {name: {} for name in flags}
-        for (clients, name), result in zip(runs, results, strict=True):
-            by_setting[name][clients] = result
-        plot(by_setting, options.plot)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
-"""Prints the benchmark's agent trace, from kv-cache-tester's `traces` folder."""
+"""Prints the benchmark's agent traces, from kv-cache-tester's `traces` folder."""
 
 import argparse
+import itertools
 import json
 import sys
+from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 from sglang_mla_eviction.traces import kv_cache_tester
 from sglang_mla_eviction.traces.mooncake import MOONCAKE_BLOCK_TOKENS
@@ -12,13 +15,53 @@ from sglang_mla_eviction.traces.reading import Reading
 CONVERSATIONS, CONTEXT_TOKENS = 355, 131_072
 
 
-def rows(folder):
-    """One hour, with no sub-agents. A conversation ends where it gets too long."""
+class Limits(NamedTuple):
+    prompt_tokens: int
+    turns: int
+    # With it, a longer pause or a further turn starts a session that shares nothing.
+    pause_s: float | None = None
+
+
+CLOSED_LOOPS = {"sessions": Limits(160_000, 60, 300), "long": Limits(500_000, 200)}
+
+
+def read(folder):
     files = sorted(folder.glob("*.json"))[:CONVERSATIONS]
     if not files:
         raise ValueError(f"{folder} has no .json files.")
     reading = Reading(block_size=MOONCAKE_BLOCK_TOKENS)
-    trace = kv_cache_tester.read(files, str(folder), reading)
+    return files, kv_cache_tester.read(files, str(folder), reading)
+
+
+def closed_loop(folder, limits):
+    """With no sub-agents. A conversation ends where it gets too long."""
+    conversations, numbers = defaultdict(list), itertools.count()
+    for request in read(folder)[1].requests:
+        if request.parent is None:
+            conversations[request.session].append(request)
+    for turns in conversations.values():
+        session, count, ids = next(numbers), 0, defaultdict(numbers.__next__)
+        for turn in turns:
+            delay_ms, is_full = turn.delay_ms or 0, count == limits.turns
+            if turn.input_length > limits.prompt_tokens or (
+                is_full and not limits.pause_s
+            ):
+                break
+            if limits.pause_s and (is_full or delay_ms > 1000 * limits.pause_s):
+                session, count, ids = next(numbers), 0, defaultdict(numbers.__next__)
+            yield {
+                "session_id": str(session),
+                "delay": delay_ms if count else 0,
+                "input_length": turn.input_length,
+                "output_length": turn.output_length,
+                "hash_ids": [ids[block] for block in turn.blocks.tolist()],
+            }
+            count += 1
+
+
+def rows(folder):
+    """One hour, with no sub-agents. A conversation ends where it gets too long."""
+    files, trace = read(folder)
     # A trace's clock starts at its first request, and the hour a little before that.
     first_s = min(kv_cache_tester.starts_s(len(files)))
     ended = set()
@@ -38,7 +81,10 @@ def rows(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    for row in rows(parser.parse_args().folder):
+    parser.add_argument("--closed-loop", choices=CLOSED_LOOPS, help="default: an hour")
+    options = parser.parse_args()
+    folder, limits = options.folder, CLOSED_LOOPS.get(options.closed_loop)
+    for row in closed_loop(folder, limits) if limits else rows(folder):
         print(json.dumps(row, separators=(",", ":")))
 
 

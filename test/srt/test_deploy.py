@@ -15,6 +15,8 @@ from test_server_admission import COMMON, OFF
 from test_server_matrix import TWO_CORES
 
 from sglang_cpu_platform.server import free_port, running, serve
+from sglang_mla_eviction.config import parse_config
+from sglang_mla_eviction.sim.serving.flags import parse_flags
 
 pytestmark = pytest.mark.matrix
 ROOT = Path(__file__).parents[2]
@@ -107,3 +109,19 @@ def test_every_query_has_an_answer_and_only_faults_alert(tiny_model, tmp_path):
         load.send(server)
         faults = {"MLAPagesMismatch", "MLAEvictionFellBack", "MLAAdmissionFellBack"}
         load.eventually(lambda: alerts(prometheus) == faults)
+
+
+def test_the_kubernetes_example_fits_the_schema_and_its_flags_are_sglangs():
+    from kubernetes_validate import validate
+
+    text = (ROOT / "deploy/kubernetes.yaml").read_text()
+    deployment, service, monitor = yaml.safe_load_all(text)
+    for resource in (deployment, service):
+        validate(resource, "1.37", strict=True)
+    pod = deployment["spec"]["template"]
+    (container,) = pod["spec"]["containers"]
+    assert monitor["spec"]["selector"]["matchLabels"] == pod["metadata"]["labels"]
+    (endpoint,), (port,) = monitor["spec"]["podMetricsEndpoints"], container["ports"]
+    given = parse_flags(container["args"][1:])
+    assert (endpoint["port"], given.port) == (port["name"], port["containerPort"])
+    assert given.enable_metrics and parse_config(given.mla_eviction_config).admission

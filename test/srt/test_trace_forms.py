@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections import Counter
 
 import agent_trace
 import numpy as np
@@ -170,6 +171,19 @@ def test_the_agent_trace_is_an_hour_of_what_fits_the_context(save):
     folder = save(conversation((0, [1]), (3600, [1, 2])), "kv/2.json").parent
     rows = [(r["timestamp"], r["input_length"]) for r in agent_trace.rows(folder)]
     assert rows == [(483_711, 64), (488_711, 128), (3_050_761, 64)]
+
+
+@pytest.mark.parametrize(
+    "limits, sizes",
+    [((200, 9), [3]), ((200, 2), [2]), ((200, 2, 300), [2, 1]), ((200, 9, 1), [1] * 3)],
+)
+def test_the_closed_loops_are_cut_into_sessions_by_their_limits(save, limits, sizes):
+    calls = [(t, [*range(t + 1)]) for t in range(5)]
+    folder = save(conversation(*calls), "kv/1.json").parent
+    rows = list(agent_trace.closed_loop(folder, agent_trace.Limits(*limits)))
+    sessions = Counter(row["session_id"] for row in rows)
+    assert list(sessions.values()) == sizes
+    assert len(read(save(rows), turns="whole")) == sum(sizes)
 
 
 @pytest.mark.parametrize("inner_s", [(11, 14), (1, 4)], ids=["absolute", "relative"])

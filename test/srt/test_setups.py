@@ -21,6 +21,7 @@ pytestmark = pytest.mark.slow
 
 OURS = (FLAG, "--mla-eviction-config", '{"admission": true}')
 HOST = ("--enable-hierarchical-cache", "--hicache-ratio=1.25")
+WRITE_BACK = (*HOST, "--hicache-write-policy=write_back")
 V4, HYBRID = str(model_folder(DEEPSEEK_V4)), str(model_folder(KIMI_LINEAR))
 WINDOW = "--swa-full-tokens-ratio=0.5"
 
@@ -73,10 +74,7 @@ def overloaded(*flags, seed=0, pool_tokens=32768, **more):
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_speculative_passes_find_the_right_tokens_in_every_slot(overlap):
-    tiers = [
-        (),
-        *((*HOST, f"--hicache-write-policy=write_{w}") for w in ("back", "through")),
-    ]
+    tiers = (), WRITE_BACK, HOST
     cells = [overloaded(*OURS, *flags, seed=seed) for seed, flags in enumerate(tiers)]
     device, *hosts = audited(cells, lambda: speculation.install(overlap))
     assert device == {events.LeafLeft, "held", "bigrams", *["overlap"] * overlap}
@@ -88,7 +86,10 @@ def test_v4s_pools_and_a_hybrids_stay_consistent_whichever_runs_short():
     cells = [
         overloaded(*OURS, WINDOW, model=V4),
         overloaded(*OURS, model=V4, pool_tokens=65536, seed=1),
+        overloaded(*OURS, WINDOW, *WRITE_BACK, model=V4, seed=2),
+        overloaded(*OURS, WINDOW, *HOST, model=V4, seed=3),
         overloaded(*OURS, states(200), model=HYBRID),
+        overloaded(*OURS, states(40), *WRITE_BACK, model=HYBRID, seed=4),
         overloaded(
             *(*OURS, states(16), "--radix-eviction-policy=state_cost"),
             model=HYBRID,

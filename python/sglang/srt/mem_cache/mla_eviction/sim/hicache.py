@@ -9,11 +9,11 @@ import torch
 
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.managers.req import Req
-from sglang.srt.mem_cache import registry
+from sglang.srt.mem_cache import memory_pool_host, registry
 from sglang.srt.mem_cache.base_prefix_cache import InitLoadBackParams
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
-from sglang.srt.mem_cache.pool_host import base, common, mla
+from sglang.srt.mem_cache.pool_host import base, common, mamba, mla
 
 from .driver import Driver, build_cache, publish_server_args
 
@@ -85,7 +85,11 @@ def new_hicache_driver(
 
 
 def pretend_host_tier() -> None:
-    """These two need a GPU, and with no model nothing reads what they would copy."""
-    common._cuda_host_register = mla.transfer_kv_direct = lambda *_, **__: None
+    """These need a GPU, and with no model nothing reads what they would copy."""
+    common._cuda_host_register = nothing = lambda *_, **__: None
+    mla.transfer_kv_direct = memory_pool_host.transfer_kv_direct = nothing
+    for pools in (mla, mamba):
+        pools.transfer_kv_per_layer_direct_pf_lf = nothing
+        pools.transfer_kv_all_layer_direct_lf_pf = nothing
     # Such a tier takes megabytes, and a laptop may lack the 10 GiB that SGLang spares.
     base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0

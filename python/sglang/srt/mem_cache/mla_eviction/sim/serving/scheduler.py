@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from sglang.srt import platforms
+from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import bootstrap
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
@@ -38,7 +39,7 @@ _FIXED_FLAGS = (
     *("--device", "cpu", "--load-format", "dummy", "--skip-tokenizer-init"),
     # Its own work takes no simulated time, which is all that overlap would buy.
     "--disable-overlap-schedule",
-    *("--hicache-io-backend", "direct", "--hicache-mem-layout", "layer_first"),
+    *("--hicache-io-backend", "direct"),
     *("--watchdog-timeout", "1e9"),
 )
 
@@ -70,8 +71,10 @@ def build_scheduler(model: ModelConfig, flags: Sequence[str], frontend: Any) -> 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(smallest_like(model)))
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/ranks"
+        layout = "page_first_direct" if mambaish_config(model) else "layer_first"
+        own = "--model-path", folder, "--hicache-mem-layout", layout
         try:
-            args = prepare_server_args([*flags, *_FIXED_FLAGS, "--model-path", folder])
+            args = prepare_server_args([*flags, *_FIXED_FLAGS, *own])
             args.resolve_once()
             args.check_server_args()
             publish(args, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))

@@ -77,6 +77,7 @@ SETTINGS = {
     "fewest": ("Stock, fewest sessions", ()),
     "flag": ("The flag alone", (FLAG,)),
     "admission": ("Admission", ours(admission=True)),
+    "admission-hicache": ("Admission with HiCache", (*HOST, *ours(admission=True))),
     "placement": ("Placement", ours(placement=True)),
     "both": ("Placement and admission", ours(placement=True, admission=True)),
 }

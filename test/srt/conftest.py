@@ -2,7 +2,6 @@ import gzip
 import logging
 import os
 import sys
-import weakref
 from pathlib import Path
 
 import pytest
@@ -61,15 +60,18 @@ def audit_every_cache(request, monkeypatch):
 
     admitted, admit = {}, Driver.admit
 
+    def running(driver):
+        return [req for req in admitted.get(driver, ()) if req.kv.holds_kv]
+
     def noting(driver, req):
         if isinstance(driver.cache, MLARadixCache):
-            admitted.setdefault(driver, weakref.WeakSet()).add(req)
+            admitted[driver] = {req, *running(driver)}
         return admit(driver, req)
 
     monkeypatch.setattr(Driver, "admit", noting)
     yield
-    for driver, reqs in admitted.items():
-        audit(driver, [req for req in reqs if req.kv.holds_kv], was_switched=True)
+    for driver in admitted:
+        audit(driver, running(driver), was_switched=True)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -186,10 +186,8 @@ class Operations:
         if (host := (cache := self.driver.cache).host) is not None:
             wanted = self.random.choice([1, 10, 10, 100, 10_000])
             if cache.evict_host(wanted) < wanted:
-                host.unlock_all()
-                assert UnifiedRadixCache.evict_host(cache, 1) == 0
                 with host.unlocked():
-                    pass
+                    assert UnifiedRadixCache.evict_host(cache, 1) == 0
 
     def switch(self):
         """The policy is on for about three quarters of the time."""

@@ -241,6 +241,11 @@ def test_a_bad_tracelab_row_is_named(save, text, cause):
         read(save(text, "sessions.csv"))
 
 
+def test_a_tracelab_session_that_begins_midway_is_named(save, notes):
+    assert len(read(save(TRACELAB + "Total,0,1,2100,2400,150,300\n", "s.csv"))) == 3
+    assert sum("such as 'Total'" in note for note in notes()) == 1
+
+
 def test_a_row_with_no_output_length_has_no_answer(save, notes):
     row = {"block_size": 64, "hash_ids": [1, 2], "input_length": 128}
     assert [request[1:] for request in read(save([row, row]))] == [(128, 0, [0, 1])] * 2

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import itertools
+import logging
 from collections.abc import Iterable, Iterator
 from typing import Annotated
 
@@ -14,6 +15,8 @@ from .arrivals import choose_unit, in_order
 from .lines import Line
 from .reading import MAX_REQUEST_TOKENS, Draft, Drafts, Duration, Reading, Time, Tokens
 from .trace import Trace
+
+logger = logging.getLogger(__name__)
 
 
 class _Round(msgspec.Struct):
@@ -43,6 +46,12 @@ def read(lines: Iterable[Line], name: str, reading: Reading) -> Trace:
             raise ValueError(
                 f"{line}: its session has had round {row.round_idx} before."
             )
+    if late := [s for s, rounds in sessions.items() if rounds[min(rounds)].prefix_len]:
+        logger.warning(
+            "%s: sessions that begin with a `prefix_len`, which is taken for new "
+            "tokens: %d, such as %r. Remove any row of totals.",
+            *(name, len(late), late[0]),
+        )
     for session, rounds in sessions.items():
         blocks = np.empty(0, np.int32)
         last: _Round | None = None

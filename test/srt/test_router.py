@@ -25,15 +25,15 @@ FLAGS += ("--served-model-name", "tiny", "--enable-metrics")
 
 
 @contextlib.contextmanager
-def router(servers, ranks, page="guide.md"):
-    """That page's command, with our own workers and ports."""
+def router(servers, ranks, flags=("--dp-aware",)):
+    """The guide's command, with our own workers and ports."""
     (typed,) = re.findall(
-        r"\nsmg (.*?)--worker-urls", (DOCS / page).read_text(), flags=re.S
+        r"\nsmg (.*?)--worker-urls", (DOCS / "guide.md").read_text(), flags=re.S
     )
     port = free_port()
     command = [Path(sys.executable).with_name("smg")]
     command += shlex.split(typed.replace("\\\n", " "))
-    command += ["--port", port, "--prometheus-port", free_port()]
+    command += [*flags, "--port", port, "--prometheus-port", free_port()]
     command += ["--worker-urls", *(server.url for server in servers)]
     assert command.count("127.0.0.1") == 2
 
@@ -121,7 +121,7 @@ def test_the_router_picks_the_server_and_placement_the_rank(tiny_model):
     flags = (*FLAGS, "--dp-size", 2, "--mla-eviction-config", '{"placement": true}')
     with (
         serve(tiny_model, *flags, env=TWO_CORES) as server,
-        router([server], ranks=1, page="placement.md") as front,
+        router([server], ranks=1, flags=()) as front,
     ):
         _, hits, possible = converse(lambda: front)
         placed = load.samples(server, "sglang:mla_placement_requests_total")

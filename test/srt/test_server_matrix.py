@@ -119,6 +119,8 @@ def test_ranks_drop_the_same_host_nodes_and_expire_hints_alike(tiny_model, stock
 def test_hicache_with_a_storage_backend(write, tiny_model, stock_run, tmp_path):
     flags = f"{write} --hicache-ratio 1.5 --hicache-storage-backend file"
     env = {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(tmp_path)}
+    # By default nothing under 256 tokens is read back.
+    flags += ' --hicache-storage-backend-extra-config {"prefetch_threshold":16}'
     flags += f" --enable-metrics {ADMISSION}"
     with start(tiny_model, f"{HICACHE} {flags}", env) as server:
         ((_, _, counts),) = stress(server, stock_run)
@@ -188,12 +190,8 @@ def test_both_sides_of_disaggregation(tiny_model, stock_run, tmp_path):
     [
         (build_tiny_model, "--page-size 16 --kv-cache-dtype fp8_e4m3"),
         (build_tiny_hybrid, f"{HYBRID} --max-mamba-cache-size 64"),
-        (
-            build_tiny_hybrid,
-            f"{HYBRID} --max-mamba-cache-size 64 --enable-unified-memory",
-        ),
     ],
-    ids=["fp8", "Kimi-Linear", "unified memory"],
+    ids=["fp8", "Kimi-Linear"],
 )
 def test_other_pools_give_their_own_stock_outputs(build, flags, tmp_path):
     def two_turns(server, prompt):

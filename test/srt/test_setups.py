@@ -10,9 +10,12 @@ from inputs import model_folder
 from simulations import cell, request
 from test_latent import DEEPSEEK_V4, KIMI_LINEAR
 
+from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+from sglang.srt.mem_cache import kv_cache_configurator
 from sglang.srt.runtime_context import get_schedule
 from sglang_mla_eviction import events
 from sglang_mla_eviction.census.audit import audit_pages
+from sglang_mla_eviction.sim.serving import scheduler as building
 from sglang_mla_eviction.sim.serving.clients import Load
 from sglang_mla_eviction.tools.cells import run_cells
 from sglang_mla_eviction.tools.simulate import simulate, start
@@ -110,3 +113,21 @@ def test_skipped_passes_change_nothing_and_a_turn_resumes_at_the_last_whole_bloc
     quick, slow = simulate(cells)
     assert quick.hit_pct == slow.hit_pct == pytest.approx(100 * 17 / 27)
     assert quick.turns_per_min == pytest.approx(slow.turns_per_min, rel=0.01)
+
+
+def test_states_and_latents_in_unified_memory_stay_consistent():
+    def prepare():
+        kv_cache_configurator.reject_out_of_tree_path = lambda *_, **__: None
+        ATTENTION_BACKENDS["triton"] = ATTENTION_BACKENDS["torch_native"]
+        building._FIXED_FLAGS += "--enable-unified-memory", "--attention-backend=triton"
+
+    # Larger pages are handed out by Triton kernels.
+    unified = overloaded(
+        *OURS,
+        "--max-mamba-cache-size=40",
+        "--hybrid-cache-checkpoints-level=3",
+        model=HYBRID,
+        page_size=1,
+        strides=False,
+    )
+    assert {events.LeafLeft, "held"} <= audited([unified], prepare)[0]

@@ -183,4 +183,4 @@ def test_the_report_for_gpu_owners(tmp_path):
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
     report = (tmp_path / "report.md").read_text()
     assert report.count("PASSED") == 2 and "no GPU" in report
-    assert report.count("With admission") == 3
+    assert report.count("With admission") == 5

@@ -29,6 +29,8 @@ _WITH_STATES = _LATENTS | {
     "architectures": ["KimiLinearForCausalLM"],
     "model_type": "kimi_linear",
     "num_hidden_layers": 2,
+    # Unified memory takes rows of 16 bytes or more.
+    "kv_lora_rank": 6,
     "linear_attn_config": {
         "kda_layers": [1],
         "full_attn_layers": [2],

@@ -58,20 +58,23 @@ def audit_every_cache(request, monkeypatch):
         return
     from harness import Driver, MLARadixCache, audit
 
-    admitted, admit = {}, Driver.admit
+    running = {}
 
-    def running(driver):
-        return [req for req in admitted.get(driver, ()) if req.kv.holds_kv]
+    def follow(step):
+        def following(driver, req):
+            result = step(driver, req)
+            if isinstance(driver.cache, MLARadixCache):
+                reqs = {req, *running.get(driver, ())}
+                running[driver] = [each for each in reqs if each.kv.holds_kv]
+            return result
 
-    def noting(driver, req):
-        if isinstance(driver.cache, MLARadixCache):
-            admitted[driver] = {req, *running(driver)}
-        return admit(driver, req)
+        return following
 
-    monkeypatch.setattr(Driver, "admit", noting)
+    for name in ("admit", "finish", "abort"):
+        monkeypatch.setattr(Driver, name, follow(getattr(Driver, name)))
     yield
-    for driver in admitted:
-        audit(driver, running(driver), was_switched=True)
+    for driver, reqs in running.items():
+        audit(driver, [req for req in reqs if req.kv.holds_kv], was_switched=True)
 
 
 @pytest.hookimpl(tryfirst=True)

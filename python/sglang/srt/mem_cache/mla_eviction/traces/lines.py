@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from .progress import progress_bar
+from .unknown import unknown_form
 
 logger = logging.getLogger(__name__)
 
@@ -46,10 +47,7 @@ def read_lines(
                     bar.update(read_bytes)
                     yield line
     except UnicodeDecodeError:
-        raise ValueError(
-            f"{path} is not UTF-8 text. Save it as UTF-8 or, if it is gzipped, end "
-            "its name in .gz."
-        ) from None
+        raise unknown_form(path, "this is not UTF-8 text") from None
     except (OSError, EOFError, zlib.error) as error:
         raise ValueError(f"Cannot read {path}: {error}") from None
 

@@ -17,10 +17,10 @@ from .blocks import as_words, hash_groups
 from .lines import Line, decode_lines
 from .reading import Draft, Drafts, Duration, Reading, Tokens
 from .trace import Trace
+from .unknown import LOG_FLAGS, unknown_form
 
 logger = logging.getLogger(__name__)
 
-LOG_FLAGS = "--log-requests --log-requests-level 3 --log-requests-format json"
 _EVENT = re.compile(r'"event"\s*:\s*"request\.(received|finished)"')
 _LINE_DATE = re.compile(r"\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d+)?)")
 _HEALTH_CHECK = "HEALTH_CHECK"
@@ -101,9 +101,8 @@ class _Log:
                     text = text[: text.rfind("}") + 1] + "\n"
                 yield line._replace(text=text)
         if not found:
-            raise ValueError(
-                f"{first}: this is neither a trace, with one JSON object a line, "
-                f"nor a log that SGLang wrote with {LOG_FLAGS}."
+            raise unknown_form(
+                first, "this is no JSON object, TraceLab header or request log in JSON"
             )
 
     def add(self, line: Line, event: _Event) -> None:

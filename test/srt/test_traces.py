@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import pickle
 import random
 
 import pytest
@@ -104,7 +105,7 @@ def test_a_bad_line_gets_a_short_error_with_its_number(save, capsys, line, cause
         ("\n" * 100_001, "limit of 100,000 blank lines"),
         ("[" * 100_000, "one JSON object a line"),
         (json.dumps(ROWS), "one JSON object a line"),
-        ([{"prompt_len": 5}], "A row needs `input_length`"),
+        ([{"prompt_len": 5}], "a row needs `input_length`"),
         ([{"input_length": 5, "output_length": 1}], "no `hash_ids`"),
         ([ROWS[0], row([1])], "request 2 has no timestamp"),
         ([ROWS[0], row([1], session_id="b")], "request 2 begins session 'b' and"),
@@ -115,6 +116,44 @@ def test_a_bad_line_gets_a_short_error_with_its_number(save, capsys, line, cause
 def test_a_file_that_is_no_trace_is_refused(save, content, cause):
     with pytest.raises(ValueError, match=cause):
         read(save(content))
+
+
+class MakesAFolder:
+    """Shows whether its pickle was loaded."""
+
+    def __reduce__(self):
+        return os.mkdir, ("unpickled",)
+
+
+OTHER_FORMS = {
+    "burstgpt.csv": "Timestamp,Model,Request tokens,Response tokens\n5,GPT-4,500,9\n",
+    "lengths.csv": "input_len,output_len\n500,9\n",
+    "dump.pkl": pickle.dumps({"requests": [MakesAFolder()]}),
+    "ascii.pkl": pickle.dumps(MakesAFolder(), protocol=0),
+    "agent.jsonl": [{"type": "user", "message": {"role": "user", "content": "Hi"}}],
+    "tools.jsonl": [{"tool": "ls", "input": {"path": "."}, "output": "a"}],
+    "prompts.jsonl": [{"input": "Hi"}],
+    "events.jsonl": [{"event": "tool_use", "name": "ls"}],
+    "chat.json": json.dumps({"messages": [{"role": "user"}]}, indent=1),
+    "one-line.json": json.dumps({"messages": []}),
+    "server.log": "[2026-03-01 10:00:00] Prefill batch, prefix_len=0\n",
+    "table.parquet": b"PAR1\x15\x04\x15\xe0\x01",
+}
+
+
+@pytest.mark.parametrize("in_folder", [False, True], ids=["file", "folder"])
+@pytest.mark.parametrize("name", OTHER_FORMS)
+def test_any_other_form_gets_the_list_of_forms(save, monkeypatch, name, in_folder):
+    path, _ = (save(OTHER_FORMS[name], f"other/{n}-{name}") for n in (1, 2))
+    monkeypatch.chdir(path.parent)
+    with pytest.raises(ValueError) as error:
+        read(path.parent if in_folder else path)
+    message = str(error.value)
+    assert message.startswith(str(path.parent))
+    for form in ("recordings", "Mooncake", "LMCache", "kv-cache-tester", "TraceLab"):
+        assert form in message.partition("The forms that are read")[2]
+    assert "run SGLang with --log-requests --log-requests-level 3" in message
+    assert not os.path.exists("unpickled")
 
 
 def test_a_small_gzip_of_huge_rows_is_refused(tmp_path):

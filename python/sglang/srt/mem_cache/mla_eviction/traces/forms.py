@@ -4,21 +4,33 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import msgspec
 
-from . import kv_cache_tester, lmcache, mooncake, sglang_log, tracelab
+from . import (
+    kv_cache_tester,
+    lmcache,
+    mooncake,
+    sglang_log,
+    tracelab_csv,
+    tracelab_jsonl,
+)
 from .lines import Line, decode_lines, read_lines
 from .reading import NoRequests, Reading
 from .trace import Trace
+from .unknown import unknown_form
 
 _JSON = re.compile(r"\.json(\.gz)?$", re.IGNORECASE)
 # SGLang adds a date to the name of each hour's log.
 _LINES = re.compile(r"\.(jsonl|log(\.[\d_-]+)?)(\.gz)?$", re.IGNORECASE)
 _CONVERSATION = re.compile(r'"requests"\s*:\s*\[')
 _HEAD_LINES = 100
+# Longer than a table's title or header, and shorter than `csv`'s limit on a cell.
+_HEAD_LINE_CHARS = 100_000
+
+_Reader = Callable[[Iterable[Line], str, Reading], Trace]
 
 
 def read_trace(path: Path, reading: Reading | None = None) -> Trace:
@@ -31,14 +43,17 @@ def read_trace(path: Path, reading: Reading | None = None) -> Trace:
 
 def _read(path: Path, reading: Reading) -> Trace:
     files = _files_in(path) if path.is_dir() else [path]
-    if _JSON.search(files[0].name) and (path.is_dir() or _is_conversation(path)):
+    if _JSON.search(files[0].name) and any(map(_is_conversation, files)):
         return kv_cache_tester.read(files, str(path), reading)
     lines = read_lines(files)
     if (first := next(lines, None)) is None:
         raise NoRequests(f"{path} holds no requests.")
-    if first.text.lstrip().startswith("{") and _has_conversations(first):
+    if not first.text.lstrip().startswith("{"):
+        return _read_text(itertools.chain([first], lines), str(path), reading)
+    fields = _fields(first)
+    if _CONVERSATION.search(first.text) and _has_conversation(fields):
         return kv_cache_tester.read_by_line(files, str(path), reading)
-    read = _reader(first)
+    read = _reader(first, fields)
     if read is mooncake.read and len(files) > 1:
         raise ValueError(
             f"The hash ids of the files in {path} may mean different things. To give "
@@ -53,12 +68,13 @@ def _files_in(folder: Path) -> list[Path]:
         [path for path in files if kind.search(path.name)] for kind in (_JSON, _LINES)
     )
     if whole and by_line:
-        raise ValueError(
-            f"{folder} has both {whole[0].name} and {by_line[0].name}. A folder must "
-            "hold traces of one form."
+        raise unknown_form(
+            folder,
+            f"it has both {whole[0].name} and {by_line[0].name}, and a folder must "
+            "hold traces of one form",
         )
     if not (whole or by_line):
-        raise ValueError(f"{folder} has no .json, .jsonl or .log files.")
+        raise unknown_form(folder, "it has no .json, .jsonl or .log files")
     return whole or by_line
 
 
@@ -68,27 +84,47 @@ def _is_conversation(path: Path) -> bool:
     return any(_CONVERSATION.search(line.text) for line in head)
 
 
-def _has_conversations(first: Line) -> bool:
-    if not _CONVERSATION.search(first.text):
-        return False
-    fields = decode_lines([first], dict[str, msgspec.Raw])
-    return any("requests" in each and "input_length" not in each for _, each in fields)
+def _read_text(lines: Iterator[Line], name: str, reading: Reading) -> Trace:
+    """Reads a table if a header is near the top, and otherwise a server's output."""
+    head = []
+    read: _Reader = sglang_log.read
+    for line in itertools.islice(lines, _HEAD_LINES):
+        head.append(line)
+        if len(line.text) > _HEAD_LINE_CHARS:
+            break
+        if tracelab_csv.header_in(line):
+            read = tracelab_csv.read
+            break
+    return read(itertools.chain(head, lines), name, reading)
 
 
-def _reader(first: Line) -> Callable[[Iterable[Line], str, Reading], Trace]:
-    if not first.text.lstrip().startswith("{"):
-        is_table = "prefix_len" in first.text.lower() and "[" not in first.text
-        return tracelab.read if is_table else sglang_log.read
-    for _, fields in decode_lines([first], dict[str, msgspec.Raw]):
-        if "input_length" in fields:
-            return mooncake.read
-        if "event" in fields:
-            return sglang_log.read
-        if "input" in fields:
-            return lmcache.read
-        raise ValueError(
-            f"{first}: no form that we read has these fields. A row needs "
-            "`input_length` (Mooncake's form), `input` (LMCache's) or `event` (that "
-            "of SGLang's log)."
-        )
-    raise NoRequests(f"{first.path} holds no requests.")
+def _fields(first: Line) -> dict[str, msgspec.Raw]:
+    try:
+        decoded = next(decode_lines([first], dict[str, msgspec.Raw]), None)
+    except ValueError as error:
+        cause = str(error).removeprefix(f"{first}: ").removesuffix(".")
+        raise unknown_form(first, f"this is not one JSON object ({cause})") from None
+    if decoded is None:
+        raise NoRequests(f"{first.path} holds no requests.")
+    return decoded[1]
+
+
+def _has_conversation(fields: dict[str, msgspec.Raw]) -> bool:
+    return "requests" in fields and "input_length" not in fields
+
+
+def _reader(first: Line, fields: dict[str, msgspec.Raw]) -> _Reader:
+    if "input_length" in fields:
+        return mooncake.read
+    if "newly_append_tokens" in fields:
+        return tracelab_jsonl.read
+    if "event" in fields:
+        return sglang_log.read
+    # Agents' own logs have an `input` too, which is an object or has no `output`.
+    if "output" in fields and bytes(fields.get("input", b"")).startswith(b'"'):
+        return lmcache.read
+    raise unknown_form(
+        first,
+        "a row needs `input_length` (Mooncake's form), `newly_append_tokens` "
+        "(TraceLab's), `input` and `output` as text (LMCache's) or `event` (SGLang's)",
+    )

@@ -1,94 +1,80 @@
-"""Reads TraceLab's sessions: a CSV file of lengths, with no hashes."""
+"""Builds a trace from TraceLab's rounds, which have lengths and no hashes."""
 
 from __future__ import annotations
 
-import csv
-import itertools
 import logging
-from collections.abc import Iterable, Iterator
-from typing import Annotated
+from collections.abc import Mapping, Sequence
 
 import msgspec
 import numpy as np
 
-from .arrivals import choose_unit, in_order
 from .lines import Line
-from .reading import MAX_REQUEST_TOKENS, Draft, Drafts, Duration, Reading, Time, Tokens
-from .trace import Trace
+from .reading import MAX_BLOCKS, MAX_REQUEST_TOKENS, Draft, Drafts, Reading
 
 logger = logging.getLogger(__name__)
 
 
-class _Round(msgspec.Struct):
-    session_id: str
-    round_idx: Annotated[int, msgspec.Meta(ge=0)]
-    # The prompt repeats this much of the last one and its answer, and adds `input_len`.
-    prefix_len: Tokens
-    input_len: Tokens
-    output_len: Tokens
-    tool_wait_after_ms: Duration = 0.0
-    # Of its session.
-    arrival_time: Time | None = None
+class Round(msgspec.Struct, gc=False):
+    prompt_tokens: int
+    # The prompt repeats this much of the last one and its answer.
+    prefix_tokens: int
+    answer_tokens: int
+    # From its end to the start of the next round.
+    wait_after_ms: float
+    # When its session begins, in the file's unit. Only the first round's counts.
+    session_time: float | None
 
 
-def read(lines: Iterable[Line], name: str, reading: Reading) -> Trace:
-    drafts, block = Drafts(name), reading.hashed_tokens
-    sessions: dict[str, dict[int, _Round]] = {}
-    for line, row in _rows(iter(lines)):
-        if not 0 < row.prefix_len + row.input_len <= MAX_REQUEST_TOKENS:
-            raise ValueError(
-                f"{line}: a prompt has 1 to {MAX_REQUEST_TOKENS:,} tokens."
-            )
-        if (
-            sessions.setdefault(row.session_id, {}).setdefault(row.round_idx, row)
-            is not row
-        ):
-            raise ValueError(
-                f"{line}: its session has had round {row.round_idx} before."
-            )
-    if late := [s for s, rounds in sessions.items() if rounds[min(rounds)].prefix_len]:
+def check_prompt(line: Line, tokens: int) -> None:
+    if not 0 < tokens <= MAX_REQUEST_TOKENS:
+        raise ValueError(f"{line}: a prompt has 1 to {MAX_REQUEST_TOKENS:,} tokens.")
+
+
+def drafts_of(
+    sessions: Mapping[str, Sequence[Round]], name: str, reading: Reading
+) -> tuple[Drafts, int]:
+    """Returns a draft for each round, and the tokens of a block."""
+    drafts = Drafts(name)
+    block = reading.block_size or _block_that_fits(sessions, name, reading)
+    if late := [s for s, rounds in sessions.items() if rounds[0].prefix_tokens]:
         logger.warning(
-            "%s: sessions that begin with a `prefix_len`, which is taken for new "
-            "tokens: %d, such as %r. Remove any row of totals.",
+            "%s: sessions that begin with a cached prefix, which is taken for new "
+            "tokens: %d, such as %r.",
             *(name, len(late), late[0]),
         )
     for session, rounds in sessions.items():
         blocks = np.empty(0, np.int32)
-        last: _Round | None = None
-        for _, row in sorted(rounds.items()):
-            prompt = row.prefix_len + row.input_len
+        last: Round | None = None
+        for each in rounds:
             # A partial block is the same one only if nothing in it was dropped.
-            if (
-                last
-                and row.prefix_len < last.prefix_len + last.input_len + last.output_len
-            ):
-                blocks = blocks[: row.prefix_len // block]
-            missing = -(-(prompt + row.output_len) // block) - len(blocks)
+            if last and each.prefix_tokens < _all_tokens(last):
+                blocks = blocks[: each.prefix_tokens // block]
+            missing = -(-_all_tokens(each) // block) - len(blocks)
             blocks = np.append(blocks, drafts.ids.fresh(missing))
-            time = None if last else row.arrival_time
-            delay_ms = last.tool_wait_after_ms if last else None
-            drafts.add(Draft(time, prompt, row.output_len, blocks, session, delay_ms))
-            last = row
-    return in_order(drafts, block, reading, choose_unit(drafts, reading, "ms"))
+            time = None if last else each.session_time
+            delay_ms = last.wait_after_ms if last else None
+            lengths = each.prompt_tokens, each.answer_tokens
+            drafts.add(Draft(time, *lengths, blocks, session, delay_ms))
+            last = each
+    return drafts, block
 
 
-def _rows(lines: Iterator[Line]) -> Iterator[tuple[Line, _Round]]:
-    names: list[str] = []
-    for line in lines:
-        try:
-            cells = [cell.strip() for cell in next(csv.reader([line.text]))]
-            if not names:
-                names = [cell.lower() for cell in cells]
-                if "prefix_len" not in names:
-                    raise ValueError("its columns must be separated by commas")
-            elif any(cells):
-                if len(cells) < len(names) or any(cells[len(names) :]):
-                    raise ValueError(
-                        f"it has {len(cells)} cells for {len(names)} columns"
-                    )
-                row = dict(itertools.compress(zip(names, cells, strict=False), cells))
-                if "arrival_time_ms" in row:
-                    row["arrival_time"] = row["arrival_time_ms"]
-                yield line, msgspec.convert(row, _Round, strict=False)
-        except (csv.Error, ValueError) as error:
-            raise ValueError(f"{line}: {error}.") from None
+def _all_tokens(each: Round) -> int:
+    return each.prompt_tokens + each.answer_tokens
+
+
+def _block_that_fits(
+    sessions: Mapping[str, Sequence[Round]], name: str, reading: Reading
+) -> int:
+    """Doubles the usual block until the trace is within the limit on blocks."""
+    tokens = np.array([_all_tokens(r) for rounds in sessions.values() for r in rounds])
+    block = reading.hashed_tokens
+    while (-(-tokens // block)).sum() > max(MAX_BLOCKS, len(tokens)):
+        block *= 2
+    if block != reading.hashed_tokens:
+        logger.warning(
+            "%s is large, so it is read in blocks of %d tokens. For smaller blocks, "
+            "pass a part of it.",
+            *(name, block),
+        )
+    return block

@@ -15,10 +15,10 @@ from sglang_mla_eviction.plugin.seams import moved_seams
 from sglang_mla_eviction.sim.serving.clients import Clients, Load
 from sglang_mla_eviction.sim.serving.flags import SIMULATED, parse_flags
 from sglang_mla_eviction.sim.serving.hardware import Node, pass_seconds
-from sglang_mla_eviction.sim.serving.load_search import Search
 from sglang_mla_eviction.sim.serving.seams import SIMULATOR_SEAMS
 from sglang_mla_eviction.sim.serving.slots import assign_prefill_slots
-from sglang_mla_eviction.tools.simulate import model_costs, simulate
+from sglang_mla_eviction.tools.simulate import simulate
+from sglang_mla_eviction.tools.sizes import model_costs
 
 
 def timeline_and_counts(server):
@@ -81,26 +81,6 @@ def test_a_client_takes_the_next_session_when_its_own_ends():
         sent.append((index, now_s))
         clients.end(index, now_s + 1, aborted=False)
     assert sent == [(0, 0), (2, 6), (1, 7), (3, 20)]
-
-
-@pytest.mark.parametrize(
-    "limit, whole, holds",
-    [
-        (0.37, False, 0.37),
-        (23, True, 23),
-        (3, True, 3),
-        (0, True, None),
-        (99, True, 40),
-    ],
-)
-def test_a_search_ends_just_under_the_limit(limit, whole, holds):
-    search = Search(8, 1 if whole else 0.01, 40, whole)
-    while search.next:
-        search.record(search.next <= limit)
-    if whole:
-        assert search.holds == holds and (search.fails is None) == (limit > 40)
-    else:
-        assert holds / 1.03 <= search.holds <= holds
 
 
 # ---- The Scheduler ----

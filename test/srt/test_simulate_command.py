@@ -141,7 +141,7 @@ def test_the_most_clients_within_a_target(command, tmp_path):
     report = json.loads(text)
     (found,) = report["capacity"]
     assert (found["lru"], found["ours"], found["ratio"]) == (3, 3, 1)
-    assert {result["clients"] for result in report["results"]} == {2, 3}
+    assert {result["clients"] for result in report["results"]} == {1, 2, 3}
 
 
 @pytest.mark.slow

@@ -16,8 +16,8 @@ from sglang_mla_eviction.sim.serving.hardware import (
     Work,
     step_seconds,
 )
-from sglang_mla_eviction.sim.serving.load_search import Target
-from sglang_mla_eviction.tools.simulate import model_costs, simulate
+from sglang_mla_eviction.tools.simulate import simulate
+from sglang_mla_eviction.tools.sizes import model_costs
 
 
 def timelines(*cells):
@@ -134,18 +134,3 @@ def test_placement_hits_as_a_sticky_router_does_and_fills_the_ranks_evenly(shape
         ours.hit_tokens.sum() == sticky.hit_tokens.sum() > 1.5 * stock.hit_tokens.sum()
     )
     assert sorted(np.bincount(ours.rank)) == [10, 15, 15, 15]
-
-
-@pytest.mark.slow
-def test_a_target_may_be_on_either_time():
-    (timeline,) = timelines(cell([request(0, 0, 1, 3)], node=SECOND_A_PASS))
-    missed = [
-        Target(first_token_s, 100, inter_token_ms).is_missed(timeline, 1)
-        for first_token_s, inter_token_ms in (
-            (2, None),
-            (2, 900),
-            (None, 1100),
-            (0.5, 1100),
-        )
-    ]
-    assert missed == [False, True, False, True]

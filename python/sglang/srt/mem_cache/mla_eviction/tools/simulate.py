@@ -8,20 +8,16 @@ from collections.abc import Sequence
 
 import msgspec
 
-from sglang.srt.configs.hybrid_arch import mambaish_config
-from sglang.srt.configs.model_config import is_deepseek_v4
-
 from ..config import CONFIG_FLAG, FLAG
-from ..flops import prefill_cost
 from ..sim.model import load_mla_model
 from ..sim.serving.figures import Summary, summarize
 from ..sim.serving.hardware import ModelCosts
-from ..sim.serving.load_search import Search, Target
+from ..sim.serving.load_search import Search
 from ..sim.serving.server import Setup, SimulatedServer
 from ..sim.serving.sessions import trees_of
+from ..sim.serving.target import Target
 from .cells import Progress, run_cells
-from .plan import empty_pool
-from .sizes import bytes_per_token
+from .sizes import Kernels, model_costs
 
 # A search for a rate stays within this factor of where it began.
 _RATE_RANGE = 1024
@@ -37,6 +33,10 @@ class Cell(msgspec.Struct, frozen=True):
     setup: Setup
     model_path: str
     kv_dtype: str = "bf16"
+    kernels: Kernels = Kernels()
+
+    def costs(self) -> ModelCosts:
+        return model_costs(self.model_path, self.kv_dtype, self.kernels)
 
     @property
     def policy(self) -> str:
@@ -81,29 +81,9 @@ def both_sides(stock: Cell, config: str | None = None) -> list[Cell]:
     return [stock, stock.changed(flags=(*stock.setup.flags, *ours))]
 
 
-@functools.cache
-def model_costs(model_path: str, kv_dtype: str) -> ModelCosts:
-    model = load_mla_model(model_path)
-    cost, whole = prefill_cost(model), bytes_per_token(model_path, kv_dtype)
-    pool, hybrid = empty_pool(model, kv_dtype), mambaish_config(model)
-    if is_deepseek_v4(model.hf_config):
-        layers = pool.c4_kv_pool.kv_buffer if pool.c4_kv_pool else ()
-        latents = sum(layer[0].nbytes for layer in layers) // pool.page_size
-    elif model.is_hybrid_swa:
-        raise ValueError(
-            f"Cannot simulate {model_path}: its sliding-window layers have a pool of "
-            "their own, which the simulation lacks."
-        )
-    else:
-        latents = sum(rows.nbytes // len(rows) for rows in pool.kv_buffer if len(rows))
-    state_bytes = hybrid.mamba2_cache_params.mamba_cache_per_req if hybrid else 0
-    return ModelCosts(cost, whole, whole - latents if cost.top_k else 0, state_bytes)
-
-
 def start(cell: Cell) -> SimulatedServer:
     """Only in a process of its own, such as a worker of `run_cells`."""
-    costs = model_costs(cell.model_path, cell.kv_dtype)
-    return SimulatedServer(cell.setup, load_mla_model(cell.model_path), costs)
+    return SimulatedServer(cell.setup, load_mla_model(cell.model_path), cell.costs())
 
 
 def simulate(cells: Sequence[Cell], jobs: int | None = None) -> list[Result]:
@@ -119,13 +99,15 @@ def find_capacities(
     cells = list(itertools.chain.from_iterable(pairs))
     _load_models(cells)
     searches = [_search_for(cell) for cell in cells]
-    results: list[Result] = []
+    runs: list[tuple[Search, Result]] = []
     while going := [(c, s) for c, s in zip(cells, searches, strict=True) if s.next]:
         trials = [_at_load(cell, search.next) for cell, search in going if search.next]
         outcomes = run_cells(functools.partial(_serve, target=target), trials, jobs)
         for (_, search), result in zip(going, outcomes, strict=True):
-            search.record(held=result is not None)
-        results += filter(None, outcomes)
+            search.record(result.turns_per_min if result else None)
+            if result:
+                runs.append((search, result))
+    results = [run for search, run in runs if _load_of(run) <= (search.holds or 0)]
     sides = zip(cells[::2], searches[::2], searches[1::2], strict=True)
     return list(itertools.starmap(_compare, sides)), results
 
@@ -133,7 +115,7 @@ def find_capacities(
 def _load_models(cells: Sequence[Cell]) -> None:
     """Once, and not in each worker."""
     for cell in cells:
-        model_costs(cell.model_path, cell.kv_dtype)
+        cell.costs()
 
 
 def _serve(
@@ -152,13 +134,17 @@ def _serve(
         progress(server.clients.share_done(server.node.now_s))
         # A timed run does not know how many requests it will have.
         timeline.now_s = server.node.now_s
-        return not is_timed and target is not None and target.is_missed(timeline, count)
+        return (
+            not is_timed
+            and target is not None
+            and target.is_out_of_reach(timeline, count)
+        )
 
     server.run(watch)
     server.check_parts()
-    if target is not None and target.is_missed(timeline, None if is_timed else count):
+    if target is not None and not target.is_held(timeline):
         return None
-    costs = model_costs(cell.model_path, cell.kv_dtype)
+    costs = cell.costs()
     gpus = setup.replicas * setup.gpus_per_replica
     pool_tokens, host = server.scheduler.max_total_num_tokens, cache.cache_controller
     return Result(
@@ -184,6 +170,10 @@ def _search_for(cell: Cell) -> Search:
     sessions = len(trees_of(cell.setup.trace.requests))
     most = sessions if load.duration_s is None else _MOST_CLIENTS
     return Search(load.clients, 1, most, whole=True)
+
+
+def _load_of(result: Result) -> float:
+    return result.rate if result.clients is None else result.clients
 
 
 def _at_load(cell: Cell, value: float) -> Cell:

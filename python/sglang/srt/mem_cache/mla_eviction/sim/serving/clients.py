@@ -59,6 +59,7 @@ class Cancel(NamedTuple):
 
 class _Play(msgspec.Struct, eq=False):
     number: int
+    client: int
     lap: int
     unended: int
     has_been_served: bool = False
@@ -93,17 +94,18 @@ class Clients:
                 self._send_at(request.arrival_ms / 1e3 / load.rate, index)
         self._unbegun: Iterator[tuple[int, list[int]]] = iter(())
         if not closed:
-            for tree in trees:
-                self._begin(0, tree, None)
+            for client, tree in enumerate(trees):
+                self._begin(client, 0, tree, None)
             return
         is_timed = load.duration_s is not None and bool(trees)
         if is_timed:
             self._draw.shuffle(trees)
         laps = itertools.count() if is_timed else (0,)
         self._unbegun = ((lap, tree) for lap in laps for tree in trees)
-        for lap, tree in itertools.islice(self._unbegun, load.clients):
+        firsts = itertools.islice(self._unbegun, load.clients)
+        for client, (lap, tree) in enumerate(firsts):
             skipped = is_timed * int(self._draw.uniform(*_JOINS_AT) * len(tree))
-            self._begin(lap, tree[skipped:], 0.0)
+            self._begin(client, lap, tree[skipped:], 0.0)
 
     @property
     def next_s(self) -> float:
@@ -156,12 +158,15 @@ class Clients:
         has_none = math.isnan(self.timeline.first_token_s[number])
         return has_none and self.is_current(number, attempt)
 
-    def _begin(self, lap: int, tree: list[int], at_s: float | None) -> None:
+    def _begin(
+        self, client: int, lap: int, tree: list[int], at_s: float | None
+    ) -> None:
         """With no `at_s`, a turn that has no delay goes by its timestamp."""
         requests = [self._requests[index] for index in tree]
         if lap:
             tree = list(range(first := self.timeline.add(requests), first + len(tree)))
-        play = _Play(next(self._plays), lap, len(tree))
+        play = _Play(next(self._plays), client, lap, len(tree))
+        self.timeline.client[tree] = client
         for number, request, waits in zip(
             tree, requests, waits_of(requests), strict=True
         ):
@@ -211,4 +216,4 @@ class Clients:
                     )
             play.unended -= 1
             if not play.unended and (unbegun := next(self._unbegun, None)):
-                self._begin(*unbegun, now_s)
+                self._begin(play.client, *unbegun, now_s)

@@ -39,6 +39,7 @@ class Summary(Figures, kw_only=True):
     # Their clients gave them up, and of those the ones that had been served a turn.
     failed_sessions: int
     broken_sessions: int
+    unserved_clients: int
 
 
 def waits_s(timeline: Timeline) -> np.ndarray:
@@ -50,14 +51,33 @@ def waits_s(timeline: Timeline) -> np.ndarray:
     return np.where(counts, until_s - timeline.sent_s, np.nan)
 
 
-def inter_token_s(timeline: Timeline) -> np.ndarray:
+def _inter_token_s(timeline: Timeline) -> np.ndarray:
     """Of the turns that count, and that had more than one token."""
-    rows = _served(timeline) & (timeline.answer_tokens > 1)
+    rows = ended_in_time(timeline) & (timeline.answer_tokens > 1)
     decoding_s = timeline.ended_s - timeline.first_token_s
     return decoding_s[rows] / (timeline.answer_tokens[rows] - 1)
 
 
-def _served(timeline: Timeline) -> np.ndarray:
+def aborts(timeline: Timeline) -> np.ndarray:
+    """Which turns were aborted after the warm-up."""
+    return timeline.aborted & (timeline.ended_s >= timeline.start_s)
+
+
+def unserved_clients(timeline: Timeline) -> int:
+    """How many got no token in the time measured, though they had a request aborted or
+    waited for at least half of that time. Any other has only just asked."""
+    ended_earlier = timeline.ended_s < timeline.start_s
+    got_token = (timeline.first_token_s <= timeline.now_s) & ~ended_earlier
+    half_s = (timeline.now_s - timeline.start_s) / 2
+    asked = aborts(timeline) | (waits_s(timeline) >= half_s)
+    return sum(
+        bool(asked[turns].any() and not got_token[turns].any())
+        for turns in timeline.turns_by_client()
+    )
+
+
+def ended_in_time(timeline: Timeline) -> np.ndarray:
+    """Which turns were served to their end in the time measured."""
     ended_s = timeline.ended_s
     return (
         (timeline.start_s <= ended_s) & (ended_s <= timeline.now_s) & ~timeline.aborted
@@ -65,7 +85,7 @@ def _served(timeline: Timeline) -> np.ndarray:
 
 
 def summarize(timeline: Timeline, cost: PrefillCost, gpus: int = 8) -> Summary:
-    served, prompts = _served(timeline), timeline.prompt_tokens.tolist()
+    served, prompts = ended_in_time(timeline), timeline.prompt_tokens.tolist()
     if not served.any():
         raise ValueError(
             "With these flags SGLang aborts every request."
@@ -95,7 +115,7 @@ def summarize(timeline: Timeline, cost: PrefillCost, gpus: int = 8) -> Summary:
     prompt_tokens = int(timeline.prompt_tokens[served].sum())
     answer_tokens, gaps_s = (
         int(timeline.answer_tokens[served].sum()),
-        inter_token_s(timeline),
+        _inter_token_s(timeline),
     )
     return Summary(
         **figures(np.ones_like(served)),
@@ -112,4 +132,5 @@ def summarize(timeline: Timeline, cost: PrefillCost, gpus: int = 8) -> Summary:
         inter_token_ms=float(1e3 * gaps_s.mean()) if len(gaps_s) else None,
         failed_sessions=len(timeline.failed_sessions),
         broken_sessions=sum(timeline.failed_sessions),
+        unserved_clients=unserved_clients(timeline),
     )

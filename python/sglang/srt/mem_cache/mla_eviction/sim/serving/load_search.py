@@ -4,62 +4,72 @@ from __future__ import annotations
 
 import math
 
-import msgspec
-import numpy as np
-
-from .figures import inter_token_s, waits_s
-from .timeline import Timeline
-
 # A search ends once the load that holds and the one that fails are this close.
 _PRECISION = 1.03
-
-
-class Target(msgspec.Struct, frozen=True, omit_defaults=True):
-    """That share of the requests must meet each of the two times that is set."""
-
-    first_token_s: float | None
-    percentile: float
-    inter_token_ms: float | None = None
-
-    def is_missed(self, timeline: Timeline, requests: int | None) -> bool:
-        """By what is known so far of `requests`, or of those measured. An abort is a
-        miss."""
-        aborts = int((timeline.aborted & (timeline.ended_s >= timeline.start_s)).sum())
-        waits = waits_s(timeline)
-        for limit, values in (
-            (self.first_token_s, waits[~np.isnan(waits)]),
-            (self.inter_token_ms, 1e3 * inter_token_s(timeline)),
-        ):
-            allowed = (requests or len(values) + aborts) * (100 - self.percentile) / 100
-            if limit is not None and (values > limit).sum() + aborts > allowed + 1e-9:
-                return True
-        return False
+# A run with less than this share of a lighter load's throughput has collapsed.
+_COLLAPSED = 0.5
+# Half the clients give half the throughput until the server saturates, and all of it
+# from there on. This share lies midway.
+_UNSATURATED = 0.75
 
 
 class Search:
-    """Doubles or halves the load, then bisects. It takes waits to grow with load."""
+    """Doubles or halves the load, then bisects. It takes waits to grow with load.
+
+    A lax target may hold on a server that thrashes. So a load also fails if a lighter
+    one has twice its throughput, and a search for clients goes on halving them until it
+    has seen throughput fall.
+    """
 
     def __init__(self, start: float, least: float, most: float, whole: bool):
         self._least, self._most, self._whole = least, most, whole
+        # By load, of the runs that held the target.
+        self._throughputs: dict[float, float] = {}
         self.holds: float | None = None
         self.fails: float | None = None
         # The load to try, or None at the end.
         self.next: float | None = min(max(start, least), most)
 
-    def record(self, held: bool) -> None:
-        if held:
-            self.holds = self.next
+    def record(self, throughput: float | None) -> None:
+        """Of the run at `next`, or None if it missed the target."""
+        assert self.next is not None
+        if throughput is not None:
+            self._throughputs[self.next] = throughput
+            self._find_collapse()
+        elif self.holds is not None and self.next < self.holds:
+            # It was only run for its throughput.
+            self._least = min(self._throughputs)
         else:
             self.fails = self.next
-        load = self._choose()
+        self.next = self._untried(self._closer()) or self._untried(self._lighter())
+
+    def _find_collapse(self) -> None:
+        best = 0.0
+        for load, throughput in sorted(self._throughputs.items()):
+            if self.fails is not None and load >= self.fails:
+                return
+            if throughput < _COLLAPSED * best:
+                self.fails = load
+                return
+            self.holds, best = load, max(best, throughput)
+
+    def _untried(self, load: float | None) -> float | None:
         if load is not None and self._whole:
             load = round(load)
-        self.next = None if load in (self.holds, self.fails) else load
+        return None if load == self.fails or load in self._throughputs else load
 
-    def _choose(self) -> float | None:
+    def _closer(self) -> float | None:
         if self.holds is None:
             return self.fails and max(self.fails / 2, self._least)
         if self.fails is None:
             return min(self.holds * 2, self._most)
         close = self.fails <= self.holds * _PRECISION
         return None if close else math.sqrt(self.holds * self.fails)
+
+    def _lighter(self) -> float | None:
+        if not (self._whole and self._throughputs):
+            return None
+        load, throughput = min(self._throughputs.items())
+        if throughput < _UNSATURATED * max(self._throughputs.values()):
+            return None
+        return max(load / 2, self._least)

@@ -12,6 +12,7 @@ from ...traces.trace import Request
 _EMPTY = {
     **dict.fromkeys(("sent_s", "first_token_s", "ended_s"), np.nan),
     **dict.fromkeys(("prompt_tokens", "answer_tokens", "hit_tokens", "rank"), 0),
+    "client": -1,
     "aborted": False,
     "prefill_flops": 0.0,
 }
@@ -29,6 +30,8 @@ class Timeline:
     answer_tokens: np.ndarray
     hit_tokens: np.ndarray
     rank: np.ndarray
+    # In an open loop each session is a client. A turn outside any session has -1.
+    client: np.ndarray
     # Its last try was refused, or timed out.
     aborted: np.ndarray
     # Includes what was prefilled again after a retraction or for another try.
@@ -52,3 +55,10 @@ class Timeline:
         self.prompt_tokens[first:] = [request.input_length for request in requests]
         self.answer_tokens[first:] = [max(1, r.output_length) for r in requests]
         return first
+
+    def turns_by_client(self) -> list[np.ndarray]:
+        """The numbers of the turns sent, for each client that has sent any."""
+        turns = np.flatnonzero((self.client >= 0) & ~np.isnan(self.sent_s))
+        turns = turns[np.argsort(self.client[turns])]
+        firsts = np.unique(self.client[turns], return_index=True)[1]
+        return np.split(turns, firsts)[1:]

@@ -18,9 +18,9 @@ from ...sim.serving.clients import Load
 from ...sim.serving.deployment import node_fields
 from ...sim.serving.hardware import DEFAULT_NODE, NODES, Hardware, Node, with_figures
 from ...sim.serving.isolation import isolated
-from ...sim.serving.load_search import Target
 from ...sim.serving.routing import ROUTERS
 from ...sim.serving.seams import check_simulator_seams
+from ...sim.serving.target import Target
 from ...traces.conversations import with_sessions
 from ...traces.recording import RecordedServer
 from ...traces.trace import Trace
@@ -98,7 +98,7 @@ def add_arguments(add: Add) -> None:
         "--percentile",
         type=number(float, 1),
         default=90.0,
-        help="of requests, which must meet that target",
+        help="of requests, and of clients, which must meet that target",
     )
     add("--node", choices=NODES, default=DEFAULT_NODE, help="eight of these GPUs")
     add(

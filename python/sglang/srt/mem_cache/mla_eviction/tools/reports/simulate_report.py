@@ -9,7 +9,7 @@ import msgspec
 
 from ...sim.serving.figures import Figures
 from ...sim.serving.hardware import Hardware
-from ...sim.serving.load_search import Target
+from ...sim.serving.target import Target
 from ...traces.lengths import LENGTH_CLASSES
 from ..simulate import Capacity, Result
 from .tables import as_cell, format_table
@@ -55,7 +55,7 @@ def describe(
         ]
         parts += [
             f"The highest simulated load at which {target.percentile:g}% of requests "
-            f"get {' and '.join(wishes)}:",
+            f"and of clients get {' and '.join(wishes)}, and no client goes unserved:",
             _capacity_table(capacities),
         ]
     return "\n\n".join(parts)
@@ -114,11 +114,13 @@ def _throughput_table(runs: Sequence[Result]) -> str:
             "" if run.inter_token_ms is None else _short(run.inter_token_ms),
             f"{run.failed_sessions:,}",
             f"{run.broken_sessions:,}",
+            f"{run.unserved_clients:,}",
         ]
         for run in runs
     )
     header = ["Load", "Policy", "Tokens a second a GPU", "output", "Tokens hit %"]
-    return format_table([*header, "Inter-token ms", "Failed sessions", "midway"], rows)
+    header += "Inter-token ms", "Failed sessions", "midway", "Clients never served"
+    return format_table(header, rows)
 
 
 def _remarks(runs: Sequence[Result]) -> Iterable[str]:

@@ -1,0 +1,83 @@
+"""Whether a run holds a latency target, for its requests and for its clients."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import msgspec
+import numpy as np
+
+from .figures import aborts, ended_in_time, unserved_clients, waits_s
+from .timeline import Timeline
+
+
+class Target(msgspec.Struct, frozen=True, omit_defaults=True):
+    """That share of the requests, and of the clients, must meet each time that is set.
+
+    Requests alone would reward starvation: a client that is served sends many, and one
+    that waits sends no more.
+    """
+
+    first_token_s: float | None
+    percentile: float
+    inter_token_ms: float | None = None
+
+    def is_held(self, timeline: Timeline) -> bool:
+        """At the end of a run. No run holds in which a client was never served."""
+        if unserved_clients(timeline):
+            return False
+        clients = timeline.turns_by_client()
+        has_asked = np.zeros(len(clients), bool)
+        has_missed = np.array(
+            [self._waited_too_long(timeline, c) for c in clients], bool
+        )
+        for counted, missed in self._verdicts(timeline):
+            if self._is_too_much(missed.sum(), counted.sum()):
+                return False
+            for client, turns in enumerate(clients):
+                count = counted[turns].sum()
+                has_asked[client] |= count > 0
+                has_missed[client] |= self._is_too_much(missed[turns].sum(), count)
+        return not self._is_too_much(has_missed.sum(), (has_asked | has_missed).sum())
+
+    def is_out_of_reach(self, timeline: Timeline, requests: int) -> bool:
+        """Whether too many of a run's `requests` have missed it already."""
+        verdicts = self._verdicts(timeline)
+        return any(self._is_too_much(missed.sum(), requests) for _, missed in verdicts)
+
+    def _is_too_much(self, part: float, whole: float) -> bool:
+        return bool(part > whole * (100 - self.percentile) / 100 + 1e-9)
+
+    def _verdicts(self, timeline: Timeline) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each time that is set, which turns count and which of those miss it."""
+        aborted = aborts(timeline)
+        if self.first_token_s is not None:
+            waits = waits_s(timeline)
+            yield ~np.isnan(waits) | aborted, (waits > self.first_token_s) | aborted
+        if self.inter_token_ms is not None:
+            gaps = timeline.answer_tokens - 1
+            # An answer that is under way misses once it cannot end in time.
+            until_s = np.fmin(timeline.ended_s, timeline.now_s)
+            late = until_s - timeline.first_token_s > gaps * self.inter_token_ms / 1e3
+            missed = late & (gaps > 0) & (until_s >= timeline.start_s) | aborted
+            yield ended_in_time(timeline) & (gaps > 0) | missed, missed
+
+    def _waited_too_long(self, timeline: Timeline, turns: np.ndarray) -> bool:
+        """Whether a first token was overdue for too much of that client's time.
+
+        One long wait is a single request among the many quick ones that follow it.
+        """
+        if self.first_token_s is None:
+            return False
+        sent_s = timeline.sent_s[turns]
+        ended_s = np.fmin(timeline.ended_s[turns], timeline.now_s)
+        until_s = np.fmin(timeline.first_token_s[turns], ended_s)
+        overdue_s, reached_s = 0.0, timeline.start_s
+        # The waits of sub-agents may overlap.
+        for due_s, end_s in sorted(
+            zip(sent_s + self.first_token_s, until_s, strict=True)
+        ):
+            overdue_s += max(0.0, end_s - max(due_s, reached_s))
+            reached_s = max(reached_s, end_s)
+        span_s = ended_s.max() - max(sent_s.min(), timeline.start_s)
+        return self._is_too_much(overdue_s, max(span_s, 0.0))

@@ -6,6 +6,7 @@ from inputs import DEEPSEEK_V3, model_folder
 
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.mem_cache import memory_pool
+from sglang.srt.runtime_context import get_device, get_exec
 from sglang_mla_eviction.flops import mla_layers, prefill_cost
 from sglang_mla_eviction.latent import latent_layout
 from sglang_mla_eviction.sim.driver import publish_server_args
@@ -129,6 +130,75 @@ DEEPSEEK_V4 = {
     "n_shared_experts": 1,
     "num_experts_per_tok": 6,
 }
+DEEPSEEK_V41 = {
+    "architectures": ["DeepseekV41ForCausalLM"],
+    "model_type": "deepseek_v41",
+    "dtype": "bfloat16",
+    "text_config": {
+        "hidden_size": 5120,
+        "num_hidden_layers": 40,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 1,
+        "head_dim": 512,
+        "qk_rope_head_dim": 64,
+        "q_lora_rank": 1280,
+        "o_lora_rank": 1024,
+        "o_groups": 8,
+        "sliding_window": 128,
+        "compress_ratios": [0] * 2 + [2] * 18 + [1] * 20 + [0] * 3,
+        "kv_source_layer_ids": [2, 8, 14, 20],
+        "index_source_layer_ids": [2, 8, 14, 20, 24, 28, 32, 36],
+        "candidate_source_layer_id": 20,
+        "candidate_topk_blocks": 2048,
+        "candidate_block_size": 8,
+        "index_topk": 512,
+        "index_n_heads": 32,
+        "index_head_dim": 128,
+        "moe_intermediate_size": 2304,
+        "n_routed_experts": 384,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 6,
+        "hc_mult": 4,
+    },
+}
+GLM_53_FLASH = {
+    "architectures": ["Glm5NextForConditionalGeneration"],
+    "model_type": "glm5_next",
+    "text_config": {
+        "dtype": "bfloat16",
+        "hidden_size": 4096,
+        "num_hidden_layers": 45,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 64,
+        "q_lora_rank": 1536,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 256,
+        "qk_rope_head_dim": 0,
+        "v_head_dim": 256,
+        "linear_attn_config": {
+            "full_attn_layers": list(range(3, 45, 4)),
+            "kda_layers": [layer for layer in range(45) if layer % 4 != 3],
+            "num_heads": 64,
+            "head_dim": 128,
+            "short_conv_kernel_size": 4,
+        },
+        "index_topk": 2048,
+        "index_n_heads": 32,
+        "index_head_dim": 128,
+        "index_kpool": 4,
+        "index_kpool_compress": True,
+        "intermediate_size": 12288,
+        "first_k_dense_replace": 3,
+        "moe_intermediate_size": 2048,
+        "n_routed_experts": 288,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+    },
+}
+
+
+def with_text(config, **fields):
+    return config | {"text_config": config["text_config"] | fields}
 
 
 def like_v3(architecture, model_type, hidden, layers, heads, dense, **fields):
@@ -277,6 +347,41 @@ def test_kimi_k3s_narrow_experts_and_output_gate_count():
     narrow = weights_added(routed_expert_hidden_size=768)
     assert narrow == 26 * (projections - experts_saved)
     assert weights_added(mla_use_output_gate=True) == 7 * 2304 * 32 * 128
+
+
+def test_an_indexer_scores_one_key_for_each_pool_of_tokens():
+    pooled = prefill_cost(load(GLM_53_FLASH))
+    plain = prefill_cost(load(with_text(GLM_53_FLASH, index_kpool=1)))
+    assert 4 * pooled.per_context_token == plain.per_context_token == 2 * 11 * 32 * 128
+    assert (pooled.per_selected_token, pooled.top_k) == (plain.per_selected_token, 2048)
+    assert pooled.at_depth(131_072) == pytest.approx(36.2e9, rel=0.002)
+
+
+def test_v41_pays_for_the_layers_that_prefill_runs():
+    model, per_key, per_latent = load(DEEPSEEK_V41), 2 * 32 * 128, 2 * 64 * 1024
+    costs = {}
+    for replay in (True, False):
+        with (
+            get_device().override(device="cuda"),
+            get_exec().features.override(enable_decoder_swa_bounded_replay=replay),
+        ):
+            costs[replay] = prefill_cost(model)
+    half, whole = costs[True], costs[False]
+    assert prefill_cost(model) == half
+    assert half.per_token == pytest.approx(2 * 8e9, rel=0.06)
+    assert whole.per_token == pytest.approx(2 * 16e9, rel=0.06)
+    # The four indexers after layer 20 score its candidates, and not the context.
+    assert half.per_context_token == 3 * per_key // 2
+    assert whole.per_context_token == 3 * per_key // 2 + per_key
+    assert half.per_selected_token * half.top_k == 18 * 512 * per_latent
+    assert whole.per_selected_token * whole.top_k == 38 * 512 * per_latent
+
+
+def test_v41s_engram_projections_count():
+    sizes = {"engram_max_ngram_size": 4, "engram_n_heads": 8, "engram_head_dim": 256}
+    engrams = with_text(DEEPSEEK_V41, engram_layer_ids=[1, 14, 30], **sizes)
+    more, plain = (prefill_cost(load(c)).per_token for c in (engrams, DEEPSEEK_V41))
+    assert more - plain == 2 * 2 * (3 * 8 * 256) * (5 * 5120)
 
 
 def test_sparse_attention_has_the_flatter_curve():

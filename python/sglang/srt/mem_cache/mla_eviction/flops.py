@@ -8,12 +8,16 @@ from transformers import PretrainedConfig
 
 from sglang.srt.configs import model_config as configs
 from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.runtime_context import get_device, get_exec
 
 from .policy.cost import PrefillCost
 
 # DeepSeek-V4 keeps one latent for this many tokens, in layers with an indexer and in
 # layers that attend to all their latents. Its other layers have only the window.
 _SPARSE_RATIO, _DENSE_RATIO = 4, 128
+# V4.1's. Its layers share the latents and the top-k of a few source layers.
+_SHARED_RATIOS = (1, 2)
+_RATIOS = {0, _SPARSE_RATIO, _DENSE_RATIO, *_SHARED_RATIOS}
 
 
 def why_not_mla(model: configs.ModelConfig) -> str | None:
@@ -22,7 +26,7 @@ def why_not_mla(model: configs.ModelConfig) -> str | None:
         if model.attention_arch == configs.AttentionArch.MLA:
             return None
         return f"SGLang does not serve {config.architectures[0]} with MLA"
-    if other := set(model.compress_ratios) - {0, _SPARSE_RATIO, _DENSE_RATIO}:
+    if other := set(model.compress_ratios) - _RATIOS:
         return (
             f"this DeepSeek-V4 has a compress ratio of {min(other)}, which is unknown"
         )
@@ -60,29 +64,27 @@ def prefill_cost(model: configs.ModelConfig) -> PrefillCost:
     indexers = sum(not configs.dsa_layer_skips_topk(config, i) for i in layers)
     heads, head_dim = _field(sparse, "index_n_heads"), _field(sparse, "index_head_dim")
     query_width = getattr(config, "q_lora_rank", None) or config.hidden_size
+    # An indexer may keep one key for several tokens, which a gate pools.
+    pooled_tokens = configs.get_dsa_index_kpool(config)
+    key = head_dim * (2 if pooled_tokens > 1 else 1)
     weights += indexers * (
-        query_width * heads * head_dim + config.hidden_size * (head_dim + heads)
+        query_width * heads * head_dim + config.hidden_size * (key + heads)
     )
     return PrefillCost(
         per_token=2 * weights,
-        per_context_token=2 * indexers * heads * head_dim,
+        per_context_token=2 * indexers * heads * head_dim // pooled_tokens,
         per_selected_token=attention,
         top_k=_field(sparse, "index_topk"),
     )
 
 
 def _compressed_cost(config: PretrainedConfig) -> PrefillCost:
-    """DeepSeek-V4's. Each token is taken to attend to a full window."""
+    """DeepSeek-V4's and V4.1's. Each token is taken to attend to a full window."""
     hidden, width = _field(config, "hidden_size"), _field(config, "head_dim")
     query = _field(config, "num_attention_heads") * width
     query_rank, output_rank = (_field(config, f"{x}_lora_rank") for x in "qo")
     heads, head_dim = _field(config, "index_n_heads"), _field(config, "index_head_dim")
-    layers = _field(config, "num_hidden_layers")
-    # The list goes on with the MTP layer's.
-    if len(ratios := config.compress_ratios[:layers]) < layers:
-        raise ValueError(
-            f"`compress_ratios` lists {len(ratios)} layers, and the model has {layers}."
-        )
+    ratios = _ratios(config)[: _layers_in_prefill(config)]
     sparse, dense = ratios.count(_SPARSE_RATIO), ratios.count(_DENSE_RATIO)
     experts = _field(config, "num_experts_per_tok") + _field(config, "n_shared_experts")
     each_layer = (
@@ -93,16 +95,89 @@ def _compressed_cost(config: PretrainedConfig) -> PrefillCost:
     )
     # A compressor has a value and a gate, and twice that where its blocks overlap.
     compressors = 2 * hidden * (dense * width + 2 * sparse * (width + head_dim))
-    indexers = sparse * heads * (query_rank * head_dim + hidden)
-    per_latent = 2 * attention_width(config)
-    return PrefillCost(
-        per_token=2 * (layers * each_layer + compressors + indexers)
-        + layers * per_latent * _field(config, "sliding_window"),
-        per_context_token=dense * per_latent // _DENSE_RATIO
-        + 2 * sparse * heads * head_dim // _SPARSE_RATIO,
-        per_selected_token=sparse * per_latent // _SPARSE_RATIO,
-        top_k=_SPARSE_RATIO * _field(config, "index_topk"),
+    # V4.1's has no gate at a ratio of 1, and takes the index key from the latent.
+    for ratio in _source_ratios(config, "kv_source_layer_ids").values():
+        compressors += width * (hidden * ratio + head_dim)
+    indexers = {i: r for i, r in enumerate(ratios) if r == _SPARSE_RATIO}
+    sources = _source_ratios(config, "index_source_layer_ids")
+    indexers |= {i: ratio for i, ratio in sources.items() if i < len(ratios)}
+    weights = (
+        len(ratios) * each_layer
+        + compressors
+        + len(indexers) * heads * (query_rank * head_dim + hidden)
+        + _engram_weights(config, len(ratios))
     )
+    per_latent, per_key = 2 * attention_width(config), 2 * heads * head_dim
+    per_token = 2 * weights + len(ratios) * per_latent * _field(
+        config, "sliding_window"
+    )
+    per_context_token = dense * per_latent // _DENSE_RATIO
+    for layer, ratio in indexers.items():
+        if candidates := _candidates(config, layer):
+            per_token += per_key * candidates
+        else:
+            per_context_token += per_key // ratio
+    selecting = [ratio for ratio in ratios if ratio not in (0, _DENSE_RATIO)]
+    # With two ratios, this is exact once the larger one has filled its top-k.
+    span = max(selecting, default=_SPARSE_RATIO)
+    return PrefillCost(
+        per_token=per_token,
+        per_context_token=per_context_token,
+        per_selected_token=len(selecting) * per_latent // span,
+        top_k=span * _field(config, "index_topk"),
+    )
+
+
+def _ratios(config: PretrainedConfig) -> list[int]:
+    layers = _field(config, "num_hidden_layers")
+    # The list goes on with the MTP layer's.
+    if len(ratios := config.compress_ratios[:layers]) < layers:
+        raise ValueError(
+            f"`compress_ratios` lists {len(ratios)} layers, and the model has {layers}."
+        )
+    return ratios
+
+
+def _source_ratios(config: PretrainedConfig, field: str) -> dict[int, int]:
+    """The ratio of each V4.1 layer that `field` lists."""
+    shared = {i: r for i, r in enumerate(_ratios(config)) if r in _SHARED_RATIOS}
+    listed = getattr(config, field, None) or ()
+    sources = {layer: ratio for layer, ratio in shared.items() if layer in listed}
+    if lacking := set(shared.values()) - set(sources.values()):
+        raise ValueError(
+            f"`{field}` lists no layer with a compress ratio of {min(lacking)}."
+        )
+    return sources
+
+
+def _layers_in_prefill(config: PretrainedConfig) -> int:
+    """With decoder replay, V4.1 runs the layers from its last source of latents on
+    for a prompt's last window only. All ranks have the same flag."""
+    sources = _source_ratios(config, "kv_source_layer_ids")
+    # No CPU serves V4.1. Offline tools stand for a GPU, where it is on by default.
+    if sources and (
+        get_device().device == "cpu"
+        or get_exec().features.enable_decoder_swa_bounded_replay
+    ):
+        return max(sources)
+    return _field(config, "num_hidden_layers")
+
+
+def _candidates(config: PretrainedConfig, layer: int) -> int:
+    """The keys that an earlier layer picks for this indexer, or 0 if it scores all."""
+    if 0 <= getattr(config, "candidate_source_layer_id", -1) < layer:
+        return config.candidate_topk_blocks * config.candidate_block_size
+    return 0
+
+
+def _engram_weights(config: PretrainedConfig, layers: int) -> int:
+    """The projections of V4.1's n-gram embeddings, in the first `layers` layers."""
+    count = sum(i < layers for i in getattr(config, "engram_layer_ids", None) or ())
+    if not count:
+        return 0
+    columns = (config.engram_max_ngram_size - 1) * config.engram_n_heads
+    output = config.hidden_size * (_field(config, "hc_mult") + 1)
+    return count * columns * config.engram_head_dim * output
 
 
 def _field(config: PretrainedConfig | SimpleNamespace, *spellings: str) -> int:

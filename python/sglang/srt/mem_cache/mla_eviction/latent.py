@@ -53,12 +53,8 @@ def latent_pool(kv_cache: KVCache) -> LatentPool | None:
         view = kv_cache._owner_view
         is_plain = isinstance(view, MLAView) and not any(kv_cache._windows.values())
         return view if is_plain else None
-    # Subclasses and rings keep other things in a page, or no window in the tree.
-    if type(kv_cache) is DeepSeekV4TokenToKVPool and (
-        kv_cache.swa_kv_pool is not None and kv_cache.swa_req_ring_size is None
-    ):
-        return kv_cache
-    return None
+    # Its subclasses, for Ernie 5.5 and for Ascend, keep other things in a page.
+    return kv_cache if type(kv_cache) is DeepSeekV4TokenToKVPool else None
 
 
 def _has_a_row_per_token(pool: MLATokenToKVPool) -> bool:
@@ -74,7 +70,7 @@ def _has_a_row_per_token(pool: MLATokenToKVPool) -> bool:
 
 def latent_layout(pool: LatentPool, model: configs.ModelConfig) -> LatentLayout:
     if isinstance(pool, DeepSeekV4TokenToKVPool):
-        # The compressed latents and their index. The window has a pool of its own.
+        # The compressed latents and their index. Windows are kept apart from them.
         token_bytes = sum(pool.get_contiguous_buf_infos()[2]) // pool.page_size
         width, pool_tokens = model.head_dim, pool.full_size
     else:

@@ -52,6 +52,7 @@ _OPTIONAL_FIELDS: dict[str, Any] = {
     "moe_layer_freq": _Count | list[_Count | bool] | None,
     "routed_expert_hidden_size": _Size | None,
     "index_topk index_n_heads index_head_dim": _Size | None,
+    "index_kpool": _Size,
     # Of linear attention.
     "num_heads head_dim": _Count | None,
 }
@@ -70,6 +71,14 @@ _COMPRESSED_FIELDS: dict[str, Any] = {
         _Size,
     ),
 }
+# V4.1's, which V4 has no need of.
+_SHARING_FIELDS: dict[str, Any] = {
+    "kv_source_layer_ids index_source_layer_ids engram_layer_ids": list[_Count],
+    "candidate_source_layer_id": int,
+    "candidate_topk_blocks candidate_block_size": _Count,
+    "engram_max_ngram_size engram_n_heads engram_head_dim hc_mult": _Count,
+}
+_COMPRESSED_ARCHITECTURES = (["DeepseekV4ForCausalLM"], ["DeepseekV41ForCausalLM"])
 _MISTRAL_NAMES = {
     "hidden_size": "dim",
     "num_attention_heads": "n_heads",
@@ -107,9 +116,9 @@ def load_mla_model(model_path: str) -> configs.ModelConfig:
     relies_on_defaults = "language_config" in stated
     # Other kinds of model give the same names other types.
     kinds: dict[str, Any] = {}
-    if is_compressed := stated.get("architectures") == ["DeepseekV4ForCausalLM"]:
-        kinds = _COMPRESSED_FIELDS
-        if lacking := [name for name in kinds if name not in stated]:
+    if is_compressed := stated.get("architectures") in _COMPRESSED_ARCHITECTURES:
+        kinds = _COMPRESSED_FIELDS | _SHARING_FIELDS
+        if lacking := [name for name in _COMPRESSED_FIELDS if name not in stated]:
             raise ValueError(f"{where} lacks `{lacking[0]}`. Add it.")
     elif "kv_lora_rank" in stated or relies_on_defaults:
         kinds = _SHAPE_FIELDS | _EXPERT_FIELDS | _OPTIONAL_FIELDS

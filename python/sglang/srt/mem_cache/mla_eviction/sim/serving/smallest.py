@@ -49,9 +49,17 @@ _WITH_WINDOW = _LATENTS | {
     "index_head_dim": 128,
     "compress_ratios": [128],
 }
+# V4.1, whose window pool SGLang sizes by the running requests and not by a ratio.
+_WITH_SOURCES = _WITH_WINDOW | {
+    "model_type": "deepseek_v41",
+    "compress_ratios": [2],
+    **dict.fromkeys(("kv_source_layer_ids", "index_source_layer_ids"), (0,)),
+}
 
 
 def smallest_like(model: ModelConfig) -> dict[str, Any]:
     if is_deepseek_v4(model.hf_config):
-        return _WITH_WINDOW | {"sliding_window": model.window_size}
+        is_v41 = model.hf_config.model_type == _WITH_SOURCES["model_type"]
+        kind = _WITH_SOURCES if is_v41 else _WITH_WINDOW
+        return kind | {"sliding_window": model.window_size}
     return _WITH_STATES if mambaish_config(model) else _LATENTS

@@ -7,7 +7,16 @@ import sys
 
 import pytest
 from inputs import DEEPSEEK_V3, model_folder
-from test_latent import DEEPSEEK_V4, DEEPSEEK_V32, FAMILIES, KIMI_LINEAR, load
+from test_latent import (
+    DEEPSEEK_V4,
+    DEEPSEEK_V32,
+    DEEPSEEK_V41,
+    FAMILIES,
+    GLM_53_FLASH,
+    KIMI_LINEAR,
+    load,
+    with_text,
+)
 
 from sglang.srt.arg_groups.choices import BUILT_IN_KV_CACHE_DTYPES
 from sglang_mla_eviction.flops import prefill_cost
@@ -200,3 +209,46 @@ def test_v4s_compressed_latents_are_sized_and_priced(plan):
     assert 1.3 < cost.at_depth(100_000) / cost.at_depth(0) < 1.8
     for bad in ({"compress_ratios": None}, {"o_groups": 0}):
         assert next(iter(bad)) in plan(DEEPSEEK_V4 | bad)
+
+
+def test_v41_is_active_and_its_sources_alone_take_bytes(plan):
+    report = plan(DEEPSEEK_V41)
+    # Three layers keep a row and an fp4 key for every 2 tokens, and one for each.
+    least = (3 / 2 + 1) * (584 + 68)
+    assert report["active"] and least <= report["bytes_per_token"] < 1.01 * least
+    assert report["bytes_per_token_elsewhere"] == {"Blackwell with DP attention": 890}
+
+
+@pytest.mark.parametrize(
+    "config, field, value",
+    [
+        (DEEPSEEK_V41, "kv_source_layer_ids", [2, 8]),
+        (DEEPSEEK_V41, "index_source_layer_ids", []),
+        (DEEPSEEK_V41, "candidate_block_size", "8"),
+        (DEEPSEEK_V41, "o_groups", 0),
+        (GLM_53_FLASH, "index_kpool", 0),
+    ],
+)
+def test_a_bad_value_in_a_text_config_is_named(plan, config, field, value):
+    message = plan(with_text(config, **{field: value}))
+    assert isinstance(message, str) and field in message
+
+
+def test_an_unknown_compress_ratio_keeps_the_stock_cache(plan):
+    report = plan(with_text(DEEPSEEK_V41, compress_ratios=[8] * 40))
+    assert not report["active"] and "compress ratio of 8" in report["reason"]
+
+
+def test_pooled_index_keys_take_a_quarter_of_the_bytes(plan):
+    assert plan(GLM_53_FLASH)["bytes_per_token"] == 11 * (1024 + 132 // 4) == 11_627
+
+
+def test_the_layout_is_named_where_it_depends_on_the_gpu(plan, capsys):
+    report = plan(DEEPSEEK_V32, "--kv-dtype", "fp8")
+    assert report["bytes_per_token_elsewhere"] == {"Blackwell": 43_188}
+    assert plan(DEEPSEEK_V32)["layout_note"] is None
+    for dtype in ("fp8", "bf16"):
+        folder = str(model_folder(DEEPSEEK_V32))
+        assert main(["plan", "--model-path", folder, "--kv-dtype", dtype]) == 0
+        text = capsys.readouterr().out
+        assert ("Hopper" in text) == ("43,188 on Blackwell" in text) == (dtype == "fp8")

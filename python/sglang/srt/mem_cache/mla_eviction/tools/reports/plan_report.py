@@ -16,6 +16,7 @@ def describe(report: dict[str, Any]) -> str:
             for depth, flops in costs.items()
         ),
     )
+    note = f"\n{report['layout_note']}" if report["layout_note"] else ""
     return f"""The flag would be active for {report["model"]} with the installed SGLang.
 
 Latent width:             {report["latent_width"]}
@@ -23,6 +24,6 @@ Bytes per token:          {report["bytes_per_token"]:,} ({report["kv_dtype"]})
 Compression against MHA:  {report["compression_vs_mha"]}x
 {f"Tokens in {report['memory_gib']:g} GiB:":26}{report["tokens_that_fit"]:,}
 
-That is one data-parallel rank's pool. Its tensor-parallel GPUs each hold a copy.
+That is one data-parallel rank's pool. Its tensor-parallel GPUs each hold a copy.{note}
 
 {by_depth}"""

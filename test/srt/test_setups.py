@@ -1,6 +1,7 @@
 """The real Scheduler on the pools of each family of models, with audits as it goes."""
 
 import itertools
+import os
 import random
 
 import pytest
@@ -8,9 +9,11 @@ import speculation
 from harness import FLAG
 from inputs import model_folder
 from simulations import cell, request
-from test_latent import DEEPSEEK_V4, KIMI_LINEAR
+from test_latent import DEEPSEEK_V4, DEEPSEEK_V41, KIMI_LINEAR
 
+from sglang.srt.arg_groups import deepseek_v4_hook
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+from sglang.srt.layers.attention.dsv4 import unified_kv_gate
 from sglang.srt.mem_cache import kv_cache_configurator
 from sglang.srt.runtime_context import get_schedule
 from sglang_mla_eviction import events
@@ -26,6 +29,7 @@ OURS = (FLAG, "--mla-eviction-config", '{"admission": true}')
 HOST = ("--enable-hierarchical-cache", "--hicache-ratio=1.25")
 WRITE_BACK = (*HOST, "--hicache-write-policy=write_back")
 V4, HYBRID = str(model_folder(DEEPSEEK_V4)), str(model_folder(KIMI_LINEAR))
+V41 = str(model_folder(DEEPSEEK_V41))
 WINDOW = "--swa-full-tokens-ratio=0.5"
 
 
@@ -39,7 +43,7 @@ def random_agents(seed, sessions=10):
     ]
 
 
-def audited(cells, prepare=lambda: None):
+def audited(cells, prepare=lambda: None, check=lambda cache: None):
     """Clients give up now and then, and the policy is switched off and on."""
 
     def work(cell, _):
@@ -59,6 +63,7 @@ def audited(cells, prepare=lambda: None):
         timeline = server.run(watch)
         cache.switch_policy(True)
         server.check_parts()
+        check(cache)
         if cache.tree_core.is_eagle:
             seen.add("bigrams")
         if get_schedule().launches_before_result:
@@ -103,7 +108,42 @@ def test_v4s_pools_and_a_hybrids_stay_consistent_whichever_runs_short():
         assert events.LeafLeft in seen
 
 
-@pytest.mark.parametrize("model", [V4, HYBRID], ids=["v4", "hybrid"])
+@pytest.mark.parametrize("replay", ["decoder", "encoder"])
+def test_v41s_pools_stay_consistent_under_either_bounded_replay(replay):
+    def prepare():
+        # It allows replay on a GPU only.
+        deepseek_v4_hook.validate_deepseek_v41_features = lambda _: None
+        building._FIXED_FLAGS += (f"--enable-{replay}-swa-bounded-replay",)
+
+    def check(cache):
+        pool = cache.token_to_kv_pool_allocator.get_kvcache()
+        assert pool.present_ratios == (2,) and cache.cost.top_k == 1024
+        assert (pool.request_window is None) == (replay == "decoder")
+
+    cells = [overloaded(*OURS, *flags, model=V41) for flags in ((), WRITE_BACK)]
+    for seen in audited(cells, prepare, check):
+        assert {events.LeafLeft, "held"} <= seen
+
+
+def test_v4s_unified_pool_with_a_ring_for_each_request_stays_consistent():
+    def prepare():
+        os.environ["SGLANG_HACK_FLASHMLA_BACKEND"] = "unified_kv_triton"
+        unified_kv_gate.is_hip = lambda: True
+        unified_kv_gate.is_unified_kv_triton.cache_clear()
+
+    def check(cache):
+        assert cache.token_to_kv_pool_allocator.swa_req_ring
+        # The simulation's one layer keeps a bf16 latent for every 128 tokens.
+        assert cache.layout.bytes_per_token == 2 * 512 // 128
+
+    cells = [
+        overloaded(*OURS, *flags, model=V4, strides=False) for flags in ((), WRITE_BACK)
+    ]
+    for seen in audited(cells, prepare, check):
+        assert {events.LeafLeft, "held"} <= seen
+
+
+@pytest.mark.parametrize("model", [V4, V41, HYBRID], ids=["v4", "v4.1", "hybrid"])
 def test_skipped_passes_change_nothing_and_a_turn_resumes_at_the_last_whole_block(
     model,
 ):

@@ -9,12 +9,16 @@ from ...traces.lengths import LENGTH_CLASSES
 from ..fleet import CacheResult, FleetResult, SizedResult
 from .tables import as_cell, format_columns
 
+# A replay is not told how many GPUs a server has, so it shows the usual node.
+_NODE_GPUS = 8
+
 
 def describe(results: Sequence[FleetResult]) -> str:
     first, parts = results[0], []
     text = f"The pool is one data-parallel rank's. GiB are in {first.kv_dtype}."
     if first.write_policy:
         text += f" Hits count both tiers, and the host's is {first.write_policy}."
+        text += " Each GPU keeps its own copy of its rank's host tier."
     if len(first.caches) > 1:
         parts += ["Each cache:", _cache_table(results)]
         parts += [f"The total of {len(first.caches)} caches, with their mean size:"]
@@ -73,7 +77,8 @@ def _name(result: Result) -> dict[str, str]:
         cells["GiB"] = _short(result.pool_gib)
         if result.host_tokens and result.host_gib:
             cells["Host tokens"] = f"{result.host_tokens:,}"
-            cells["Host GiB"] = _short(result.host_gib)
+            cells["Host GiB: a GPU"] = _short(result.host_gib)
+            cells[f"{_NODE_GPUS} GPUs"] = _short(_NODE_GPUS * result.host_gib)
     return cells | {"Policy": result.policy}
 
 

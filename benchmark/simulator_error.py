@@ -23,7 +23,8 @@ from sglang_mla_eviction.sim.serving.hardware import Node, Work
 from sglang_mla_eviction.sim.serving.server import Setup
 from sglang_mla_eviction.tools.calibrate import Probe, read_limits
 from sglang_mla_eviction.tools.reports.tables import format_table
-from sglang_mla_eviction.tools.simulate import Cell, both_sides, model_costs, simulate
+from sglang_mla_eviction.tools.simulate import Cell, both_sides, simulate
+from sglang_mla_eviction.tools.sizes import model_costs
 from sglang_mla_eviction.tools.validate import HttpServer
 from sglang_mla_eviction.traces.trace import Request, Trace
 

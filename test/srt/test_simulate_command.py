@@ -5,6 +5,7 @@ import logging
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from harness import FLAG
@@ -12,8 +13,11 @@ from simulations import BLOCK, MODEL, agents, request
 from test_released_surface import SECOND
 
 from sglang_mla_eviction.sim.serving.hardware import Hardware
+from sglang_mla_eviction.tools import simulate
 from sglang_mla_eviction.tools.cli import main
-from sglang_mla_eviction.tools.commands import simulate_command
+from sglang_mla_eviction.tools.commands import launch_options
+
+GLM = Path(__file__).parents[2] / "benchmark/glm-5.2"
 
 
 def write(path, rows):
@@ -43,7 +47,8 @@ def command(capsys):
     """The exit status, and what came with it."""
 
     def run(*words, model=MODEL):
-        status = main(["simulate", "--model-path", str(model), *map(str, words)])
+        named = ["--model-path", str(model)] if model else []
+        status = main(["simulate", *named, *map(str, words)])
         printed = capsys.readouterr()
         return status, printed.out if status == 0 else printed.err
 
@@ -62,6 +67,9 @@ def chat(tmp_path):
         (["--pp-size", 2], "--pp-size: it has no such parallelism"),
         (["--speculative-algorithm", "EAGLE"], "needs --acceptance-length"),
         (["--acceptance-length", 5], "from 1 to 4"),
+        (["--config", "absent.yaml"], "not found: absent.yaml"),
+        (["--config", "a.yaml", "--config", "b.yaml"], "Only one"),
+        (["--", "--page-size", 1 << 40], "--page-size must be below"),
         (["--attn-dp-size", 3], "must divide"),
         (["--dp-size", 1000], "at most 64"),
         (["--enable-prefill-delayer"], "do not negotiate"),
@@ -125,6 +133,7 @@ def test_recordings_bring_their_own_caches(command, tmp_path):
         for policy in ("lru", "ours")
     ]
     assert {r["pool_gib"] for r in results} == {8192 * 61 * 576 / 2**30}
+    assert results[-1]["total_host_gib"] == 8 * 24592 * 61 * 576 / 2**30
 
 
 @pytest.mark.slow
@@ -166,8 +175,8 @@ def test_it_needs_no_platform_and_leaves_no_files(chat, tmp_path):
 
 @pytest.mark.slow
 def test_a_real_launch_line_runs_a_node(command, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(simulate_command.logger, "handlers", [caplog.handler])
-    caplog.set_level(logging.WARNING, simulate_command.logger.name)
+    monkeypatch.setattr(launch_options.logger, "handlers", [caplog.handler])
+    caplog.set_level(logging.WARNING, launch_options.logger.name)
     line = (
         "--tp 8 --attn-dp-size 2 --ep-size 8 --quantization modelopt_fp4 --port 8000 "
         "--mem-fraction-static 0.85 --trust-remote-code --tool-call-parser glm47 "
@@ -195,3 +204,71 @@ def test_clients_can_be_set_on_a_released_recording(command, tiny_model):
     assert (
         report["target"]["inter_token_ms"] == 8.1 and report["capacity"][0]["lru"] >= 3
     )
+
+
+def test_the_model_must_be_named(command, chat):
+    assert "Pass --model-path" in command(chat, model=None)[1]
+
+
+@pytest.fixture
+def cells(command, chat, monkeypatch):
+    """Those that the command would run."""
+
+    def of(*words, model=MODEL):
+        found = []
+        monkeypatch.setattr(simulate, "simulate", lambda c, _: found.extend(c) or [])
+        status, text = command(chat, *words, model=model)
+        assert status == 0, text
+        return found
+
+    return of
+
+
+def test_a_config_file_gives_the_commands_own_options_too(cells, tmp_path):
+    (file := tmp_path / "server.yaml").write_text(
+        f"model: {GLM}\nkv-cache-dtype: fp8_e4m3\npage-size: 16\ntp: 8\n"
+        "attn-dp-size: 2\nmax-total-tokens: 8192\nenable-mla-aware-eviction: true\n"
+        "mla-eviction-config: {placement: true}\n"
+    )
+    stock, ours = cells("--config", file, model=None)
+    setup = stock.setup
+    assert (stock.model_path, stock.kv_dtype) == (str(GLM), "fp8_e4m3")
+    assert (setup.page_size, setup.pool_tokens, setup.ranks) == (16, 8192, 2)
+    assert setup.flags == ()
+    assert ours.setup.flags == (FLAG, '--mla-eviction-config={"placement": true}')
+    words = "--page-size", 64, "--attn-dp-size", 4, "--kv-dtype", "bf16"
+    stock, _ = cells(*words, f"--config={file}")
+    assert (stock.model_path, stock.kv_dtype) == (MODEL, "bf16")
+    assert (stock.setup.page_size, stock.setup.ranks) == (64, 4)
+
+
+def test_flags_that_size_the_pools_reach_the_costs(cells):
+    words = "--pool-tokens", 8192, "--enable-deepseek-v4-fp4-indexer"
+    stock, _ = cells(*words, "--mamba-ssm-dtype", "float32", "--hicache-ratio", 2)
+    assert stock.kernels.mamba_ssm_dtype == "float32"
+    assert stock.kernels.enable_deepseek_v4_fp4_indexer and stock.kernels.has_host_tier
+
+
+@pytest.mark.slow
+def test_a_blackwell_node_has_its_own_rows_and_a_host_tier_for_each_gpu(command, chat):
+    line = (
+        "--pool-tokens 65536 --kv-dtype fp8 --node b300 --tp-size 8 --hicache-size 100 "
+        "--speculative-algorithm DSPARK --speculative-dspark-block-size 5 "
+        "--acceptance-length 4.5"
+    )
+    status, text = command(chat, *line.split(), model=GLM)
+    assert status == 0, text
+    tokens = (int(100e9 / 47_700) // 64 + 1) * 64
+    assert f"{tokens:,} tokens (93.1 GiB) on the host" in text
+    assert "all 8 take 745 GiB of host memory" in text
+    assert "draft steps 1, tokens verified 6" in text
+
+
+@pytest.mark.slow
+def test_a_replay_shows_a_nodes_host_memory_too(chat, capsys):
+    words = f"--model-path {MODEL} --pool-tokens 8192 --hicache-ratio 2 --policies lru"
+    assert main(["replay", str(chat), *words.split()]) == 0
+    rows = [line.split("|") for line in capsys.readouterr().out.splitlines()]
+    header, _, row = [[cell.strip() for cell in r] for r in rows if len(r) > 1][:3]
+    shown = dict(zip(header, row, strict=True))
+    assert (shown["Host GiB: a GPU"], shown["8 GPUs"]) == ("1.08", "8.61")

@@ -9,7 +9,6 @@ from simulations import MODEL, SECOND_A_PASS, agents, cell, inspect, request
 from sglang_mla_eviction.config import CONFIG_FLAG
 from sglang_mla_eviction.sim.serving.clients import Cancel, Clients, Load
 from sglang_mla_eviction.sim.serving.fitting import Timed, fit
-from sglang_mla_eviction.sim.serving.flags import launch_line
 from sglang_mla_eviction.sim.serving.hardware import (
     NODES,
     Speculation,
@@ -47,26 +46,6 @@ def test_a_client_times_out_tries_again_and_then_gives_its_session_up():
         ]
     assert acts[:5] == [(0, 0, 0), (10, 1, 0), (12, 0, 0), (22, 1, 0), (22, 0, 2)]
     assert clients.timeline.failed_sessions == [False, False]
-
-
-@pytest.mark.parametrize(
-    "flag",
-    [
-        "--disable-radix-cache",
-        "--enable-lora",
-        "--enable-hisparse",
-        "--enable-unified-memory",
-        "--radix-cache-backend=x",
-        "--hicache-storage-backend=file",
-        "--disaggregation-mode=decode",
-        "--enable-session-radix-cache",
-        "--enable-deterministic-inference",
-        "--dcp-size=2",
-    ],
-)
-def test_a_flag_that_may_change_the_result_is_never_ignored(flag):
-    with pytest.raises(ValueError, match="Cannot simulate"):
-        launch_line([flag])
 
 
 def test_the_fit_finds_the_figures_that_made_the_times():

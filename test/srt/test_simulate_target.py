@@ -7,6 +7,7 @@ from simulations import SECOND_A_PASS, cell, inspect, request
 
 from sglang_mla_eviction.sim.serving.clients import Clients, Load
 from sglang_mla_eviction.sim.serving.figures import unserved_clients
+from sglang_mla_eviction.sim.serving.hardware import Speculation
 from sglang_mla_eviction.sim.serving.load_search import Search
 from sglang_mla_eviction.sim.serving.target import Target
 from sglang_mla_eviction.sim.serving.timeline import Timeline
@@ -125,8 +126,8 @@ def test_a_scheduler_that_starves_all_but_one_client_has_a_capacity_of_one():
     starving = cell(requests, *flags, load=load, node=SECOND_A_PASS)
     (result,) = simulate([starving])
     assert result.requests > 20 and result.unserved_clients == 1
-    table = describe(SECOND_A_PASS.hardware, [result]).split("Clients never served")[1]
-    assert table.splitlines()[2].endswith(" 1 |")
+    text = describe(SECOND_A_PASS.hardware, Speculation(), [result])
+    assert text.split("Clients never served")[1].splitlines()[2].endswith(" 1 |")
     (found,), runs = find_capacities([[starving, starving]], TARGET)
     assert found.lru == 1 and {run.clients for run in runs} == {1}
 

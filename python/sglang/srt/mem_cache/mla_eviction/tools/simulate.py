@@ -53,6 +53,8 @@ class Result(Summary, kw_only=True):
     pool_tokens: int
     pool_gib: float
     host_tokens: int
+    # Over all GPUs, each of which keeps its own copy of its rank's host tier.
+    total_host_gib: float
     rate: float
     clients: int | None
     # Requests that do not fit the pool or the context. They are not sent.
@@ -147,13 +149,15 @@ def _serve(
     costs = cell.costs()
     gpus = setup.replicas * setup.gpus_per_replica
     pool_tokens, host = server.scheduler.max_total_num_tokens, cache.cache_controller
+    host_tokens = host.mem_pool_host.size if host else 0
     return Result(
         **msgspec.structs.asdict(summarize(timeline, costs.prefill, gpus)),
         trace=setup.trace.name,
         policy=cell.policy,
         pool_tokens=pool_tokens,
         pool_gib=pool_tokens * costs.bytes_per_token / 2**30,
-        host_tokens=host.mem_pool_host.size if host else 0,
+        host_tokens=host_tokens,
+        total_host_gib=gpus * host_tokens * costs.bytes_per_token / 2**30,
         rate=setup.load.rate,
         clients=setup.load.clients,
         ranks=setup.ranks,

@@ -6,11 +6,10 @@ import argparse
 import logging
 import math
 import re
-from collections.abc import Sequence
-from typing import NamedTuple, NoReturn
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
-from sglang.srt.plugins import load_plugins
-from sglang.srt.server_args import ServerArgs
+from .flag_parsing import parse
 
 # By name, since a flag that is new to us may need a GPU, a peer or a socket.
 SIMULATED = frozenset(
@@ -40,7 +39,6 @@ SIMULATED = frozenset(
         "max_queued_requests",
         "max_running_requests",
         "min_free_slots_delay",
-        "mla_eviction_config",
         "prefill_decode_interval",
         "prefill_decode_interval_min_bs",
         "prefill_max_requests",
@@ -54,17 +52,23 @@ SIMULATED = frozenset(
         "uniboost_gamma",
     )
 )
+_OF_THE_DRAFT = (
+    *("speculative_num_steps", "speculative_eagle_topk"),
+    *("speculative_num_draft_tokens", "speculative_dspark_block_size"),
+    *("speculative_dflash_block_size", "speculative_dfly_block_size"),
+)
 _AT_LEAST_ONE = (
     "max_mamba_cache_size",
     *("context_length", "max_running_requests", "max_total_tokens"),
-    *("tp_size", "dp_size", "attn_dp_size"),
+    *("tp_size", "dp_size", "attn_dp_size", "page_size"),
+    *_OF_THE_DRAFT,
 )
-# The node's own: `launch_line` reads them, and no rank's Scheduler gets them.
-_OF_THE_NODE = frozenset(
+# `simulate` reads these itself, and does not pass them on as they are.
+_READ = frozenset(
     (
+        *("model_path", "tokenizer_path", "kv_cache_dtype", "mla_eviction_config"),
         *("tp_size", "dp_size", "attn_dp_size", "load_balance_method"),
-        *("speculative_algorithm", "speculative_num_steps", "speculative_eagle_topk"),
-        *("speculative_num_draft_tokens", "max_total_tokens"),
+        *("max_total_tokens", "page_size", "speculative_algorithm", *_OF_THE_DRAFT),
     )
 )
 # These choose kernels, memory, the API or logging. So they reach a result only through
@@ -82,20 +86,41 @@ _IGNORED = re.compile(
     r"|enable_(cache_report|trace|metrics_for_all_schedulers|request_time_stats_logging"
     r"|(single|two)_batch_overlap|mla_aware_eviction))"
 )
+# More of those kinds, whose names follow no pattern above.
+_ALSO_IGNORED = re.compile(
+    # The API.
+    r"incremental_streaming_output|stream_response_.*|batch_notify_size|tool_server"
+    r"|(preferred_)?sampling_(defaults|params)|constrained_json_.*|return_(in|out)put_ids"
+    r"|enable_(custom_logit_processor|http2|ssl_refresh|http_worker_reuseport)"
+    r"|(http2|grpc)_.*|fastapi_root_path|file_storage_path|weight_version"
+    # Images and sound, which no trace has.
+    r"|(en|dis)able_multimodal|(enable_(broadcast_|prefix_)?|limit_|trust_)?mm_.*"
+    r"|(allow|allowed)_.*media_.*|(media_url|asr)_.*"
+    # Logs and metrics.
+    r"|.*_tokens_buckets|(enable_)?(forward_pass|mfu|export)_metrics.*|uvicorn_.*"
+    r"|extra_metric_labels|trace_modules|crash_dump_folder|expert_distribution_.*"
+    # Kernels, and how weights are loaded and shared out.
+    r"|(enable_)?linear_replayssm.*|mamba_(backend|cache_philox_rounds)"
+    r"|enable_(mamba_cache_stochastic_rounding|fp32_lm_head|tf32_matmul|mscclpp|eplb)"
+    r"|enable_(p2p_check|cudagraph_gc|lean_attention|w4a4_mxfp4_megamoe|flashindexer)"
+    r"|enable_(attn_tp_input_scattered|tp_lm_head_all_to_all|layernorm_sp|waterfill)"
+    r"|enable_((shared_experts|dense_mlp)_attn_tp|.*(mega|mono)kernel|memory_saver|.*weights_cpu_backup)"
+    r"|(triton_attention|torch_compile|disable_aiter|weight_cache|tbo)_.*"
+    r"|enforce_disable_flashinfer_.*|disable_attn_tp_gather|pre_warm_nccl|model_impl"
+    r"|shared_experts_tp_size|init_expert_location|startup_weight_load_mode|gpu_id_step"
+)
 # By how a flag's name begins.
 _REASONS = {
-    ("pp_", "attn_cp", "dcp_", "enable_prefill_cp"): "it has no such parallelism",
+    ("pp_", "attn_cp", "dcp_", "cp_", "enable_prefill_cp", "enable_cp_"): (
+        "it has no such parallelism"
+    ),
+    ("config",): "it reads one file, which `--config FILE` names on the command line",
     ("enable_prefill_delayer", "prefill_delayer"): "its ranks do not negotiate",
     ("disaggregation",): "it runs prefill and decode on one server",
     ("hicache_storage",): "it has no storage tier",
     ("disable_radix_cache",): "there would be no cache to compare",
 }
 _OTHER_REASON = "it may change the result, in a way that is not simulated"
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ValueError(f"SGLang refuses these flags: {message}")
 
 
 class LaunchLine(NamedTuple):
@@ -105,21 +130,28 @@ class LaunchLine(NamedTuple):
     ignored: list[str]
 
 
-def launch_line(flags: Sequence[str]) -> LaunchLine:
-    """Raises ValueError for a flag that SGLang lacks, or that cannot be simulated."""
-    given, changed = _parse(flags)
+def launch_line(flags: Sequence[str], also_read: Collection[str] = ()) -> LaunchLine:
+    """Raises one ValueError for all flags that SGLang refuses or that cannot be
+    simulated. The caller honours the fields in `also_read`."""
+    given, changed, errors = parse(flags)
+    problems = [f"SGLang refuses a flag: {error}" for error in errors]
+    problems += _bad_values(given)
     passed, ignored = [], []
     for name, value in changed.items():
         flag = f"--{name.replace('_', '-')}"
-        if _IGNORED.fullmatch(name) and name not in _OF_THE_NODE:
+        if name in _READ or name in also_read:
+            continue
+        if _IGNORED.fullmatch(name) or _ALSO_IGNORED.fullmatch(name):
             ignored.append(flag)
         elif name in SIMULATED:
             passed.append(flag if value is True else f"{flag}={value}")
-        elif name not in _OF_THE_NODE:
+        else:
             reasons = (why for start, why in _REASONS.items() if name.startswith(start))
-            raise ValueError(
+            problems.append(
                 f"Cannot simulate {flag}: {next(reasons, _OTHER_REASON)}. Drop it."
             )
+    if problems:
+        raise ValueError("\n".join(problems))
     return LaunchLine(given, passed, ignored)
 
 
@@ -127,24 +159,12 @@ def parse_flags(flags: Sequence[str]) -> argparse.Namespace:
     return launch_line(flags).given
 
 
-def _parse(flags: Sequence[str]) -> tuple[argparse.Namespace, dict[str, object]]:
-    """Also returns the values that are not the defaults."""
-    load_plugins()
-    parser = _Parser(add_help=False)
-    ServerArgs.add_cli_args(parser)
-    required = ["--model-path", ""]
-    usual, given = parser.parse_args(required), parser.parse_args([*required, *flags])
-    _check_values(given)
-    values = vars(given).items()
-    return given, {k: v for k, v in values if v != getattr(usual, k, None)}
-
-
-def _check_values(given: argparse.Namespace) -> None:
+def _bad_values(given: argparse.Namespace) -> Iterator[str]:
     """Those that SGLang would crash on, or that we use before it has seen them."""
     if given.log_level.upper() not in logging.getLevelNamesMapping():
-        raise ValueError("--log-level must be debug, info, warning or error.")
+        yield "--log-level must be debug, info, warning or error."
     for name in _AT_LEAST_ONE:
         if (value := getattr(given, name)) is not None and value < 1:
-            raise ValueError(f"--{name.replace('_', '-')} must be at least 1.")
+            yield f"--{name.replace('_', '-')} must be at least 1."
     if not (0 <= (given.hicache_ratio or 0) < math.inf and given.hicache_size >= 0):
-        raise ValueError("--hicache-ratio and --hicache-size must be 0 or more.")
+        yield "--hicache-ratio and --hicache-size must be 0 or more."

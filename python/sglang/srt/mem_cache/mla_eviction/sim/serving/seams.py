@@ -7,6 +7,7 @@ from ...plugin.seams import moved_seams
 
 _SCHEDULER = "managers.scheduler.Scheduler"
 _PARTS = "managers.scheduler_components"
+_DSPARK = "speculative.dspark_components.dspark_config"
 
 SIMULATOR_SEAMS: dict[str, str | None] = {
     # Replaced.
@@ -38,6 +39,12 @@ SIMULATOR_SEAMS: dict[str, str | None] = {
     f"{_SCHEDULER}.run_event_loop": "",
     f"{_PARTS}.ipc_channels.SchedulerIpcChannels": "recv_from_tokenizer "
     "send_to_tokenizer send_to_detokenizer send_metrics_from_scheduler",
+    "utils.server_args_config_parser.ConfigArgumentMerger.merge_config_with_args": (
+        "cli_args"
+    ),
+    "speculative.dflash_utils.parse_dflash_draft_config": "draft_hf_config",
+    f"{_DSPARK}.parse_dspark_draft_config": "draft_hf_config",
+    f"{_DSPARK}.checkpoint_bundles_dspark_draft": "hf_config",
     "mem_cache.common.evict_from_tree_cache": "tree_cache num_tokens",
     "managers.req.ReqKvInfo.allocate_decode": "num_tokens",
     # strides.py does what these would have done in the passes that it skips.

@@ -4,7 +4,6 @@ scheduler. Needs no GPU or weights. Other flags, after the traces, go to SGLang.
 from __future__ import annotations
 
 import argparse
-import logging
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from ...config import CONFIG_FLAG, parse_config
+from ...config import CONFIG_FLAG
 from ...plugin import check_sglang_version
 from ...sim.serving.clients import Load
 from ...sim.serving.deployment import node_fields
@@ -22,11 +21,9 @@ from ...sim.serving.routing import ROUTERS
 from ...sim.serving.seams import check_simulator_seams
 from ...sim.serving.target import Target
 from ...traces.conversations import with_sessions
-from ...traces.recording import RecordedServer
 from ...traces.trace import Trace
 from ..reports import JSON_VERSION
 from .inputs import (
-    MAX_POOL_TOKENS,
     add_trace_arguments,
     check_plot,
     page_size,
@@ -39,14 +36,19 @@ if TYPE_CHECKING:
     from ...sim.serving.flags import LaunchLine
     from ..simulate import Cell
 
-logger = logging.getLogger(__name__)
 # A week.
 _MAX_SECONDS = 604_800
 
 
 def add_arguments(add: Add) -> None:
     add_trace_arguments(add)
-    add("--model-path", required=True, help=MODEL_HELP)
+    add("--model-path", help=f"{MODEL_HELP}; needed unless --config has it")
+    add(
+        "--config",
+        action="append",
+        metavar="FILE.yaml",
+        help="SGLang's flags, as on the server; those on the command line win",
+    )
     add(
         "--kv-dtype",
         "--kv-cache-dtype",
@@ -138,24 +140,27 @@ def run(options: argparse.Namespace, sglang_flags: Sequence[str]) -> int:
     _check_options(options)
     node = with_figures(NODES[options.node], options.hardware or "{}")
     with isolated():
-        closed = options.clients is not None
-        traces = [_for_loop(trace, closed) for trace in read_traces(options)]
         check_sglang_version()
         check_simulator_seams()
         from .. import simulate
         from ..reports.simulate_report import describe, plot
+        from .launch_options import read_launch_line
 
-        line = _read_launch_line(options, sglang_flags)
+        line = read_launch_line(options, sglang_flags)
+        closed = options.clients is not None
+        traces = [_for_loop(trace, closed) for trace in read_traces(options)]
         pools = [(t, tokens) for t in traces for tokens in pool_sizes(options, t)]
         pairs = [
             simulate.both_sides(cell, options.mla_eviction_config)
             for trace, pool_tokens in pools
             for cell in _stock_cells(options, line, node, trace, pool_tokens)
         ]
+        speculation = pairs[0][0].setup.speculation
         report = {"version": JSON_VERSION, "simulated": True, "hardware": node.hardware}
+        report["speculation"] = speculation
         if not _has_target(options):
             results = simulate.simulate(sum(pairs, []), options.jobs)
-            text = describe(node.hardware, results)
+            text = describe(node.hardware, speculation, results)
         else:
             target = Target(
                 options.first_token_target,
@@ -164,7 +169,7 @@ def run(options: argparse.Namespace, sglang_flags: Sequence[str]) -> int:
             )
             capacities, results = simulate.find_capacities(pairs, target, options.jobs)
             report |= {"target": target, "capacity": capacities}
-            text = describe(node.hardware, results, target, capacities)
+            text = describe(node.hardware, speculation, results, target, capacities)
     show(options, report | {"results": results}, text)
     if options.plot:
         plot(results, options.plot)
@@ -173,26 +178,6 @@ def run(options: argparse.Namespace, sglang_flags: Sequence[str]) -> int:
 
 def _has_target(options: argparse.Namespace) -> bool:
     return (options.first_token_target, options.inter_token_target) != (None, None)
-
-
-def _read_launch_line(options: argparse.Namespace, words: Sequence[str]) -> LaunchLine:
-    from ...sim.serving.flags import launch_line
-
-    line = launch_line([word for word in words if word != "--"])
-    if line.given.mla_eviction_config is not None:
-        raise ValueError(f"Spell {CONFIG_FLAG} in full, before any `--`.")
-    if line.ignored:
-        logger.warning(
-            "Ignored, since both sides run with the given pool and pass times: %s.",
-            ", ".join(line.ignored),
-        )
-    if line.given.tp_size not in (1, 8) and not options.hardware:
-        logger.warning("--node stands for eight GPUs a replica. Pass --hardware.")
-    if (tokens := line.given.max_total_tokens) and not options.pool_tokens:
-        if tokens >= MAX_POOL_TOKENS:
-            raise ValueError(f"--max-total-tokens must be below {MAX_POOL_TOKENS:,}.")
-        options.pool_tokens = [tokens]
-    return line
 
 
 def _check_options(options: argparse.Namespace) -> None:
@@ -207,11 +192,6 @@ def _check_options(options: argparse.Namespace) -> None:
         raise ValueError(
             "A target is searched for from one load. Give --rate and --clients "
             "one value each, at most."
-        )
-    if parse_config(options.mla_eviction_config).record_dir is not None:
-        raise ValueError(
-            f"Drop record_dir from {CONFIG_FLAG}: simulated requests would be mistaken "
-            "for real ones."
         )
 
 
@@ -243,9 +223,17 @@ def _stock_cells(
 ) -> Iterator[Cell]:
     """One for each load."""
     from ...sim.serving.server import Setup
+    from ...sim.serving.speculation import speculation_of
     from ..simulate import Cell
+    from ..sizes import kernels_of
+    from .launch_options import host_flags
 
     given = line.given
+    host = host_flags(given, trace.server, pool_tokens)
+    kernels = kernels_of(given, options.node)
+    if host:
+        kernels = msgspec.structs.replace(kernels, has_host_tier=True)
+    speculation = speculation_of(given, options.model_path, options.acceptance_length)
     recorded_dtype = trace.server.kv_dtype if trace.server else None
     for clients in dict.fromkeys(options.clients or [None]):
         for rate in dict.fromkeys(options.rate):
@@ -254,7 +242,7 @@ def _stock_cells(
                 pool_tokens=pool_tokens,
                 page_size=page_size(options, trace),
                 # Later flags win.
-                flags=(*_host_flags(given, trace.server, pool_tokens), *line.flags),
+                flags=(*host, *line.flags),
                 load=Load(
                     rate,
                     clients,
@@ -267,25 +255,9 @@ def _stock_cells(
                     options.tries,
                     options.seed,
                 ),
-                **node_fields(given, options.router, options.acceptance_length),
+                **node_fields(given, options.router),
+                speculation=speculation,
                 node=node,
             )
             kv_dtype = options.kv_dtype or recorded_dtype or "bf16"
-            yield Cell(setup, options.model_path, kv_dtype)
-
-
-def _host_flags(
-    given: argparse.Namespace, server: RecordedServer | None, pool_tokens: int
-) -> list[str]:
-    """As in `replay`, a size turns the host tier on, and a ratio of 0 turns it off."""
-    flags = ["--enable-hierarchical-cache"]
-    if given.hicache_ratio == 0 and not given.hicache_size:
-        return []
-    if server is None or server.host_tokens is None:
-        return flags if given.hicache_ratio or given.hicache_size else []
-    # SGLang rounds down to a page and adds one, as it did on that server.
-    ratio = max(server.host_tokens - server.page_size / 2, 1) / pool_tokens
-    flags.append(f"--hicache-ratio={ratio}")
-    if server.write_policy is not None:
-        flags.append(f"--hicache-write-policy={server.write_policy}")
-    return flags
+            yield Cell(setup, options.model_path, kv_dtype, kernels)

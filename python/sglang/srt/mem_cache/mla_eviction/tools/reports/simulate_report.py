@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from ...sim.serving.figures import Figures
-from ...sim.serving.hardware import Hardware
+from ...sim.serving.hardware import Hardware, Speculation
 from ...sim.serving.target import Target
 from ...traces.lengths import LENGTH_CLASSES
 from ..simulate import Capacity, Result
@@ -25,6 +25,7 @@ _TIMES: dict[str, Callable[[Figures], float]] = {
 
 def describe(
     hardware: Hardware,
+    speculation: Speculation,
     results: Sequence[Result],
     target: Target | None = None,
     capacities: Sequence[Capacity] = (),
@@ -36,9 +37,15 @@ def describe(
         "sides, and quote neither alone.\n"
         f"Hardware: {', '.join(named)}"
     ]
+    if speculation != Speculation():
+        parts[0] += (
+            f"\nSpeculation, in each pass: draft steps {speculation.draft_steps}, "
+            f"tokens verified {speculation.verified_tokens}, tokens gained "
+            f"{speculation.acceptance_length:g}"
+        )
     for (trace, _), runs in _by_pool(results).items():
         parts += [
-            f"{as_cell(trace)}: {_sizes(runs[0])}",
+            f"{as_cell(trace)}: {_sizes(runs[0])}{_host_total(runs[0])}",
             _main_table(runs) + "".join(dict.fromkeys(_remarks(runs))),
             _throughput_table(runs),
             "By prompt tokens:",
@@ -81,6 +88,15 @@ def _sizes(run: Result) -> str:
     if run.ranks > 1:
         ranks = f"{run.ranks} data-parallel ranks, each"
     return f"{ranks} with a pool of {size(run.pool_tokens)}{host}"
+
+
+def _host_total(run: Result) -> str:
+    if not run.host_tokens:
+        return ""
+    return (
+        f"\nEach GPU has its own copy, so all {run.gpus} take "
+        f"{_short(run.total_host_gib)} GiB of host memory."
+    )
 
 
 def _short(value: float) -> str:

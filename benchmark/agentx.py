@@ -17,7 +17,6 @@ from sglang_mla_eviction.sim.serving.hardware import NODES
 from sglang_mla_eviction.sim.serving.server import Setup
 from sglang_mla_eviction.tools.reports.tables import format_table
 from sglang_mla_eviction.tools.simulate import Cell, simulate
-from sglang_mla_eviction.tools.sizes import Kernels
 from sglang_mla_eviction.traces.forms import read_trace
 from sglang_mla_eviction.traces.reading import Reading
 from sglang_mla_eviction.traces.trace import Trace
@@ -114,12 +113,7 @@ def cell(trace, sweep, agents, setting, seed):
         in_step=sweep.ranks,
         routing="fewest-sessions" if setting == "fewest" else "sticky-random",
     )
-    kernels = Kernels(
-        node="b300",
-        splits_heads=sweep.ranks < 8,
-        has_host_tier=HOST[0] in setup.flags,
-    )
-    return Cell(setup, MODEL, "fp8", kernels)
+    return Cell(setup, MODEL, "fp8")
 
 
 def plot(sweep, lines, path):

@@ -46,6 +46,7 @@ groups:
         annotations:
           summary: LRU would save more. Set mla_eviction_learned to 0, and compare.
 
+      # While requests are held, most prefill is for contexts that were let in again.
       - alert: MLAPoolThrashing
         expr: |
           (
@@ -57,7 +58,7 @@ groups:
           ) > 0.5
           and max by (instance) (avg_over_time(sglang:num_queue_reqs[10m])) > 1
           and min by (instance) (sglang:mla_eviction_active) == 1
-          and max by (instance) (sglang:mla_admission_active) == 0
+          unless max by (instance) (max_over_time(sglang:mla_admission_held_requests[10m])) > 0
         for: 15m
         labels:
           severity: warning

@@ -78,7 +78,7 @@ tests:
             exp_annotations:
               summary: LRU would save more. Set mla_eviction_learned to 0, and compare.
 
-  - name: thrashing
+  - name: thrashing, also with admission on that holds nothing
     interval: 1m
     input_series:
       - {series: 'sglang:mla_prompt_flops_total{instance="sick"}', values: 0+100x40}
@@ -86,31 +86,32 @@ tests:
       - {series: 'sglang:mla_saved_flops_total{instance="sick", cache="never_evict"}', values: 0+70x40}
       - {series: 'sglang:num_queue_reqs{instance="sick"}', values: 9x40}
       - {series: 'sglang:mla_eviction_active{instance="sick"}', values: 1x40}
-      - {series: 'sglang:mla_admission_active{instance="sick"}', values: 0x40}
+      - {series: 'sglang:mla_admission_active{instance="sick"}', values: 1x40}
+      - {series: 'sglang:mla_admission_held_requests{instance="sick"}', values: 0x40}
       - {series: 'sglang:mla_prompt_flops_total{instance="new work"}', values: 0+100x40}
       - {series: 'sglang:mla_saved_flops_total{instance="new work", cache="actual_with_host"}', values: 0+20x40}
       - {series: 'sglang:mla_saved_flops_total{instance="new work", cache="never_evict"}', values: 0+50x40}
       - {series: 'sglang:num_queue_reqs{instance="new work"}', values: 9x40}
       - {series: 'sglang:mla_eviction_active{instance="new work"}', values: 1x40}
-      - {series: 'sglang:mla_admission_active{instance="new work"}', values: 0x40}
+      - {series: 'sglang:mla_admission_held_requests{instance="new work"}', values: 0x40}
       - {series: 'sglang:mla_prompt_flops_total{instance="no queue"}', values: 0+100x40}
       - {series: 'sglang:mla_saved_flops_total{instance="no queue", cache="actual_with_host"}', values: 0+20x40}
       - {series: 'sglang:mla_saved_flops_total{instance="no queue", cache="never_evict"}', values: 0+70x40}
       - {series: 'sglang:num_queue_reqs{instance="no queue"}', values: 0x40}
       - {series: 'sglang:mla_eviction_active{instance="no queue"}', values: 1x40}
-      - {series: 'sglang:mla_admission_active{instance="no queue"}', values: 0x40}
+      - {series: 'sglang:mla_admission_held_requests{instance="no queue"}', values: 0x40}
       - {series: 'sglang:mla_prompt_flops_total{instance="observing"}', values: 0+100x40}
       - {series: 'sglang:mla_saved_flops_total{instance="observing", cache="actual_with_host"}', values: 0+20x40}
       - {series: 'sglang:mla_saved_flops_total{instance="observing", cache="never_evict"}', values: 0+70x40}
       - {series: 'sglang:num_queue_reqs{instance="observing"}', values: 9x40}
       - {series: 'sglang:mla_eviction_active{instance="observing"}', values: 0x40}
-      - {series: 'sglang:mla_admission_active{instance="observing"}', values: 0x40}
+      - {series: 'sglang:mla_admission_held_requests{instance="observing"}', values: 0x40}
       - {series: 'sglang:mla_prompt_flops_total{instance="admitting"}', values: 0+100x40}
       - {series: 'sglang:mla_saved_flops_total{instance="admitting", cache="actual_with_host"}', values: 0+20x40}
       - {series: 'sglang:mla_saved_flops_total{instance="admitting", cache="never_evict"}', values: 0+70x40}
       - {series: 'sglang:num_queue_reqs{instance="admitting"}', values: 9x40}
       - {series: 'sglang:mla_eviction_active{instance="admitting"}', values: 1x40}
-      - {series: 'sglang:mla_admission_active{instance="admitting"}', values: 1x40}
+      - {series: 'sglang:mla_admission_held_requests{instance="admitting"}', values: 1x40}
     alert_rule_test:
       - {eval_time: 10m, alertname: MLAPoolThrashing}
       - eval_time: 30m

@@ -1,6 +1,17 @@
-# One server on eight GPUs, and a PodMonitor for the Prometheus Operator.
-# Build the image from deploy/Dockerfile, and create the secret first:
+# One server on eight H200s or larger GPUs, and a PodMonitor for the Prometheus Operator.
+# First build the image from deploy/Dockerfile. If your nodes pull from a registry, push it
+# there and put that name in `image`. Then create the secret:
 #   kubectl create secret generic sglang --from-literal=admin-key=...
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: sglang-weights
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    # The weights take about 750 GB, and are downloaded at the first start.
+    requests: {storage: 1Ti}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -16,14 +27,17 @@ spec:
     metadata:
       labels: {app: sglang}
     spec:
+      # Or the Service below sets SGLANG_PORT to a URL, on which SGLang stops.
+      enableServiceLinks: false
       # Longer than max_hold_s, so that held requests are served before the pod stops.
-      terminationGracePeriodSeconds: 900
+      terminationGracePeriodSeconds: 600
       containers:
         - name: sglang
-          image: sglang-mla-eviction:1.0.1
+          image: sglang-mla-eviction:0.2.0
+          imagePullPolicy: IfNotPresent
           command: [sglang, serve]
           args:
-            - --model-path=zai-org/GLM-5.2
+            - --model-path=zai-org/GLM-5.2-FP8
             - --tp-size=8
             - --attn-dp-size=8
             - --host=0.0.0.0
@@ -31,8 +45,9 @@ spec:
             - --admin-api-key=$(ADMIN_KEY)
             - --enable-metrics
             - --enable-mla-aware-eviction
-            - '--mla-eviction-config={"admission": true, "placement": true, "max_hold_s": 600}'
+            - '--mla-eviction-config={"admission": true, "placement": true, "max_hold_s": 270}'
           env:
+            - {name: HF_HOME, value: /weights}
             - name: ADMIN_KEY
               valueFrom:
                 secretKeyRef: {name: sglang, key: admin-key}
@@ -44,16 +59,20 @@ spec:
             httpGet: {path: /health, port: http}
             periodSeconds: 30
             timeoutSeconds: 30
-            failureThreshold: 120
+            # Four hours, for the download.
+            failureThreshold: 480
           readinessProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 30
             timeoutSeconds: 30
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
+            - {name: weights, mountPath: /weights}
       volumes:
         - name: shm
           emptyDir: {medium: Memory}
+        - name: weights
+          persistentVolumeClaim: {claimName: sglang-weights}
 ---
 apiVersion: v1
 kind: Service

@@ -1,5 +1,7 @@
 """Every query that we ship, on a real Prometheus that scrapes a real server."""
 
+import importlib.metadata
+import itertools
 import json
 import math
 import re
@@ -18,10 +20,13 @@ from sglang_cpu_platform.server import free_port, running, serve
 from sglang_mla_eviction.config import parse_config
 from sglang_mla_eviction.sim.serving.flags import parse_flags
 
-pytestmark = pytest.mark.matrix
 ROOT = Path(__file__).parents[2]
 ALERTS = ROOT / "deploy/alerts.yml"
 RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
+MANIFEST = (ROOT / "deploy/kubernetes.yaml").read_text()
+CLAIM, DEPLOYMENT, SERVICE, MONITOR = yaml.safe_load_all(MANIFEST)
+POD = DEPLOYMENT["spec"]["template"]
+(CONTAINER,) = POD["spec"]["containers"]
 SELECTOR = r"sglang:\w+(?:\{[^}]*\})?"
 
 
@@ -71,12 +76,15 @@ def shown_queries():
         yield from block.split("\n\n")
 
 
+@pytest.mark.matrix
 def test_the_alerts_fire_when_they_should():
     cases = ROOT / "deploy/alerts_test.yml"
     assert all(rule["alert"] in cases.read_text() for rule in RULES)
     subprocess.run([program("promtool"), "test", "rules", cases], check=True)
 
 
+@pytest.mark.matrix
+@pytest.mark.falls_back("eviction", "admission")
 def test_every_query_has_an_answer_and_only_faults_alert(tiny_model, tmp_path):
     env = load.PROBES | {"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "0"}
     with (
@@ -111,17 +119,52 @@ def test_every_query_has_an_answer_and_only_faults_alert(tiny_model, tmp_path):
         load.eventually(lambda: alerts(prometheus) == faults)
 
 
-def test_the_kubernetes_example_fits_the_schema_and_its_flags_are_sglangs():
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    "name", ["num_queue_reqs", "mla_admission_held_requests", "mla_eviction_fallback"]
+)
+def test_the_dashboard_counts_each_data_parallel_rank_once(name, tmp_path):
+    (query,) = (query for query in shown_queries() if f"sglang:{name}{{" in query)
+    series = [
+        {"series": f'sglang:{name}{{dp_rank="{d}",pp_rank="{p}",tp_rank="{t}"}}'}
+        for d, p, t in itertools.product(range(2), repeat=3)
+    ]
+    expected = {"expr": query, "eval_time": "1m", "exp_samples": [{"value": 2}]}
+    case = {
+        "interval": "1m",
+        "input_series": [each | {"values": "1 1"} for each in series],
+        "promql_expr_test": [expected],
+    }
+    (path := tmp_path / "case.yml").write_text(yaml.safe_dump({"tests": [case]}))
+    subprocess.run([program("promtool"), "test", "rules", path], check=True)
+
+
+@pytest.mark.matrix
+def test_the_kubernetes_example_fits_the_schema():
     from kubernetes_validate import validate
 
-    text = (ROOT / "deploy/kubernetes.yaml").read_text()
-    deployment, service, monitor = yaml.safe_load_all(text)
-    for resource in (deployment, service):
+    for resource in (CLAIM, DEPLOYMENT, SERVICE):
         validate(resource, "1.37", strict=True)
-    pod = deployment["spec"]["template"]
-    (container,) = pod["spec"]["containers"]
-    assert monitor["spec"]["selector"]["matchLabels"] == pod["metadata"]["labels"]
-    (endpoint,), (port,) = monitor["spec"]["podMetricsEndpoints"], container["ports"]
-    given = parse_flags(container["args"][1:])
+
+
+def test_the_kubernetes_example_has_sglangs_flags_and_is_scraped():
+    assert MONITOR["spec"]["selector"]["matchLabels"] == POD["metadata"]["labels"]
+    (endpoint,), (port,) = MONITOR["spec"]["podMetricsEndpoints"], CONTAINER["ports"]
+    given = parse_flags(CONTAINER["args"][1:])
     assert (endpoint["port"], given.port) == (port["name"], port["containerPort"])
-    assert given.enable_metrics and parse_config(given.mla_eviction_config).admission
+    config = parse_config(given.mla_eviction_config)
+    assert given.enable_metrics and config.admission
+    assert config.max_hold_s < POD["spec"]["terminationGracePeriodSeconds"]
+
+
+def test_the_kubernetes_example_has_its_image_its_weights_and_no_service_links():
+    # Any Service in the namespace whose name begins with "sglang" would set variables.
+    assert POD["spec"]["enableServiceLinks"] is False
+    (built,) = re.findall(r" -t (\S+)", (ROOT / "deploy/Dockerfile").read_text())
+    name, _, tag = built.partition(":")
+    assert CONTAINER["image"] == built and tag == importlib.metadata.version(name)
+
+    (home,) = (each["value"] for each in CONTAINER["env"] if each["name"] == "HF_HOME")
+    (mount,) = (m["name"] for m in CONTAINER["volumeMounts"] if m["mountPath"] == home)
+    (volume,) = (each for each in POD["spec"]["volumes"] if each["name"] == mount)
+    assert volume["persistentVolumeClaim"]["claimName"] == CLAIM["metadata"]["name"]

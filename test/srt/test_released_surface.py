@@ -22,9 +22,14 @@ from sglang_mla_eviction.observe.recorder import Recorder
 from sglang_mla_eviction.plugin.server_args import MLAServerArgs
 from sglang_mla_eviction.radix_cache import MLARadixCache
 from sglang_mla_eviction.sim.driver import Driver
+from sglang_mla_eviction.sim.serving.hardware import NODES, with_figures
 from sglang_mla_eviction.tools.cli import main
 
-FIRST, SECOND = (Path(__file__).parent / "released" / c for c in ("8079496", "edd992b"))
+RELEASES = [
+    Path(__file__).parent / "released" / commit
+    for commit in ("8079496", "edd992b", "aa5f7f5")
+]
+FIRST = RELEASES[0]
 CALLS = {
     "radix_cache.MLARadixCache": "params config cost layout",
     "factory.warn_if_config_is_unused": "enabled config",
@@ -66,6 +71,11 @@ DEFAULTS = {
 
 def released(name, release=FIRST):
     return json.loads((release / name).read_text())
+
+
+def for_each_release_with(name):
+    releases = [folder for folder in RELEASES if (folder / name).exists()]
+    return pytest.mark.parametrize("release", releases, ids=lambda path: path.name)
 
 
 def printed_json(capsys, *words):
@@ -125,12 +135,15 @@ def test_a_commands_options(command, capsys):
     assert set(OPTIONS[command].split()) <= set(words)
 
 
-def test_plan_gives_the_released_report(tiny_model, capsys):
+@for_each_release_with("plan.json")
+def test_plan_gives_the_released_report(release, tiny_model, capsys):
     report = printed_json(capsys, "plan", "--model-path", tiny_model)
-    assert released("plan.json").items() <= (report | {"model": "tiny"}).items()
+    assert (
+        released("plan.json", release).items() <= (report | {"model": "tiny"}).items()
+    )
 
 
-@pytest.mark.parametrize("release", [FIRST, SECOND], ids=lambda path: path.name)
+@for_each_release_with("replay.json")
 def test_a_released_recording_replays_whole(release, tiny_model, capsys):
     words = ["replay", release / "recording.jsonl", "--model-path", tiny_model]
     report = printed_json(capsys, *words, "--pool-tokens", 1024, "--page-size", 16)
@@ -146,10 +159,11 @@ def test_a_released_recording_replays_whole(release, tiny_model, capsys):
 
 
 @pytest.mark.slow
-def test_simulate_gives_the_released_report(tiny_model, capsys, monkeypatch):
-    monkeypatch.chdir(SECOND)
+@for_each_release_with("simulate.json")
+def test_simulate_gives_the_released_report(release, tiny_model, capsys, monkeypatch):
+    monkeypatch.chdir(release)
     words = ["simulate", "recording.jsonl", "--model-path", tiny_model]
-    report, before = printed_json(capsys, *words), released("simulate.json", SECOND)
+    report, before = printed_json(capsys, *words), released("simulate.json", release)
     for key in ("version", "simulated"):
         assert report[key] == before[key]
     assert before["hardware"].items() <= report["hardware"].items()
@@ -172,8 +186,17 @@ def test_a_new_recording_has_the_released_fields(tmp_path):
     assert old.items() <= (new | {"timestamp": old["timestamp"]}).items()
 
 
-def test_released_validation_runs_give_the_released_report(tmp_path, capsys):
+@for_each_release_with("report.json")
+def test_released_validation_runs_give_the_released_report(release, tmp_path, capsys):
     for side in ("baseline", "patched"):
-        shutil.copy(FIRST / f"{side}.json", tmp_path)
+        shutil.copy(release / f"{side}.json", tmp_path)
     words = ["validate", "--mode", "compare", "--output-dir", tmp_path]
-    assert released("report.json").items() <= printed_json(capsys, *words).items()
+    before = released("report.json", release)
+    assert before.items() <= printed_json(capsys, *words).items()
+
+
+@for_each_release_with("calibrate.json")
+def test_simulate_takes_a_released_calibration(release):
+    figures = released("calibrate.json", release)["hardware"]
+    hardware = with_figures(NODES["h200"], json.dumps(figures)).hardware
+    assert figures.items() <= msgspec.structs.asdict(hardware).items()

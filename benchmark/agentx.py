@@ -6,6 +6,7 @@ to the row for 32, and the stall that a prefill causes other ranks to the DP row
 
 import argparse
 import json
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +25,8 @@ from sglang_mla_eviction.traces.trace import Trace
 MODEL = str(Path(__file__).parent / "glm-5.2")
 # The stand-in's lengths are doubled, which gives about AgentX's means.
 STRETCH, LONGEST_PAUSE_S = 2, 10
+# Coding agents send a request again after this long with no token, up to ten times.
+TIMEOUT_S, TRIES = 300, 11
 
 
 class Sweep(NamedTuple):
@@ -66,6 +69,7 @@ def ours(**config):
     return FLAG, CONFIG_FLAG, json.dumps(config)
 
 
+RECOMMENDED = ours(admission=True, placement=True, max_hold_s=270)
 # Each with its label, and its flags.
 SETTINGS = {
     "stock": ("Stock", ()),
@@ -78,11 +82,14 @@ SETTINGS = {
     "flag": ("The flag alone", (FLAG,)),
     "admission": ("Admission", ours(admission=True)),
     "admission-hicache": ("Admission with HiCache", (*HOST, *ours(admission=True))),
+    "recommended": ("The README's command", RECOMMENDED),
+    "recommended-hicache": ("The same with HiCache", (*HOST, *RECOMMENDED)),
     "placement": ("Placement", ours(placement=True)),
     "both": ("Placement and admission", ours(placement=True, admission=True)),
 }
 
 STYLES = {"stock": "C3.-", "hicache": "C1.--", "capped": "C7.:", "flag": "C0.:"}
+STYLES["recommended-hicache"] = "C0o-"
 
 
 def stretched(trace):
@@ -97,7 +104,7 @@ def stretched(trace):
     return Trace(STRETCH * trace.block_size, requests)
 
 
-def cell(trace, sweep, agents, setting, seed):
+def cell(trace, sweep, agents, setting, seed, resend):
     flags = (
         f"--chunked-prefill-size={sweep.chunk_tokens}",
         f"--max-running-requests={2 * agents}",
@@ -107,12 +114,15 @@ def cell(trace, sweep, agents, setting, seed):
         pool_tokens=sweep.pool_tokens,
         flags=(*flags, *SETTINGS[setting][1]),
         load=Load(
-            1, agents, sweep.warm_up_s, sweep.duration_s, LONGEST_PAUSE_S, seed=seed
+            *(1, agents, sweep.warm_up_s, sweep.duration_s, LONGEST_PAUSE_S),
+            *((TIMEOUT_S, TRIES) if resend else (math.inf, None)),
+            seed,
         ),
         node=NODES["b300"],
         in_step=sweep.ranks,
         routing="fewest-sessions" if setting == "fewest" else "sticky-random",
     )
+    # With scales in each row, as in the published runs that `b300` is fitted to.
     return Cell(setup, MODEL, "fp8")
 
 
@@ -142,6 +152,7 @@ def main():
     add("--agents", type=int, nargs="+", help="default: the published loads")
     add("--settings", choices=SETTINGS, nargs="+", default=["stock"])
     add("--seeds", type=int, nargs="+", default=[0])
+    add("--resend", action="store_true", help=f"after {TIMEOUT_S} s with no token")
     add("--jobs", type=int)
     add("--plot", type=Path)
     options = parser.parse_args()
@@ -153,7 +164,8 @@ def main():
         for setting in options.settings
         for seed in options.seeds
     ]
-    results = simulate([cell(trace, sweep, *run) for run in runs], options.jobs)
+    cells = [cell(trace, sweep, *run, options.resend) for run in runs]
+    results = simulate(cells, options.jobs)
     rows, lines = [], {setting: {} for setting in options.settings}
     for (agents, setting, seed), result in zip(runs, results, strict=True):
         tokens = result.tokens_per_s_per_gpu
@@ -165,11 +177,12 @@ def main():
         rows.append(
             [str(agents), SETTINGS[setting][0], str(seed)]
             + [f"{value:,.0f}" for value in figures]
-            + [f"{result.first_token_median_s:.1f}"]
+            + [f"{result.first_token_median_s:.1f}", str(result.failed_sessions)]
             + ([f"{value:,}" for value in published] if published else ["", ""])
         )
     header = ["Agents", "Setting", "Seed", "Tokens/s/GPU", "Hit %", "Longest wait, s"]
-    print(format_table([*header, "median", "Published tokens/s/GPU", "hit %"], rows))
+    header += "median", "Failed sessions", "Published tokens/s/GPU", "hit %"
+    print(format_table(header, rows))
     if options.plot:
         plot(sweep, lines, options.plot)
 

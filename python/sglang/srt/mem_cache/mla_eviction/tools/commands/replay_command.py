@@ -118,7 +118,7 @@ def run(options: argparse.Namespace, _: Sequence[str]) -> int:
     from ...sim.replay import POLICIES, Policy
     from ..fleet import replay_fleets
     from ..reports.replay_report import describe, plot
-    from ..sizes import has_second_pool
+    from ..sizes import has_second_pool, layout_note
 
     if has_second_pool(options.model_path):
         logger.warning(
@@ -128,14 +128,17 @@ def run(options: argparse.Namespace, _: Sequence[str]) -> int:
     policies = {name: POLICIES[name] for name in options.policies}
     if (config := options.mla_eviction_config) is not None and "ours" in policies:
         policies["ours"] = Policy((FLAG, CONFIG_FLAG, config))
+    fleets = _fleets(options, traces)
     results = replay_fleets(
-        _fleets(options, traces),
+        fleets,
         policies,
         options.model_path,
         options.ms_per_token,
         options.jobs,
     )
-    show(options, {"version": JSON_VERSION, "results": results}, describe(results))
+    note = layout_note(options.model_path, fleets[0].caches[0].kv_dtype)
+    text = "\n\n".join(filter(None, (describe(results), note)))
+    show(options, {"version": JSON_VERSION, "results": results}, text)
     if options.plot:
         title = Path(traces[0].name).name if len(traces) == 1 else "All traces"
         panels: dict[str, list] = {}

@@ -119,6 +119,29 @@ ADMISSION_HOOKS = [
     Edit(
         SCHEDULER,
         """\
+    def get_new_batch_prefill(self, running_batch: ScheduleBatch) -> NextBatchPlan:
+""",
+        """\
+    def _num_admissible_reqs(self) -> int:
+        \"""For the prefill delayer, which must not expect held requests.\"""
+        if self.admission_policy is None or not self.prefill_delayer:
+            return len(self.waiting_queue)
+        return sum(1 for _ in self.admission_policy.pending())
+
+    def get_new_batch_prefill(self, running_batch: ScheduleBatch) -> NextBatchPlan:
+        if self.admission_policy is not None:
+            self.admission_policy.begin_pass()
+""",
+    ),
+    Edit(
+        SCHEDULER,
+        " waiting_queue_len=len(self.waiting_queue),",
+        " waiting_queue_len=self._num_admissible_reqs(),",
+        places=2,
+    ),
+    Edit(
+        SCHEDULER,
+        """\
         ret, running_batch = self._get_new_batch_prefill_raw(
             prefill_delayer_single_pass=prefill_delayer_single_pass,
             running_batch=running_batch,
@@ -126,11 +149,9 @@ ADMISSION_HOOKS = [
 """,
         """\
         negotiator = prefill_delayer_single_pass
-        if (policy := self.admission_policy) is not None:
-            policy.begin_pass()
+        if self.admission_policy is not None and self.chunked_req is None:
             # Left alone, the delayer tells its peers that this rank has no prefill.
-            if negotiator is not None and not policy.has_prefill():
-                negotiator = None
+            negotiator = negotiator if self._num_admissible_reqs() else None
         ret, running_batch = self._get_new_batch_prefill_raw(
             prefill_delayer_single_pass=negotiator,
             running_batch=running_batch,

@@ -94,7 +94,10 @@ sparse, compressed and hybrid attention.""",
 
 With the flag, the cache factory builds MLARadixCache, which evicts by learned
 reuse times recompute cost on the unified tree. It is off by default.""",
-        source=("api.py", "factory.py", "radix_cache.py", "cache/*.py"),
+        source=(
+            *("api.py", "factory.py", "feature.py", "metrics.py", "ranks.py"),
+            *("radix_cache.py", "cache/*.py"),
+        ),
         tests=("test_radix_cache.py",),
         test_helpers=("harness.py",),
         docs=("design.md",),
@@ -106,7 +109,7 @@ reuse times recompute cost on the unified tree. It is off by default.""",
 With MLA-aware eviction on, a Triton kernel sizes the running requests' latents
 for /metrics. /set_internal_state switches the policy on and off, and starts an
 audit of page ownership. The KV canary learns MLA pools.""",
-        source=("assembly.py", "canary.py", "metrics.py", "switch.py", "census/*.py"),
+        source=("assembly.py", "canary.py", "switch.py", "census/*.py"),
         tests=("test_census_kernel.py",),
         docs=("census.md",),
         edits=(*edits.CENSUS,),
@@ -124,8 +127,8 @@ of the scheduler, and nothing calls it yet.""",
         """[Feat] scheduler: hold back contexts that would thrash the cache
 
 With "admission": true in --mla-eviction-config, the gate becomes the scheduler's
-admission policy. Warm turns and short requests go first, and every wait is
-bounded. It is off by default, and /set_internal_state switches it.""",
+admission policy. Warm turns and short requests go first, and "max_hold_s" bounds
+the others' wait. It is off by default, and /set_internal_state switches it.""",
         source=(
             "clock.py",
             *admission("adapter", "conflicts", "control", "cut_ins", "gated_queue"),
@@ -136,7 +139,7 @@ bounded. It is off by default, and /set_internal_state switches it.""",
         edits=(*edits.CLOCK,),
         names=(
             *("admission", "max_hold_s", "LONGEST_HOLD_S", "check_admission"),
-            *("AdmissionControl", "Clock", "clock"),
+            *("Admission", "Clock", "clock"),
         ),
     ),
     Part(
@@ -172,6 +175,6 @@ room. It is off by default, and /set_internal_state switches it.""",
         tests=("test_placer.py",),
         docs=("placement.md",),
         edits=(*edits.PLACEMENT,),
-        names=("placement", "PlacementSwitch", "attach_controller"),
+        names=("placement", "PlacementStatus", "attach_controller"),
     ),
 )

@@ -1,6 +1,8 @@
 import gzip
+import importlib.util
 import logging
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -58,7 +60,15 @@ def audit_every_cache(request, monkeypatch):
         return
     from harness import Driver, MLARadixCache, audit
 
-    running = {}
+    running, switched = {}, set()
+    switch_policy = MLARadixCache.switch_policy
+
+    def switching(cache, on):
+        if on != cache.guard.is_switched_on:
+            switched.add(cache)
+        switch_policy(cache, on)
+
+    monkeypatch.setattr(MLARadixCache, "switch_policy", switching)
 
     def follow(step):
         def following(driver, req):
@@ -74,7 +84,48 @@ def audit_every_cache(request, monkeypatch):
         monkeypatch.setattr(Driver, name, follow(getattr(Driver, name)))
     yield
     for driver, reqs in running.items():
-        audit(driver, [req for req in reqs if req.kv.holds_kv], was_switched=True)
+        reqs = [req for req in reqs if req.kv.holds_kv]
+        audit(driver, reqs, was_switched=driver.cache in switched)
+
+
+@pytest.fixture(scope="session")
+def server_logs():
+    """The open log of each server that a test or a fixture has started."""
+    logs = []
+    with pytest.MonkeyPatch.context() as patch:
+        if importlib.util.find_spec("sglang_cpu_platform"):
+            from sglang_cpu_platform.server import Server
+
+            build = Server.__init__
+
+            def building(server, url, log_path):
+                build(server, url, log_path)
+                log_path.touch()
+                logs.append(log_path.open(errors="replace"))
+
+            patch.setattr(Server, "__init__", building)
+        yield logs
+    for log in logs:
+        log.close()
+
+
+@pytest.fixture(autouse=True)
+def fail_on_fallback(request, server_logs, tmp_path_factory):
+    """A feature that falls back fails the test, unless its `falls_back` mark names it.
+    That holds in this process, in its forks and in servers."""
+    path = tmp_path_factory.getbasetemp() / "fallbacks.log"
+    handler = logging.FileHandler(path, "a")
+    start, logger = path.stat().st_size, logging.getLogger("sglang_mla_eviction")
+    logger.addHandler(handler)
+    yield
+    logger.removeHandler(handler)
+    handler.close()
+    text = path.read_bytes()[start:].decode() + "".join(f.read() for f in server_logs)
+    expected = {
+        n for mark in request.node.iter_markers("falls_back") for n in mark.args
+    }
+    for found in re.finditer(r"MLA eviction: (.+) hit a bug", text):
+        assert found[1] in expected, text[found.start() :][:4000]
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -193,6 +193,18 @@ def is_active(server, key="active"):
     return all(state["mla_eviction"][key] for state in states(server))
 
 
+def why_standing_aside(server, feature):
+    """The reason, which the log, /server_info and /metrics must all give."""
+    ours = states(server)[0]["mla_eviction"]
+    entry = ours["features"][feature]
+    assert entry["status"] == "standing_aside" and not ours[feature]
+    assert f"{feature} stands aside: {entry['reason']}." in server.log
+    assert total(server, f"sglang:mla_{feature}_active") == 0
+    labels = {"feature": feature, "reason": entry["reason"]}
+    assert total(server, "sglang:mla_standing_aside", **labels) > 0
+    return entry["reason"]
+
+
 @contextlib.contextmanager
 def flipping(server, *keys, every_s=0.4):
     """Sets these switches at random, mostly to 1, and leaves them there."""

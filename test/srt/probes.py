@@ -5,14 +5,20 @@ A request whose id is "inject-NAME-..." has the fault NAME applied as it is rele
 
 import hashlib
 import logging
+import os
+import weakref
 from importlib import import_module
 from importlib.util import find_spec
 from traceback import extract_stack
 
+from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.managers.schedule_policies import lpm_opportunity
 from sglang.srt.managers.schedule_policies.bounded_lpm import BoundedLpmAdmission
+from sglang.srt.mem_cache import kv_cache_configurator
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.models.deepseek_common import attention_backend_handler
+from sglang.srt.runtime_context import get_memory, get_parallel
 
 # A patched SGLang has the module in its own package.
 IS_PLUGIN = bool(find_spec("sglang_mla_eviction"))
@@ -22,8 +28,24 @@ logger = logging.getLogger(__name__)
 victims = hashlib.sha256()
 counts = {"victims": 0, "trims": 0, "lpm_batches": 0}
 counts |= {"host_victims": 0, "expired_hints": 0, "admitted": 0}
+counts |= {"released_by_bound": 0, "ticks": 0, "missed_ticks": 0}
 # Bounded LPM looks for shared prefixes of 4,096 tokens, which a CPU is too slow for.
 lpm_opportunity.PREFIX_TOKENS = 256
+
+# As on a server of two nodes, of which only the first has the variable.
+if (timeout_s := os.environ.get("FIRST_RANKS_TIMEOUT")) and not get_parallel().tp_rank:
+    os.environ["SGLANG_REQ_WAITING_TIMEOUT"] = timeout_s
+
+# SGLang builds unified memory only for its own platforms and a few backends.
+if get_memory().enable_unified_memory:
+    kv_cache_configurator.reject_out_of_tree_path = lambda *_, **__: None
+    ATTENTION_BACKENDS["triton"] = ATTENTION_BACKENDS["torch_native"]
+    handlers = attention_backend_handler.AttentionBackendRegistry
+    handlers.register("triton", handlers.get_handler("torch_native"))
+    # That backend cannot write to it, so outputs mean nothing on such a server.
+    RadixAttention.forward = lambda layer, q, *_, **__: q.new_zeros(
+        len(q), layer.tp_q_head_num * layer.v_head_dim
+    )
 
 
 def broken(*args):
@@ -86,6 +108,7 @@ def break_metrics(cache):
 def report(cache):
     parallel = get_parallel()
     group = parallel.dp_rank or parallel.attn_dp_rank
+    victims.update(repr(cache.capacity).encode())
     logger.info("probe group=%d digest=%s %s", group, victims.hexdigest(), counts)
 
 
@@ -128,13 +151,42 @@ if find_spec(f"{PACKAGE}.hints"):
 
 
 def _admitted(original, gate, req):
-    victims.update(repr((req.rid, gate._now_s, req in gate.line)).encode())
+    line = gate.line
+    victims.update(repr((req.rid, gate._now_s, req in line, line.head_due_s)).encode())
     counts["admitted"] += 1
+    counts["released_by_bound"] += req in held and gate.is_head_due
     return original(gate, req)
 
 
+def _verdict(original, gate, waiter, *ahead):
+    """Nothing but its bound releases a request whose id is "until-due"."""
+    verdict = original(gate, waiter, *ahead)
+    if waiter.key.rid == "until-due" and not gate.is_head_due:
+        held.add(waiter.key)
+        return type(verdict).HOLD
+    return verdict
+
+
+def _due_ticks(original, clock):
+    is_due = clock._own_s() - clock.now_s() > clocks.TICK_S
+    ticks = original(clock)
+    counts["ticks"] += len(ticks)
+    counts["missed_ticks"] += is_due and not ticks
+    return ticks
+
+
 if find_spec(f"{PACKAGE}.admission"):
-    wrap(import_module(f"{PACKAGE}.admission.gate").Gate, "admitted")(_admitted)
+    held, clocks = weakref.WeakSet(), import_module(f"{PACKAGE}.clock")
+    Gate = import_module(f"{PACKAGE}.admission.gate").Gate
+    wrap(Gate, "admitted")(_admitted)
+    wrap(Gate, "_verdict")(_verdict)
+    wrap(clocks.Clock, "due_ticks")(_due_ticks)
+
+
+@wrap(import_module(f"{PACKAGE}.ranks").RankGroup, "smallest")
+def _smallest(original, ranks, *sizes):
+    counts.setdefault("own_sizes", sizes)
+    return original(ranks, *sizes)
 
 
 @wrap(UnifiedRadixCache, "touch_prefix")

@@ -1,7 +1,5 @@
 """Admission in SGLang's real Scheduler, in simulated time."""
 
-import os
-
 import admission_hunt
 import numpy as np
 import pytest
@@ -189,11 +187,9 @@ def test_a_higher_priority_is_not_held_for_lower_ones():
 
 
 @pytest.mark.slow
-def test_held_requests_time_out_and_the_rest_go_on():
-    def time_out(server):
-        os.environ["SGLANG_REQ_WAITING_TIMEOUT"] = "8"
-
-    (ours,) = served(agents(), ON, change=time_out)
+def test_held_requests_time_out_and_the_rest_go_on(monkeypatch):
+    monkeypatch.setenv("SGLANG_REQ_WAITING_TIMEOUT", "8")
+    (ours,) = served(agents(), ON)
     assert ours.is_on and 0 < ours.aborted.mean() < 0.5
     assert not np.isnan(ours.ended_s).any()
 
@@ -202,6 +198,7 @@ def test_held_requests_time_out_and_the_rest_go_on():
 @pytest.mark.parametrize(
     "method", ["arrived", "time_passed", "_verdict", "admitted", "_promise"]
 )
+@pytest.mark.falls_back("admission")
 def test_a_bug_falls_back_to_stock_admission(method, capfd):
     def break_later(server):
         works = getattr(Gate, method)
@@ -220,6 +217,7 @@ def test_a_bug_falls_back_to_stock_admission(method, capfd):
 
 
 @pytest.mark.slow
+@pytest.mark.falls_back("admission")
 def test_simulate_refuses_a_run_in_which_admission_fell_back(monkeypatch):
     monkeypatch.setattr(Gate, "admitted", None)
     with pytest.raises(RuntimeError, match="Admission hit a bug"):

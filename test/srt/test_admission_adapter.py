@@ -1,7 +1,6 @@
 """What admission has to know about SGLang's scheduler, on the real one."""
 
 import re
-from array import array
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,7 +11,6 @@ from test_admission import CONTEXT_BLOCKS, HOST, ON, POOL_TOKENS, agents, served
 
 import sglang.srt
 from sglang.srt.managers.scheduler_components.request_list import move
-from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang_mla_eviction.admission.gate import Verdict
 from sglang_mla_eviction.admission.prefixes import WaitingPrefixes
 from sglang_mla_eviction.plugin.admission_hook import PlannerStandIn
@@ -94,14 +92,60 @@ def test_passes_that_are_run_for_peers_do_not_use_up_a_hold():
         )
         queue.begin_pass(2)
         before = queue.gate._earned_s
+        idle = scheduler.dp_attn_adapter.get_idle_batch()
         for _ in range(500):
             scheduler.forward_ct += 1
-            queue.count_launch(SimpleNamespace(forward_mode=ForwardMode.IDLE))
+            queue.count_launch(idle)
             server.clock.now_s += 0.2
             queue.begin_pass(2)
         return queue.gate._earned_s - before
 
     assert while_holding(look) == 0
+
+
+@pytest.mark.parametrize("is_relabelled", [False, True])
+def test_a_peers_prefill_does_not_change_the_price_of_ours(is_relabelled):
+    def look(server):
+        scheduler = server.scheduler
+        queue, batch = scheduler.mla_eviction.admission.queue, scheduler.running_batch
+        queue.begin_pass(2)
+        before_s = queue.gate.meter.seconds(1e15)
+        batch.prepare_for_decode()
+        batch.is_extend_in_batch = True
+        batch.global_num_tokens = [len(batch.reqs), 8192]
+        if is_relabelled:
+            batch.convert_decode_to_extend()
+        for _ in range(500):
+            scheduler.forward_ct += 1
+            queue.count_launch(batch)
+            server.clock.now_s += 1
+            queue.begin_pass(2)
+        return before_s, queue.gate.meter.seconds(1e15)
+
+    before_s, after_s = while_holding(look)
+    assert after_s == before_s > 0
+
+
+def test_a_due_request_that_does_not_fit_makes_a_warm_turn_wait_as_stock_does():
+    long_answers = [request(0, 1000 * n, 64, 3000) for n in range(1, 4)]
+    requests = [*long_answers, request(8, 9000, 100), request(16, 1000, 65)]
+    bounded = *ON[:2], '{"admission": true, "max_hold_s": 5}'
+    stock, ours = served(requests, (), bounded, load=Load())
+    assert 10 < ours.waits_s[-1] < 1.05 * stock.waits_s[-1]
+
+
+@pytest.mark.falls_back("admission")
+def test_a_shared_clock_that_stalls_ends_the_holds():
+    def look(server):
+        clock = server.scheduler.mla_eviction.clock
+        # As one of several ranks, to which no tick comes any more.
+        clock._received_s, clock._is_alone = clock.now_s(), False
+        clock.due_ticks = list
+        timeline = server.run()
+        status = server.scheduler.mla_eviction.admission.status
+        return status, np.isnan(timeline.ended_s).any()
+
+    assert while_holding(look, requests=agents(turns=16)) == ("failed", False)
 
 
 def test_a_head_that_is_skipped_does_not_stop_the_line():
@@ -169,23 +213,34 @@ def test_the_load_report_has_the_lines_true_new_tokens():
     assert reported == true > 3 * CONTEXT_BLOCKS * BLOCK
 
 
-def test_the_prefill_delayer_hears_only_of_requests_that_may_go():
+@pytest.mark.parametrize("coalesce", [False, True])
+def test_the_prefill_delayer_hears_only_of_requests_that_may_go(coalesce):
+    class Delayer(SimpleNamespace):
+        """In place of the negotiation with other ranks, which always says no."""
+
+        def negotiate_coalesce(self, **said):
+            self.heard.append((said["local_prefillable"], said["waiting_queue_len"]))
+            return SimpleNamespace(output_allow=False)
+
+        _negotiate_should_allow_prefill = negotiate_coalesce
+
     def look(server):
-        scheduler, heard = server.scheduler, []
-        params = SimpleNamespace(chunk=8192)
-        scheduler.prefill_delayer = SimpleNamespace(
-            coalesce=True, _coalesce_params=params
-        )
-        single_pass = SimpleNamespace(
-            negotiate_coalesce=lambda **said: heard.append(said)
+        scheduler = server.scheduler
+        scheduler.prefill_delayer = delayer = Delayer(
+            coalesce=coalesce,
+            _coalesce_params=SimpleNamespace(chunk=8192),
+            attn_dp_enabled=True,
+            _metrics_collector=None,
+            _debug_log_enabled=False,
+            heard=[],
         )
         for bound_s in (None, 0.001):
             scheduler.mla_eviction.admission.set_max_hold(bound_s)
-            scheduler._get_new_batch_prefill_raw(single_pass, scheduler.running_batch)
-        return heard
+            scheduler.get_new_batch_prefill(scheduler.running_batch)
+        return delayer.heard
 
-    said = {"local_prefillable": True, "pending_tokens": 8192, "partial": False}
-    assert while_holding(look) == [said]
+    # Over three wait, and the bound lets only the first of them go.
+    assert while_holding(look) == [(False, 0), (True, 1)]
 
 
 def test_a_request_may_join_the_queue_at_the_front():
@@ -231,21 +286,28 @@ def test_a_waiting_prompt_is_matched_once_however_many_chunks_go_by():
     assert inspect([run], lambda _: len(matches), count) == [len(requests)]
 
 
-@pytest.mark.matrix
-def test_storage_that_is_attached_at_run_time_ends_the_holds(tmp_path, monkeypatch):
+def test_admission_stands_aside_while_storage_is_attached(tmp_path, monkeypatch):
     def look(server):
-        cache, gate = server.scheduler.tree_cache, gate_of(server)
+        scheduler, states = server.scheduler, []
+        cache = scheduler.tree_cache
 
-        def state(key):
-            gate.arrived(key, array("q", [5] * 4000), 0, 0)
-            return cache.capacity.host_tokens, key in gate.at_once
+        def note():
+            scheduler.mla_eviction.add_to_state(state := {})
+            ours, is_stock = state["mla_eviction"], scheduler.stock_planner
+            assert ours["admission"] == (scheduler.schedule_planner is not is_stock)
+            status = ours["features"]["admission"]["status"]
+            states.append((cache.capacity.host_tokens, status))
 
-        before = state("before")
-        assert cache.attach_storage_backend("file", hicache_write_policy="write_back")[
-            0
-        ]
-        return before, state("after")
+        note()
+        policy = {"hicache_write_policy": "write_back"}
+        assert cache.attach_storage_backend("file", **policy)[0]
+        note()
+        assert cache.detach_storage_backend()[0]
+        note()
+        return states
 
     monkeypatch.setenv("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR", str(tmp_path))
     run = cell([request(0, 0, 1)], *ON, *HOST, pool_tokens=4096)
-    assert inspect([run], look) == [((3 * 4096 + 64, False), (4 * 4096 + 64, True))]
+    through, back = 3 * 4096 + 64, 4 * 4096 + 64
+    expected = [(through, "on"), (back, "standing_aside"), (back, "on")]
+    assert inspect([run], look) == [expected]

@@ -7,12 +7,14 @@ import zmq
 from harness import FLAG, publish_server_args
 from inputs import fresh, model_folder
 
+from sglang.srt import runtime_context
 from sglang.srt.managers import data_parallel_controller as stock
 from sglang.srt.managers import io_struct
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import PortArgs
 from sglang_mla_eviction.config import CONFIG_FLAG
 from sglang_mla_eviction.placement.placer import Placer
+from sglang_mla_eviction.placement.rank_side import PlacementFailed
 
 
 class Node(stock.DataParallelController):
@@ -47,10 +49,13 @@ class Node(stock.DataParallelController):
 def node():
     nodes = []
 
-    def build(*flags):
+    def build(*flags, role=None):
         ours = FLAG, CONFIG_FLAG, '{"placement": true}'
         args = publish_server_args(model_folder(), *ours, "--dp-size", 3, *flags)
-        nodes.append(Node(args, PortArgs.init_new(args), None))
+        ports = PortArgs.init_new(args)
+        if role is not None:
+            runtime_context.publish(args, role=role)
+        nodes.append(Node(args, ports, None))
         return nodes[-1]
 
     yield build
@@ -72,15 +77,31 @@ def test_a_rank_that_leaves_gets_nothing_and_comes_back_empty(node):
     assert node.rank_of(fresh(500)) == home
 
 
+@pytest.mark.falls_back("placement")
 def test_a_bug_falls_back_to_stocks_choice(node, monkeypatch):
     node, prompt = node(), fresh(9000)
     monkeypatch.setattr(Placer, "_home", None)
-    assert [node.rank_of(prompt := prompt + fresh(50)) for _ in range(4)] == [
-        0,
-        1,
-        2,
-        0,
-    ]
+    node.send_control_message = (sent := []).append
+    ranks = [node.rank_of(prompt := prompt + fresh(50)) for _ in range(4)]
+    assert ranks == [0, 1, 2, 0] and sent == [PlacementFailed()]
+
+
+def test_it_starts_with_only_the_controllers_namespaces(node, monkeypatch):
+    monkeypatch.setattr(runtime_context, "_ROLE_NS_MODE", "enforce")
+    node, prompt = node(role="dp_controller"), fresh(9000)
+    with pytest.raises(ValueError, match="memory"):
+        runtime_context.get_memory()
+    assert len({node.rank_of(prompt := prompt + fresh(50)) for _ in range(3)}) == 1
+
+
+@pytest.mark.parametrize("flags", [(), ("--disable-radix-cache",)], ids=["rust", "off"])
+def test_it_stands_aside_with_the_rust_server_or_no_cache(flags, node, monkeypatch):
+    monkeypatch.setenv("SGLANG_RUST_SERVER", str(int(not flags)))
+    placement, state = node(*flags).dispatching.__self__, {}
+    placement.add_to_state(state)
+    assert not state["mla_eviction"]["placement"]
+    reason = state["mla_eviction"]["features"]["placement"]["reason"]
+    assert ("keeps no prefixes" if flags else "Rust server") in reason
 
 
 def test_it_stands_aside_where_the_bootstrap_room_fixes_the_rank(node):

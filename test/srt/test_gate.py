@@ -270,6 +270,20 @@ class MeterTest(unittest.TestCase):
             meter, _ = self.run_passes(passes, late_by)
             self.assertAlmostEqual(meter.seconds(2000), 1, delta=0.05)
 
+    def test_a_peers_prefill_is_not_timed_as_ours(self):
+        own = [(PASS_S + 0.5, 1000, False)] * 2
+        peers, decode = [(3.0, 0, True)] * 5, [(PASS_S, 0, False)] * 20
+        passes = (decode + peers + own + peers + decode + own) * 5 + decode
+        for has_overlap in (False, True):
+            meter, now_s = Meter(10**6, 0.0, has_overlap), 0.0
+            times_s = [PASS_S] * has_overlap + [seconds for seconds, *_ in passes]
+            for (_, flops, is_peers), seconds in zip(passes, times_s, strict=False):
+                if is_peers:
+                    meter.count_peer_prefill()
+                meter.count(1, flops)
+                meter.read(now_s := now_s + seconds)
+            self.assertAlmostEqual(meter.seconds(2000), 1, delta=0.01)
+
     def test_waiting_for_peers_is_not_this_ranks_time(self):
         _, own_s = self.run_passes([(PASS_S, 0)] * 300 + [(0.5, 0)] * 60)
         self.assertAlmostEqual(own_s, 360 * PASS_S, delta=0.1)

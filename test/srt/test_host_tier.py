@@ -87,6 +87,7 @@ def test_a_waiting_requests_prefix_leaves_the_host_last(write):
 
 @both_policies
 @pytest.mark.parametrize("step", ["next_victim", "end_walk", "rescore"])
+@pytest.mark.falls_back("eviction")
 def test_a_fallback_leaves_no_lock_behind(write, step):
     def broken(*_):
         raise KeyError("injected")

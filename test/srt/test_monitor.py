@@ -14,7 +14,8 @@ from sglang.srt.managers.scheduler_components.invariant_checker import (
 from sglang_mla_eviction.census.audit import AUDIT_KEY, Auditor
 from sglang_mla_eviction.census.monitor import LatentMonitor
 from sglang_mla_eviction.config import CONFIG_FLAG
-from sglang_mla_eviction.switch import PolicySwitch
+from sglang_mla_eviction.feature import StatusReporter
+from sglang_mla_eviction.switch import Eviction
 
 LABELS = {"model_name": "tiny", "tp_rank": "0"}
 BYTES_PER_TOKEN = 1152
@@ -32,7 +33,8 @@ def observe(driver, *running):
         scheduler_stage_metrics=None,
         get_request_lists=lambda: {"running": running},
     )
-    PolicySwitch(driver.cache, metrics)
+    eviction = Eviction(driver.cache, None, driver.cache.policy_active, metrics)
+    eviction.activate(StatusReporter(metrics))
     LatentMonitor(driver.cache, checker, metrics).on_idle()
     auditor, state = Auditor(driver.cache, checker), {}
     auditor.audit()

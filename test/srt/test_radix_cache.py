@@ -20,8 +20,7 @@ from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, InsertParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
-from sglang_mla_eviction import events
-from sglang_mla_eviction.cache import guard
+from sglang_mla_eviction import events, feature
 from sglang_mla_eviction.cache.splits import MAX_KEY_BYTES
 from sglang_mla_eviction.config import CONFIG_FLAG
 
@@ -291,7 +290,7 @@ class TestFaults(CacheTestCase):
         return [driver.serve(shared + fresh(16), fresh(6)) for _ in range(12)]
 
     def assert_falls_back_once(self, driver):
-        with self.assertLogs(guard.logger, logging.ERROR) as logs:
+        with self.assertLogs(feature.logger, logging.ERROR) as logs:
             self.assertEqual(self.churn(driver)[-1], 8)
             driver.touch(driver.request(fresh(8)))
             driver.cache.release_radix_session("none")
@@ -303,6 +302,7 @@ class TestFaults(CacheTestCase):
         self.assertFalse(driver.cache.policy_active)
         audit(driver)
 
+    @pytest.mark.falls_back("eviction")
     def test_a_bug_in_any_step_is_logged_once_and_stock_takes_over(self):
         kinds = new_driver(96).cache.guard.policy.handlers()
         for step in (*self.QUESTIONS, *(k for k in kinds if "Host" not in k.__name__)):
@@ -311,6 +311,7 @@ class TestFaults(CacheTestCase):
                 self.break_step(driver, step, KeyError("injected"))
                 self.assert_falls_back_once(driver)
 
+    @pytest.mark.falls_back("eviction")
     def test_a_wrong_victim_never_reaches_the_core(self):
         for wrong in ("root", "interior", "unknown"):
             with self.subTest(wrong):

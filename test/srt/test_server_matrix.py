@@ -1,5 +1,6 @@
 """The ways that MLA models are served, each on a real server under stress."""
 
+import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -124,7 +125,8 @@ def test_hicache_with_a_storage_backend(write, tiny_model, stock_run, tmp_path):
     flags += f" --enable-metrics {ADMISSION}"
     with start(tiny_model, f"{HICACHE} {flags}", env) as server:
         ((_, _, counts),) = stress(server, stock_run)
-        assert counts["host_victims"] > 20 and load.is_active(server, "admission")
+        assert counts["host_victims"] > 20
+        assert "storage backend" in load.why_standing_aside(server, "admission")
         assert load.total(server, "sglang:cached_tokens_total", cache_source="storage")
         assert load.total(server, "sglang:mla_admission_hold_seconds_count") == 0
         ours, lru = (
@@ -292,3 +294,21 @@ def test_the_canary_is_clean_until_a_byte_flips(tiny_model, stock_run):
         load.inject(server, "flip_byte")
         server.generate([9], 40)
         load.eventually(lambda: "real_kv_hash" in server.log.partition("violation:")[2])
+
+
+@matrix
+def test_stages_with_different_layers_agree_on_unified_memory(tmp_path):
+    path = build_tiny_hybrid(tmp_path) / "config.json"
+    config = json.loads(path.read_text())
+    config |= dict.fromkeys(("num_hidden_layers", "first_k_dense_replace"), 6)
+    layers = {"kda_layers": [1, 2, 4], "full_attn_layers": [3, 5, 6]}
+    config["linear_attn_config"] |= layers
+    path.write_text(json.dumps(config))
+    flags = f"{HYBRID} --max-mamba-cache-size 64 --pp-size 2 --page-size 1"
+    flags += " --enable-unified-memory --attention-backend triton"
+    with start(tmp_path, flags, TWO_CORES) as server:
+        load.send(server)
+        first, second = load.probe_reports(server, 2)
+        assert first[2]["own_sizes"] != second[2]["own_sizes"]
+        # The digest covers the victims and the capacity.
+        assert first[1] == second[1] and first[2]["victims"] > 20

@@ -85,3 +85,29 @@ def test_conversations_stay_on_their_ranks_and_share_them(flags, tiny_model):
     print(
         f"\n{flags}: {hits:.1%} hit, {stock_hits:.1%} without; {share:.1%} on one rank"
     )
+
+
+@pytest.mark.falls_back("placement")
+@pytest.mark.parametrize("pickles", ["0", "1"], ids=["msgpack", "pickle"])
+def test_a_fallback_in_the_controller_shows_in_server_info(
+    pickles, tiny_model, tmp_path
+):
+    def statuses():
+        ours = (state["mla_eviction"] for state in load.states(server))
+        return {(x["placement"], x["features"]["placement"]["status"]) for x in ours}
+
+    # Python imports it in every process. A prompt of 77 tokens breaks the placer.
+    (tmp_path / "sitecustomize.py").write_text(
+        "from sglang_mla_eviction.placement import placer\n"
+        "hash_blocks = placer._hash_blocks\n"
+        "placer._hash_blocks = lambda p, s: hash_blocks(p, s) if len(p) != 77 else 0\n"
+    )
+    env = TWO_CORES | {"PYTHONPATH": str(tmp_path), "SGLANG_USE_PICKLE_IPC": pickles}
+    env["SGLANG_ROLE_NAMESPACES"] = "enforce"
+    with serve(tiny_model, *FLAGS, "--dp-size", 2, env=env) as server:
+        assert statuses() == {(True, "on")}
+        server.generate([9] * 77, 1)
+        assert statuses() == {(False, "failed")}
+        assert load.total(server, "sglang:mla_placement_fallback") == 1
+        assert load.update(server, placement=1) and statuses() == {(True, "on")}
+        assert load.total(server, "sglang:mla_placement_fallback") == 0

@@ -4,6 +4,8 @@ import itertools
 import os
 import random
 
+import msgspec
+import numpy as np
 import pytest
 import speculation
 from harness import FLAG
@@ -155,12 +157,38 @@ def test_skipped_passes_change_nothing_and_a_turn_resumes_at_the_last_whole_bloc
     assert quick.turns_per_min == pytest.approx(slow.turns_per_min, rel=0.01)
 
 
-def test_states_and_latents_in_unified_memory_stay_consistent():
-    def prepare():
-        kv_cache_configurator.reject_out_of_tree_path = lambda *_, **__: None
-        ATTENTION_BACKENDS["triton"] = ATTENTION_BACKENDS["torch_native"]
-        building._FIXED_FLAGS += "--enable-unified-memory", "--attention-backend=triton"
+def use_unified_memory():
+    kv_cache_configurator.reject_out_of_tree_path = lambda *_, **__: None
+    ATTENTION_BACKENDS["triton"] = ATTENTION_BACKENDS["torch_native"]
+    building._FIXED_FLAGS += "--enable-unified-memory", "--attention-backend=triton"
 
+
+def test_a_warm_turn_during_a_long_prefill_in_unified_memory_stops_nothing():
+    def work(cell, _):
+        use_unified_memory()
+        timeline = (server := start(cell)).run()
+        server.check_parts()
+        return timeline
+
+    requests = [request(0, 0, 8), request(5, 1000, 40), request(5.05, 0, 9)]
+    flags = *OURS, "--max-mamba-cache-size=40", "--chunked-prefill-size=1024"
+    run = cell(requests, *flags, model=HYBRID, page_size=1, strides=False)
+    (timeline,) = run_cells(work, [run])
+    assert timeline.hit_tokens[2] and timeline.sent_s[2] < timeline.first_token_s[1]
+
+
+def test_a_hybrid_that_cuts_a_prefill_at_a_branch_needs_no_chunk_size():
+    def branch(number):
+        blocks = np.r_[0:6, 1000 * number : 1000 * number + 6]
+        return msgspec.structs.replace(request(5, 0, 12), blocks=blocks)
+
+    requests = [request(0, 0, 8), branch(1), branch(2), request(5.01, 0, 9)]
+    flags = *OURS, "--chunked-prefill-size=-1", "--hybrid-cache-checkpoints-level=3"
+    (result,) = simulate([cell(requests, *flags, model=HYBRID)])
+    assert result.requests == len(requests) and result.hit_pct > 15
+
+
+def test_states_and_latents_in_unified_memory_stay_consistent():
     # Larger pages are handed out by Triton kernels.
     unified = overloaded(
         *OURS,
@@ -170,4 +198,4 @@ def test_states_and_latents_in_unified_memory_stay_consistent():
         page_size=1,
         strides=False,
     )
-    assert {events.LeafLeft, "held"} <= audited([unified], prepare)[0]
+    assert {events.LeafLeft, "held"} <= audited([unified], use_unified_memory)[0]

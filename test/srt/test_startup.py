@@ -22,6 +22,7 @@ from sglang.srt.kv_canary.pool_patcher.api import attach_canary_buffers
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.server_args import ServerArgs
+from sglang_mla_eviction import plugin
 from sglang_mla_eviction.config import CONFIG_FLAG, MLAEvictionConfig, parse_config
 from sglang_mla_eviction.plugin import ANY_VERSION
 from sglang_mla_eviction.plugin.hooks import _read_routers_rank
@@ -130,13 +131,15 @@ def test_a_development_build_runs_on_request_with_one_warning(monkeypatch, caplo
     assert "untested on SGLang 1.0.2.dev7" in warning
 
 
+@pytest.mark.parametrize("version", ["0.0.0.dev0", "1.0.1", "1.0.1.post1"])
 @pytest.mark.parametrize(
     "owner, name",
     [(UnifiedRadixCache, "_demote"), (server_args, "reject_removed_kwargs")],
 )
-def test_the_override_stops_at_a_moved_seam(monkeypatch, owner, name):
+def test_a_moved_seam_is_refused_in_any_version(monkeypatch, owner, name, version):
     new_driver(64)  # hooks the real names first
-    monkeypatch.setattr(sglang.version, "__version__", "0.0.0.dev0")
+    plugin._check_once.cache_clear()
+    monkeypatch.setattr(sglang.version, "__version__", version)
     monkeypatch.setenv(ANY_VERSION, "1")
     monkeypatch.setattr(owner, name, lambda renamed: None)
     with pytest.raises(ValueError, match=rf"has moved or changed \S+\.{name}\. "):

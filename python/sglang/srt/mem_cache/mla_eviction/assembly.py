@@ -7,18 +7,21 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from sglang.srt.runtime_context import get_parallel
 
-from .admission.control import AdmissionControl
+from .admission.control import Admission
 from .census.audit import Auditor
 from .census.monitor import LatentMonitor
 from .clock import Clock
+from .config import parse_config
+from .factory import why_stock_cache
+from .feature import Feature, StatusReporter, UpdateHandlers
 from .hints.listener import HintListener
 from .metrics import Metrics
 from .observe import log_failure
 from .observe.evidence import Evidence
 from .observe.recorder import Recorder
-from .placement.rank_side import PlacementSwitch
+from .placement.rank_side import PlacementStatus
 from .radix_cache import MLARadixCache
-from .switch import PolicySwitch, UpdateHandlers
+from .switch import Eviction
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
@@ -44,14 +47,26 @@ class Parts:
         # First, since it replaces the policy.
         _start_hints(cache, self.clock, metrics)
         _start_observers(scheduler, cache, metrics)
-        self._controls: list[Control] = [
-            PolicySwitch(cache, metrics),
-            Auditor(cache, checker),
-        ]
-        self.admission = AdmissionControl(scheduler, cache, self.clock, metrics)
-        self._controls.append(self.admission)
-        self.placement = PlacementSwitch(scheduler, cache)
-        self._controls.append(self.placement)
+        if cache is not None:
+            config, why_stock = cache.config, None
+        else:
+            config = parse_config(scheduler.server_args.mla_eviction_config)
+            allocator = scheduler.token_to_kv_pool_allocator
+            why_stock = why_stock_cache(scheduler.model_config, allocator, tree.disable)
+            why_stock = why_stock or "another rank keeps the stock cache"
+        learns = config.policy == "learned"
+        features: list[Feature] = [Eviction(cache, why_stock, learns, metrics)]
+        self.admission = Admission(
+            scheduler, cache, why_stock, config, self.clock, metrics
+        )
+        features.append(self.admission)
+        self.placement = PlacementStatus(scheduler, cache, config.placement)
+        features.append(self.placement)
+        is_first = scheduler.metrics_collector_context.is_stats_logging_rank
+        reporter = StatusReporter(metrics, is_first and not get_parallel().pp_rank)
+        for feature in features:
+            feature.activate(reporter)
+        self._controls: list[Control] = [*features, Auditor(cache, checker)]
         self._monitor = None
         if cache is not None and metrics is not None:
             self._monitor = LatentMonitor(cache, checker, metrics)
@@ -61,7 +76,6 @@ class Parts:
             self._monitor.on_idle()
 
     def add_to_state(self, state: dict[str, Any]) -> None:
-        state["mla_eviction"] = {}
         for control in self._controls:
             control.add_to_state(state)
 

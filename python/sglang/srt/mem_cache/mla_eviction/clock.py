@@ -10,7 +10,7 @@ import time
 from typing import TYPE_CHECKING
 
 from sglang.srt.managers.io_struct import AbortReq
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_parallel, get_schedule
 from sglang.srt.utils.common import TypeBasedDispatcher
 
 if TYPE_CHECKING:
@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 
 # A tick makes one pass's broadcast non-empty. Holds and hints last far longer.
 TICK_S = 0.1
+# Ranks can only count their way to a stall, since their own clocks differ. A forward
+# pass takes over a millisecond and an idle turn of the event loop over 10 us, so either
+# count is at least ten ticks.
+_STALL_PASSES, _STALL_TURNS = 1_000, 100_000
 
 
 class Tick(AbortReq):
@@ -36,7 +40,10 @@ class Clock:
         ranks = parallel.attn_tp_size * parallel.attn_cp_size * parallel.pp_size
         self._is_alone = ranks == 1
         self._started_s: float | None = None
-        self._sent_s = self._received_s = 0.0
+        self._received_s = 0.0
+        # Since the last tick.
+        self._passes = self._turns = 0
+        self._recv_interval = get_schedule().scheduler_recv_interval
 
     def start(self) -> None:
         """All ranks call it in the same pass. A second call does nothing."""
@@ -52,12 +59,27 @@ class Clock:
         return 0.0 if self._started_s is None else time.monotonic() - self._started_s
 
     def due_ticks(self) -> list[Tick]:
-        """For the rank that receives requests to send along with them."""
-        if self._is_alone or (now_s := self._own_s()) < self._sent_s + TICK_S:
+        """For the rank that receives requests to send along with them. A tick is due
+        until it has arrived, since --scheduler-recv-interval drops most of them."""
+        if self._is_alone or (now_s := self._own_s()) < self._received_s + TICK_S:
             return []
-        self._sent_s = now_s
         # An empty id would name every request.
         return [Tick(rid=__name__, now_s=now_s)]
 
+    def count_turn(self, passes: int) -> None:
+        """Counts a turn of the event loop, and the forward passes since the last one.
+        Raises on all ranks alike if no tick has come for far too many."""
+        if self._is_alone:
+            return
+        self._turns, self._passes = self._turns + 1, self._passes + passes
+        if (
+            self._passes > _STALL_PASSES + self._recv_interval
+            or self._turns > _STALL_TURNS + self._recv_interval
+        ):
+            self._passes = self._turns = 0
+            raise RuntimeError("The clock that the ranks share has stalled.")
+
     def _set(self, tick: Tick) -> None:
-        self._received_s = tick.now_s
+        # SGLang replays the aborts that came while the KV cache was released.
+        self._received_s = max(self._received_s, tick.now_s)
+        self._passes = self._turns = 0

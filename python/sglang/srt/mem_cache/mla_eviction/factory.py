@@ -7,9 +7,13 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from .config import CONFIG_FLAG, FLAG, MLAEvictionConfig
 
 if TYPE_CHECKING:
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.mem_cache.allocator import BaseTokenToKVPoolAllocator
     from sglang.srt.mem_cache.registry import TreeCacheBuildContext
     from sglang.srt.server_args import ServerArgs
 
@@ -55,13 +59,18 @@ def select_cache_class(
     from .flops import prefill_cost
     from .latent import latent_layout, latent_pool
     from .radix_cache import MLARadixCache
+    from .ranks import RankGroup
 
-    if reason := _reason_to_keep_stock(ctx):
+    ranks, allocator = RankGroup(ctx.params), ctx.params.token_to_kv_pool_allocator
+    is_disabled = ctx.disable_radix_cache or ctx.params.disable
+    reasons = ranks.gather(why_stock_cache(ctx.model_config, allocator, is_disabled))
+    if reason := next(filter(None, reasons), None):
         if ctx.tp_rank == 0 and ctx.params.pp_rank == 0:
             logger.warning("%s has no effect: %s. Using the stock cache.", FLAG, reason)
         return None
 
-    pool = latent_pool(ctx.params.token_to_kv_pool_allocator.get_kvcache())
+    config = _first_ranks_config(config, ranks.first(config))
+    pool = latent_pool(allocator.get_kvcache())
     layout = latent_layout(pool, ctx.model_config)
     cost = prefill_cost(ctx.model_config)
     logger.info(
@@ -78,16 +87,30 @@ def select_cache_class(
     return functools.partial(MLARadixCache, config=config, cost=cost, layout=layout)
 
 
-def _reason_to_keep_stock(ctx: TreeCacheBuildContext) -> str | None:
+def _first_ranks_config(
+    own: MLAEvictionConfig, first: MLAEvictionConfig
+) -> MLAEvictionConfig:
+    """Each node has a launch line of its own, and all must decide alike."""
+    agreed = msgspec.structs.replace(
+        first, record_dir=own.record_dir, record_max_mb=own.record_max_mb
+    )
+    if agreed != own:
+        logger.warning("%s differs between ranks. Using %s.", CONFIG_FLAG, agreed)
+    return agreed
+
+
+def why_stock_cache(
+    model: ModelConfig, allocator: BaseTokenToKVPoolAllocator, is_disabled: bool
+) -> str | None:
+    """What keeps this rank from building MLARadixCache."""
     from .flops import why_not_mla
     from .latent import latent_pool
 
-    if ctx.disable_radix_cache or ctx.params.disable:
+    if is_disabled:
         return "the radix cache is disabled, so nothing is ever evicted"
-    if reason := why_not_mla(ctx.model_config):
+    if reason := why_not_mla(model):
         return reason
-    kv_cache = ctx.params.token_to_kv_pool_allocator.get_kvcache()
-    if latent_pool(kv_cache) is None:
+    if latent_pool(kv_cache := allocator.get_kvcache()) is None:
         name = type(kv_cache).__name__
         return f"{name} is not a pool of MLA latents in a layout that can be sized"
     return None

@@ -41,6 +41,12 @@ class Metrics:
         mode = "mostrecent"
         return self._family(self._gauge, name, text, labels, multiprocess_mode=mode)
 
+    def open_gauges(self, name: str, text: str, *labels: str) -> Callable[..., Gauge]:
+        """A function that gives the series for any values of `labels`."""
+        name, names = f"sglang:mla_{name}", [*self._labels, *labels]
+        family = self._gauge(name, text, names, multiprocess_mode="mostrecent")
+        return lambda **values: family.labels(**self._labels, **values)
+
     def counters(
         self, name: str, text: str, **labels: Sequence[str]
     ) -> dict[tuple[str, ...], Counter]:

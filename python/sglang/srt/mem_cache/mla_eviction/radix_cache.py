@@ -29,6 +29,7 @@ from .cache.victims import evictable_leaves
 from .extension.victim_choice import HostVictims, Tracker, VictimChoosingCache
 from .policy.eviction import EvictionPolicy
 from .policy.learned import LearnedScorer
+from .ranks import RankGroup
 
 if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
@@ -71,7 +72,9 @@ class MLARadixCache(VictimChoosingCache):
         layout: LatentLayout,
     ):
         self.config, self.cost, self.layout = config, cost, layout
-        self.capacity = device_capacity(params, cost)
+        self.ranks = RankGroup(params)
+        self.capacity = device_capacity(params, cost, self.ranks)
+        self._host_pool_tokens = 0
         self.pool_tokens = self.capacity.device_tokens
         self.events = events.Events()
         self.guard = PolicyGuard(self.events, config.policy == "learned")
@@ -100,6 +103,9 @@ class MLARadixCache(VictimChoosingCache):
 
     def init_hicache(self, server_args: ServerArgs, params: CacheInitParams) -> None:
         super().init_hicache(server_args, params)
+        if (controller := self.cache_controller) is not None:
+            own_tokens = controller.mem_pool_host.logical_size
+            (self._host_pool_tokens,) = self.ranks.smallest(own_tokens)
         self._measure_capacity()
         # Other components, sessions and selective writes have their own rules there.
         if (
@@ -140,8 +146,7 @@ class MLARadixCache(VictimChoosingCache):
         if (controller := self.cache_controller) is None:
             return
         if self.host_memory_mode == "cache":
-            size_tokens = controller.mem_pool_host.logical_size
-            self.capacity.set_host(size_tokens, controller.write_policy)
+            self.capacity.set_host(self._host_pool_tokens, controller.write_policy)
         self.capacity.has_storage = bool(self.enable_storage)
         self.events.publish(events.CapacityChanged())
 

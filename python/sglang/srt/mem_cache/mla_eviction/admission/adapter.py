@@ -50,10 +50,6 @@ class SchedulerAdapter(AdmissionPolicy):
         with self._guarded():
             self._queue.begin_pass(running)
 
-    def has_prefill(self) -> bool:
-        has_begun = self._scheduler.chunked_req is not None
-        return has_begun or next(self.pending(), None) is not None
-
     def rank(self, running_reqs: list[Req], **planner_options: Any) -> None:
         self._ranked = self._planner.calc_priority(
             self._gate.at_once, running_reqs, **planner_options
@@ -70,6 +66,9 @@ class SchedulerAdapter(AdmissionPolicy):
         if (
             self._planner.ranker.ranks_by_prefill_work
             or self._scheduler.truncation_align_size
+            # Without chunks, or with unified memory, there is no count to share out.
+            or adder.rem_chunk_tokens is None
+            or adder.memory_budget.prices_by_demand
             or prompt_tokens - chunked_req.prefix_len <= budget
             or not self._ranked
         ):

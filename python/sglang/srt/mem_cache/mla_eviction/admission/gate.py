@@ -56,12 +56,14 @@ class Gate(Generic[Key]):
         capacity: Capacity,
         now_s: float,
         most_overtaken: int | None = None,
+        has_overlap: bool = False,
     ):
         """With `most_overtaken` it holds nobody, and only lets warm turns go first,
         past a line of at most that length."""
         self._policy, self._capacity, self._now_s = policy, capacity, now_s
         self._most_overtaken = most_overtaken
-        self.meter = Meter(capacity.miss_flops(0, 1) * capacity.device_tokens, now_s)
+        pool_flops = capacity.miss_flops(0, 1) * capacity.device_tokens
+        self.meter = Meter(pool_flops, now_s, has_overlap)
         self._room = Room(capacity.miss_flops, self.meter.seconds)
         self.line: Line[Key] = Line(self._prefill_s)
         self.waiters: dict[Key, Waiter[Key]] = {}
@@ -212,9 +214,6 @@ class Gate(Generic[Key]):
         )
 
     def _goes_at_once(self, waiter: Waiter[Key]) -> bool:
-        # What it displaces is then read back, and that is too cheap to wait for.
-        if self._capacity.has_storage:
-            return True
         usual_tokens = self._returning_squares / (self._returning_tokens or 1)
         new_tokens = waiter.prompt_tokens - waiter.hit_tokens
         if (

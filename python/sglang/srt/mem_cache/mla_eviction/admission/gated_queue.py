@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from sglang.srt.constants import is_health_check_request
 from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_schedule
 
 from .. import events
 from .gate import Gate
@@ -21,23 +22,44 @@ if TYPE_CHECKING:
     from .hold_metrics import HoldMetrics
 
 
+class ServerLimits(NamedTuple):
+    """What admission reads from one rank's environment and sizes."""
+
+    waiting_timeout_s: float
+    transfer_timeout_s: float
+    max_running_requests: int
+
+    @staticmethod
+    def of(scheduler: Scheduler) -> ServerLimits:
+        return ServerLimits(
+            max(envs.SGLANG_REQ_WAITING_TIMEOUT.get(), 0),
+            envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get(),
+            scheduler.max_running_requests,
+        )
+
+
 class GatedQueue:
     def __init__(
         self,
         scheduler: Scheduler,
         cache: MLARadixCache,
         clock: Clock,
+        limits: ServerLimits,
         metrics: HoldMetrics | None,
     ):
         self._scheduler, self._cache = scheduler, cache
-        self._clock, self._metrics = clock, metrics
+        self._clock, self._limits, self._metrics = clock, limits, metrics
         assert cache.guard.policy is not None
         # There a waiting request has reserved a decode server's memory, and one of the
         # metadata slots, of which there are two for each request that may run.
         self._only_prefills = scheduler.server_args.disaggregation_mode == "prefill"
-        most_overtaken = scheduler.max_running_requests if self._only_prefills else None
+        most_overtaken = limits.max_running_requests if self._only_prefills else None
         self.gate: Gate[Req] = Gate(
-            cache.guard.policy, cache.capacity, clock.now_s(), most_overtaken
+            cache.guard.policy,
+            cache.capacity,
+            clock.now_s(),
+            most_overtaken,
+            get_schedule().launches_before_result,
         )
         self.prefixes = WaitingPrefixes(cache)
         self._passes = self._launches = scheduler.forward_ct
@@ -51,21 +73,28 @@ class GatedQueue:
     def set_max_hold(self, seconds: float | None) -> None:
         if self._only_prefills:
             # That timeout also has to cover the transfer.
-            half_s = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get() / 2
+            half_s = self._limits.transfer_timeout_s / 2
             seconds = min(seconds or half_s, half_s)
-        timeout_s = max(envs.SGLANG_REQ_WAITING_TIMEOUT.get(), 0)
-        self.gate.line.set_bounds(seconds, timeout_s)
+        self.gate.line.set_bounds(seconds, self._limits.waiting_timeout_s)
 
     def count_launch(self, batch: ScheduleBatch) -> None:
-        flops, mode = 0, batch.forward_mode
         self._count_skipped_passes(self._scheduler.forward_ct - 1)
-        if mode.is_extend():
+        mode, meter = batch.forward_mode, self.gate.meter
+        # Under DP attention, a rank runs idle batches while others prefill, or has its
+        # decode batch relabelled as a prefill.
+        self._ran_own_batch = not mode.is_idle()
+        is_prefill = mode.is_extend() and batch.decoding_reqs is not batch.reqs
+        own_tokens = batch.extend_num_tokens if is_prefill else 0
+        flops = 0
+        if batch.is_extend_in_batch and (
+            not is_prefill or own_tokens < max(batch.global_num_tokens or [0])
+        ):
+            meter.count_peer_prefill()
+        elif is_prefill:
             miss = self._cache.capacity.miss_flops
             spans = zip(batch.prefix_lens, batch.extend_lens, strict=True)
             flops = sum(miss(start, start + tokens) for start, tokens in spans)
-        # Under DP attention a rank runs idle batches while others prefill.
-        self._ran_own_batch = not mode.is_idle()
-        self.gate.meter.count(self._ran_own_batch, flops)
+        meter.count(self._ran_own_batch, flops)
         self._passes += 1
 
     def begin_pass(self, running_requests: int) -> None:
@@ -76,6 +105,7 @@ class GatedQueue:
             is_busy or scheduler.chunked_req
         ):
             gate.meter.count_idle()
+        self._clock.count_turn(scheduler.forward_ct - self._launches)
         self._launches = scheduler.forward_ct
         self._count_skipped_passes(scheduler.forward_ct)
         gate.time_passed(self._clock.now_s(), running_requests)

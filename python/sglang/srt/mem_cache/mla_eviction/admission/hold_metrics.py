@@ -11,8 +11,6 @@ if TYPE_CHECKING:
 
 _BUCKETS_S = (0.1, 0.3, 1, 3, 10, 30, 60, 120, 300, 600, 1200, 3600)
 _GAUGES = {
-    "active": "1 while cache-aware admission decides.",
-    "fallback": "1 after a bug has stopped admission.",
     "held_requests": "Requests that wait for room.",
     "max_hold_seconds": "The bound on a wait for room, or 0 if there is none.",
     "overrun": "1 while the load keeps waits from meeting their bound or timeout.",
@@ -29,17 +27,15 @@ class HoldMetrics:
         self._joined_at: dict[Req, float] = {}
         self._held: dict[Req, float] = {}
         self._is_overrun = False
-        self.set_state(0.0, active=False)
+        self.end_all(0.0)
 
-    def set_state(self, now_s: float, active: bool, fell_back: bool = False) -> None:
-        """Ends every hold."""
+    def end_all(self, now_s: float) -> None:
         for req in list(self._held):
             self.left(req, now_s)
         self._joined_at.clear()
         self._is_overrun = False
-        values = {"active": active, "fallback": fell_back}
-        for name in (*values, "held_requests", "overrun"):
-            self._gauges[name].set(int(values.get(name, 0)))
+        for name in ("held_requests", "overrun"):
+            self._gauges[name].set(0)
 
     def set_bound(self, max_hold_s: float | None) -> None:
         self._gauges["max_hold_seconds"].set(max_hold_s or 0)

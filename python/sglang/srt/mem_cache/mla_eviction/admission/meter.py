@@ -4,20 +4,22 @@ from __future__ import annotations
 
 # The usual pass is averaged over about this many.
 _PASSES_REMEMBERED = 256
-# Under DP attention a pass also waits for other ranks' prefills, and any pass may wait
-# for a pause of the engine. So one reading counts for at most this many usual ones.
+# A pass may wait for a pause of the engine, or under DP attention for a rank with
+# longer contexts. So one reading counts for at most this many usual ones.
 _SLOWEST_PASS, _SLOWEST_PREFILL = 1.25, 4
 
 
 class Meter:
-    def __init__(self, memory_flops: int, now_s: float):
+    def __init__(self, memory_flops: int, now_s: float, has_overlap: bool = False):
         """The price of prefill is averaged over about `memory_flops`."""
         self._memory_flops, self._read_s = memory_flops, now_s
+        self._has_overlap = has_overlap
         self._pass_s = self._passes_seen = 0.0
         self._prefill_s = self._prefill_flops = 0.0
         # Since the last reading.
         self._passes = self._flops = 0
         self._was_idle = self._follows_prefill = False
+        self._has_peer = self._follows_peer = False
 
     def seconds(self, flops: float) -> float:
         """To prefill that much. It is 0 until a prefill has been timed."""
@@ -27,6 +29,10 @@ class Meter:
         """Passes that ran requests of this rank, and not those run for a peer."""
         self._passes += passes
         self._flops += prefill_flops
+
+    def count_peer_prefill(self) -> None:
+        """A pass will take as long as another rank's larger prefill does."""
+        self._has_peer = True
 
     def count_idle(self) -> None:
         """The scheduler went round its loop, and ran no pass at all."""
@@ -39,13 +45,17 @@ class Meter:
         passes, flops, own_s = self._passes, self._flops, elapsed_s
         if not self._was_idle:
             # With overlap scheduling, a pass's time shows one reading late.
-            if flops or self._follows_prefill:
+            if self._follows_peer if self._has_overlap else self._has_peer:
+                self._time_prefill(0.0, flops if self._has_overlap else 0)
+            elif flops or self._follows_prefill:
                 self._time_prefill(elapsed_s - passes * self._pass_s, flops)
             elif passes:
                 self._time_passes(elapsed_s / passes, passes)
             own_s = passes * self._pass_s + self.seconds(flops)
         self._read_s, self._follows_prefill = now_s, flops > 0
         self._passes, self._flops, self._was_idle = 0, 0, False
+        self._follows_peer = self._has_peer
+        self._has_peer = False
         return own_s
 
     def _time_prefill(self, seconds: float, flops: int) -> None:

@@ -2,34 +2,16 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-import torch
-
 from ..events import Events, PolicyStopped
+from ..feature import log_fallback, raise_if_rank_local
 
 if TYPE_CHECKING:
     from ..policy.eviction import EvictionPolicy
 
-logger = logging.getLogger(__name__)
 T = TypeVar("T")
-
-# One rank may meet these alone, and the ranks would part ways if it fell back alone.
-_RANK_LOCAL_ERRORS = (
-    MemoryError,
-    OSError,
-    RecursionError,
-    SystemError,
-    torch.OutOfMemoryError,
-    torch.AcceleratorError,
-)
-
-
-def raise_if_rank_local(error: Exception) -> None:
-    if isinstance(error, _RANK_LOCAL_ERRORS):
-        raise error
 
 
 class PolicyGuard:
@@ -63,7 +45,5 @@ class PolicyGuard:
         raise_if_rank_local(error)
         self.policy = None
         self._events.unsubscribe(self._fall_back)
-        logger.exception(
-            "MLA-aware eviction hit a bug. Evicting by stock LRU until restart."
-        )
+        log_fallback("eviction", "Evicting by stock LRU until restart.", error)
         self._events.publish(PolicyStopped())

@@ -10,21 +10,32 @@ if TYPE_CHECKING:
     from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 
     from ..policy.cost import PrefillCost
+    from ..ranks import RankGroup
 
 
-def device_capacity(params: CacheInitParams, cost: PrefillCost) -> Capacity:
+def device_capacity(
+    params: CacheInitParams, cost: PrefillCost, ranks: RankGroup
+) -> Capacity:
+    """The least of any rank. Under unified memory, each pipeline stage has estimates
+    of its own, by its layers."""
     allocator = params.token_to_kv_pool_allocator
     is_shared = allocator.pools_share_memory
     # Beside a window's pool, `size` is that of the smaller one.
-    capacity = Capacity(cost, allocator.size if is_shared else allocator.size_full)
+    tokens = allocator.size if is_shared else allocator.size_full
+    slots = slots_per_request = 0
     if (state := allocator.state) is not None:
-        capacity.states_share_memory = is_shared
-        capacity.state_slots = (
+        slots = (
             allocator.estimated_state_slots_available()
             if is_shared
             else state.slots.available_size()
         )
         # Its own, and the checkpoint that it has locked in the tree.
-        own_slots = state.fresh_request_slots(params.req_to_token_pool)
-        capacity.slots_per_request = own_slots + 1
-    return capacity
+        slots_per_request = state.fresh_request_slots(params.req_to_token_pool) + 1
+    tokens, slots, slots_per_request = ranks.smallest(tokens, slots, slots_per_request)
+    return Capacity(
+        cost,
+        tokens,
+        state_slots=slots,
+        slots_per_request=slots_per_request,
+        states_share_memory=is_shared and slots > 0,
+    )

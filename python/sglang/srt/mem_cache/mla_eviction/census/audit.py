@@ -12,6 +12,7 @@ import torch
 
 from sglang.srt.managers.scheduler_components.internal_state import _UpdateHandler
 
+from ..feature import log_fallback
 from .rows import beams_in_use, pages_are_sharded, rows_in_use
 
 if TYPE_CHECKING:
@@ -21,8 +22,8 @@ if TYPE_CHECKING:
     )
     from sglang.srt.mem_cache.allocator import BaseTokenToKVPoolAllocator
 
+    from ..feature import UpdateHandlers
     from ..radix_cache import MLARadixCache
-    from ..switch import UpdateHandlers
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ class Auditor:
         try:
             self._result = audit_pages(self._checker)
         except Exception as error:
-            logger.exception("The KV audit could not run.")
+            log_fallback("the audit", "It has no result.", error)
             self._result = {"ok": False, "error": repr(error)}
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from typing import TYPE_CHECKING
 
@@ -11,6 +10,7 @@ import torch
 from sglang.srt.managers.scheduler_components.state_check import CheckPhase, StateCheck
 from sglang.srt.runtime_context import get_observability
 
+from ..feature import log_fallback
 from .counter import PageCounter, choose_backend
 from .gauges import LatentGauges, PoolCounters
 from .rows import beams_in_use, pages_are_sharded, rows_in_use
@@ -24,11 +24,7 @@ if TYPE_CHECKING:
     from ..metrics import Metrics
     from ..radix_cache import MLARadixCache
 
-logger = logging.getLogger(__name__)
-
 CENSUS_INTERVAL_S = 5.0
-_METRICS_FAILED = "The MLA eviction metrics failed, and are off."
-_CENSUS_FAILED = "The latent KV census failed, and is off."
 
 
 def census_backend(source: CacheInitParams | MLARadixCache) -> str:
@@ -59,8 +55,8 @@ class LatentMonitor:
         checker.register(StateCheck(CheckPhase.FLUSH, lambda: True, self._refresh))
         try:
             self._counter = self._new_counter()
-        except Exception:
-            logger.exception(_CENSUS_FAILED)
+        except Exception as error:
+            log_fallback("census", "It is off.", error)
 
     def on_idle(self) -> None:
         """Not an IDLE check: those wait for empty queues, which a stall never has."""
@@ -82,9 +78,9 @@ class LatentMonitor:
                 self._next_census = time.monotonic() + CENSUS_INTERVAL_S
                 self._gauges.set_pool(counters := self._read_counters())
             self._advance_census(counters)
-        except Exception:
+        except Exception as error:
             self._is_on = False
-            logger.exception(_METRICS_FAILED)
+            log_fallback("pool_gauges", "They are off.", error)
 
     def _advance_census(self, counters: PoolCounters) -> None:
         if self._counter is None:
@@ -93,9 +89,9 @@ class LatentMonitor:
             if self._pending is None:
                 self._counter.start(list(rows_in_use(self._checker).values()))
             census = self._counter.poll()
-        except Exception:
+        except Exception as error:
             self._counter = self._pending = None
-            logger.exception(_CENSUS_FAILED)
+            log_fallback("census", "It is off.", error)
             self._gauges.clear_census()
             return
         self._pending = counters if census is None else None

@@ -26,16 +26,13 @@ class AdmissionPolicy(ABC):
         """Before every attempt at a prefill batch, also one that ends early."""
 
     @abstractmethod
-    def has_prefill(self) -> bool:
-        """If not, the prefill delayer tells its peers that this rank has none."""
-
-    @abstractmethod
     def rank(self, running_reqs: list[Req], **planner_options: Any) -> None:
         """In place of the planner's `calc_priority`, whose options these are."""
 
     @abstractmethod
     def pending(self) -> Iterable[Req]:
-        """The requests that may go, in any order, for the prefill delayer to count."""
+        """The requests that may go, in any order, for the prefill delayer to count.
+        With none, and no chunked request, it reports no prefill to its peers."""
 
     @abstractmethod
     def chunked_req_limit(self, chunked_req: Req, adder: PrefillAdder) -> int | None:

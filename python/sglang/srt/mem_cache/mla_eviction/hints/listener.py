@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from .. import events
-from ..cache.guard import raise_if_rank_local
+from ..feature import log_fallback, raise_if_rank_local
 from .hinted_scorer import HintedScorer
 from .parsing import retain_seconds
 
@@ -67,4 +67,4 @@ class HintListener:
     def _give_up(self, error: Exception) -> None:
         raise_if_rank_local(error)
         self.scorer.drop_all()
-        logger.exception("Retention hints hit a bug, and are ignored until restart.")
+        log_fallback("hints", "They are ignored until restart.", error)

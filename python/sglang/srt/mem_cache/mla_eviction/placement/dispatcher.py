@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from array import array
 from types import SimpleNamespace
@@ -14,45 +13,56 @@ from sglang.srt.managers import io_struct
 from sglang.srt.runtime_context import get_observability, get_serving
 
 from ..config import parse_config
+from ..feature import StatusReporter
 from ..metrics import Metrics
 from . import CAPACITY_KEY, PLACEMENT_KEY
 from .placer import Outcome, Placer
-from .rank_side import obstacle
+from .rank_side import Placement, PlacementFailed
 
 if TYPE_CHECKING:
     from sglang.srt.managers.data_parallel_controller import DataParallelController
 
-logger = logging.getLogger(__name__)
 
-
-class Dispatcher:
-    """Off, it hands every request on to stock. A bug switches it off."""
+class Dispatcher(Placement):
+    """While it is not on, it hands every request on to stock."""
 
     def __init__(self, controller: DataParallelController):
+        args = controller.server_args
+        super().__init__(args, parse_config(args.mla_eviction_config).placement)
         self._controller, self._stock = controller, controller.dispatching
         self.placer: Placer | None = None
         self._ranks: set[int] = set()
         infos = controller._scheduler_init_infos
         sizes = [info[CAPACITY_KEY] for info in infos if CAPACITY_KEY in info]
         self._capacity_tokens = min(sizes, default=controller.max_total_num_tokens)
-        self._gauges = _Gauges(len(controller.workers))
+        metrics = _controller_metrics()
+        ranks = len(controller.workers)
+        self._gauges = None if metrics is None else _Gauges(metrics, ranks)
         controller.dispatching = self._dispatch
         controller._request_dispatcher.add_fallback_fn(self._send_control_message)
-        self._switch(parse_config(controller.server_args.mla_eviction_config).placement)
+        # Where it cannot run, the schedulers say so.
+        self.activate(None if self.obstacle() else StatusReporter(metrics))
 
-    def _switch(self, on: bool, fell_back: bool = False) -> None:
-        if not on or obstacle():
-            self.placer = None
-        elif self.placer is None:
-            self.placer = Placer(self._capacity_tokens)
-        self._gauges.set_state(self.placer is not None, fell_back)
+    def start(self) -> None:
+        self.placer = Placer(self._capacity_tokens)
+
+    def stop(self) -> None:
+        self.placer = None
+        if self._gauges is not None:
+            self._gauges.clear()
+
+    def mark_failed(self) -> None:
+        super().mark_failed()
+        # Wrapped, since SGLang's msgpack decoder knows only its own types.
+        message = PlacementFailed()
+        self._controller.send_control_message(io_struct.wrap_as_pickle(message))
 
     def _dispatch(self, req: io_struct.BaseReq) -> None:
         try:
             rank = self._place(req)
-        except Exception:
+        except Exception as error:
             rank = None
-            self._fall_back()
+            self.fall_back(error)
         if rank is None:
             self._stock(req)
         else:
@@ -84,7 +94,8 @@ class Dispatcher:
             named,
             dict(enumerate(self._controller.dp_budget.total_tokens)),
         )
-        self._gauges.count(outcome, self.placer)
+        if self._gauges is not None:
+            self._gauges.count(outcome, self.placer)
         return rank
 
     def _send_control_message(self, message: io_struct.BaseReq) -> None:
@@ -93,8 +104,8 @@ class Dispatcher:
                 self._follow_flush()
             elif isinstance(message, io_struct.SetInternalStateReq):
                 self._follow_update(message.server_args)
-        except Exception:
-            self._fall_back()
+        except Exception as error:
+            self.fall_back(error)
         self._controller.send_control_message(message)
 
     def _follow_flush(self) -> None:
@@ -113,24 +124,20 @@ class Dispatcher:
             # they refuse keeps an update all or nothing.
             values[PLACEMENT_KEY] = -1
         elif values[PLACEMENT_KEY] in (0, 1):
-            self._switch(bool(values[PLACEMENT_KEY]))
+            self.switch(bool(values[PLACEMENT_KEY]))
 
-    def _fall_back(self) -> None:
-        logger.exception("Placement hit a bug. Choosing ranks as stock does.")
-        self._switch(False, fell_back=True)
+
+def _controller_metrics() -> Metrics | None:
+    if not get_observability().enable_metrics:
+        return None
+    # This process has no collector of SGLang's to take labels from.
+    classes = dict.fromkeys(("_gauge_cls", "_counter_cls", "_histogram_cls"))
+    labels = {"model_name": get_serving().served_model_name}
+    return Metrics(SimpleNamespace(labels=labels, **classes))
 
 
 class _Gauges:
-    def __init__(self, ranks: int):
-        self._is_on = get_observability().enable_metrics
-        if not self._is_on:
-            return
-        # This process has no collector of SGLang's to take labels from.
-        classes = dict.fromkeys(("_gauge_cls", "_counter_cls", "_histogram_cls"))
-        labels = {"model_name": get_serving().served_model_name}
-        metrics = Metrics(SimpleNamespace(labels=labels, **classes))
-        self._active = metrics.gauge("placement_active", "1 while we choose ranks.")
-        self._fallback = metrics.gauge("placement_fallback", "1 after a bug in that.")
+    def __init__(self, metrics: Metrics, ranks: int):
         self._requests = metrics.counters(
             "placement_requests", "Requests placed.", outcome=list(map(str, Outcome))
         )
@@ -139,16 +146,13 @@ class _Gauges:
             "The tokens of each rank's contexts that are expected to go on.",
             dp_rank=list(map(str, range(ranks))),
         )
+        self.clear()
 
-    def set_state(self, active: bool, fell_back: bool) -> None:
-        if self._is_on:
-            self._active.set(int(active))
-            self._fallback.set(int(fell_back))
-            for gauge in () if active else self._tokens.values():
-                gauge.set(0)
+    def clear(self) -> None:
+        for gauge in self._tokens.values():
+            gauge.set(0)
 
     def count(self, outcome: Outcome, placer: Placer) -> None:
-        if self._is_on:
-            self._requests[outcome,].inc()
-            for (rank,), gauge in self._tokens.items():
-                gauge.set(placer.live_tokens[int(rank)])
+        self._requests[outcome,].inc()
+        for (rank,), gauge in self._tokens.items():
+            gauge.set(placer.live_tokens[int(rank)])

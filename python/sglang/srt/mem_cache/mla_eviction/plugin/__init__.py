@@ -17,7 +17,7 @@ from typing import Any
 from packaging.version import Version
 
 from ..config import CONFIG_FLAG, CONFIG_HELP, FLAG, FLAG_HELP
-from .seams import ARGUMENT_SEAMS, SEAMS, moved_seams
+from .seams import ARGUMENT_SEAMS, OPTIONAL_MODULES, moved_seams, seams_in
 
 logger = logging.getLogger(__name__)
 
@@ -53,40 +53,49 @@ def is_built_in() -> bool:
 
 
 def check_sglang_version() -> None:
-    if (version := _untested_version()) is None:
+    """Raises ValueError unless this SGLang can take our arguments."""
+    from sglang.version import __version__
+
+    if is_built_in():
         return
-    if os.environ.get(ANY_VERSION) != "1":
+    if not _is_supported(__version__) and os.environ.get(ANY_VERSION) != "1":
         raise ValueError(
-            f"{FLAG} supports SGLang {SUPPORTED_SGLANG}, and {version} is "
+            f"{FLAG} supports SGLang {SUPPORTED_SGLANG}, and {__version__} is "
             f"installed. Install sglang=={SUPPORTED_SGLANG}, or drop the flag. To try "
             f"this build at your own risk, set {ANY_VERSION}=1."
         )
-    _refuse_moved(ARGUMENT_SEAMS, version)
+    _refuse_moved(ARGUMENT_SEAMS, __version__)
 
 
 def check_seams() -> None:
-    """Imports the scheduler, so SGLang must have set up its environment by now."""
-    if (version := _untested_version()) is not None:
-        _admit(version)
+    """Raises ValueError if SGLang lacks a name that we rely on, as a fork may whatever
+    its version. Call it again once SGLang has loaded one of OPTIONAL_MODULES.
 
-
-def _untested_version() -> str | None:
+    It imports the scheduler, so SGLang must have set up its environment by now."""
     from sglang.version import __version__
 
-    version = Version(__version__)
-    supported = version.base_version == SUPPORTED_SGLANG and not version.is_prerelease
-    return None if supported or is_built_in() else __version__
+    if is_built_in():
+        return
+    loaded = [name for name in OPTIONAL_MODULES if f"sglang.srt.{name}" in sys.modules]
+    for module in (None, *loaded):
+        _check_once(__version__, module)
+
+
+def _is_supported(version: str) -> bool:
+    parsed = Version(version)
+    return parsed.base_version == SUPPORTED_SGLANG and not parsed.is_prerelease
 
 
 @functools.cache
-def _admit(version: str) -> None:
-    _refuse_moved(SEAMS, version)
-    logger.warning(
-        "%s is untested on SGLang %s. The names that it relies on are in place, but "
-        "may behave differently: run `sglang-mla-eviction validate`.",
-        FLAG,
-        version,
-    )
+def _check_once(version: str, optional_module: str | None) -> None:
+    _refuse_moved(seams_in(optional_module), version)
+    if optional_module is None and not _is_supported(version):
+        logger.warning(
+            "%s is untested on SGLang %s. The names that it relies on are in place, "
+            "but may behave differently: run `sglang-mla-eviction validate`.",
+            FLAG,
+            version,
+        )
 
 
 def _refuse_moved(seams: Mapping[str, str | None], version: str) -> None:

@@ -34,6 +34,7 @@ class PlannerStandIn:
         self._scheduler, self._planner = scheduler, scheduler.schedule_planner
         self._policy = policy
         self._adder: PrefillAdder | None = None
+        self._pending_requests = 0
         ours = {
             "schedule_planner": self,
             "_get_new_batch_prefill_raw": self._plan_prefill,
@@ -61,8 +62,12 @@ class PlannerStandIn:
     ) -> tuple[ScheduleBatch | None, ScheduleBatch]:
         delayer = prefill_delayer_single_pass
         self._policy.begin_pass()
-        if delayer is not None and not self._policy.has_prefill():
-            delayer = None
+        if delayer is not None:
+            # Held requests would make the delayer expect a batch that will not come.
+            self._pending_requests = sum(1 for _ in self._policy.pending())
+            delayer._waiting_queue_len = self._pending_requests
+            if not self._pending_requests and self._scheduler.chunked_req is None:
+                delayer = None
         planned = self._stock["_get_new_batch_prefill_raw"](delayer, running_batch)
         if self._scheduler.schedule_planner is self:
             self._policy.end_pass(planned[1])
@@ -90,13 +95,15 @@ class PlannerStandIn:
         return self._stock["_abort_on_queued_limit"](recv_req)
 
     def _noting_adder_class(self) -> Any:
-        """The planner is not shown the pass's budget, which the policy needs."""
+        """The policy needs the pass's adder, which the planner is not shown."""
         stand_in = self
 
         class Noted(self._scheduler.get_prefill_adder_class()):  # type: ignore[misc]
             def __init__(self, *args: Any, **kwargs: Any):
                 super().__init__(*args, **kwargs)
                 stand_in._adder = self
+                if self.prefill_delayer_single_pass is not None:
+                    self.waiting_queue_len = stand_in._pending_requests
 
         return lambda: Noted
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from .. import api
+from . import check_seams
 
 if TYPE_CHECKING:
     from sglang.srt.entrypoints.http_server import ORJSONRequest
@@ -85,6 +86,7 @@ def _create_cache(
         )
     cache = original(ctx, cache_class=api.cache_class(ctx))
     if _is_ours(cache):
+        check_seams()
         _report_host_inserts(cache)
     return cache
 
@@ -193,6 +195,7 @@ def _init_front_end(
     has_ranks = manager.elastic_worker_count > 1
     # An Engine has no HTTP server, and should not import one for us.
     if _enabled(manager.server_args) and has_ranks and _HTTP_SERVER in sys.modules:
+        check_seams()
         _wrap("entrypoints.http_server.ORJSONRequest.json", _read_routers_rank)
 
 

@@ -1,16 +1,22 @@
 """The parts of SGLang that we override, hook or call, and that it may change at will.
 
-Each name is under `sglang.srt`. It has its parameters, or None if it is not called.
+Each name is under `sglang.srt`. It has its parameters, or None if only its presence is
+checked.
 """
 
 from __future__ import annotations
 
+import dis
 import inspect
 import pkgutil
 from collections.abc import Mapping
 
+# SGLang loads these only in some processes, and the first only where it can be built.
+RUST_ADAPTER = "mem_cache.rust_tree_core.adapter"
+OPTIONAL_MODULES = (RUST_ADAPTER, "entrypoints.engine", "entrypoints.http_server")
+
 _CACHE = "mem_cache.unified_radix_cache.UnifiedRadixCache"
-_RUST_CORE = "mem_cache.rust_tree_core.adapter.RustUnifiedTreeCore"
+_RUST_CORE = f"{RUST_ADAPTER}.RustUnifiedTreeCore"
 _PYTHON_CORE = "mem_cache.unified_cache.unified_tree_core.UnifiedTreeCore"
 _CONTROLLER = "managers.data_parallel_controller.DataParallelController"
 _SCHEDULER = "managers.scheduler.Scheduler"
@@ -33,6 +39,47 @@ _CORE_METHODS = {
     "insert_host": "node_id key host_value hash_value rotation_base",
     "walk_for_kv_canary": "unlocked_only swa_resident_only",
 }
+# By class, the attributes and methods that we use and need no signature of.
+ATTRIBUTES = {
+    _SCHEDULER: "_request_dispatcher chunked_req "
+    "enable_priority_scheduling forward_ct get_num_allocatable_reqs invariant_checker "
+    "max_queued_requests max_running_requests metrics_collector "
+    "metrics_collector_context model_config prefill_admission_no_token prefill_delayer "
+    "prefill_launched_reqs processed_tokens_counter running_reqs "
+    "schedule_low_priority_values_first schedule_planner server_args "
+    "token_to_kv_pool_allocator tree_cache truncation_align_size waiting_queue",
+    _CONTROLLER: "_request_dispatcher _scheduler_init_infos dispatching dp_budget "
+    "load_snapshot_reader max_total_num_tokens server_args workers",
+    _PLANNER: "bounded_lpm_active on_bounded_lpm_state_change ranker",
+    _COLLECTOR: "_counter_cls _gauge_cls _histogram_cls labels",
+    f"{_PARTS}.prefill_admission.PrefillAdder": "memory_budget page_size "
+    "prefill_delayer_single_pass prefill_max_requests rem_chunk_tokens "
+    "rem_total_tokens running_batch waiting_queue_len",
+    "managers.prefill_delayer.PrefillDelayer": "_coalesce_params",
+    "managers.prefill_delayer.PrefillDelayerSinglePassExecutor": "_waiting_queue_len",
+    "managers.req.Req": "beam_group cached_tokens cached_tokens_host "
+    "cached_tokens_storage finished full_untruncated_fill_ids kv kv_hints last_node "
+    "lock num_matched_prefix_tokens origin_input_ids output_ids owner_list prefix_len "
+    "priority retracted_stain rid sampling_params seqlen session time_stats",
+    "managers.io_struct.TokenizedGenerateReqInput": "cache_salt extra_key input_ids "
+    "lora_id routed_dp_rank sampling_params session_params",
+    "managers.schedule_batch.ScheduleBatch": "batch_is_full decoding_reqs extend_lens "
+    "extend_num_tokens forward_mode global_num_tokens is_extend_in_batch prefix_lens "
+    "reqs",
+    "managers.tokenizer_manager.TokenizerManager": "elastic_worker_count server_args",
+    "managers.cache_controller.HiCacheController": "mem_pool_host write_policy",
+    "mem_cache.allocator.base.BaseTokenToKVPoolAllocator": "get_kvcache "
+    "has_window_pool owner_available_size pools_share_memory size size_full state",
+    "mem_cache.kv.alloc.chain.ChainAllocator": "estimated_state_slots_available "
+    "full_attn_allocator",
+    "mem_cache.kv.routed_cache.RoutedKVCache": "_owner_view _windows",
+    "mem_cache.prefill_budget.PrefillBudget": "prices_by_demand",
+    "mem_cache.unified_cache.components.base.TreeComponent": "_session_leaves",
+    _CHECKER: "tree_cache",
+    _STATE: "scheduler",
+    _RUST_CORE: "is_eagle is_write_back",
+    _PYTHON_CORE: "is_eagle is_write_back",
+}
 
 # These can be looked up before SGLang has set up its environment.
 ARGUMENT_SEAMS: dict[str, str | None] = {
@@ -46,7 +93,9 @@ ARGUMENT_SEAMS: dict[str, str | None] = {
 }
 SEAMS: dict[str, str | None] = {
     **ARGUMENT_SEAMS,
+    **{f"{c}.{name}": None for c in ATTRIBUTES for name in ATTRIBUTES[c].split()},
     "entrypoints.engine.Engine.server_args_class": None,
+    "configs.model_config.get_dsa_index_kpool": "config",
     "mem_cache.registry.create_unified_radix_cache": "ctx cache_class",
     f"{_CACHE}.reset": "",
     f"{_CACHE}.insert": "params",
@@ -111,22 +160,17 @@ SEAMS: dict[str, str | None] = {
     "bootstrap_queue",
     f"{_PLANNER}.chunked_req_limit": "chunked_req waiting_queue budget page_size "
     "processed_tokens",
-    f"{_PLANNER}.bounded_lpm_active": None,
     f"{_PLANNER}.admission_candidates": "waiting",
     f"{_PLANNER}.allows_admission": "req",
     f"{_PLANNER}.mark_admission_skipped": "req",
     f"{_PLANNER}.retire_waiting_members": "reqs",
     f"{_PLANNER}.poll_storage_prefetches": "waiting_queue",
     f"{_PLANNER}.waiting_queue_prefix_matched": "waiting_queue",
-    f"{_PARTS}.prefill_admission.PrefillAdder.rem_total_tokens": None,
     f"{_PARTS}.prefill_admission.CLIP_MAX_NEW_TOKENS": None,
     f"{_PARTS}.request_list.IndexedReqList.set_on_leave": "callback",
     "beam_search.beam_group.BeamGroup.extra_uncached_tokens": "",
     "beam_search.beam_group.BeamGroup.num_member_rows": None,
     "beam_search.fork.StagedOrphans.old_mapping": None,
-    f"{_COLLECTOR}._counter_cls": None,
-    f"{_COLLECTOR}._gauge_cls": None,
-    f"{_COLLECTOR}._histogram_cls": None,
     f"{_CANARY}.api.register_pool_attacher": "pool_class attacher",
     "kv_canary.radix_cache_walker.walk_radix_cache_for_canary": "radix_cache "
     "unlocked_only swa_resident_only",
@@ -140,12 +184,40 @@ def moved_seams(seams: Mapping[str, str | None] = SEAMS) -> list[str]:
     return [name for name, wanted in seams.items() if not _is_in_place(name, wanted)]
 
 
+def seams_in(optional_module: str | None) -> dict[str, str | None]:
+    """Those of one of OPTIONAL_MODULES, or with None those of all other modules."""
+
+    def module_of(name: str) -> str | None:
+        return next((m for m in OPTIONAL_MODULES if name.startswith(f"{m}.")), None)
+
+    return {name: SEAMS[name] for name in SEAMS if module_of(name) == optional_module}
+
+
 def _is_in_place(name: str, parameters: str | None) -> bool:
+    path, _, last = f"sglang.srt.{name}".rpartition(".")
     try:
-        target = pkgutil.resolve_name(f"sglang.srt.{name}")
+        owner = pkgutil.resolve_name(path)
         if parameters is None:
-            return True
-        found = inspect.signature(target).parameters
+            return hasattr(owner, last) or _instances_have(owner, last)
+        found = inspect.signature(getattr(owner, last)).parameters
     except (AttributeError, ImportError, TypeError):
         return False
+    # Another plugin's wrapper, which hides the signature.
+    if all(each.kind.name.startswith("VAR_") for each in found.values()) and found:
+        return True
     return [word for word in found if word != "self"] == parameters.split()
+
+
+def _instances_have(owner: object, attribute: str) -> bool:
+    """Whether a class declares the attribute, or one of its methods assigns it."""
+    for base in getattr(owner, "__mro__", ()):
+        if attribute in inspect.get_annotations(base):
+            return True
+        for method in filter(inspect.isfunction, vars(base).values()):
+            code = inspect.unwrap(method).__code__
+            if attribute in code.co_names and any(
+                step.opname == "STORE_ATTR" and step.argval == attribute
+                for step in dis.get_instructions(code)
+            ):
+                return True
+    return False

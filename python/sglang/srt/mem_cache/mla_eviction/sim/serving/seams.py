@@ -6,6 +6,7 @@ from ...plugin import SUPPORTED_SGLANG
 from ...plugin.seams import moved_seams
 
 _SCHEDULER = "managers.scheduler.Scheduler"
+_PLANNER = "managers.schedule_policies.planner"
 _PARTS = "managers.scheduler_components"
 _DSPARK = "speculative.dspark_components.dspark_config"
 
@@ -35,6 +36,8 @@ SIMULATOR_SEAMS: dict[str, str | None] = {
     f"{_PARTS}.request_receiver.SchedulerRequestReceiver.has_pending": "",
     f"{_PARTS}.request_receiver.SchedulerRequestReceiver.wait_for_progress": "",
     # Called.
+    "mem_cache.kv_cache_configurator.KVCacheConfigurator._build_token_to_kv_pool": None,
+    "mem_cache.kv_cache_configurator._PoolSizes": None,
     _SCHEDULER: "server_args port_args",
     f"{_SCHEDULER}.run_event_loop": "",
     f"{_PARTS}.ipc_channels.SchedulerIpcChannels": "recv_from_tokenizer "
@@ -52,7 +55,9 @@ SIMULATOR_SEAMS: dict[str, str | None] = {
     f"{_SCHEDULER}._should_defer_prefill": "running_batch",
     f"{_PARTS}.new_token_ratio_tracker.NewTokenRatioTracker": "init min decay current",
     "managers.schedule_batch.ScheduleBatch.prepare_for_decode": "",
-    "managers.schedule_policies.planner.WAITING_PREFIX_REFRESH_INTERVAL": None,
+    f"{_SCHEDULER}._prefill_decode_interval_remaining": None,
+    f"{_PLANNER}.SchedulePlanner._waiting_prefix_refresh_calls": None,
+    f"{_PLANNER}.WAITING_PREFIX_REFRESH_INTERVAL": None,
 }
 
 

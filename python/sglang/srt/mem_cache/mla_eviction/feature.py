@@ -1,0 +1,204 @@
+"""The lifecycle that features share: on, off, standing aside, or failed.
+
+The scheduler hands every rank an update of /set_internal_state in the same pass, so a
+feature has the same status on all of them.
+"""
+
+from __future__ import annotations
+
+import enum
+import logging
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+
+from sglang.srt.managers.scheduler_components.internal_state import (
+    UpdateRejected,
+    _UpdateHandler,
+)
+
+if TYPE_CHECKING:
+    from prometheus_client import Gauge
+
+    from .metrics import Metrics
+
+logger = logging.getLogger(__name__)
+
+UpdateHandlers = dict[str, _UpdateHandler]
+
+# One rank may meet these alone, and the ranks would disagree if it fell back alone.
+_RANK_LOCAL_ERRORS = (
+    MemoryError,
+    OSError,
+    RecursionError,
+    SystemError,
+    torch.OutOfMemoryError,
+    torch.AcceleratorError,
+)
+
+
+def raise_if_rank_local(error: Exception) -> None:
+    if isinstance(error, _RANK_LOCAL_ERRORS):
+        raise error
+
+
+def log_fallback(name: str, consequence: str, error: Exception) -> None:
+    logger.error("MLA eviction: %s hit a bug. %s", name, consequence, exc_info=error)
+
+
+class Status(enum.StrEnum):
+    ON = enum.auto()
+    OFF = enum.auto()
+    # It was asked for, and cannot run here.
+    STANDING_ASIDE = enum.auto()
+    # A bug has stopped it.
+    FAILED = enum.auto()
+
+
+class Feature:
+    """A subclass says what keeps it from running, and how it starts and stops."""
+
+    # In the log, the gauges' names and /server_info.
+    name: ClassVar[str]
+    # What the server does after a bug in it, for the log.
+    fallback: ClassVar[str] = "It is off."
+    # Its key in /set_internal_state, and its boolean in /server_info, if it has them.
+    switch_key: ClassVar[str | None] = None
+    state_key: ClassVar[str | None] = None
+    # Whether the ranks would build different batches if it stopped on one alone.
+    is_replicated: ClassVar[bool] = True
+
+    def __init__(self, is_wanted: bool):
+        self._is_wanted = is_wanted
+        self.status = Status.OFF
+        self.reason: str | None = None
+        self._reporter: StatusReporter | None = None
+
+    # ---- For subclasses ----
+
+    def obstacle(self) -> str | None:
+        """Why it cannot run until restart. The switch is refused with this reason."""
+        return None
+
+    def temporary_obstacle(self) -> str | None:
+        """Why it cannot run for now. Call `refresh` when the answer may change."""
+        return None
+
+    def start(self) -> None:
+        pass
+
+    def stop(self) -> None:
+        pass
+
+    # ---- The lifecycle ----
+
+    @property
+    def is_on(self) -> bool:
+        return self.status is Status.ON
+
+    def activate(self, reporter: StatusReporter | None = None) -> None:
+        """Starts it for the first time, if it is wanted and able to run."""
+        self._reporter = reporter
+        self.refresh()
+        if reporter is not None:
+            reporter.set_gauges(self)
+
+    def switch(self, on: bool) -> None:
+        """Also ends a failure, unless that is an obstacle."""
+        self._is_wanted = on
+        if self.status is not Status.FAILED or not self.obstacle():
+            self._set_status(*self._due_status())
+
+    def refresh(self) -> None:
+        if self.status is not Status.FAILED:
+            self._set_status(*self._due_status())
+
+    def fall_back(self, error: Exception) -> None:
+        """Stops it after an exception in its code, and lets the server go on."""
+        if self.is_replicated:
+            raise_if_rank_local(error)
+        if self.is_on:
+            log_fallback(self.name, self.fallback, error)
+            self.mark_failed()
+
+    def mark_failed(self) -> None:
+        self._set_status(Status.FAILED, "a bug has stopped it")
+
+    def add_to_state(self, state: dict[str, Any]) -> None:
+        """`state` is one entry of /server_info's `internal_states`."""
+        ours = state.setdefault("mla_eviction", {})
+        entry = {"status": str(self.status), "reason": self.reason}
+        ours.setdefault("features", {})[self.name] = entry
+        if self.state_key is not None:
+            ours[self.state_key] = self.is_on
+
+    def update_handlers(self) -> UpdateHandlers:
+        if self.switch_key is None:
+            return {}
+        handler = _UpdateHandler(self.check_switch, lambda _, on: self.switch(bool(on)))
+        return {self.switch_key: handler}
+
+    def check_switch(self, key: str, value: object) -> None:
+        if value not in (0, 1):
+            raise UpdateRejected(f"{key} must be 0 or 1, not {value!r}.")
+        if value and (reason := self.obstacle()):
+            raise UpdateRejected(f"{key} cannot be switched on: {reason}.")
+
+    def _due_status(self) -> tuple[Status, str | None]:
+        if not self._is_wanted:
+            return Status.OFF, None
+        reason = self.obstacle() or self.temporary_obstacle()
+        return Status.STANDING_ASIDE if reason else Status.ON, reason
+
+    def _set_status(self, status: Status, reason: str | None) -> None:
+        if (status, reason) == (self.status, self.reason):
+            return
+        was_on, self.status, self.reason = self.is_on, status, reason
+        if self.is_on != was_on:
+            (self.start if self.is_on else self.stop)()
+        if self._reporter is not None:
+            self._reporter.log(self)
+            self._reporter.set_gauges(self)
+
+
+class StatusReporter:
+    """Shows the features' statuses in the log and on /metrics."""
+
+    def __init__(self, metrics: Metrics | None, is_logging_rank: bool = True):
+        self._metrics, self._is_logging_rank = metrics, is_logging_rank
+        # By feature: its own two gauges, and the series of its present reason.
+        self._gauges: dict[str, tuple[Gauge, Gauge]] = {}
+        self._reasons: dict[str, Gauge] = {}
+        if metrics is not None:
+            text = "1 while a feature that was asked for cannot run, for this reason."
+            self._standing_aside = metrics.open_gauges(
+                "standing_aside", text, "feature", "reason"
+            )
+
+    def log(self, feature: Feature) -> None:
+        if not self._is_logging_rank:
+            return
+        if feature.status is Status.STANDING_ASIDE:
+            logger.info(
+                "MLA eviction: %s stands aside: %s.", feature.name, feature.reason
+            )
+        elif feature.status is not Status.FAILED:
+            logger.info("MLA eviction: %s is %s.", feature.name, feature.status)
+
+    def set_gauges(self, feature: Feature) -> None:
+        if (metrics := self._metrics) is None:
+            return
+        if (name := feature.name) not in self._gauges:
+            self._gauges[name] = (
+                metrics.gauge(f"{name}_active", f"1 while {name} is on."),
+                metrics.gauge(f"{name}_fallback", f"1 after a bug has stopped {name}."),
+            )
+        active, fallback = self._gauges[name]
+        active.set(int(feature.is_on))
+        fallback.set(int(feature.status is Status.FAILED))
+        if (outdated := self._reasons.pop(name, None)) is not None:
+            outdated.set(0)
+        if feature.status is Status.STANDING_ASIDE:
+            series = self._standing_aside(feature=name, reason=feature.reason)
+            series.set(1)
+            self._reasons[name] = series

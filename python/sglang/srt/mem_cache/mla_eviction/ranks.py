@@ -1,0 +1,43 @@
+"""Gives the ranks that share a waiting queue the same value of what they read alone.
+
+Each function is a collective, for start-up only: once the event loop runs, pipeline
+stages reach the same code at different times.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, TypeVar
+
+import torch.distributed as dist
+
+if TYPE_CHECKING:
+    from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+
+T = TypeVar("T")
+
+
+class RankGroup:
+    """The attention-TP, context-parallel and pipeline ranks of one prefix cache."""
+
+    def __init__(self, params: CacheInitParams):
+        groups = (
+            params.attn_tp_cache_group,
+            params.attn_cp_cache_group,
+            params.pp_cache_group,
+        )
+        self._groups = [g for g in groups if g is not None and g.size() > 1]
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value. The first is from the rank that receives requests."""
+        values = [value]
+        for group in self._groups:
+            parts: list[list[T]] = [[] for _ in range(group.size())]
+            dist.all_gather_object(parts, values, group=group)
+            values = [each for part in parts for each in part]
+        return values
+
+    def first(self, value: T) -> T:
+        return self.gather(value)[0]
+
+    def smallest(self, *sizes: int) -> list[int]:
+        return [min(column) for column in zip(*self.gather(sizes), strict=True)]

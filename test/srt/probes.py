@@ -123,8 +123,8 @@ def wrap(cls, name):
 @wrap(UnifiedRadixCache, "_evict_device_leaf")
 def _evict(original, cache, node, tracker):
     info = cache.tree_core.collect_path_info([node])[0][-1]
-    slots = cache.path_device_indices(node)[info.path_start :]
-    victims.update(repr((info.path_start, info.path_end, int(slots[0]))).encode())
+    # Not its slots, whose ids differ between the stages of unified memory.
+    victims.update(repr((info.path_start, info.path_end, node)).encode())
     counts["victims"] += 1
     return original(cache, node, tracker)
 

@@ -22,7 +22,7 @@ test-matrix: $(READY)
 	$(BIN)/python -m pytest -m matrix
 
 soak: $(READY)
-	$(BIN)/python test/srt/random_operations.py 1000000
+	PYTHONPATH=test/srt $(BIN)/python -m support.random_operations 1000000
 	$(BIN)/python -m pytest -s -m soak
 
 bench: $(READY)
@@ -43,7 +43,7 @@ report: $(if $(MODEL),,$(READY))
 # These two use $(PYTHON) as it is, which needs only torch, triton and pytest.
 test-gpu:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'
-	$(PYTHON) -m pytest test/srt/test_census_kernel.py
+	$(PYTHON) -m pytest test/srt/census/test_census_kernel.py
 
 bench-census:
 	$(PYTHON) benchmark/census.py

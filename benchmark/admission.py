@@ -6,12 +6,12 @@ from pathlib import Path
 from policies import MODEL
 
 from sglang_mla_eviction.config import CONFIG_FLAG, FLAG
-from sglang_mla_eviction.sim.serving.clients import Load
-from sglang_mla_eviction.sim.serving.server import Setup
 from sglang_mla_eviction.tools.reports.tables import format_table
-from sglang_mla_eviction.tools.simulate import Cell, simulate
-from sglang_mla_eviction.traces.forms import read_trace
-from sglang_mla_eviction.traces.trace import Trace
+from sglang_mla_eviction.tools.simulate.clients import Load
+from sglang_mla_eviction.tools.simulate.run import Cell, simulate
+from sglang_mla_eviction.tools.simulate.server import Setup
+from sglang_mla_eviction.tools.traces.forms import read_trace
+from sglang_mla_eviction.tools.traces.trace import Trace
 
 
 def settings(caps):

@@ -5,10 +5,11 @@ from statistics import geometric_mean
 
 from admission_hunt import cells
 
-from sglang_mla_eviction.admission import gate, returns
-from sglang_mla_eviction.tools.cells import run_cells
+from sglang_mla_eviction.admission import controller as gate
+from sglang_mla_eviction.admission import reuse_intervals as returns
 from sglang_mla_eviction.tools.reports.tables import format_table
-from sglang_mla_eviction.tools.simulate import _serve
+from sglang_mla_eviction.tools.simulate.run import _serve
+from sglang_mla_eviction.tools.workers import run_cells
 
 RANGES = {
     (gate, "_WARM_SHARE"): (0.6, 0.875),

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from admission_mixes import mix
 
-from sglang_mla_eviction.sim.serving.server import Setup
-from sglang_mla_eviction.tools.commands.options import number
+from sglang_mla_eviction.tools.cli.options import number
 from sglang_mla_eviction.tools.reports.tables import format_table
-from sglang_mla_eviction.tools.simulate import Cell, Result, both_sides, simulate
+from sglang_mla_eviction.tools.simulate.run import Cell, Result, both_sides, simulate
+from sglang_mla_eviction.tools.simulate.server import Setup
 
 DENSE, SPARSE = (
     str(Path(__file__).parent / name) for name in ("deepseek-v3", "glm-5.2")

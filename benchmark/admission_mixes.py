@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from mixes import Draw
 
-from sglang_mla_eviction.sim.serving.clients import Load
-from sglang_mla_eviction.traces.trace import Request, Trace
+from sglang_mla_eviction.tools.simulate.clients import Load
+from sglang_mla_eviction.tools.traces.trace import Request, Trace
 
 BLOCK_TOKENS, LONGEST_BLOCKS = 256, 100_000 // 256
 Blocks = list[int]

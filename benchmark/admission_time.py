@@ -9,22 +9,22 @@ import numpy as np
 from admission_hunt import SPARSE
 
 from sglang_mla_eviction.admission.adapter import SchedulerAdapter
-from sglang_mla_eviction.admission.gate import Gate
-from sglang_mla_eviction.admission.gated_queue import GatedQueue
+from sglang_mla_eviction.admission.controller import AdmissionController
+from sglang_mla_eviction.admission.queue_tracker import QueueTracker
 from sglang_mla_eviction.config import CONFIG_FLAG, FLAG
-from sglang_mla_eviction.sim.serving.clients import Load
-from sglang_mla_eviction.sim.serving.server import Setup
-from sglang_mla_eviction.tools.cells import run_cells
 from sglang_mla_eviction.tools.reports.tables import format_table
-from sglang_mla_eviction.tools.simulate import Cell, start
-from sglang_mla_eviction.traces.trace import Request, Trace
+from sglang_mla_eviction.tools.simulate.clients import Load
+from sglang_mla_eviction.tools.simulate.run import Cell, start
+from sglang_mla_eviction.tools.simulate.server import Setup
+from sglang_mla_eviction.tools.traces.trace import Request, Trace
+from sglang_mla_eviction.tools.workers import run_cells
 
 BLOCK, CONTEXT_BLOCKS, AGENTS, POOL_TOKENS = 1024, 244, 512, 3_300_000
 # All the ways into admission's code. None of them calls another.
 ENTRIES = {
     SchedulerAdapter: ("begin_pass", "end_pass", "on_leave", "chunked_req_limit"),
-    GatedQueue: ("count_launch", "_on_stored"),
-    Gate: ("_on_admitted", "_on_released"),
+    QueueTracker: ("count_launch", "_on_stored"),
+    AdmissionController: ("_on_admitted", "_on_released"),
 }
 
 

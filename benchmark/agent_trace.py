@@ -8,9 +8,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from sglang_mla_eviction.traces import kv_cache_tester
-from sglang_mla_eviction.traces.mooncake import MOONCAKE_BLOCK_TOKENS
-from sglang_mla_eviction.traces.reading import Reading
+from sglang_mla_eviction.tools.traces import kv_cache_tester
+from sglang_mla_eviction.tools.traces.mooncake import MOONCAKE_BLOCK_TOKENS
+from sglang_mla_eviction.tools.traces.reading import Reading
 
 CONVERSATIONS, CONTEXT_TOKENS = 355, 131_072
 

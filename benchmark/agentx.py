@@ -13,14 +13,14 @@ from typing import NamedTuple
 import msgspec
 
 from sglang_mla_eviction.config import CONFIG_FLAG, FLAG
-from sglang_mla_eviction.sim.serving.clients import Load
-from sglang_mla_eviction.sim.serving.hardware import NODES
-from sglang_mla_eviction.sim.serving.server import Setup
 from sglang_mla_eviction.tools.reports.tables import format_table
-from sglang_mla_eviction.tools.simulate import Cell, simulate
-from sglang_mla_eviction.traces.forms import read_trace
-from sglang_mla_eviction.traces.reading import Reading
-from sglang_mla_eviction.traces.trace import Trace
+from sglang_mla_eviction.tools.simulate.clients import Load
+from sglang_mla_eviction.tools.simulate.hardware import NODES
+from sglang_mla_eviction.tools.simulate.run import Cell, simulate
+from sglang_mla_eviction.tools.simulate.server import Setup
+from sglang_mla_eviction.tools.traces.forms import read_trace
+from sglang_mla_eviction.tools.traces.reading import Reading
+from sglang_mla_eviction.tools.traces.trace import Trace
 
 MODEL = str(Path(__file__).parent / "glm-5.2")
 # The stand-in's lengths are doubled, which gives about AgentX's means.
@@ -119,7 +119,7 @@ def cell(trace, sweep, agents, setting, seed, resend):
             seed,
         ),
         node=NODES["b300"],
-        in_step=sweep.ranks,
+        attn_dp_size=sweep.ranks,
         routing="fewest-sessions" if setting == "fewest" else "sticky-random",
     )
     # With scales in each row, as in the published runs that `b300` is fitted to.

@@ -15,10 +15,10 @@ from tqdm import tqdm
 from sglang_cpu_platform.model import VOCAB, build_tiny_model
 from sglang_cpu_platform.server import serve
 from sglang_mla_eviction.config import CONFIG_FLAG, FLAG
-from sglang_mla_eviction.traces.forms import read_trace
-from sglang_mla_eviction.traces.mooncake import MOONCAKE_BLOCK_TOKENS
-from sglang_mla_eviction.traces.reading import Reading
-from sglang_mla_eviction.traces.trace import Trace
+from sglang_mla_eviction.tools.traces.forms import read_trace
+from sglang_mla_eviction.tools.traces.mooncake import MOONCAKE_BLOCK_TOKENS
+from sglang_mla_eviction.tools.traces.reading import Reading
+from sglang_mla_eviction.tools.traces.trace import Trace
 
 POOL_TOKENS = 8192
 # Each 512 tokens of the trace become one page of this many.
@@ -113,7 +113,7 @@ def main() -> None:
     print("Model: a tiny DeepSeek-V3 with random weights, on the CPU.", flush=True)
 
     from sglang.srt.configs.model_config import ModelConfig
-    from sglang_mla_eviction.flops import prefill_cost
+    from sglang_mla_eviction.model.flops import prefill_cost
 
     with tempfile.TemporaryDirectory() as folder:
         model = build_tiny_model(Path(folder))

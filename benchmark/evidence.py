@@ -13,11 +13,11 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from sglang_mla_eviction.config import FLAG
 from sglang_mla_eviction.metrics import Metrics
-from sglang_mla_eviction.observe.evidence import Evidence
 from sglang_mla_eviction.observe.recorder import Recorder
-from sglang_mla_eviction.sim.replay import POLICIES, Policy, replay
+from sglang_mla_eviction.observe.savings import SavingsMetrics
+from sglang_mla_eviction.tools.replay.run import POLICIES, Policy, replay
 from sglang_mla_eviction.tools.reports.tables import format_table
-from sglang_mla_eviction.traces.forms import read_trace
+from sglang_mla_eviction.tools.traces.forms import read_trace
 
 
 def other_threads_seconds():
@@ -36,14 +36,14 @@ def measure(trace, pool_tokens):
         _counter_cls=functools.partial(Counter, registry=registry),
         _histogram_cls=functools.partial(Histogram, registry=registry),
     )
-    metrics = ours(lambda cache, _: Evidence(cache, Metrics(collector)))
+    metrics = ours(lambda cache, _: SavingsMetrics(cache, Metrics(collector)))
     with tempfile.TemporaryDirectory() as folder:
         start = other_threads_seconds()
         recording = ours(
             lambda cache, _: recorders.append(Recorder(cache, Path(folder), 1 << 40, 0))
         )
         writer_us = 1e6 * (other_threads_seconds() - start) / recording.requests
-    if recorders[0].stopped:
+    if recorders[0].why_stopped:
         raise RuntimeError("The recording stopped early, so its cost is unknown.")
 
     def estimate(unit):

@@ -11,11 +11,11 @@ from sglang_mla_eviction.config import FLAG
 from sglang_mla_eviction.events import RequestAdmitted
 from sglang_mla_eviction.hints import parsing
 from sglang_mla_eviction.hints.listener import HintListener
-from sglang_mla_eviction.sim.replay import POLICIES, Policy, replay, warm_up
-from sglang_mla_eviction.tools.cells import run_cells
+from sglang_mla_eviction.tools.replay.run import POLICIES, Policy, replay, warm_up
 from sglang_mla_eviction.tools.reports.tables import format_table
-from sglang_mla_eviction.traces.forms import read_trace
-from sglang_mla_eviction.traces.trace import Trace
+from sglang_mla_eviction.tools.traces.forms import read_trace
+from sglang_mla_eviction.tools.traces.trace import Trace
+from sglang_mla_eviction.tools.workers import run_cells
 
 SOON_S = 120
 # From the seconds until a context returns, which are infinite if it does not.
@@ -65,7 +65,7 @@ def hinting(client):
             raise error
 
         cache.events.subscribe({RequestAdmitted: add_hint}, stop)
-        HintListener(cache, lambda: now_s)
+        cache.events.subscribe(HintListener(cache, lambda: now_s).handlers(), print)
 
     return Policy((FLAG,), adapt)
 

@@ -5,15 +5,15 @@ from pathlib import Path
 
 from policies import MODEL, name_of
 
-from sglang_mla_eviction.flops import prefill_cost
-from sglang_mla_eviction.sim.model import load_mla_model
-from sglang_mla_eviction.sim.replay import POLICIES, HostTier, run, warm_up
-from sglang_mla_eviction.sim.results import summarize
-from sglang_mla_eviction.sim.simulation import MS_PER_TOKEN
-from sglang_mla_eviction.tools.cells import run_cells
+from sglang_mla_eviction.model.flops import prefill_cost
+from sglang_mla_eviction.tools.replay.playback import MS_PER_TOKEN
+from sglang_mla_eviction.tools.replay.results import summarize
+from sglang_mla_eviction.tools.replay.run import POLICIES, HostTier, run, warm_up
 from sglang_mla_eviction.tools.reports.tables import format_table
-from sglang_mla_eviction.traces.forms import read_trace
-from sglang_mla_eviction.traces.trace import Trace
+from sglang_mla_eviction.tools.sizing.model_config import load_mla_model
+from sglang_mla_eviction.tools.traces.forms import read_trace
+from sglang_mla_eviction.tools.traces.trace import Trace
+from sglang_mla_eviction.tools.workers import run_cells
 
 PAGE, HOST_RATIO = 64, 2
 # What the two tiers hold together, in device pools.

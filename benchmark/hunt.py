@@ -8,13 +8,13 @@ from typing import NamedTuple
 import mixes
 import numpy as np
 
-from sglang_mla_eviction.flops import prefill_cost
-from sglang_mla_eviction.sim.model import load_mla_model
-from sglang_mla_eviction.sim.replay import POLICIES, HostTier, run, warm_up
-from sglang_mla_eviction.sim.results import summarize
-from sglang_mla_eviction.sim.simulation import MS_PER_TOKEN, slots_needed
-from sglang_mla_eviction.tools.cells import run_cells
+from sglang_mla_eviction.model.flops import prefill_cost
+from sglang_mla_eviction.tools.replay.playback import MS_PER_TOKEN, slots_needed
+from sglang_mla_eviction.tools.replay.results import summarize
+from sglang_mla_eviction.tools.replay.run import POLICIES, HostTier, run, warm_up
 from sglang_mla_eviction.tools.reports.tables import format_table
+from sglang_mla_eviction.tools.sizing.model_config import load_mla_model
+from sglang_mla_eviction.tools.workers import run_cells
 
 MODEL = str(Path(__file__).with_name("deepseek-v3"))
 PERCENTILES = {"Worst": 0, "5%": 5, "25%": 25, "Median": 50, "75%": 75, "Best": 100}

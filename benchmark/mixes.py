@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sglang_mla_eviction.traces.mooncake import Row, trace_of
-from sglang_mla_eviction.traces.trace import Trace
+from sglang_mla_eviction.tools.traces.mooncake import Row, trace_of
+from sglang_mla_eviction.tools.traces.trace import Trace
 
 BLOCK_TOKENS = 64
 MAX_CONTEXT_BLOCKS = 131_072 // BLOCK_TOKENS

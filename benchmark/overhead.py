@@ -11,7 +11,11 @@ from policies import MODEL
 
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang_mla_eviction.config import FLAG
-from sglang_mla_eviction.sim.driver import Driver, build_cache, publish_server_args
+from sglang_mla_eviction.tools.replay.driver import (
+    Driver,
+    build_cache,
+    publish_server_args,
+)
 from sglang_mla_eviction.tools.reports.tables import format_table
 
 CONTEXT_TOKENS = 131_072

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from sglang_mla_eviction.sim.serving.fitting import Timed, fit
-from sglang_mla_eviction.sim.serving.hardware import Hardware, Work
 from sglang_mla_eviction.tools.reports.tables import format_table
-from sglang_mla_eviction.tools.sizes import model_costs
+from sglang_mla_eviction.tools.simulate.fitting import Timed, fit
+from sglang_mla_eviction.tools.simulate.hardware import Hardware, Work
+from sglang_mla_eviction.tools.sizing.sizes import model_costs
 
 MODEL = Path(__file__).parent / "deepseek-v3"
 FIELDS = Hardware.__struct_fields__[:6]

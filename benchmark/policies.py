@@ -12,14 +12,14 @@ import workloads
 from tqdm import tqdm
 
 from sglang_mla_eviction.config import FLAG
-from sglang_mla_eviction.policy.features import features
-from sglang_mla_eviction.policy.hazard import HazardModel
-from sglang_mla_eviction.policy.holds import Holds
-from sglang_mla_eviction.policy.learned import LearnedScorer
-from sglang_mla_eviction.sim.replay import POLICIES, Policy, replay
+from sglang_mla_eviction.eviction.covariates import features
+from sglang_mla_eviction.eviction.hazard import HazardModel
+from sglang_mla_eviction.eviction.learned import LearnedScorer
+from sglang_mla_eviction.eviction.queued_prefixes import QueuedPrefixes
+from sglang_mla_eviction.tools.replay.run import POLICIES, Policy, replay
 from sglang_mla_eviction.tools.reports.replay_report import plot, table
 from sglang_mla_eviction.tools.reports.tables import format_table
-from sglang_mla_eviction.traces.forms import read_trace
+from sglang_mla_eviction.tools.traces.forms import read_trace
 
 MODEL = str(Path(__file__).with_name("deepseek-v3"))
 MILLION = 1_000_000
@@ -46,7 +46,7 @@ class _Untrained(HazardModel):
 
 
 class _WithoutBorders(LearnedScorer):
-    def borders(self, visit):
+    def borders(self, record):
         return ()
 
 
@@ -58,7 +58,7 @@ def _features_without(**fixed):
     return _with(lambda cost: LearnedScorer(cost, describe=describe))
 
 
-def _with(scorer, holds=Holds, **options):
+def _with(scorer, holds=QueuedPrefixes, **options):
     def adapt(cache, trace):
         cache.use_scorer(scorer(cache.cost), holds=holds(), **options)
 
@@ -73,8 +73,8 @@ ABLATIONS = {
     "learning": _with(lambda cost: LearnedScorer(cost, _Untrained())),
     "recompute cost": _with(lambda cost: LearnedScorer(cost.weighted(0))),
     "splits at borders": _with(_WithoutBorders),
-    "waiting requests": _with(LearnedScorer, lambda: Holds(lasts_requests=0)),
-    "the net": _with(LearnedScorer, heeds_net=False),
+    "waiting requests": _with(LearnedScorer, lambda: QueuedPrefixes(lasts_requests=0)),
+    "the net": _with(LearnedScorer, uses_lru_guard=False),
     "trims": _without_trims,
     "usual pause": _features_without(pause=0),
     "lengths": _features_without(new=0, answer=0),

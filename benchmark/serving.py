@@ -27,11 +27,11 @@ from sglang_cpu_platform.model import build_tiny_model
 from sglang_cpu_platform.server import serve
 from sglang_mla_eviction.config import CONFIG_FLAG, FLAG
 from sglang_mla_eviction.tools import validate
-from sglang_mla_eviction.tools.commands.options import number
-from sglang_mla_eviction.tools.commands.validate_command import TIE_MARGIN
+from sglang_mla_eviction.tools.cli.options import number
+from sglang_mla_eviction.tools.cli.validate_command import TIE_MARGIN
 from sglang_mla_eviction.tools.reports.tables import as_cell, format_columns
-from sglang_mla_eviction.traces.forms import read_trace
-from sglang_mla_eviction.traces.mooncake import MOONCAKE_BLOCK_TOKENS
+from sglang_mla_eviction.tools.traces.forms import read_trace
+from sglang_mla_eviction.tools.traces.mooncake import MOONCAKE_BLOCK_TOKENS
 
 GPU_POOL_TOKENS, CPU_POOL_TOKENS = 131_072, 8192
 # Chat's lengths shrink as if the pool had this size.
@@ -52,8 +52,8 @@ def settings(cap, count_ranks):
     """The first server tells how many ranks there are."""
     yield STOCK, ()
     # Under DP attention SGLang shares the cap out among the ranks.
-    ranks, in_step = count_ranks()
-    tuned = ("--schedule-policy", "lpm", "--max-running-requests", cap * in_step)
+    ranks, attn_dp_size = count_ranks()
+    tuned = ("--schedule-policy", "lpm", "--max-running-requests", cap * attn_dp_size)
     yield f"Stock, `lpm`, {cap} running", tuned
     yield "The flag", (FLAG,)
     yield "With admission", (FLAG, CONFIG_FLAG, '{"admission": true}')

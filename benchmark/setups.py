@@ -7,11 +7,11 @@ from pathlib import Path
 import msgspec
 
 from sglang_mla_eviction.config import FLAG
-from sglang_mla_eviction.sim.serving.server import Setup
 from sglang_mla_eviction.tools.reports.tables import format_table
-from sglang_mla_eviction.tools.simulate import Cell, simulate
-from sglang_mla_eviction.traces.forms import read_trace
-from sglang_mla_eviction.traces.trace import Trace
+from sglang_mla_eviction.tools.simulate.run import Cell, simulate
+from sglang_mla_eviction.tools.simulate.server import Setup
+from sglang_mla_eviction.tools.traces.forms import read_trace
+from sglang_mla_eviction.tools.traces.trace import Trace
 
 HERE, POOL_TOKENS = Path(__file__).parent, 2_000_000
 STOCK = "lru", "slru", "lfu"

@@ -16,17 +16,17 @@ import numpy as np
 
 from sglang_cpu_platform.model import VOCAB, build_tiny_model
 from sglang_cpu_platform.server import serve
-from sglang_mla_eviction.sim.serving.clients import Clients, Load
-from sglang_mla_eviction.sim.serving.figures import summarize
-from sglang_mla_eviction.sim.serving.fitting import Timed, fit
-from sglang_mla_eviction.sim.serving.hardware import Node, Work
-from sglang_mla_eviction.sim.serving.server import Setup
 from sglang_mla_eviction.tools.calibrate import Probe, read_limits
 from sglang_mla_eviction.tools.reports.tables import format_table
-from sglang_mla_eviction.tools.simulate import Cell, both_sides, simulate
-from sglang_mla_eviction.tools.sizes import model_costs
+from sglang_mla_eviction.tools.simulate.clients import Clients, Load
+from sglang_mla_eviction.tools.simulate.figures import summarize
+from sglang_mla_eviction.tools.simulate.fitting import Timed, fit
+from sglang_mla_eviction.tools.simulate.hardware import Node, Work
+from sglang_mla_eviction.tools.simulate.run import Cell, both_sides, simulate
+from sglang_mla_eviction.tools.simulate.server import Setup
+from sglang_mla_eviction.tools.sizing.sizes import model_costs
+from sglang_mla_eviction.tools.traces.trace import Request, Trace
 from sglang_mla_eviction.tools.validate import HttpServer
-from sglang_mla_eviction.traces.trace import Request, Trace
 
 BLOCK, PAGE, CHUNK, POOL = 64, 16, 1024, 12288
 SERVER_FLAGS = (

@@ -4,8 +4,12 @@ import itertools
 import random
 from collections.abc import Sequence
 
-from sglang_mla_eviction.traces.mooncake import MOONCAKE_BLOCK_TOKENS, Row, trace_of
-from sglang_mla_eviction.traces.trace import Trace
+from sglang_mla_eviction.tools.traces.mooncake import (
+    MOONCAKE_BLOCK_TOKENS,
+    Row,
+    trace_of,
+)
+from sglang_mla_eviction.tools.traces.trace import Trace
 
 # Slow enough that only the agents queue.
 MS_PER_REQUEST = 1000

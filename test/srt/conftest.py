@@ -22,7 +22,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def stock_run(tiny_model):
     """One stock server's replies, which every other server must reproduce."""
-    import load
+    from support import load
 
     return load.stock_run(tiny_model)
 
@@ -35,7 +35,7 @@ def recordings(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(tiny_model, stock_run, recordings, tmp_path_factory):
     """Started by `sglang serve`, with our flags in a YAML file."""
-    import load
+    from support import load
 
     from sglang_cpu_platform.server import serve
 
@@ -55,10 +55,12 @@ def server(tiny_model, stock_run, recordings, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def audit_every_cache(request, monkeypatch):
     """Each cache that a test drives is audited at its end, running requests and all."""
-    if "harness" not in sys.modules or request.node.get_closest_marker("breaks_cache"):
+    if "support.harness" not in sys.modules or request.node.get_closest_marker(
+        "breaks_cache"
+    ):
         yield
         return
-    from harness import Driver, MLARadixCache, audit
+    from support.harness import Driver, MLARadixCache, audit
 
     running, switched = {}, set()
     switch_policy = MLARadixCache.switch_policy
@@ -146,13 +148,13 @@ def pytest_collection_modifyitems(items):
 def notes(caplog):
     """Returns the readers' warnings so far."""
     logging.getLogger().addHandler(caplog.handler)
-    caplog.set_level(logging.WARNING, "sglang_mla_eviction.traces")
+    caplog.set_level(logging.WARNING, "sglang_mla_eviction.tools.traces")
     return lambda: [r.message for r in caplog.records if ".traces." in r.name]
 
 
 @pytest.fixture
 def save(tmp_path):
-    from test_tools import lines
+    from support.commands import lines
 
     def save(content, name="trace.jsonl"):
         data = lines(content) if isinstance(content, list) else content

@@ -8,12 +8,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import load
 import pytest
-from harness import FLAG
-from simulations import MODEL, agents
-from test_install import ROOT, SITE, new_environment, run
-from test_simulate_command import rows_of, write
+from support import load
+from support.commands import rows_of, write
+from support.environments import ROOT, SITE, new_environment, run
+from support.harness import FLAG
+from support.simulations import MODEL, agents
 
 from sglang_cpu_platform.server import serve
 

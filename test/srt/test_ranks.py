@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch.distributed as dist
-from harness import FLAG, new_driver
+from support.harness import FLAG, new_driver
 
 from sglang_mla_eviction.config import CONFIG_FLAG
 from sglang_mla_eviction.radix_cache import MLARadixCache

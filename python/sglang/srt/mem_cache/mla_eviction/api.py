@@ -8,9 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from . import factory
-from .admission.conflicts import check_admission
-from .config import MLAEvictionConfig, parse_config
+from .config import config_of, warn_if_config_is_unused
+from .conflicts import check_conflicts
 
 if TYPE_CHECKING:
     from sglang.srt.managers.data_parallel_controller import DataParallelController
@@ -18,39 +17,33 @@ if TYPE_CHECKING:
     from sglang.srt.mem_cache.registry import TreeCacheBuildContext
     from sglang.srt.server_args import ServerArgs
 
-    from .assembly import Parts
     from .radix_cache import MLARadixCache
+    from .runtime import Runtime
 
 
 def check_args(args: ServerArgs) -> None:
     """Raises ValueError if the flag is on, and cannot work with these arguments."""
-    enabled, raw = args.enable_mla_aware_eviction, args.mla_eviction_config
-    factory.warn_if_config_is_unused(enabled, raw)
-    if enabled:
-        parse_config(raw)
-        factory.check_conflicts(args)
-        check_admission(parse_config(raw), args)
+    warn_if_config_is_unused(args.enable_mla_aware_eviction, args.mla_eviction_config)
+    if args.enable_mla_aware_eviction:
+        check_conflicts(args, config_of(args))
 
 
 def cache_class(ctx: TreeCacheBuildContext) -> Callable[..., MLARadixCache] | None:
     """What the cache factory should build with the flag on. None is the stock cache."""
-    from .census.monitor import census_backend
+    from .factory import select_cache_class
 
-    config = parse_config(ctx.server_args.mla_eviction_config, MLAEvictionConfig)
-    for_boot_line: dict[str, str] = {}
-    for_boot_line["census"] = census_backend(ctx.params)
-    return factory.select_cache_class(ctx, config, **for_boot_line)
+    return select_cache_class(ctx, config_of(ctx.server_args))
 
 
-def attach(scheduler: Scheduler) -> Parts:
-    """With the flag on, once the scheduler has its cache, planner and checker."""
-    from .assembly import Parts
+def attach(scheduler: Scheduler) -> Runtime:
+    """Starts the features, once the scheduler has its cache, planner and checker."""
+    from .runtime import Runtime
 
-    return Parts(scheduler)
+    return Runtime(scheduler)
 
 
 def attach_controller(controller: DataParallelController) -> None:
-    """With the flag on, once the controller has its ranks and its dispatcher."""
+    """Starts placement, once the controller has its ranks and its dispatcher."""
     from .placement.dispatcher import Dispatcher
 
-    Dispatcher(controller)
+    controller.set_dispatch_policy(Dispatcher(controller))

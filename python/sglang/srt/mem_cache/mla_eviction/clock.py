@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 from sglang.srt.managers.io_struct import AbortReq
 from sglang.srt.runtime_context import get_parallel, get_schedule
-from sglang.srt.utils.common import TypeBasedDispatcher
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
@@ -25,8 +24,8 @@ _STALL_PASSES, _STALL_TURNS = 1_000, 100_000
 
 
 class Tick(AbortReq):
-    """It aborts nothing. It is of that type to travel as SGLang's own timeouts do: to
-    exactly the ranks of one queue, under DP attention and in pipelines too."""
+    """The first rank's time. It aborts nothing, and has that type only to travel as
+    SGLang's timeouts do: to exactly the ranks of one waiting queue."""
 
     now_s: float = 0.0
 
@@ -46,11 +45,11 @@ class Clock:
         self._recv_interval = get_schedule().scheduler_recv_interval
 
     def start(self) -> None:
-        """All ranks call it in the same pass. A second call does nothing."""
+        """Starts the clock, unless it runs. All ranks call this in the same pass."""
         if self._started_s is not None:
             return
         self._started_s = time.monotonic()
-        self._scheduler._request_dispatcher += TypeBasedDispatcher([(Tick, self._set)])
+        self._scheduler.add_message_handler(Tick, self._set)
 
     def now_s(self) -> float:
         return self._own_s() if self._is_alone else self._received_s
@@ -59,8 +58,8 @@ class Clock:
         return 0.0 if self._started_s is None else time.monotonic() - self._started_s
 
     def due_ticks(self) -> list[Tick]:
-        """For the rank that receives requests to send along with them. A tick is due
-        until it has arrived, since --scheduler-recv-interval drops most of them."""
+        """Returns what the first rank should send along with the requests. A tick is
+        due until it has arrived, since --scheduler-recv-interval drops most."""
         if self._is_alone or (now_s := self._own_s()) < self._received_s + TICK_S:
             return []
         # An empty id would name every request.

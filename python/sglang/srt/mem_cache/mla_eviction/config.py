@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal, TypeVar
+import logging
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import msgspec
+
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
+
+logger = logging.getLogger(__name__)
 
 FLAG = "--enable-mla-aware-eviction"
 FLAG_HELP = (
@@ -25,34 +31,38 @@ class MLAEvictionConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     history_pools: Annotated[int, msgspec.Meta(ge=2, le=64)] = 16
     # 1 values a token by its recompute cost, and 0 values all tokens alike.
     cost_weight: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0
-    # Holds a new context back while it would displace ones that are about to return.
+    # Holds an uncached context back while it would displace ones that will return.
     admission: bool = False
     # A folder for recordings of the traffic, and the size at which one ends.
     record_dir: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     record_max_mb: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] = 1024
     # Lets clients say how long their contexts are worth keeping.
     hints: bool = False
-    # Admission paces new contexts so that none waits longer for its first token.
+    # Admission paces held requests so that none waits longer for its first token.
     max_hold_s: Annotated[float, msgspec.Meta(gt=0, le=LONGEST_HOLD_S)] | None = None
     # Chooses each request's data-parallel rank, by its context and the ranks' room.
     placement: bool = False
 
 
-Config = TypeVar("Config", bound=MLAEvictionConfig)
+def config_of(args: ServerArgs) -> MLAEvictionConfig:
+    return parse_config(args.mla_eviction_config)
 
 
-def parse_config(
-    raw: str | dict[str, Any] | None,
-    kind: type[Config] = MLAEvictionConfig,  # type: ignore[assignment]
-) -> Config:
+def parse_config(raw: str | dict[str, object] | None) -> MLAEvictionConfig:
     """Takes JSON text, or the mapping that an Engine caller may pass instead."""
     try:
         if isinstance(raw, str):
-            return msgspec.json.decode(raw, type=kind)
-        return msgspec.convert({} if raw is None else raw, kind)
+            return msgspec.json.decode(raw, type=MLAEvictionConfig)
+        return msgspec.convert({} if raw is None else raw, MLAEvictionConfig)
     except msgspec.DecodeError as error:
-        defaults = msgspec.json.encode(kind()).decode()
+        defaults = msgspec.json.encode(MLAEvictionConfig()).decode()
         raise ValueError(
             f"{CONFIG_FLAG} is invalid: {error}. Pass a JSON object with any of "
             f"these keys (defaults shown), or drop the option: {defaults}"
         ) from None
+
+
+def warn_if_config_is_unused(enabled: bool, config: object) -> None:
+    # Not an error, so that dropping the flag alone is enough to roll back.
+    if config is not None and not enabled:
+        logger.warning("%s has no effect without %s.", CONFIG_FLAG, FLAG)

@@ -10,57 +10,23 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from .config import CONFIG_FLAG, FLAG, MLAEvictionConfig
+from .model.flops import prefill_cost, why_not_mla
+from .model.latent import latent_layout, latent_pool
+from .radix_cache import MLARadixCache
+from .ranks import RankGroup
 
 if TYPE_CHECKING:
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.mem_cache.allocator import BaseTokenToKVPoolAllocator
     from sglang.srt.mem_cache.registry import TreeCacheBuildContext
-    from sglang.srt.server_args import ServerArgs
-
-    from .radix_cache import MLARadixCache
 
 logger = logging.getLogger(__name__)
 
 
-def warn_if_config_is_unused(enabled: bool, config: object) -> None:
-    # Not an error, so that dropping the flag alone is enough to roll back.
-    if config is not None and not enabled:
-        logger.warning("%s has no effect without %s.", CONFIG_FLAG, FLAG)
-
-
-def check_conflicts(args: ServerArgs) -> None:
-    """Raises ValueError if another of the server's flags cannot work with ours."""
-    own_cache = "builds its own prefix cache"
-    backend, policy = args.radix_cache_backend, args.radix_eviction_policy
-    # state_cost ranks recurrent states alone, and we rank latents alone.
-    leaves_latents_to_us = policy in ("lru", "state_cost")
-    for conflicts, flag, reason in (
-        (args.enable_hisparse, "--enable-hisparse", "needs the radix cache off"),
-        (args.enable_lmcache, "--enable-lmcache", own_cache),
-        (args.enable_flexkv, "--enable-flexkv", own_cache),
-        (backend, f"--radix-cache-backend {backend}", own_cache),
-        (
-            not leaves_latents_to_us,
-            f"--radix-eviction-policy {policy}",
-            "also chooses victims",
-        ),
-    ):
-        if conflicts:
-            raise ValueError(
-                f"{FLAG} conflicts with {flag}, which {reason}. Drop one of the two."
-            )
-
-
 def select_cache_class(
-    ctx: TreeCacheBuildContext, config: MLAEvictionConfig, **more_for_boot_line: str
+    ctx: TreeCacheBuildContext, config: MLAEvictionConfig
 ) -> Callable[..., MLARadixCache] | None:
-    """What to pass as `cache_class`; None keeps the stock cache."""
-    # Late, because check_conflicts runs before the environment is set up.
-    from .flops import prefill_cost
-    from .latent import latent_layout, latent_pool
-    from .radix_cache import MLARadixCache
-    from .ranks import RankGroup
-
+    """Returns what to pass as `cache_class`, or None if any rank needs stock's."""
     ranks, allocator = RankGroup(ctx.params), ctx.params.token_to_kv_pool_allocator
     is_disabled = ctx.disable_radix_cache or ctx.params.disable
     reasons = ranks.gather(why_stock_cache(ctx.model_config, allocator, is_disabled))
@@ -75,14 +41,13 @@ def select_cache_class(
     cost = prefill_cost(ctx.model_config)
     logger.info(
         "MLA-aware eviction: latent_width=%d bytes_per_token=%d "
-        "compression_vs_mha=%.1fx pool_tokens=%d pool_bytes=%d policy=%s%s",
+        "compression_vs_mha=%.1fx pool_tokens=%d pool_bytes=%d policy=%s",
         layout.width,
         layout.bytes_per_token,
         layout.compression,
         layout.pool_tokens,
         layout.pool_bytes,
         config.policy,
-        "".join(f" {key}={value}" for key, value in more_for_boot_line.items()),
     )
     return functools.partial(MLARadixCache, config=config, cost=cost, layout=layout)
 
@@ -103,9 +68,6 @@ def why_stock_cache(
     model: ModelConfig, allocator: BaseTokenToKVPoolAllocator, is_disabled: bool
 ) -> str | None:
     """What keeps this rank from building MLARadixCache."""
-    from .flops import why_not_mla
-    from .latent import latent_pool
-
     if is_disabled:
         return "the radix cache is disabled, so nothing is ever evicted"
     if reason := why_not_mla(model):

@@ -6,8 +6,10 @@ feature has the same status on all of them.
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import logging
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -20,11 +22,16 @@ from sglang.srt.managers.scheduler_components.internal_state import (
 if TYPE_CHECKING:
     from prometheus_client import Gauge
 
+    from .events import Handlers
     from .metrics import Metrics
+    from .radix_cache import MLARadixCache
+    from .runtime import Runtime
 
 logger = logging.getLogger(__name__)
 
 UpdateHandlers = dict[str, _UpdateHandler]
+# What SGLang sends as JSON: a rank's part of /server_info, or its start-up report.
+State = dict[str, Any]
 
 # One rank may meet these alone, and the ranks would disagree if it fell back alone.
 _RANK_LOCAL_ERRORS = (
@@ -72,6 +79,8 @@ class Feature:
         self._is_wanted = is_wanted
         self.status = Status.OFF
         self.reason: str | None = None
+        # A few words on how it runs, for the log.
+        self.detail = ""
         self._reporter: StatusReporter | None = None
 
     # ---- For subclasses ----
@@ -90,6 +99,12 @@ class Feature:
     def stop(self) -> None:
         pass
 
+    def on_idle(self) -> None:
+        """The scheduler's event loop has made a turn with no batch."""
+
+    def add_to_init_info(self, info: State) -> None:
+        """Adds to what the scheduler tells its parent process as it starts."""
+
     # ---- The lifecycle ----
 
     @property
@@ -104,12 +119,13 @@ class Feature:
             reporter.set_gauges(self)
 
     def switch(self, on: bool) -> None:
-        """Also ends a failure, unless that is an obstacle."""
+        """Turns it on or off, also after a failure that has left no obstacle."""
         self._is_wanted = on
         if self.status is not Status.FAILED or not self.obstacle():
             self._set_status(*self._due_status())
 
     def refresh(self) -> None:
+        """Starts or stops it, if an obstacle has come or gone."""
         if self.status is not Status.FAILED:
             self._set_status(*self._due_status())
 
@@ -121,10 +137,18 @@ class Feature:
             log_fallback(self.name, self.fallback, error)
             self.mark_failed()
 
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Falls back if the block raises."""
+        try:
+            yield
+        except Exception as error:
+            self.fall_back(error)
+
     def mark_failed(self) -> None:
         self._set_status(Status.FAILED, "a bug has stopped it")
 
-    def add_to_state(self, state: dict[str, Any]) -> None:
+    def add_to_state(self, state: State) -> None:
         """`state` is one entry of /server_info's `internal_states`."""
         ours = state.setdefault("mla_eviction", {})
         entry = {"status": str(self.status), "reason": self.reason}
@@ -161,6 +185,29 @@ class Feature:
             self._reporter.set_gauges(self)
 
 
+class CacheFeature(Feature):
+    """A feature that needs MLARadixCache, and may follow its events."""
+
+    def __init__(self, runtime: Runtime, is_wanted: bool):
+        super().__init__(is_wanted)
+        self.runtime = runtime
+
+    @property
+    def cache(self) -> MLARadixCache:
+        assert self.runtime.cache is not None
+        return self.runtime.cache
+
+    def obstacle(self) -> str | None:
+        return self.runtime.why_stock_cache
+
+    def subscribe(self, handlers: Handlers) -> None:
+        """Follows the cache's events until `stop`. A handler's bug is the feature's."""
+        self.cache.events.subscribe(handlers, self.fall_back)
+
+    def stop(self) -> None:
+        self.cache.events.unsubscribe(self.fall_back)
+
+
 class StatusReporter:
     """Shows the features' statuses in the log and on /metrics."""
 
@@ -183,7 +230,8 @@ class StatusReporter:
                 "MLA eviction: %s stands aside: %s.", feature.name, feature.reason
             )
         elif feature.status is not Status.FAILED:
-            logger.info("MLA eviction: %s is %s.", feature.name, feature.status)
+            status = f"{feature.status} {feature.detail}".strip()
+            logger.info("MLA eviction: %s is %s.", feature.name, status)
 
     def set_gauges(self, feature: Feature) -> None:
         if (metrics := self._metrics) is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -16,15 +16,27 @@ class Metrics:
     """Each name gets the prefix `sglang:mla_`. A family has a series for each
     combination of its own labels' values, and is keyed by that tuple."""
 
-    def __init__(self, collector: SchedulerMetricsCollector):
+    def __init__(
+        self,
+        labels: Mapping[str, object],
+        gauge: type[Gauge] | None = None,
+        counter: type[Counter] | None = None,
+        histogram: type[Histogram] | None = None,
+    ):
+        """All series carry `labels`. The classes default to prometheus_client's."""
         # Late: the client reads its multiprocess folder when it is first imported.
         import prometheus_client
 
-        self._labels = collector.labels
+        self._labels = labels
+        self._gauge = gauge or prometheus_client.Gauge
+        self._counter = counter or prometheus_client.Counter
+        self._histogram = histogram or prometheus_client.Histogram
+
+    @staticmethod
+    def of_scheduler(collector: SchedulerMetricsCollector) -> Metrics:
         # Ray brings classes of its own.
-        self._gauge = collector._gauge_cls or prometheus_client.Gauge
-        self._counter = collector._counter_cls or prometheus_client.Counter
-        self._histogram = collector._histogram_cls or prometheus_client.Histogram
+        classes = collector._gauge_cls, collector._counter_cls, collector._histogram_cls
+        return Metrics(collector.labels, *classes)
 
     def gauge(self, name: str, text: str) -> Gauge:
         return self.gauges(name, text)[()]

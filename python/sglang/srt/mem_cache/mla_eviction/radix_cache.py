@@ -26,10 +26,13 @@ from .cache.requests import RequestLog, namespace_hash
 from .cache.splits import Splitter
 from .cache.state_advice import StateAdvice
 from .cache.victims import evictable_leaves
+from .eviction.learned import LearnedScorer
+from .eviction.policy import EvictionPolicy
 from .extension.victim_choice import HostVictims, Tracker, VictimChoosingCache
-from .policy.eviction import EvictionPolicy
-from .policy.learned import LearnedScorer
+from .model.capacity import Capacity
 from .ranks import RankGroup
+from .reuse.history import PrefixHistory
+from .reuse.tracker import ReuseTracker
 
 if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
@@ -39,9 +42,9 @@ if TYPE_CHECKING:
     from sglang.srt.server_args import ServerArgs
 
     from .config import MLAEvictionConfig
-    from .latent import LatentLayout
-    from .policy.cost import PrefillCost
-    from .policy.scorer import Scorer
+    from .eviction.scorer import Scorer
+    from .model.cost import PrefillCost
+    from .model.latent import LatentLayout
 
 T = TypeVar("T")
 
@@ -152,9 +155,13 @@ class MLARadixCache(VictimChoosingCache):
 
     def use_scorer(self, scorer: Scorer, **options: Any) -> None:
         """Gives an empty cache a new policy. `options` are EvictionPolicy's."""
-        sizes = self.capacity, self.page_size
+        capacity, page, config = self.capacity, self.page_size, self.config
         options["rules_host"] = self.host is not None
-        self.guard.install(EvictionPolicy(scorer, *sizes, self.config, **options))
+        if self.host is None:
+            capacity = Capacity(capacity.cost, capacity.device_tokens)
+        reuse = ReuseTracker(PrefixHistory(capacity.tokens, page, config.history_pools))
+        policy = EvictionPolicy(scorer, reuse, capacity, page, config, **options)
+        self.guard.install(policy)
 
     def switch_policy(self, on: bool) -> None:
         """Off, victims are stock's, and the policy only follows the tree and learns."""
@@ -169,10 +176,6 @@ class MLARadixCache(VictimChoosingCache):
     def policy_active(self) -> bool:
         """Whether the policy chooses the victims."""
         return self.guard.is_active
-
-    @property
-    def capacity_tokens(self) -> int:
-        return self.capacity.tokens
 
     def reset(self) -> None:
         super().reset()

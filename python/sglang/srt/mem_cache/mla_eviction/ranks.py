@@ -28,7 +28,7 @@ class RankGroup:
         self._groups = [g for g in groups if g is not None and g.size() > 1]
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value. The first is from the rank that receives requests."""
+        """Returns every rank's value, beginning with the rank that gets requests."""
         values = [value]
         for group in self._groups:
             parts: list[list[T]] = [[] for _ in range(group.size())]

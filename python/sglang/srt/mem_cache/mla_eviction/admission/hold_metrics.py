@@ -18,7 +18,7 @@ _GAUGES = {
 
 
 class HoldMetrics:
-    """A request counts as held if the line was stopped while it stood in it."""
+    """Counts a request as held once the head of its queue has been made to wait."""
 
     def __init__(self, metrics: Metrics):
         self._gauges = {k: metrics.gauge(f"admission_{k}", _GAUGES[k]) for k in _GAUGES}
@@ -30,6 +30,7 @@ class HoldMetrics:
         self.end_all(0.0)
 
     def end_all(self, now_s: float) -> None:
+        """Ends every hold, as admission stops."""
         for req in list(self._held):
             self.left(req, now_s)
         self._joined_at.clear()
@@ -49,7 +50,7 @@ class HoldMetrics:
         if req not in self._held:
             self._joined_at.setdefault(req, now_s)
 
-    def line_stopped(self) -> None:
+    def head_held(self) -> None:
         if self._joined_at:
             self._held |= self._joined_at
             self._joined_at.clear()

@@ -41,7 +41,7 @@ class WaitingPrefixes:
         return self._prefixes[req]
 
     def match(self, req: Req) -> Prefix:
-        """With no request, so that the cache does not keep a held one's prefix."""
+        """Matches the request's prompt, without protecting the prefix from eviction."""
         tokens = req.origin_input_ids
         key = RadixKey.from_req(
             req, tokens + req.output_ids if req.output_ids else tokens
@@ -56,11 +56,12 @@ class WaitingPrefixes:
         self._prefixes.pop(req, None)
 
     def has_shrunk(self, req: Req) -> bool:
-        """A match ends with a node, and a prefix is evicted from its end."""
+        """Whether the last node of its match is gone. A prefix is evicted from its
+        end."""
         return not self._cache.nodes.exists(self._prefixes[req].match.best_match_node)
 
-    def brought_by(self, prompt: array, reqs: Iterable[Req]) -> list[Req]:
-        """Those for which `prompt` seems to have most of what they lack."""
+    def covered_by(self, prompt: array, reqs: Iterable[Req]) -> list[Req]:
+        """Returns the requests whose missing tokens `prompt` seems to have most of."""
         found = []
         for req in reqs:
             prefix = self._prefixes[req]

@@ -9,7 +9,8 @@ from ..events import Events, PolicyStopped
 from ..feature import log_fallback, raise_if_rank_local
 
 if TYPE_CHECKING:
-    from ..policy.eviction import EvictionPolicy
+    from ..eviction.policy import EvictionPolicy
+    from ..reuse.tracker import ReuseTracker
 
 T = TypeVar("T")
 
@@ -20,6 +21,8 @@ class PolicyGuard:
     def __init__(self, events: Events, is_switched_on: bool):
         self._events, self.is_switched_on = events, is_switched_on
         self.policy: EvictionPolicy | None = None
+        # It outlives a failure of the policy, for admission's sake.
+        self.reuse: ReuseTracker | None = None
 
     @property
     def is_active(self) -> bool:
@@ -28,7 +31,8 @@ class PolicyGuard:
 
     def install(self, policy: EvictionPolicy) -> None:
         """The tree must be empty, since a policy knows only the nodes it saw arrive."""
-        self.policy = policy
+        self.policy, self.reuse = policy, policy.reuse
+        self._events.subscribe(policy.reuse.handlers(), self._lose_history)
         self._events.subscribe(policy.handlers(), self._fall_back)
 
     def ask(self, question: Callable[[EvictionPolicy], T]) -> T | None:
@@ -41,9 +45,20 @@ class PolicyGuard:
             self._fall_back(error)
             return None
 
+    def _lose_history(self, error: Exception) -> None:
+        raise_if_rank_local(error)
+        self.reuse = None
+        log_fallback("the prefix history", "All that read it stop.", error)
+        self._stop_policy()
+
     def _fall_back(self, error: Exception) -> None:
         raise_if_rank_local(error)
+        # The event that broke the history still reaches the policy.
+        if self.policy is not None:
+            log_fallback("eviction", "Evicting by stock LRU until restart.", error)
+            self._stop_policy()
+
+    def _stop_policy(self) -> None:
         self.policy = None
         self._events.unsubscribe(self._fall_back)
-        log_fallback("eviction", "Evicting by stock LRU until restart.", error)
         self._events.publish(PolicyStopped())

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..capacity import Capacity
+from ..model.capacity import Capacity
 
 if TYPE_CHECKING:
     from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 
-    from ..policy.cost import PrefillCost
+    from ..model.cost import PrefillCost
     from ..ranks import RankGroup
 
 

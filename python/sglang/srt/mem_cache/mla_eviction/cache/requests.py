@@ -12,13 +12,7 @@ import xxhash
 from sglang.srt.constants import is_health_check_request
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
-from ..events import (
-    Events,
-    Request,
-    RequestAdmitted,
-    RequestFinished,
-    RequestReleased,
-)
+from ..events import Events, Request, RequestAdmitted, RequestFinished, RequestReleased
 
 if TYPE_CHECKING:
     from sglang.srt.managers.req import Req

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ..policy.eviction import EvictionPolicy
+    from ..eviction.policy import EvictionPolicy
     from .guard import PolicyGuard
     from .nodes import NodeReader
 

@@ -24,7 +24,7 @@ class Row(NamedTuple):
     locked_tokens: int
 
 
-class Census(NamedTuple):
+class CensusBytes(NamedTuple):
     """All in bytes. A page that is private to two rows counts as locked."""
 
     locked: int
@@ -102,7 +102,7 @@ class PageCounter:
         if self._done is not None:
             self._done.record()
 
-    def poll(self) -> Census | None:
+    def poll(self) -> CensusBytes | None:
         """The result of the last `start`, or None while the device is still on it."""
         if self._rows and self._done is not None and not self._done.query():
             return None
@@ -110,7 +110,7 @@ class PageCounter:
         total = counts.sum(dim=0).tolist()
         own = counts[:, twin.OWN_LOCKED] + counts[:, twin.OWN_PRIVATE]
         page_bytes = self._page_size * self._bytes_per_token
-        return Census(
+        return CensusBytes(
             locked=(total[twin.FIRST_SEEN] - total[twin.OWN_PRIVATE]) * page_bytes,
             private=total[twin.OWN_PRIVATE] * page_bytes,
             saved_by_sharing=(total[twin.PAGES] - total[twin.FIRST_SEEN]) * page_bytes,

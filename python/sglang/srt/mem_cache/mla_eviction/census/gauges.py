@@ -7,9 +7,16 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from .rows import beams_in_use
+
 if TYPE_CHECKING:
+    from sglang.srt.managers.scheduler_components.invariant_checker import (
+        SchedulerInvariantChecker,
+    )
+
     from ..metrics import Metrics
-    from .counter import Census
+    from ..radix_cache import MLARadixCache
+    from .counter import CensusBytes
 
 _STATES = ("free", "evictable", "locked", "private")
 _CENSUS_GAUGES = {
@@ -32,21 +39,45 @@ class PoolCounters(msgspec.Struct, frozen=True, kw_only=True):
     beams: int
 
 
-class LatentGauges:
+def read_counters(
+    cache: MLARadixCache, checker: SchedulerInvariantChecker
+) -> PoolCounters:
+    allocator = cache.token_to_kv_pool_allocator
+    free, evictable = allocator.owner_available_size(), cache.full_evictable_size()
+    # With unified memory, the latents have what the recurrent states leave.
+    is_shared = allocator.pools_share_memory
+    pool_tokens = allocator.size if is_shared else cache.layout.pool_tokens
+    locked, size = cache.full_protected_size(), cache.layout.bytes_per_token
+    groups = beams_in_use(checker).values()
+    return PoolCounters(
+        free=free * size,
+        evictable=evictable * size,
+        locked=locked * size,
+        private=(pool_tokens - free - evictable - locked) * size,
+        transfers_hold_locks=cache.transfers_in_flight(),
+        beams=sum(group.extra_uncached_tokens() for group in groups) * size,
+    )
+
+
+class StateGauges:
     def __init__(self, metrics: Metrics):
         text = "The latent pool, by state."
         self._bytes = metrics.gauges("latent_bytes", text, state=_STATES)
+
+    def set(self, counters: PoolCounters) -> None:
+        for (state,), gauge in self._bytes.items():
+            gauge.set(getattr(counters, state))
+
+
+class CensusGauges:
+    def __init__(self, metrics: Metrics):
         self._census = {
             name: metrics.gauge(f"latent_{name}_bytes", text)
             for name, text in _CENSUS_GAUGES.items()
         }
-        self.clear_census()
+        self.clear()
 
-    def set_pool(self, counters: PoolCounters) -> None:
-        for (state,), gauge in self._bytes.items():
-            gauge.set(getattr(counters, state))
-
-    def set_census(self, census: Census, counters: PoolCounters) -> None:
+    def set(self, census: CensusBytes, counters: PoolCounters) -> None:
         unseen_locks = counters.locked - census.locked
         if counters.transfers_hold_locks:
             # A copy to or from the host locks pages that are in no row.
@@ -59,8 +90,8 @@ class LatentGauges:
             mismatch=abs(unseen_locks) + abs(unseen_private),
         )
 
-    def clear_census(self) -> None:
-        """NaN, since a last value would pass for a current one."""
+    def clear(self) -> None:
+        """Sets them to NaN, since a last value would pass for a current one."""
         self._set_census(**dict.fromkeys(_CENSUS_GAUGES, math.nan))
 
     def _set_census(self, **values: float) -> None:

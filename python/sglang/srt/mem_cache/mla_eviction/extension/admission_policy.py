@@ -23,11 +23,11 @@ class AdmissionPolicy(ABC):
 
     @abstractmethod
     def begin_pass(self) -> None:
-        """Before every attempt at a prefill batch, also one that ends early."""
+        """Begins every attempt at a prefill batch, also one that ends early."""
 
     @abstractmethod
     def rank(self, running_reqs: list[Req], **planner_options: Any) -> None:
-        """In place of the planner's `calc_priority`, whose options these are."""
+        """Ranks the requests, in place of the planner's `calc_priority`."""
 
     @abstractmethod
     def pending(self) -> Iterable[Req]:
@@ -40,7 +40,7 @@ class AdmissionPolicy(ABC):
 
     @abstractmethod
     def admission_candidates(self, waiting: Iterable[Req]) -> Iterable[Req]:
-        """The scheduler asks for the next only if it took or skipped the last."""
+        """Yields requests to admit. The scheduler stops at one that does not fit."""
 
     @abstractmethod
     def allows_admission(self, req: Req) -> bool:
@@ -48,17 +48,16 @@ class AdmissionPolicy(ABC):
 
     @abstractmethod
     def mark_admission_skipped(self, req: Req) -> None:
-        """The scheduler passed over it, for example for want of a LoRA slot."""
+        """Notes that the scheduler passed over it, as for want of a LoRA slot."""
 
     @abstractmethod
     def end_pass(self, running_batch: ScheduleBatch) -> None:
-        """It may clear `batch_is_full`, so that one misfit shuts nobody else out."""
+        """May clear `batch_is_full`, so that others pass a request that did not fit."""
 
     @abstractmethod
     def on_leave(self, reqs: list[Req]) -> None:
-        """They have left the waiting queue, admitted or not. The planner's
-        `retire_waiting_members` has been told."""
+        """Notes requests that have left the waiting queue, admitted or not."""
 
     @abstractmethod
     def displaced_by(self, recv_req: Req) -> Req | None:
-        """The queue is full. Names a waiting request to refuse in place of this one."""
+        """Names a waiting request that a full queue should refuse in its place."""

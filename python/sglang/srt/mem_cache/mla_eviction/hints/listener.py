@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from .. import events
-from ..feature import log_fallback, raise_if_rank_local
 from .hinted_scorer import HintedScorer
 from .parsing import retain_seconds
 
@@ -35,17 +34,18 @@ class HintListener:
         self.counts: Counter[str] = Counter()
         text = "Retention hints, by outcome."
         self._counters = metrics and metrics.counters("hints", text, outcome=_OUTCOMES)
-        handlers: events.Handlers = {
+
+    def handlers(self) -> events.Handlers:
+        return {
             events.RequestAdmitted: self._on_admitted,
             events.Flushed: lambda _: self.scorer.drop_all(),
         }
-        cache.events.subscribe(handlers, self._give_up)
 
     def _on_admitted(self, event: events.RequestAdmitted) -> None:
         if (policy := self._cache.guard.policy) is None or (req := event.req) is None:
             return
-        for visit in self.scorer.advance(self._now_s()):
-            policy.rescore(visit)
+        for record in self.scorer.advance(self._now_s()):
+            policy.rescore(record)
         try:
             seconds = retain_seconds(req)
         except ValueError as error:
@@ -56,15 +56,12 @@ class HintListener:
             self._count("malformed")
             return
         if seconds is not None:
-            applied = self.scorer.hint(policy.visit_of(event.request)[0], seconds)
+            applied = self.scorer.hint(
+                policy.reuse.access_of(event.request)[0], seconds
+            )
             self._count("applied" if applied else "over_share")
 
     def _count(self, outcome: str) -> None:
         self.counts[outcome] += 1
         if self._counters:
             self._counters[outcome,].inc()
-
-    def _give_up(self, error: Exception) -> None:
-        raise_if_rank_local(error)
-        self.scorer.drop_all()
-        log_fallback("hints", "They are ignored until restart.", error)

@@ -16,9 +16,8 @@ import msgspec
 import torch
 
 from ..events import CapacityChanged, Handlers, RequestFinished
-from ..latent import latent_pool
-from ..traces.recording import RecordedRequest, RecordedServer
-from . import log_failure
+from ..model.latent import latent_pool
+from .recording import RecordedRequest, RecordedServer
 
 if TYPE_CHECKING:
     from ..radix_cache import MLARadixCache
@@ -52,7 +51,7 @@ class Recorder:
     def __init__(self, cache: MLARadixCache, folder: Path, max_bytes: int, rank: int):
         pages = cache.pool_tokens // cache.page_size
         self._block_tokens = cache.page_size * -(-pages // _BLOCKS_PER_POOL)
-        self._server = _describe(cache)
+        self._cache, self._server = cache, _describe(cache)
         # Never stored, so nobody can test a guessed prompt against the hashes.
         self._secret = os.urandom(32)
         self._room_bytes = max_bytes
@@ -60,7 +59,7 @@ class Recorder:
         self._queue: queue.Queue[_Finished] = queue.Queue()
         # Each is written by one thread only.
         self._tokens_queued = self._tokens_written = 0
-        self.stopped = False
+        self.why_stopped: str | None = None
 
         started = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         self.path = folder / f"trace-{started}-dp{rank}-{os.getpid()}.jsonl"
@@ -75,21 +74,18 @@ class Recorder:
         logger.info("Recording traffic to %s", self.path)
         threading.Thread(target=self._write_forever, daemon=True).start()
 
-        def describe_again(_: CapacityChanged) -> None:
-            self._server = _describe(cache)
-
-        handlers: Handlers = {
-            RequestFinished: self._on_finished,
-            CapacityChanged: describe_again,
-        }
-        cache.events.subscribe(handlers, log_failure("the recording"))
+    def handlers(self) -> Handlers:
+        return {RequestFinished: self._on_finished, CapacityChanged: self._on_resized}
 
     def wait(self) -> None:
         """Returns once the writer has dealt with every request so far."""
         self._queue.join()
 
+    def _on_resized(self, _: CapacityChanged) -> None:
+        self._server = _describe(self._cache)
+
     def _on_finished(self, event: RequestFinished) -> None:
-        if self.stopped:
+        if self.why_stopped:
             return
         prompt, namespace = event.request.prompt, event.request.namespace
         tokens = prompt + event.output
@@ -107,7 +103,7 @@ class Recorder:
         while True:
             request = self._queue.get()
             try:
-                if not self.stopped:
+                if not self.why_stopped:
                     self._write(self._line(request))
             except OSError as error:
                 self._stop(str(error))
@@ -144,7 +140,7 @@ class Recorder:
         return msgspec.json.encode(row) + b"\n"
 
     def _stop(self, reason: str) -> None:
-        self.stopped = True
+        self.why_stopped = reason
         logger.warning("The recording %s has stopped: %s.", self.path, reason)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from array import array
-from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 import xxhash
@@ -12,24 +11,24 @@ import xxhash
 from sglang.srt.managers import io_struct
 from sglang.srt.runtime_context import get_observability, get_serving
 
-from ..config import parse_config
+from ..config import config_of
+from ..extension.dispatch_policy import DispatchPolicy
 from ..feature import StatusReporter
 from ..metrics import Metrics
-from . import CAPACITY_KEY, PLACEMENT_KEY
-from .placer import Outcome, Placer
-from .rank_side import Placement, PlacementFailed
+from .feature import CAPACITY_KEY, SWITCH_KEY, Placement, PlacementFailed
+from .placer import PlacementOutcome, Placer
 
 if TYPE_CHECKING:
     from sglang.srt.managers.data_parallel_controller import DataParallelController
 
 
-class Dispatcher(Placement):
-    """While it is not on, it hands every request on to stock."""
+class Dispatcher(Placement, DispatchPolicy):
+    """The controller's side. Unless it is on, stock chooses every rank."""
 
     def __init__(self, controller: DataParallelController):
         args = controller.server_args
-        super().__init__(args, parse_config(args.mla_eviction_config).placement)
-        self._controller, self._stock = controller, controller.dispatching
+        super().__init__(args, config_of(args).placement)
+        self._controller = controller
         self.placer: Placer | None = None
         self._ranks: set[int] = set()
         infos = controller._scheduler_init_infos
@@ -38,8 +37,6 @@ class Dispatcher(Placement):
         metrics = _controller_metrics()
         ranks = len(controller.workers)
         self._gauges = None if metrics is None else _Gauges(metrics, ranks)
-        controller.dispatching = self._dispatch
-        controller._request_dispatcher.add_fallback_fn(self._send_control_message)
         # Where it cannot run, the schedulers say so.
         self.activate(None if self.obstacle() else StatusReporter(metrics))
 
@@ -57,19 +54,13 @@ class Dispatcher(Placement):
         message = PlacementFailed()
         self._controller.send_control_message(io_struct.wrap_as_pickle(message))
 
-    def _dispatch(self, req: io_struct.BaseReq) -> None:
-        try:
-            rank = self._place(req)
-        except Exception as error:
-            rank = None
-            self.fall_back(error)
-        if rank is None:
-            self._stock(req)
-        else:
-            self._controller._send_to_worker(rank, req)
+    def choose_rank(self, req: io_struct.BaseReq) -> int | None:
+        with self.guarded():
+            return self._place(req)
+        return None
 
     def _place(self, req: io_struct.BaseReq) -> int | None:
-        """None leaves it to stock. A session's turn does not carry its context."""
+        """Returns None for a request that does not carry its whole context."""
         if (
             self.placer is None
             or not isinstance(req, io_struct.TokenizedGenerateReqInput)
@@ -98,18 +89,15 @@ class Dispatcher(Placement):
             self._gauges.count(outcome, self.placer)
         return rank
 
-    def _send_control_message(self, message: io_struct.BaseReq) -> None:
-        try:
+    def on_control_message(self, message: io_struct.BaseReq) -> None:
+        with self.guarded():
             if isinstance(message, io_struct.FlushCacheReqInput):
                 self._follow_flush()
             elif isinstance(message, io_struct.SetInternalStateReq):
                 self._follow_update(message.server_args)
-        except Exception as error:
-            self.fall_back(error)
-        self._controller.send_control_message(message)
 
     def _follow_flush(self) -> None:
-        """A rank that has requests refuses to flush."""
+        """Forgets the idle ranks. One that has requests refuses to flush."""
         if self.placer is not None:
             loads = self._controller.load_snapshot_reader.read_all()
             busy = {x.dp_rank for x in loads if x.num_running_reqs + x.num_waiting_reqs}
@@ -117,29 +105,28 @@ class Dispatcher(Placement):
                 self.placer.forget(rank)
 
     def _follow_update(self, values: dict[str, float | None]) -> None:
-        if PLACEMENT_KEY not in values:
+        if SWITCH_KEY not in values:
             return
         if len(values) > 1:
             # We cannot know whether the ranks will take the other keys. A value that
             # they refuse keeps an update all or nothing.
-            values[PLACEMENT_KEY] = -1
-        elif values[PLACEMENT_KEY] in (0, 1):
-            self.switch(bool(values[PLACEMENT_KEY]))
+            values[SWITCH_KEY] = -1
+        elif values[SWITCH_KEY] in (0, 1):
+            self.switch(bool(values[SWITCH_KEY]))
 
 
 def _controller_metrics() -> Metrics | None:
     if not get_observability().enable_metrics:
         return None
-    # This process has no collector of SGLang's to take labels from.
-    classes = dict.fromkeys(("_gauge_cls", "_counter_cls", "_histogram_cls"))
-    labels = {"model_name": get_serving().served_model_name}
-    return Metrics(SimpleNamespace(labels=labels, **classes))
+    return Metrics({"model_name": get_serving().served_model_name})
 
 
 class _Gauges:
     def __init__(self, metrics: Metrics, ranks: int):
         self._requests = metrics.counters(
-            "placement_requests", "Requests placed.", outcome=list(map(str, Outcome))
+            "placement_requests",
+            "Requests placed.",
+            outcome=list(map(str, PlacementOutcome)),
         )
         self._tokens = metrics.gauges(
             "placement_live_tokens",
@@ -152,7 +139,7 @@ class _Gauges:
         for gauge in self._tokens.values():
             gauge.set(0)
 
-    def count(self, outcome: Outcome, placer: Placer) -> None:
+    def count(self, outcome: PlacementOutcome, placer: Placer) -> None:
         self._requests[outcome,].inc()
         for (rank,), gauge in self._tokens.items():
             gauge.set(placer.live_tokens[int(rank)])

@@ -1,7 +1,7 @@
 """Sends a turn to the rank that has its context, and a new context to the most room.
 
-It does not see a conversation end. So a context counts as live until it has been away
-for longer than most contexts that came back.
+The placer does not see a conversation end. So a context counts as live until it has
+been away for longer than most contexts that came back.
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ from collections.abc import Mapping, Sequence
 import msgspec
 import xxhash
 
+from ..reuse.next_turn import is_next_turn
+
 # Each block is a 32nd of its depth, so that a long prompt takes only a few hundred.
 _BLOCK_ENDS = list(
     itertools.accumulate(range(460), lambda end, _: end + max(16, end // 32), initial=0)
 )
-# A turn repeats all but this share of the one before it, which a template may change.
-_CHANGED_SHARE = 0.125
 # A context is live for as long as this share of recent returns took, once there
 # have been enough to tell.
 _RETURNS_REMEMBERED, _LIVE_QUANTILE = 256, 0.75
@@ -31,10 +31,10 @@ _HEADROOM_SHARE = 0.125
 # An answer counts for at most this much, since most end long before their limit.
 _ANSWER_TOKENS = 256
 # Bounds on memory: in caches' worth of tokens, and in blocks of about 250 bytes.
-_MOST_CACHES, _MOST_BLOCKS = 4, 1 << 18
+_MAX_CACHES, _MAX_BLOCKS = 4, 1 << 18
 
 
-class Outcome(enum.StrEnum):
+class PlacementOutcome(enum.StrEnum):
     # To the rank that has its context.
     CONTINUED = enum.auto()
     # To the most room, counting what each rank has of it.
@@ -60,7 +60,7 @@ class Placer:
         self._live: OrderedDict[tuple[int, int], _Block] = OrderedDict()
         self._idle: OrderedDict[tuple[int, int], _Block] = OrderedDict()
         self.live_tokens: Counter[int] = Counter()
-        self._tokens = self._most_ranks = 0
+        self._tokens = self._max_ranks = 0
         self._gaps_s: deque[float] = deque(maxlen=_RETURNS_REMEMBERED)
         self._live_s = math.inf
         self._numbers = itertools.count(-1, -1)
@@ -74,11 +74,11 @@ class Placer:
         now_s: float,
         named: int | None = None,
         busy_tokens: Mapping[int, int] | None = None,
-    ) -> tuple[int, Outcome]:
-        """`ranks` are those that may get requests, and `named` is one of them.
-        `busy_tokens` are those of each one's running and waiting requests."""
-        self._most_ranks = max(self._most_ranks, len(ranks))
-        self._grow_old(now_s)
+    ) -> tuple[int, PlacementOutcome]:
+        """Chooses one of `ranks`, which is `named` if that is given, and remembers the
+        prompt there. `busy_tokens` are each rank's running and waiting tokens."""
+        self._max_ranks = max(self._max_ranks, len(ranks))
+        self._expire(now_s)
         hashes = _hash_blocks(prompt, namespace)
         found = {rank: self._blocks_on(rank, hashes) for rank in ranks}
         home = self._home(found, hashes, len(prompt), now_s)
@@ -88,15 +88,19 @@ class Placer:
         def tokens_with_it(rank: int) -> int:
             return load[rank] + len(prompt) - _BLOCK_ENDS[found[rank]]
 
-        rank, outcome = min(ranks, key=tokens_with_it), Outcome.NEW
+        rank, outcome = min(ranks, key=tokens_with_it), PlacementOutcome.NEW
         if named is not None:
-            rank, outcome = named, Outcome.NAMED
+            rank, outcome = named, PlacementOutcome.NAMED
         elif home is not None:
             # A rank that overflows has to prefill some context again in any case.
             overflows = load[home] > self._capacity_tokens
             fits = tokens_with_it(rank) <= (1 - _HEADROOM_SHARE) * self._capacity_tokens
-            outcome = Outcome.MOVED if overflows and fits else Outcome.CONTINUED
-            rank = home if outcome is Outcome.CONTINUED else rank
+            outcome = (
+                PlacementOutcome.MOVED
+                if overflows and fits
+                else PlacementOutcome.CONTINUED
+            )
+            rank = home if outcome is PlacementOutcome.CONTINUED else rank
         if home is not None and home != rank:
             for block_hash in hashes[found[rank] : found[home]]:
                 self._drop((home, block_hash))
@@ -105,7 +109,7 @@ class Placer:
         return rank, outcome
 
     def forget(self, rank: int) -> None:
-        """Its cache is empty, or the rank is gone."""
+        """Drops all of a rank's blocks, after a flush or once the rank is gone."""
         for key in [key for key in (*self._live, *self._idle) if key[0] == rank]:
             self._drop(key)
 
@@ -113,14 +117,14 @@ class Placer:
         return self._live.get(key) or self._idle.get(key)
 
     def _blocks_on(self, rank: int, hashes: list[int]) -> int:
-        """A chain is forgotten from its end, so what is left of it is its start."""
+        """Counts the leading blocks that the rank has. Chains expire from their end."""
         return bisect.bisect(hashes, False, key=lambda h: not self._block((rank, h)))
 
     def _home(
         self, found: dict[int, int], hashes: list[int], prompt_tokens: int, now_s: float
     ) -> int | None:
-        """The rank on which it extends an earlier prompt. A prefix that several ranks
-        have is nobody's context."""
+        """Finds the rank on which this prompt is a next turn. A prefix that several
+        ranks have belongs to no conversation."""
         rank = max(found, key=found.__getitem__)
         blocks = found[rank]
         if not blocks or sum(count == blocks for count in found.values()) > 1:
@@ -130,7 +134,7 @@ class Placer:
         repeated_tokens = _BLOCK_ENDS[blocks + 1]
         if not (
             prompt_tokens > last.prompt_tokens
-            and repeated_tokens >= (1 - _CHANGED_SHARE) * last.prompt_tokens
+            and is_next_turn(repeated_tokens, last.prompt_tokens)
         ):
             return None
         self._gaps_s.append(now_s - last.used_s)
@@ -156,19 +160,20 @@ class Placer:
             self.live_tokens[rank] += tokens
             self._tokens += tokens
 
-    def _grow_old(self, now_s: float) -> None:
-        """In one order for all ranks, or the bounds would make them all look alike."""
+    def _expire(self, now_s: float) -> None:
+        """Makes old blocks idle, and drops the oldest past the bounds on memory. One
+        order serves all ranks, since a bound for each would make them look alike."""
         live, idle = self._live, self._idle
         while live and next(iter(live.values())).used_s < now_s - self._live_s:
             key, block = live.popitem(last=False)
             self.live_tokens[key[0]] -= block.tokens
             idle[key] = block
-        room_tokens = self._most_ranks * self._capacity_tokens
+        room_tokens = self._max_ranks * self._capacity_tokens
         # Not as soon as the caches would be full: the context that has been away the
         # longest may be one that is still decoding.
         while (
-            self._tokens > _MOST_CACHES * room_tokens
-            or len(live) + len(idle) > _MOST_BLOCKS
+            self._tokens > _MAX_CACHES * room_tokens
+            or len(live) + len(idle) > _MAX_BLOCKS
         ):
             self._drop(next(iter(idle or live)))
 
@@ -181,7 +186,7 @@ class Placer:
 
 
 def _hash_blocks(prompt: array, seed: int) -> list[int]:
-    """Each hash also covers all before it."""
+    """Hashes each whole block together with all before it."""
     hashes = []
     with memoryview(prompt) as view:
         for start, end in itertools.pairwise(_BLOCK_ENDS[:-1]):

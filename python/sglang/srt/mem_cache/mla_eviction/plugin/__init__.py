@@ -16,7 +16,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from ..config import CONFIG_FLAG, CONFIG_HELP, FLAG, FLAG_HELP
+from ..config import CONFIG_FLAG, CONFIG_HELP, FLAG, FLAG_HELP, warn_if_config_is_unused
 from .seams import ARGUMENT_SEAMS, OPTIONAL_MODULES, moved_seams, seams_in
 
 logger = logging.getLogger(__name__)
@@ -108,8 +108,6 @@ def _refuse_moved(seams: Mapping[str, str | None], version: str) -> None:
 
 def _args_class(values: Mapping[str, Any]) -> type | None:
     """MLAServerArgs if `values` turn the flag on, and None for SGLang's own class."""
-    from ..factory import warn_if_config_is_unused
-
     enabled = bool(values.get("enable_mla_aware_eviction"))
     warn_if_config_is_unused(enabled, values.get("mla_eviction_config"))
     if not enabled:

@@ -95,7 +95,7 @@ class PlannerStandIn:
         return self._stock["_abort_on_queued_limit"](recv_req)
 
     def _noting_adder_class(self) -> Any:
-        """The policy needs the pass's adder, which the planner is not shown."""
+        """Returns a getter of an adder class that keeps the pass's adder for us."""
         stand_in = self
 
         class Noted(self._scheduler.get_prefill_adder_class()):  # type: ignore[misc]
@@ -136,5 +136,5 @@ class PlannerStandIn:
         self._policy.mark_admission_skipped(req)
 
     def waiting_queue_prefix_matched(self, waiting_queue: Iterable[Req]) -> bool:
-        """For the load report. The policy matches each request as it arrives."""
+        """Tells the load report that the policy has matched every waiting request."""
         return True

@@ -1,4 +1,4 @@
-"""Our changes to a running SGLang. The upstream patches make most of them in place."""
+"""Every patch of a running SGLang starts here. The upstream series edits instead."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from .. import api
 from . import check_seams
+from .dispatch_hook import set_dispatch_policy
 
 if TYPE_CHECKING:
     from sglang.srt.entrypoints.http_server import ORJSONRequest
@@ -40,10 +41,11 @@ _STATE = "managers.scheduler_components.internal_state.SchedulerInternalStateCon
 
 @functools.cache
 def install_hooks() -> None:
-    """Imports are late here: SGLang reads its environment as it is imported."""
+    """Patches SGLang, once in each process."""
+    # Late, since SGLang reads its environment as it is imported.
     from sglang.srt.kv_canary.pool_patcher.api import register_pool_attacher
 
-    from ..canary import MLA_POOLS, attach_mla
+    from ..census.canary import MLA_POOLS, attach_mla
 
     _wrap("mem_cache.registry.create_unified_radix_cache", _create_cache)
     _wrap(
@@ -92,7 +94,7 @@ def _create_cache(
 
 
 def _report_host_inserts(cache: MLARadixCache) -> None:
-    """A prefetch from storage reaches the tree by no method of the cache."""
+    """Tells the cache of prefetches from storage, which go straight to the tree."""
     insert_host = cache.tree_core.insert_host
 
     def reporting(*args: Any, **kwargs: Any) -> InsertResult:
@@ -111,7 +113,7 @@ def _is_ours(cache: BasePrefixCache) -> bool:
 def _should_start_lpm_batch(
     original: Callable[..., bool], gate: BoundedLpmAdmission, *args: Any
 ) -> bool:
-    """The gate checks the cache's exact type, so it is shown ours in place of stock."""
+    """Gets our cache past bounded LPM's check of the exact type."""
     from sglang.srt.managers.schedule_policies import bounded_lpm
 
     stock = bounded_lpm.UnifiedRadixCache
@@ -139,18 +141,27 @@ def _attach(original: Callable[..., None], scheduler: Scheduler) -> None:
         from .admission_hook import set_admission_policy
 
         scheduler.set_admission_policy = MethodType(set_admission_policy, scheduler)
+        scheduler.add_message_handler = MethodType(_add_message_handler, scheduler)
         scheduler.mla_eviction = api.attach(scheduler)
 
 
+def _add_message_handler(
+    scheduler: Scheduler, kind: type, handler: Callable[[Any], None]
+) -> None:
+    from sglang.srt.utils.common import TypeBasedDispatcher
+
+    scheduler._request_dispatcher += TypeBasedDispatcher([(kind, handler)])
+
+
 def _add_ticks(original: Callable[..., list], scheduler: Scheduler) -> list:
-    parts = scheduler.mla_eviction
-    return original(scheduler) + ([] if parts is None else parts.clock.due_ticks())
+    runtime = scheduler.mla_eviction
+    return original(scheduler) + ([] if runtime is None else runtime.clock.due_ticks())
 
 
 def _get_init_info(original: Callable[..., dict], scheduler: Scheduler) -> dict:
     info = original(scheduler)
     if scheduler.mla_eviction is not None:
-        scheduler.mla_eviction.placement.add_to_init_info(info)
+        scheduler.mla_eviction.add_to_init_info(info)
     return info
 
 
@@ -159,6 +170,7 @@ def _attach_controller(
 ) -> None:
     original(controller)
     if _enabled(controller.server_args):
+        controller.set_dispatch_policy = MethodType(set_dispatch_policy, controller)
         api.attach_controller(controller)
 
 
@@ -172,8 +184,8 @@ def _update_handlers(
     original: Callable[..., dict], controller: SchedulerInternalStateController
 ) -> dict:
     handlers = original(controller)
-    if (parts := controller.scheduler.mla_eviction) is not None:
-        parts.add_update_handlers(handlers)
+    if (runtime := controller.scheduler.mla_eviction) is not None:
+        runtime.add_update_handlers(handlers)
     return handlers
 
 
@@ -183,8 +195,8 @@ def _get_internal_state(
     req: GetInternalStateReq,
 ) -> GetInternalStateReqOutput:
     output = original(controller, req)
-    if (parts := controller.scheduler.mla_eviction) is not None:
-        parts.add_to_state(output.internal_state)
+    if (runtime := controller.scheduler.mla_eviction) is not None:
+        runtime.add_to_state(output.internal_state)
     return output
 
 
@@ -202,7 +214,7 @@ def _init_front_end(
 async def _read_routers_rank(
     original: Callable[..., Any], request: ORJSONRequest
 ) -> Any:
-    """SGLang's routers still name the rank by a field that 1.0.1 has renamed."""
+    """Renames `data_parallel_rank`, which SGLang's routers send and 1.0.1 ignores."""
     body = await original(request)
     if isinstance(body, dict) and "data_parallel_rank" in body:
         rank = body.pop("data_parallel_rank")

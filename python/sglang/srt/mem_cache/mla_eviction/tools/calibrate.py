@@ -8,8 +8,8 @@ import uuid
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..sim.serving.fitting import Timed
-from ..sim.serving.hardware import Work
+from .simulate.fitting import Timed
+from .simulate.hardware import Work
 from .validate import HttpServer
 
 _LONGEST_PROMPT_TOKENS, _LARGEST_BATCH = 65_536, 16
@@ -24,7 +24,7 @@ class Limits(NamedTuple):
     prompt_tokens: int
     chunk_tokens: int
     batch: int
-    in_step: int
+    attn_dp_size: int
     has_ranks: bool
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from sglang.srt.configs.model_config import is_deepseek_v4
 
-from ..flops import prefill_cost
-from ..sim.model import NotMLA, load_mla_model
-from .sizes import layout_note, other_layouts, pool_bytes
+from ..model.flops import prefill_cost
+from .sizing.model_config import NotMLA, load_mla_model
+from .sizing.sizes import layout_note, other_layouts, pool_bytes
 
 DEPTHS = (0, 4096, 32768, 131072)
 

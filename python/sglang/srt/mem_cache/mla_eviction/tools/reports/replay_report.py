@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...sim.replay import POLICIES
-from ...sim.results import Result
-from ...traces.lengths import LENGTH_CLASSES
-from ..fleet import CacheResult, FleetResult, SizedResult
+from ...observe.lengths import LENGTH_CLASSES
+from ..replay.fleet import CacheResult, FleetResult, SizedResult
+from ..replay.results import Result
+from ..replay.run import POLICIES
 from .tables import as_cell, format_columns
 
 # A replay is not told how many GPUs a server has, so it shows the usual node.

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import msgspec
 
-from ...sim.serving.figures import Figures
-from ...sim.serving.hardware import Hardware, Speculation
-from ...sim.serving.target import Target
-from ...traces.lengths import LENGTH_CLASSES
-from ..simulate import Capacity, Result
+from ...observe.lengths import LENGTH_CLASSES
+from ..simulate.figures import Figures
+from ..simulate.hardware import Hardware, Speculation
+from ..simulate.run import Capacity, Result
+from ..simulate.target import Target
 from .tables import as_cell, format_table
 
 _TIMES: dict[str, Callable[[Figures], float]] = {

@@ -1,0 +1,117 @@
+"""Admission as a feature of a running server."""
+
+from __future__ import annotations
+
+import logging
+from typing import TYPE_CHECKING
+
+from sglang.srt.managers.scheduler_components.internal_state import (
+    UpdateRejected,
+    _UpdateHandler,
+)
+from sglang.srt.managers.scheduler_components.state_check import CheckPhase, StateCheck
+
+from .. import events
+from ..config import LONGEST_HOLD_S
+from ..conflicts import why_conflicting
+from ..feature import CacheFeature, State, UpdateHandlers
+from .adapter import SchedulerAdapter
+from .hold_metrics import HoldMetrics
+from .queue_tracker import QueueTracker, ServerLimits
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+
+    from ..runtime import Runtime
+
+logger = logging.getLogger(__name__)
+
+MAX_HOLD_KEY = "mla_eviction_max_hold_s"
+
+
+class Admission(CacheFeature):
+    """Unless it is on, the scheduler runs none of admission's code."""
+
+    name, switch_key, state_key = "admission", "mla_eviction_admission", "admission"
+    fallback = "Admitting as stock does."
+
+    def __init__(self, runtime: Runtime):
+        super().__init__(runtime, runtime.config.admission)
+        self._scheduler, metrics = runtime.scheduler, runtime.metrics
+        self._metrics = None if metrics is None else HoldMetrics(metrics)
+        self.queue: QueueTracker | None = None
+        self.set_max_hold(runtime.config.max_hold_s)
+        if (cache := runtime.cache) is None:
+            return
+        # SGLang's timeouts are enforced by the first rank alone.
+        self._limits = cache.ranks.first(ServerLimits.of(self._scheduler))
+        # A subscription of its own, which `stop` does not end.
+        changes = events.CapacityChanged, events.PolicyStopped
+        cache.events.subscribe(
+            dict.fromkeys(changes, lambda _: self.refresh()),
+            lambda error: self.fall_back(error),
+        )
+        self._scheduler.invariant_checker.register(
+            StateCheck(CheckPhase.LAUNCH, lambda: self.is_on, self._count_launch)
+        )
+
+    def obstacle(self) -> str | None:
+        if (cache := self.runtime.cache) is not None and cache.guard.reuse is None:
+            return "a bug has stopped the prefix history until restart"
+        conflict = why_conflicting(self.name, self._scheduler.server_args)
+        return conflict or super().obstacle()
+
+    def temporary_obstacle(self) -> str | None:
+        if self.cache.capacity.has_storage:
+            return "the storage backend makes a miss too cheap to wait for"
+        return None
+
+    def start(self) -> None:
+        scheduler, clock = self._scheduler, self.runtime.clock
+        clock.start()
+        queue = QueueTracker(scheduler, self.cache, clock, self._limits, self._metrics)
+        queue.set_max_hold(self._max_hold_s)
+        scheduler.set_admission_policy(SchedulerAdapter(scheduler, queue, self.guarded))
+        self.subscribe(queue.handlers())
+        self.queue = queue
+
+    def stop(self) -> None:
+        super().stop()
+        self._scheduler.set_admission_policy(None)
+        self.queue = None
+        if self._metrics is not None:
+            self._metrics.end_all(self.runtime.clock.now_s())
+
+    def set_max_hold(self, seconds: float | None) -> None:
+        self._max_hold_s = seconds
+        if self.queue is not None:
+            self.queue.set_max_hold(seconds)
+        if self._metrics is not None:
+            self._metrics.set_bound(seconds)
+
+    def add_to_state(self, state: State) -> None:
+        super().add_to_state(state)
+        state["mla_eviction"]["max_hold_s"] = self._max_hold_s
+
+    def update_handlers(self) -> UpdateHandlers:
+        def set_max_hold(key: str, seconds: float | None) -> None:
+            self.set_max_hold(seconds or None)
+            logger.info("%s is now %s.", key, seconds or "unset")
+
+        handler = _UpdateHandler(_check_hold, set_max_hold, accepts_none=True)
+        return super().update_handlers() | {MAX_HOLD_KEY: handler}
+
+    def _count_launch(self, batch: ScheduleBatch) -> None:
+        assert self.queue is not None
+        with self.guarded():
+            self.queue.count_launch(batch)
+
+
+def _check_hold(key: str, value: object) -> None:
+    if value is not None and not (
+        isinstance(value, int | float) and 0 <= value <= LONGEST_HOLD_S
+    ):
+        raise UpdateRejected(
+            f"{key} must be at most {LONGEST_HOLD_S} seconds, or 0 for no bound, and "
+            f"not {value!r}."
+        )

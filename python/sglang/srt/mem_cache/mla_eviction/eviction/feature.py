@@ -1,0 +1,62 @@
+"""The eviction policy as a feature of a running server."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from .. import events
+from ..feature import CacheFeature, State, log_fallback
+
+if TYPE_CHECKING:
+    from ..runtime import Runtime
+
+
+class Eviction(CacheFeature):
+    """Switches the policy. The cache catches the policy's bugs itself, since it also
+    runs without a scheduler."""
+
+    name, switch_key, state_key = "eviction", "mla_eviction_learned", "active"
+
+    def __init__(self, runtime: Runtime):
+        super().__init__(runtime, runtime.config.policy == "learned")
+        self._lru_fraction = None
+        if runtime.metrics is not None:
+            text = "How far victims follow LRU: 0 while the policy is ahead, up to 1."
+            self._lru_fraction = runtime.metrics.gauge("eviction_recency_lean", text)
+            self._set_lru_fraction()
+        if runtime.cache is None:
+            return
+        self.subscribe({events.PolicyStopped: lambda _: self.mark_failed()})
+        if runtime.metrics is not None:
+            runtime.cache.events.subscribe(
+                {events.RequestReleased: lambda _: self._set_lru_fraction()},
+                lambda error: log_fallback("a gauge", "It is off.", error),
+            )
+
+    def obstacle(self) -> str | None:
+        if (cache := self.runtime.cache) is not None and cache.guard.policy is None:
+            return "a bug has stopped the eviction policy until restart"
+        return super().obstacle()
+
+    def start(self) -> None:
+        self.cache.switch_policy(True)
+        self._set_lru_fraction()
+
+    def stop(self) -> None:
+        self.cache.switch_policy(False)
+        self._set_lru_fraction()
+
+    def add_to_state(self, state: State) -> None:
+        super().add_to_state(state)
+        latent = None
+        if (cache := self.runtime.cache) is not None:
+            latent = msgspec.to_builtins(cache.layout)
+            latent["compression"] = cache.layout.compression
+        state["mla_eviction"]["latent"] = latent
+
+    def _set_lru_fraction(self) -> None:
+        if self._lru_fraction is not None:
+            policy = self.cache.guard.policy if self.is_on else None
+            self._lru_fraction.set(policy.lru_guard.lru_fraction if policy else 1)

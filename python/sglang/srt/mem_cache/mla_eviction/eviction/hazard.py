@@ -1,0 +1,140 @@
+"""Learns how soon idle tokens are used again.
+
+The hazard of reuse (reuses per request of idle time) is a falling prior times one
+multiplier from each of a few tables. A Poisson fit updates the tables in turn: each
+entry becomes observed reuses over expected reuses, shrunk toward 1.
+
+Ranks must agree to the last bit, so this uses arithmetic and square roots alone:
+exp, log and BLAS round differently from one processor to the next.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from .ages import BIN_OF_AGE, EDGE_LIST, EDGES, MAX_AGE, WIDTHS, bin_of
+from .covariates import CURVE_SHAPE, HEIGHT_ENTRIES, Covariates, curve_tables
+from .samples import Samples
+
+# Ranks by cost over idle time, until there is evidence. The level is low, about 2% of
+# reuse a bin, so that tokens have to earn their place.
+_PRIOR_HAZARD = 1 / (16 * EDGES[1:])
+# The reuses that it takes to move a table entry halfway from 1 to its data.
+_PRIOR_REUSES = 8
+# The fit takes a step every few requests at first, while a few still change the
+# picture. Later, steps are rare enough to cost tens of microseconds a request.
+_FEWEST_REQUESTS_PER_STEP, _MOST_REQUESTS_PER_STEP = 2, 48
+_REQUESTS_PER_SLOWDOWN = 128
+
+
+class HazardModel:
+    def __init__(self) -> None:
+        self.samples = Samples()
+        self._curve_tables = [
+            (np.ones(t.entries.max() + 1), *t) for t in curve_tables()
+        ]
+        self._height_tables = [np.ones(HEIGHT_ENTRIES) for _ in Covariates._fields[1:]]
+        self._curves = np.tile(_PRIOR_HAZARD, (math.prod(CURVE_SHAPE), 1))
+        self._fitting: Iterator[bool] = iter(())
+        self._next_step = self._bins_seen = 0
+
+    def learn(self, now: int) -> None:
+        """Does at most one short step of the fit, so the scheduler never waits long."""
+        if now < self._next_step:
+            return
+        pause = _FEWEST_REQUESTS_PER_STEP + now // _REQUESTS_PER_SLOWDOWN
+        self._next_step = now + min(pause, _MOST_REQUESTS_PER_STEP)
+        if not next(self._fitting, False):
+            self._fitting = self._fit(now)
+            next(self._fitting, False)
+
+    def reuse_rate(self, features: Covariates, age: int) -> float:
+        """Chance of reuse per unit of time held, at the horizon where that is best."""
+        curve, new_tokens, answer_tokens = features
+        by_new, by_answer = self._height_tables
+        height = by_new.item(new_tokens) * by_answer.item(answer_tokens)
+        first = 1 + bin_of(age)
+        # Past the bins that have data the curve only falls.
+        last = max(first, self._bins_seen)
+        hazards = self._curves[curve, first - 1 : last].tolist()
+        peak = first + hazards.index(max(hazards))
+        still_idle, time_held, best = 1.0, 0.0, 0.0
+        for edge, hazard in enumerate(hazards, first):
+            time, age = max(EDGE_LIST[edge] - age, 1), EDGE_LIST[edge]
+            x = hazard * height * time
+            # 1 / (1 + x + x^2/2) stands in for exp(-x), the chance of no reuse.
+            still_idle /= 1 + x * (1 + x / 2)
+            time_held += still_idle * time * (1 + x / 2)
+            if 1 - still_idle > best * time_held:
+                best = (1 - still_idle) / time_held
+            elif edge > peak:
+                break
+        return best
+
+    def _fit(self, now: int) -> Iterator[bool]:
+        """One round of updates, which yields between its steps."""
+        if (seen := self.samples.observations(now)) is None:
+            return
+        (curve, *sizes), weight = seen.features, seen.weight
+        reuses, ages = seen.reused * weight, np.minimum(seen.age, MAX_AGE)
+        last_bin = BIN_OF_AGE[ages].astype(np.int64)
+        time_in_last_bin = ages - EDGES[last_bin] + 0.5
+        yield True
+
+        # Most curves and ages have no data: fit on the part of the grid that has.
+        in_use = np.bincount(curve, minlength=len(self._curves)) > 0
+        bins = self._bins_seen = int(last_bin.max()) + 1
+        curves, widths = self._curves[in_use, :bins], WIDTHS[:bins]
+        cell = (np.cumsum(in_use) - 1)[curve] * bins + last_bin
+
+        def per_cell(values: np.ndarray) -> np.ndarray:
+            return np.bincount(cell, values, curves.size).reshape(-1, bins)
+
+        height = weight
+        for table, index in zip(self._height_tables, sizes, strict=True):
+            height = height * table[index]
+        ending = per_cell(height)
+        passing = np.cumsum(ending[:, ::-1], axis=1)[:, ::-1] - ending
+        exposure = passing * widths + per_cell(height * time_in_last_bin)
+        observed = per_cell(reuses)
+        for table, index, is_smooth in self._curve_tables:
+            expected = exposure * curves
+            curves *= _refit(table, index[in_use, :bins], observed, expected, is_smooth)
+        yield True
+
+        before_bin = (np.cumsum(curves * widths, axis=1) - curves * widths).ravel()
+        expected = height * (before_bin[cell] + curves.ravel()[cell] * time_in_last_bin)
+        for table, index in zip(self._height_tables, sizes, strict=True):
+            expected *= _refit(table, index, reuses, expected, is_smooth=True)
+        self._curves[:] = _PRIOR_HAZARD
+        for table, index, _ in self._curve_tables:
+            self._curves *= table[index]
+
+
+def _refit(
+    table: np.ndarray,
+    index: np.ndarray,
+    observed: np.ndarray,
+    expected: np.ndarray,
+    is_smooth: bool,
+) -> np.ndarray:
+    """Updates `table` in place, and returns the factor by which `expected` changes."""
+    seen = np.bincount(index.ravel(), observed.ravel(), len(table))
+    predicted = np.bincount(index.ravel(), expected.ravel(), len(table))
+    if is_smooth:
+        seen = _with_neighbours(seen)
+        predicted = _with_neighbours(predicted / table) * table
+    change = (seen + _PRIOR_REUSES) / (predicted + _PRIOR_REUSES * table)
+    table *= change
+    return change[index]
+
+
+def _with_neighbours(values: np.ndarray) -> np.ndarray:
+    """A leaf has to survive every dip in its curve, so noise costs more than blur."""
+    sums = values.copy()
+    sums[1:] += values[:-1]
+    sums[:-1] += values[1:]
+    return sums

@@ -1,0 +1,73 @@
+"""Keeps a scorer that is wrong from falling far below LRU.
+
+The scorer has a credit: the prefill that it has saved beyond LRU, less what it has
+lost. The lower that is, the more of LRU's own content is protected from it, newest
+first. With none left, victims go in LRU's order. So it loses little more than it won.
+
+Amounts are in pools: what it costs to prefill the whole pool, with the recent traffic.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ..model.capacity import Capacity
+from ..model.cost import PrefillCost
+from ..reuse.history import AccessRecord, KnownSpan
+from ..reuse.lru_estimate import LRUEstimate
+
+# With this much credit nothing is protected. Mistakes show only when their victims come
+# back, and this is about what a wrong scorer loses in the meantime.
+_FULL_CREDIT = 0.1
+# A new scorer has half of LRU's horizon to prove itself in.
+_FIRST_CREDIT = _FULL_CREDIT / 2
+# Far above one long prompt's luck, yet old gains don't hide a loss for long.
+_MOST_CREDIT = 1.0
+# Debt beyond this is written off, since it would only delay the recovery.
+_LEAST_CREDIT = -_FIRST_CREDIT
+# A scorer that may do nothing could never show that it is right again. So it is lent
+# this share of what LRU redoes, which is also all that a wrong one keeps losing. With
+# half of it, a good scorer stayed in the net for much of a chat trace.
+_LOAN_SHARE = 0.02
+# A pool's cost is averaged over about this many pools of prompts.
+_PRICE_POOLS = 2
+
+
+class LRUGuard:
+    def __init__(self, cost: PrefillCost, capacity: Capacity, lru: LRUEstimate):
+        self._cost, self._capacity, self.lru = cost, capacity, lru
+        self._recent_flops = self._recent_tokens = 0.0
+        self.reset_credit()
+
+    def reset_credit(self) -> None:
+        self._credit = _FIRST_CREDIT
+
+    @property
+    def lru_fraction(self) -> float:
+        """The share of LRU's horizon that is protected, from 0 to 1."""
+        return 1 - min(max(self._credit / _FULL_CREDIT, 0.0), 1.0)
+
+    def protects_after(self, now: int) -> float:
+        """Leaves that were used later than this go last, and oldest first."""
+        if not (lru_fraction := self.lru_fraction):
+            return math.inf
+        return now - lru_fraction * (now + 1 - self.lru.oldest_use(now))
+
+    def settle(
+        self, record: AccessRecord, known: Sequence[KnownSpan], found_tokens: int
+    ) -> None:
+        """Compares the request's hit, `found_tokens`, with the one under LRU."""
+        lru_tokens = self.lru.admit(record, known, found_tokens)
+        if not (prompt_tokens := record.prompt_tokens):
+            return
+        flops, pool_tokens = self._cost.of_prefix, self._capacity.tokens
+        kept = 1 / (1 + prompt_tokens / (_PRICE_POOLS * pool_tokens))
+        self._recent_flops = self._recent_flops * kept + flops(prompt_tokens)
+        self._recent_tokens = self._recent_tokens * kept + prompt_tokens
+        pool_flops = pool_tokens * self._recent_flops / self._recent_tokens
+
+        lru = flops(lru_tokens)
+        redone = max(flops(known[-1].end_tokens) - lru, 0) if known else 0
+        self._credit += (flops(found_tokens) - lru + _LOAN_SHARE * redone) / pool_flops
+        self._credit = min(max(self._credit, _LEAST_CREDIT), _MOST_CREDIT)

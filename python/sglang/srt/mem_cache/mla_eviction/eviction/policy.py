@@ -1,0 +1,226 @@
+"""Follows the cache's events, and offers its leaves in the order in which to go."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from .. import events
+from ..model.capacity import Capacity
+from ..reuse.history import AccessRecord
+from ..reuse.lru_estimate import LRUEstimate
+from ..reuse.tracker import ReuseTracker
+from .lru_guard import LRUGuard
+from .queued_prefixes import QueuedPrefixes
+from .ranking import Ranking
+from .scorer import Scorer
+
+if TYPE_CHECKING:
+    from ..config import MLAEvictionConfig
+
+# The bar is the highest score among recent victims, and halves in a few requests. An
+# answer at half of it would not outlast those requests either.
+_BAR_KEPT_PER_REQUEST, _BAR_SHARE = 0.9, 0.5
+
+
+class EvictionPolicy:
+    def __init__(
+        self,
+        scorer: Scorer,
+        reuse: ReuseTracker,
+        capacity: Capacity,
+        page_size: int,
+        config: MLAEvictionConfig,
+        holds: QueuedPrefixes | None = None,
+        uses_lru_guard: bool = True,
+        rules_host: bool = False,
+    ):
+        self._capacity, self._rules_host = capacity, rules_host
+        cost = capacity.cost.weighted(config.cost_weight)
+        self.scorer = scorer
+        self.reuse, self.history = reuse, reuse.history
+        lru = LRUEstimate(page_size, self.history.block_tokens)
+        self.lru_guard, self._uses_lru_guard = (
+            LRUGuard(cost, capacity, lru),
+            uses_lru_guard,
+        )
+
+        def recompute_cost(end_tokens: int) -> float:
+            return cost.at_depth(end_tokens // 2) / cost.per_token
+
+        # Leaving the device for the host costs a copy back, the same at any depth.
+        discount = recompute_cost if rules_host else None
+        self.device = Ranking(scorer, self.history, holds or QueuedPrefixes(), discount)
+        self.host = Ranking(scorer, self.history, QueuedPrefixes())
+        self._tiers = (self.device, self.host) if rules_host else (self.device,)
+        # The admitted requests whose hit the LRU guard has yet to compare with LRU's.
+        self._unsettled: weakref.WeakSet[events.Request] = weakref.WeakSet()
+        self._has_evicted, self._recent_victim_score = False, 0.0
+
+    def handlers(self) -> events.Handlers:
+        return {
+            events.PrefixWanted: self._on_wanted,
+            events.PrefixRefreshed: self._on_refreshed,
+            events.RequestAdmitted: self._on_admitted,
+            events.RequestReleased: self._on_released,
+            events.ChainArrived: self._on_chain,
+            events.PrefixStored: self._on_stored,
+            events.LeafLeft: self._on_left,
+            events.HostPrefixWanted: self._on_host_wanted,
+            events.HostNodeSeen: self._on_host_seen,
+            events.HostNodeLeft: self._on_host_left,
+            events.SessionClosed: self._on_session_closed,
+            events.Flushed: self._on_flush,
+        }
+
+    def start_afresh(self) -> None:
+        """Victims that it did not choose earn it nothing, and set no bar."""
+        self.lru_guard.reset_credit()
+        self._recent_victim_score = 0.0
+
+    def borders(self, request: events.Request | None) -> Sequence[int]:
+        """The depths, in tokens, at which the request's nodes should be split."""
+        return self.scorer.borders(self.reuse.access_of(request)[0]) if request else ()
+
+    def would_go_at_once(self, request: events.Request, end_tokens: int) -> bool:
+        """Whether a new leaf of a released request is worth far less than victims."""
+        record = self.reuse.access_of(request)[0]
+        if (
+            not self._recent_victim_score
+            or record.last_used > self.device.protects_after
+        ):
+            return False
+        return (
+            self.device.price(record, end_tokens)
+            < _BAR_SHARE * self._recent_victim_score
+        )
+
+    def put_in_session(self, node: int) -> bool:
+        """Moves an offered leaf behind those of no session. False if it was there."""
+        leaf = self.device.nodes[node]
+        if leaf.in_session:
+            return False
+        leaf.in_session = True
+        self.device.rescore(node)
+        return True
+
+    def rescore(self, record: AccessRecord) -> None:
+        for tier in self._tiers:
+            tier.rescore(record.leaf)
+
+    # ---- Requests ----
+
+    def _on_wanted(self, event: events.PrefixWanted) -> None:
+        self._hold(self.device, event.node)
+
+    def _on_host_wanted(self, event: events.HostPrefixWanted) -> None:
+        self._hold(self.host, event.node)
+
+    def _hold(self, tier: Ranking, node: int) -> None:
+        tier.holds.hold(node, self.history.now)
+        tier.rescore(node)
+        if record := tier.nodes.record_of(node):
+            self.lru_guard.lru.touch(record, self.history.now)
+
+    def _on_refreshed(self, event: events.PrefixRefreshed) -> None:
+        """LRU may hold this prefix, whether or not we do."""
+        for record in reversed(self.history.owners(event.tokens, event.namespace)):
+            self.lru_guard.lru.touch(record, self.history.now)
+
+    def _on_admitted(self, event: events.RequestAdmitted) -> None:
+        request = event.request
+        record, known = self.reuse.access_of(request)
+        self._unsettled.add(request)
+        self._recent_victim_score *= _BAR_KEPT_PER_REQUEST
+        self.scorer.begin(record, known)
+        self._forget_excess()
+        if known:
+            self.rescore(known[-1].owner)
+        for tier in self._tiers:
+            tier.rescore_some()
+
+    def _on_released(self, event: events.RequestReleased) -> None:
+        record = self.reuse.access_of(event.request)[0]
+        self._forget_excess()
+        self.scorer.end(record)
+        self.lru_guard.lru.release(record)
+        self.rescore(record)
+
+    def _forget_excess(self) -> None:
+        for record in self.reuse.forgotten:
+            self.scorer.forget(record, self.history.now)
+
+    # ---- The tree ----
+
+    def _on_chain(self, event: events.ChainArrived) -> None:
+        device = self.device
+        device.nodes.add_chain(event.parent, event.chain, event.start_tokens)
+        if self._rules_host:
+            for span in event.chain:
+                device.nodes.use(span.node, self.host.nodes.discard(span.node))
+                self.host.order.discard(span.node)
+        device.order.discard(event.parent)
+        device.rescore(event.chain[-1].node)
+
+    def _on_stored(self, event: events.PrefixStored) -> None:
+        nodes = self.device.nodes
+        if (request := event.request) is not None:
+            record, known = self.reuse.access_of(request)
+            nodes.use(event.node, record)
+            if request in self._unsettled:
+                self._unsettled.remove(request)
+                # Not the request's own hit: LRU, too, would have had no use of tokens
+                # that lack their recurrent state, or that its own batch computed.
+                found_tokens = event.found_tokens
+                if not self._rules_host:
+                    found_tokens = max(found_tokens - request.lower_tier_hit_tokens, 0)
+                self.lru_guard.settle(record, known, found_tokens)
+        # After an eviction the tree fills all the room that running requests leave.
+        full, self._has_evicted = self._has_evicted, False
+        room_tokens = nodes.tokens if full else self._capacity.device_tokens
+        self.lru_guard.lru.shrink(room_tokens + self._capacity.host_tokens)
+        if self._uses_lru_guard:
+            protects_after = self.lru_guard.protects_after(self.history.now)
+            self.device.protects_after = self.host.protects_after = protects_after
+        self.device.rescore(event.node)
+
+    def _on_left(self, event: events.LeafLeft) -> None:
+        device, node, parent = self.device, event.node, event.parent
+        self._has_evicted = True
+        self._recent_victim_score = max(
+            self._recent_victim_score, device.nodes[node].score or 0.0
+        )
+        if event.stays_on_host:
+            self.host.nodes.use(node, device.nodes[node].record)
+        else:
+            self.host.holds.pass_up(node, parent.node)
+        device.nodes.remove_leaf(node, parent)
+        device.holds.pass_up(node, parent.node)
+        device.order.discard(node)
+        device.rescore(parent.node)
+
+    def _on_host_seen(self, event: events.HostNodeSeen) -> None:
+        self.host.nodes.place(event.span, event.is_leaf)
+        self.host.order.discard(event.span.node)
+        self.host.rescore(event.span.node)
+
+    def _on_host_left(self, event: events.HostNodeLeft) -> None:
+        record = self.host.nodes.discard(event.node)
+        self.host.order.discard(event.node)
+        self.host.holds.pass_up(event.node, event.parent)
+        if event.parent is not None and event.parent_is_host_only:
+            self.host.nodes.use(event.parent, record)
+
+    def _on_session_closed(self, event: events.SessionClosed) -> None:
+        for node in event.nodes:
+            if leaf := self.device.nodes.leaf(node):
+                leaf.in_session = False
+                self.device.rescore(node)
+
+    def _on_flush(self, _: events.Flushed) -> None:
+        """What was learned about the traffic stays, and so does the net's credit."""
+        for tier in self._tiers:
+            tier.clear()
+        self.lru_guard.lru.clear()
+        self._recent_victim_score = 0.0

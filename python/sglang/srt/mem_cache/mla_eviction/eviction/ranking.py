@@ -1,0 +1,104 @@
+"""Ranks the leaves of one tier: the device, or the host."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from ..reuse.history import AccessRecord, PrefixHistory
+from .order import VictimOrder
+from .queued_prefixes import QueuedPrefixes
+from .residency import Node, Residency
+from .scorer import Scorer
+
+# A request adds about one leaf, so this goes round them all several times in the life
+# of one, at a cost that does not grow with their number.
+_LEAVES_CHECKED_PER_REQUEST = 8
+# When the net lets go of many leaves at once, scoring them all would be a stall.
+_LEAVES_RELEASED_PER_VICTIM = 16
+# A score lasts until its age has grown by a quarter, which is under one age bin.
+_SCORE_LASTS_AGE_DIVISOR = 4
+
+
+class Ranking:
+    def __init__(
+        self,
+        scorer: Scorer,
+        history: PrefixHistory,
+        holds: QueuedPrefixes,
+        discount: Callable[[int], float] | None = None,
+    ):
+        """Each score is divided by `discount` of its leaf's end."""
+        self._scorer, self._history, self._discount = scorer, history, discount
+        self.holds = holds
+        # The net protects the leaves that were used later than this.
+        self.protects_after = math.inf
+        self._offered: list[int] = []
+        self.clear()
+
+    def clear(self) -> None:
+        self.nodes, self.order = Residency(), VictimOrder()
+        self.holds.clear()
+
+    def next_victim(self) -> int | None:
+        """Offers each leaf once, in the order of `VictimOrder`, until `end_walk`."""
+        for _ in range(_LEAVES_RELEASED_PER_VICTIM):
+            node = self.order.oldest_protected()
+            if node is None or self._is_protected(self.nodes[node]):
+                break
+            self.rescore(node)
+        while (node := self.order.lowest()) is not None:
+            leaf = self.nodes[node]
+            if leaf.score is None or not self._is_protected(leaf):
+                self.order.set_aside(node)
+                self._offered.append(node)
+                break
+            self.rescore(node)
+        return node
+
+    def end_walk(self) -> None:
+        for node in self._offered:
+            self.rescore(node)
+        self._offered.clear()
+
+    def rescore_some(self) -> None:
+        """Once for each request."""
+        for node in self.order.next_in_turn(_LEAVES_CHECKED_PER_REQUEST):
+            if self.nodes[node].stale_at <= self._history.now:
+                self.rescore(node)
+
+    def rescore(self, node: int | None) -> None:
+        """Does nothing unless `node` is a leaf of this tier."""
+        if node is None or (leaf := self.nodes.leaf(node)) is None:
+            return
+        record, now = leaf.record, self._history.now
+        leaf.stale_at, leaf.score = now, None
+        if record is not None:
+            record.leaf = node
+        if rank := self.holds.rank(node, record.number if record else 0, now):
+            self.order.set_held(node, rank)
+        elif record is None:
+            self.order.set_scored(node, 0.0, leaf.in_session)
+        elif record.running:
+            self.order.set_running(node)
+        elif self._is_protected(leaf):
+            self.order.set_protected(node, record.last_used, leaf.in_session)
+        else:
+            leaf.stale_at += (now - record.last_used) // _SCORE_LASTS_AGE_DIVISOR
+            leaf.score = self.price(record, leaf.end_tokens)
+            self.order.set_scored(node, leaf.score, leaf.in_session)
+
+    def price(self, record: AccessRecord, end_tokens: int) -> float:
+        """A branch keeps the prefix that later visits took from it, and is of no use
+        without that. So a prefix that is worth less pulls it down, by its size."""
+        now = self._history.now
+        score = self._scorer.score(record, end_tokens, now - record.last_used)
+        if 0 < (taken := record.taken_tokens) < end_tokens:
+            above = self._history.successor(record)
+            if above is not None and not above.running:
+                prefix = self._scorer.score(above, taken, now - above.last_used)
+                score -= max(score - prefix, 0.0) * taken / end_tokens
+        return score / self._discount(end_tokens) if self._discount else score
+
+    def _is_protected(self, leaf: Node) -> bool:
+        return leaf.record is not None and leaf.record.last_used > self.protects_after

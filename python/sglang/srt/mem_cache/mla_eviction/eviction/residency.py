@@ -1,0 +1,74 @@
+"""Which nodes are on one tier, and which request each is scored by."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import msgspec
+
+from ..events import Span
+from ..reuse.history import AccessRecord
+
+
+class Node(msgspec.Struct, gc=False):
+    # A node that we have not met is the head of a split, and so has one child.
+    children: int = 1
+    end_tokens: int = 0
+    # The latest visit to end here or in a descendant that has since left.
+    record: AccessRecord | None = None
+    # The request from which on its score is worth working out again.
+    stale_at: int = 0
+    # None while its place in the order does not come from the scorer.
+    score: float | None = None
+    in_session: bool = False
+
+
+class Residency:
+    def __init__(self) -> None:
+        self._nodes: dict[int, Node] = {}
+        self.tokens = 0
+
+    def __getitem__(self, node: int) -> Node:
+        return self._nodes[node]
+
+    def record_of(self, node: int) -> AccessRecord | None:
+        state = self._nodes.get(node)
+        return state.record if state else None
+
+    def leaf(self, node: int | None) -> Node | None:
+        """None unless `node` is on this tier and has no child there."""
+        state = None if node is None else self._nodes.get(node)
+        return state if state is not None and not state.children else None
+
+    def add_chain(self, parent: int, chain: Sequence[Span], start_tokens: int) -> None:
+        self.tokens += chain[-1].end_tokens - start_tokens
+        for span in chain:
+            above = self._node(parent)
+            above.children, above.in_session = above.children + 1, False
+            self._nodes[span.node] = Node(0, span.end_tokens)
+            parent = span.node
+
+    def use(self, node: int, record: AccessRecord | None) -> None:
+        state = self._node(node)
+        if record and (state.record is None or state.record.number < record.number):
+            state.record = record
+
+    def remove_leaf(self, node: int, parent: Span) -> None:
+        gone, above = self._nodes.pop(node), self._node(parent.node)
+        self.tokens -= gone.end_tokens - parent.end_tokens
+        above.children -= 1
+        above.end_tokens = parent.end_tokens
+        self.use(parent.node, gone.record)
+
+    # The host's nodes come and go one by one, and the tree says which are leaves.
+
+    def place(self, span: Span, is_leaf: bool) -> None:
+        state = self._node(span.node)
+        state.children, state.end_tokens = int(not is_leaf), span.end_tokens
+
+    def discard(self, node: int) -> AccessRecord | None:
+        state = self._nodes.pop(node, None)
+        return state.record if state else None
+
+    def _node(self, node: int) -> Node:
+        return self._nodes.get(node) or self._nodes.setdefault(node, Node())

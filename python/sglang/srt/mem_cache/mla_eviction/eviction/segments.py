@@ -1,0 +1,100 @@
+"""Divides a request's tokens into the runs that are likely to share their fate."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import msgspec
+
+from ..reuse.history import AccessRecord, KnownSpan
+from ..reuse.next_turn import is_next_turn
+from .covariates import Covariates, Kind
+from .samples import Sample
+
+
+class Segment(msgspec.Struct, eq=False, gc=False):
+    """A run of one visit's tokens."""
+
+    kind: Kind
+    start_tokens: int
+    end_tokens: int
+    # How often these tokens or their conversation came back, and the usual pause.
+    repeats: int = 0
+    pause: float = 0.0
+    # Set once the visit has ended.
+    features: Covariates | None = None
+    sample: Sample | None = None
+    idle_since: int = 0
+
+    def again(self, kind: Kind, start: int, end: int, pause: int) -> Segment:
+        """This segment's successor in a later visit."""
+        usual = math.sqrt(pause * self.pause) if self.repeats else pause
+        return Segment(kind, start, end, self.repeats + 1, max(usual, 1.0))
+
+    def is_reused_by(self, matched_tokens: int) -> bool:
+        """Whether a later prompt's match covers half of it."""
+        start, end = self.start_tokens, self.end_tokens
+        return matched_tokens > start and 2 * matched_tokens >= start + end
+
+
+class Layout(msgspec.Struct, eq=False, gc=False):
+    """A visit's segments, from the root down."""
+
+    segments: list[Segment]
+    # The prompt's tokens that belong to this conversation and no other.
+    own_start_tokens: int
+    own_end_tokens: int
+    new_tokens: int
+    # Has the conversation's repeats and pause, which the next turn counts on from.
+    turn: Segment
+
+    def segment_at(self, depth_tokens: int) -> Segment:
+        """The one with the token just before this depth."""
+        for segment in self.segments:
+            if depth_tokens <= segment.end_tokens:
+                break
+        return segment
+
+    def is_continued_by(self, matched_tokens: int) -> bool:
+        """Whether a later prompt's match covers half of its conversation's tokens."""
+        start, end = self.own_start_tokens, self.own_end_tokens
+        return matched_tokens > start and is_next_turn(
+            matched_tokens, end, (end - start) / 2
+        )
+
+    def add_answer(self, end_tokens: int) -> None:
+        if end_tokens > (start := self.own_end_tokens):
+            turn = self.turn
+            answer = Segment(Kind.ANSWER, start, end_tokens, turn.repeats, turn.pause)
+            self.segments.append(answer)
+
+
+def lay_out(record: AccessRecord, known: Sequence[KnownSpan]) -> Layout:
+    """What is known of the prompt makes at most two segments: its deepest run, and
+    all that is above that."""
+    length = record.prompt_tokens // record.sub_block_tokens * record.sub_block_tokens
+    if not known:
+        new = Segment(Kind.NEW, 0, length)
+        return Layout([new], 0, length, record.prompt_tokens, new)
+
+    owner, run_start, end = known[-1]
+    earlier: Layout = owner.notes
+    if continues := earlier.is_continued_by(end):
+        kind, source, start = Kind.CONTEXT, earlier.turn, earlier.own_start_tokens
+    else:
+        kind, source = Kind.SHARED, earlier.segment_at(end)
+        start = source.start_tokens if source.start_tokens < end else 0
+    start = max(start, run_start)
+    deepest = source.again(kind, start, end, record.number - owner.last_used)
+    segments, new = [deepest], Segment(Kind.NEW, end, length)
+    if continues:
+        new.repeats, new.pause = deepest.repeats, deepest.pause
+    if length > end:
+        segments.append(new)
+    if start:
+        above = next(run.owner for run in known if start <= run.end_tokens)
+        source, pause = above.notes.segment_at(start), record.number - above.last_used
+        segments.insert(0, source.again(Kind.SHARED, 0, start, pause))
+    own_start = start if continues else end
+    return Layout(segments, own_start, length, record.prompt_tokens - end, new)

@@ -1,0 +1,1 @@
+"""A token's bytes and prefill FLOPs, and what each tier of the cache holds."""

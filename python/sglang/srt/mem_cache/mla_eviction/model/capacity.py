@@ -1,0 +1,61 @@
+"""What the cache's tiers really keep, and what a miss costs in each."""
+
+from __future__ import annotations
+
+import msgspec
+
+from .cost import PrefillCost
+
+
+class Capacity(msgspec.Struct):
+    """A cache has one, and keeps it up to date. So hold on to it, not to a field."""
+
+    # The price of a token that no tier has.
+    cost: PrefillCost
+    device_tokens: int
+    # The tokens that the host is sure to keep beyond those on the device.
+    host_tokens: int = 0
+    # The host keeps some more, by a rule of its own.
+    host_is_selective: bool = False
+    # Storage keeps what the pools drop, so a miss there costs a read and no prefill.
+    has_storage: bool = False
+    # A hybrid's recurrent states on the device, and those that a running request holds.
+    # An idle context needs one, or its tokens cannot be hit.
+    state_slots: int = 0
+    slots_per_request: int = 0
+    # With unified memory, the tokens and the slots are each what fits with no other.
+    states_share_memory: bool = False
+
+    @property
+    def tokens(self) -> int:
+        """The different tokens that the device and the host hold together."""
+        return self.device_tokens + self.host_tokens
+
+    @property
+    def has_unsized_tier(self) -> bool:
+        """Whether a token may be hit after `tokens` others have displaced it."""
+        return self.has_storage or self.host_is_selective
+
+    def filled_tokens(self, tokens: int, running: int, idle: int) -> int:
+        """How full these contexts make the tiers, whichever pool binds. A host tier has
+        tokens and slots in the device's proportion."""
+        if not self.state_slots:
+            return tokens
+        slots = running * self.slots_per_request + idle
+        as_tokens = slots * self.device_tokens // self.state_slots
+        return (
+            tokens + as_tokens if self.states_share_memory else max(tokens, as_tokens)
+        )
+
+    def miss_flops(self, start_tokens: int, end_tokens: int) -> int:
+        """To prefill that part of a context."""
+        return self.cost.of_prefix(end_tokens) - self.cost.of_prefix(start_tokens)
+
+    def set_host(self, size_tokens: int, write_policy: str) -> None:
+        """For a host pool that is a cache, and not just a buffer for storage."""
+        self.host_is_selective = write_policy == "write_through_selective"
+        self.host_tokens = {
+            "write_back": size_tokens,
+            # The host has a copy of all that is on the device.
+            "write_through": max(size_tokens - self.device_tokens, 0),
+        }.get(write_policy, 0)

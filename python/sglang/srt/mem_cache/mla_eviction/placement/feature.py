@@ -1,0 +1,66 @@
+"""Placement's status, which the controller and the schedulers each keep."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from sglang.srt.managers.io_struct import BaseReq
+from sglang.srt.managers.scheduler_components.internal_state import UpdateRejected
+from sglang.srt.runtime_context import get_parallel
+
+from ..conflicts import why_conflicting
+from ..feature import Feature, State, StatusReporter
+
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
+
+    from ..runtime import Runtime
+
+SWITCH_KEY = "mla_eviction_placement"
+# In what a scheduler tells the controller as it starts.
+CAPACITY_KEY = "mla_eviction_capacity_tokens"
+
+
+class PlacementFailed(BaseReq):
+    """From the controller to the schedulers, which answer /server_info."""
+
+
+class Placement(Feature):
+    name, switch_key, state_key = "placement", SWITCH_KEY, "placement"
+    fallback = "Choosing ranks as stock does."
+    is_replicated = False
+
+    def __init__(self, args: ServerArgs, is_wanted: bool):
+        super().__init__(is_wanted)
+        self._args = args
+
+    def obstacle(self) -> str | None:
+        if get_parallel().num_dp_ranks == 1:
+            return "the server has one data-parallel rank"
+        return why_conflicting(self.name, self._args)
+
+
+class PlacementStatus(Placement):
+    """A scheduler's side. The controller has acted on a switch before it gets here."""
+
+    def __init__(self, runtime: Runtime):
+        super().__init__(runtime.scheduler.server_args, runtime.config.placement)
+        self._cache = runtime.cache
+        runtime.scheduler.add_message_handler(
+            PlacementFailed, lambda _: self.mark_failed()
+        )
+
+    def activate(self, reporter: StatusReporter | None = None) -> None:
+        # Where placement can run, the controller has its log line and its gauges.
+        super().activate(reporter if self.obstacle() else None)
+
+    def add_to_init_info(self, info: State) -> None:
+        if self._cache is not None and not self.obstacle():
+            info[CAPACITY_KEY] = self._cache.capacity.tokens
+
+    def check_switch(self, key: str, value: object) -> None:
+        if value not in (0, 1):
+            raise UpdateRejected(
+                f"{key} must be 0 or 1, in an update with no other key."
+            )
+        super().check_switch(key, value)

@@ -1,0 +1,1 @@
+"""Which request last used each prefix, for eviction, admission and the metrics."""

@@ -1,0 +1,67 @@
+"""What LRU would have hit in the same pool, at a few operations a request.
+
+The history knows who last used each prefix. LRU holds the latest of those visits, each
+for the tokens that no later one has taken over, so a queue of visits stands in for it.
+It drops tokens from the tail and not whole nodes, which mostly errs in LRU's favour.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .history import AccessRecord, KnownSpan
+from .ledger import Ledger
+
+
+class LRUEstimate:
+    def __init__(self, page_size: int, block_tokens: int):
+        self._page_size, self._block_tokens = page_size, block_tokens
+        self.clear()
+
+    def clear(self) -> None:
+        self._ledger = Ledger()
+
+    def admit(
+        self, record: AccessRecord, known: Sequence[KnownSpan], found_tokens: int
+    ) -> int:
+        """Returns LRU's hit. `found_tokens` is the real cache's."""
+        hit = taken = 0
+        for owner, start, end in known:
+            share = self._ledger.share_of(owner)
+            if share is None or share.end_tokens <= start:
+                break
+            hit = min(end, share.end_tokens)
+            taken += self._ledger.take(owner, share, hit - start)
+            if hit < end:
+                break
+        # What is too fine for the history to tell counts for LRU as well.
+        holds_all = not known or hit == known[-1].end_tokens
+        if holds_all or found_tokens < hit + self._block_tokens:
+            hit = max(hit, found_tokens)
+        end = max(hit, self._whole_pages(record.prompt_tokens))
+        self._ledger.begin(record, taken + end - hit, end)
+        if not record.running:
+            self.release(record)
+        return hit
+
+    def release(self, record: AccessRecord) -> None:
+        tokens = record.prompt_tokens + record.answer_tokens
+        self._ledger.end(record, self._whole_pages(tokens))
+
+    def touch(self, record: AccessRecord, now: int) -> None:
+        if (share := self._ledger.idle.get(record)) is not None:
+            share.last_used = now
+            self._ledger.idle.move_to_end(record)
+
+    def shrink(self, room_tokens: int) -> None:
+        ledger = self._ledger
+        while ledger.tokens > room_tokens and ledger.idle:
+            record, share = next(iter(ledger.idle.items()))
+            share.end_tokens -= ledger.take(record, share, ledger.tokens - room_tokens)
+
+    def oldest_use(self, now: int) -> int:
+        idle = self._ledger.idle
+        return next(iter(idle.values())).last_used if idle else now
+
+    def _whole_pages(self, tokens: int) -> int:
+        return tokens - tokens % self._page_size

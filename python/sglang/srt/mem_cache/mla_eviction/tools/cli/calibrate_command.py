@@ -1,0 +1,58 @@
+"""Time a few requests on an idle server, and print simulate's --hardware for it."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+from collections.abc import Sequence
+
+import msgspec
+
+from ...plugin import check_sglang_version
+from ..reports import JSON_VERSION
+from ..simulate.hardware import DEFAULT_NODE, NODES
+from .options import MODEL_HELP, Add, add_kv_dtype, show
+
+# The probe does not reach these, so `simulate` keeps its node's.
+_UNMEASURED = ("host_gb_s", "draft_ms")
+
+
+def add_arguments(add: Add) -> None:
+    add("--model-path", required=True, help=MODEL_HELP)
+    add_kv_dtype(add)
+    add(
+        "--server-url",
+        default="http://127.0.0.1:30000",
+        help="the running server; $SGLANG_API_KEY is sent if set",
+    )
+
+
+def run(options: argparse.Namespace, _: Sequence[str]) -> int:
+    check_sglang_version()
+    from ..calibrate import Probe, read_limits
+    from ..simulate.fitting import fit
+    from ..simulate.run import model_costs
+    from ..validate import HttpServer
+
+    costs = model_costs(options.model_path, options.kv_dtype)
+    server = HttpServer(options.server_url, os.environ.get("SGLANG_API_KEY"))
+    limits = read_limits(server)
+    samples = list(Probe(server, limits).samples())
+    host_gb_s = NODES[DEFAULT_NODE].hardware.host_gb_s
+    hardware, errors = fit(costs, samples, host_gb_s, attn_dp_size=limits.attn_dp_size)
+    left_out = (*_UNMEASURED, *(("sync_ms",) if limits.attn_dp_size == 1 else ()))
+    figures = {
+        name: value
+        for name, value in msgspec.structs.asdict(hardware).items()
+        if name not in left_out and value is not None
+    }
+    mean, largest = (100 * float(of(abs(errors))) for of in (lambda e: e.mean(), max))
+    report = {"version": JSON_VERSION, "hardware": figures}
+    report |= {"mean_misfit_pct": mean, "largest_misfit_pct": largest}
+    text = (
+        f"--hardware '{json.dumps(figures)}'\n\nThese fit {len(samples)} timings "
+        f"with a mean error of {mean:.0f}%, and {largest:.0f}% at most."
+    )
+    show(options, report, text)
+    return 0

@@ -1,0 +1,117 @@
+"""The arguments that name traces and the caches to run them on."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import importlib.util
+import logging
+from pathlib import Path
+from typing import Any
+
+from ..traces.arrivals import MS_PER_UNIT
+from ..traces.forms import read_trace
+from ..traces.reading import MAX_REQUEST_TOKENS, NoRequests, Reading
+from ..traces.tokenizer import tokenize
+from ..traces.trace import Trace
+from .options import Add, number
+
+logger = logging.getLogger(__name__)
+
+MAX_POOL_TOKENS = 1 << 27
+DEFAULT_PAGE_TOKENS = 64
+
+
+def add_trace_arguments(add: Add) -> None:
+    """The files, how to read them, `--pool-tokens` and `--page-size`."""
+    add(
+        "traces",
+        type=Path,
+        nargs="+",
+        metavar="TRACE",
+        help="recordings, SGLang request logs or other traces, as files (optionally "
+        ".gz) or folders; each has its own cache",
+    )
+    add(
+        "--pool-tokens",
+        type=number(int, 1, MAX_POOL_TOKENS),
+        nargs="+",
+        metavar="N",
+        help="sizes to try for the pool of one data-parallel rank; by default as "
+        "recorded",
+    )
+    add(
+        "--page-size",
+        type=number(int, 1, MAX_REQUEST_TOKENS),
+        help=f"as on the server; by default as recorded, or {DEFAULT_PAGE_TOKENS}",
+    )
+    add(
+        "--block-size",
+        type=number(int, 1, MAX_REQUEST_TOKENS),
+        help="tokens a hash id; by default 512, 16 for Bailian, or as the file says",
+    )
+    add(
+        "--time-unit",
+        choices=MS_PER_UNIT,
+        help="of timestamps; by default that of the file's form",
+    )
+    add(
+        "--turns",
+        choices=("whole", "new"),
+        help="whether a session's rows hold whole prompts or only new tokens; by "
+        "default told from their ids",
+    )
+    add("--tokenizer-path", help="for traces that have text; by default the model's")
+
+
+def read_traces(options: argparse.Namespace, **pace: Any) -> list[Trace]:
+    """`pace` has those of `Reading`'s fields that estimate missing arrivals."""
+    tokenizer_path = options.tokenizer_path or options.model_path
+    reading = Reading(
+        block_size=options.block_size,
+        time_unit=options.time_unit,
+        turns=options.turns,
+        page_size=options.page_size or DEFAULT_PAGE_TOKENS,
+        tokenize=functools.partial(tokenize, tokenizer_path),
+        **pace,
+    )
+    traces, empty = [], []
+    for path in dict.fromkeys(options.traces):
+        try:
+            traces.append(read_trace(path, reading))
+        # An idle rank leaves an empty recording.
+        except NoRequests as error:
+            empty.append(error)
+    if not traces:
+        raise empty[0]
+    for reason in empty:
+        logger.warning("%s It is left out.", reason)
+    return traces
+
+
+def pool_sizes(options: argparse.Namespace, trace: Trace) -> list[int]:
+    if options.pool_tokens:
+        return list(dict.fromkeys(options.pool_tokens))
+    if trace.server is None:
+        raise ValueError(
+            f"{trace.name} does not note its server's pool. Pass --pool-tokens, with "
+            "the tokens that one data-parallel rank holds."
+        )
+    if trace.server.pool_tokens >= MAX_POOL_TOKENS:
+        raise ValueError(
+            f"The pool of {trace.name} is past the limit of {MAX_POOL_TOKENS:,} "
+            "tokens. Pass --pool-tokens."
+        )
+    return [trace.server.pool_tokens]
+
+
+def page_size(options: argparse.Namespace, trace: Trace) -> int:
+    recorded = trace.server.page_size if trace.server else DEFAULT_PAGE_TOKENS
+    return options.page_size or recorded
+
+
+def check_plot(options: argparse.Namespace) -> None:
+    if options.plot and not importlib.util.find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib. Run: pip install matplotlib")
+    if options.plot and not options.plot.parent.is_dir():
+        raise ValueError(f"--plot: there is no folder {options.plot.parent}.")

@@ -1,0 +1,65 @@
+"""The `sglang-mla-eviction` command. Each subcommand imports SGLang when it runs."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import importlib
+import importlib.metadata
+import logging
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from ...config import FLAG
+
+# Each has a module NAME_command.
+COMMANDS = (
+    "validate",
+    "plan",
+    "replay",
+    "simulate",
+    "calibrate",
+)
+
+
+def _add(parser: argparse.ArgumentParser, *names: str, help: str, **more: Any) -> None:
+    shown = " (default: %(default)s)" if "default" in more else ""
+    parser.add_argument(*names, help=help + shown, **more)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="sglang-mla-eviction",
+        description=f"Tools for SGLang's {FLAG}.",
+        epilog="Exit status: 0 for success, 1 for a failed validation, 2 for an error.",
+    )
+    version = importlib.metadata.version(parser.prog)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version}")
+    commands = parser.add_subparsers(required=True, dest="command")
+    for name in COMMANDS:
+        module = importlib.import_module(f".{name}_command", __package__)
+        text = module.__doc__
+        sub = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        sub.set_defaults(module=module)
+        sub.add_argument("--json", action="store_true", help="print JSON, for scripts")
+        module.add_arguments(functools.partial(_add, sub))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options, others = parser.parse_known_args(argv)
+    takes_others = getattr(options.module, "takes_sglang_flags", lambda _: False)
+    if others and not takes_others(options):
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    if options.command != "validate":
+        # SGLang remarks on the missing GPU, which these commands do not need.
+        warnings.filterwarnings("ignore", module="sglang[.]")
+        logging.getLogger("sglang").setLevel(logging.ERROR)
+    try:
+        return options.module.run(options, others)
+    except (ValueError, OSError) as error:
+        print(f"{parser.prog}: {error}", file=sys.stderr)
+        return 2

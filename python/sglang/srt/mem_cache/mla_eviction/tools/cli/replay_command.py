@@ -1,0 +1,209 @@
+"""Compare eviction policies on traces. Needs no GPU or weights."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, get_args
+
+from ...config import CONFIG_FLAG, FLAG, parse_config
+from ...observe.recording import WritePolicy
+from ...plugin import check_sglang_version
+from ..reports import JSON_VERSION
+from ..traces.arrivals import DEFAULT_CLIENTS
+from ..traces.reading import MS_PER_TOKEN
+from ..traces.routing import MAX_REPLICAS, ROUTINGS, deal
+from ..traces.trace import Trace
+from .inputs import (
+    MAX_POOL_TOKENS,
+    add_trace_arguments,
+    check_plot,
+    page_size,
+    pool_sizes,
+    read_traces,
+)
+from .options import MODEL_HELP, Add, add_jobs, number, show
+
+if TYPE_CHECKING:
+    from ..replay.fleet import Cache, Fleet
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_POLICIES = ("ours", "lru", "slru", "lfu", "clairvoyant", "never-evict")
+MORE_POLICIES = ("tlru", "cost-idle", "evict-less")
+WRITE_POLICIES = get_args(WritePolicy)
+# SGLang's.
+DEFAULT_HOST_RATIO = 2
+
+
+def add_arguments(add: Add) -> None:
+    add_trace_arguments(add)
+    add("--model-path", required=True, help=MODEL_HELP)
+    add(
+        "--kv-dtype",
+        help="for sizes in GiB, as in `plan`; by default as recorded, or bf16",
+    )
+    add(
+        "--hicache-ratio",
+        type=number(float, 0, 1024),
+        metavar="X",
+        help="a host tier of this many pools, or 0 for none; by default as recorded",
+    )
+    add(
+        "--hicache-write-policy",
+        choices=WRITE_POLICIES,
+        help="of the host tier, which it turns on; by default as recorded, or "
+        f"{WRITE_POLICIES[0]}",
+    )
+    add(
+        "--replicas",
+        type=number(int, 1, MAX_REPLICAS + 1),
+        metavar="N",
+        help="deal each trace to this many data-parallel ranks or servers",
+    )
+    add(
+        "--routing",
+        nargs="+",
+        choices=ROUTINGS,
+        help="how to deal to the replicas; by default both ways",
+    )
+    add(
+        "--policies",
+        nargs="+",
+        choices=DEFAULT_POLICIES + MORE_POLICIES,
+        default=DEFAULT_POLICIES,
+        metavar="NAME",
+        help=f"also: {', '.join(MORE_POLICIES)}",
+    )
+    add(
+        "--ms-per-token",
+        type=number(float, 0),
+        default=MS_PER_TOKEN,
+        help="decode speed",
+    )
+    add(
+        "--clients",
+        type=number(int, 1),
+        metavar="N",
+        help=f"for a trace with no timestamps; by default {DEFAULT_CLIENTS} sessions "
+        "run at a time, or one request",
+    )
+    add(CONFIG_FLAG, metavar="JSON", help="for `ours`, as on the server")
+    add(
+        "--plot",
+        type=Path,
+        metavar="FILE.png",
+        help="draw saved compute against pool size",
+    )
+    add_jobs(add)
+
+
+def run(options: argparse.Namespace, _: Sequence[str]) -> int:
+    _check_options(options)
+    # A forked worker could not use a GPU, and a server may be running on it.
+    if "torch" not in sys.modules:
+        os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
+    traces = read_traces(
+        options, clients=options.clients, ms_per_token=options.ms_per_token
+    )
+    for trace in traces:
+        pool_sizes(options, trace)
+        if options.clients and trace.has_timestamps:
+            raise ValueError(f"Drop --clients: {trace.name} has timestamps.")
+    check_sglang_version()
+    from ..replay.fleet import replay_fleets
+    from ..replay.run import POLICIES, Policy
+    from ..reports.replay_report import describe, plot
+    from ..sizing.sizes import has_second_pool, layout_note
+
+    if has_second_pool(options.model_path):
+        logger.warning(
+            "A replay has this model's costs and bytes, but no states or window. It "
+            "resumes at any page, so its hits are too high. `simulate` has those pools."
+        )
+    policies = {name: POLICIES[name] for name in options.policies}
+    if (config := options.mla_eviction_config) is not None and "ours" in policies:
+        policies["ours"] = Policy((FLAG, CONFIG_FLAG, config))
+    fleets = _fleets(options, traces)
+    results = replay_fleets(
+        fleets,
+        policies,
+        options.model_path,
+        options.ms_per_token,
+        options.jobs,
+    )
+    note = layout_note(options.model_path, fleets[0].caches[0].kv_dtype)
+    text = "\n\n".join(filter(None, (describe(results), note)))
+    show(options, {"version": JSON_VERSION, "results": results}, text)
+    if options.plot:
+        title = Path(traces[0].name).name if len(traces) == 1 else "All traces"
+        panels: dict[str, list] = {}
+        for result in results:
+            panel = f"{title}, {result.routing}" if result.routing else title
+            panels.setdefault(panel, []).append(result)
+        plot(panels, options.plot)
+    return 0
+
+
+def _check_options(options: argparse.Namespace) -> None:
+    """Before the long part."""
+    check_plot(options)
+    if options.routing and not options.replicas:
+        raise ValueError("--routing needs --replicas.")
+    parse_config(options.mla_eviction_config)
+
+
+def _fleets(options: argparse.Namespace, traces: Sequence[Trace]) -> list[Fleet]:
+    """One for each routing and pool size."""
+    from ..replay.fleet import Fleet
+
+    fleets = []
+    routings = (
+        dict.fromkeys(options.routing or ROUTINGS) if options.replicas else [None]
+    )
+    for routing in routings:
+        hands: list[tuple[int | None, Trace]] = []
+        for trace in traces:
+            if routing is None:
+                hands.append((None, trace))
+            else:
+                hands += enumerate(deal(trace, options.replicas, routing))
+        for pools in zip(*(pool_sizes(options, t) for _, t in hands), strict=True):
+            caches = [
+                _cache(options, trace, replica, pool_tokens)
+                for (replica, trace), pool_tokens in zip(hands, pools, strict=True)
+            ]
+            fleets.append(Fleet(caches, routing))
+    return fleets
+
+
+def _cache(
+    options: argparse.Namespace, trace: Trace, replica: int | None, pool_tokens: int
+) -> Cache:
+    """Flags win over what was recorded."""
+    from ..replay.fleet import Cache
+    from ..replay.run import HostTier
+
+    server, page = trace.server, page_size(options, trace)
+    pool_tokens -= pool_tokens % page
+    ratio, host_tokens = options.hicache_ratio, server and server.host_tokens
+    if ratio is None and options.hicache_write_policy and not host_tokens:
+        ratio = DEFAULT_HOST_RATIO
+    if ratio is not None:
+        # As SGLang sizes it.
+        host_tokens = ratio and (int(ratio * pool_tokens) // page + 1) * page
+    host = None
+    if host_tokens:
+        if host_tokens >= MAX_POOL_TOKENS:
+            raise ValueError(
+                f"A host tier of {host_tokens:,} tokens is past the limit of "
+                f"{MAX_POOL_TOKENS:,}. Lower --hicache-ratio."
+            )
+        write_policy = options.hicache_write_policy or (server and server.write_policy)
+        host = HostTier(max(host_tokens, page), write_policy or WRITE_POLICIES[0])
+    kv_dtype = options.kv_dtype or (server and server.kv_dtype) or "bf16"
+    return Cache(trace, replica, pool_tokens, page, kv_dtype, host)

@@ -1,0 +1,257 @@
+"""Simulate first-token time and throughput, with the flag and without, on SGLang's own
+scheduler. Needs no GPU or weights. Other flags, after the traces, go to SGLang."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from ...config import CONFIG_FLAG
+from ...plugin import check_sglang_version
+from ..reports import JSON_VERSION
+from ..simulate.clients import Load
+from ..simulate.deployment import node_fields
+from ..simulate.hardware import DEFAULT_NODE, NODES, Hardware, Node, with_figures
+from ..simulate.isolation import isolated
+from ..simulate.routing import ROUTERS
+from ..simulate.seams import check_simulator_seams
+from ..simulate.target import Target
+from ..traces.conversations import with_sessions
+from ..traces.trace import Trace
+from .inputs import add_trace_arguments, check_plot, page_size, pool_sizes, read_traces
+from .options import MODEL_HELP, Add, add_jobs, number, show
+
+if TYPE_CHECKING:
+    from ..simulate.flags import LaunchLine
+    from ..simulate.run import Cell
+
+# A week.
+_MAX_SECONDS = 604_800
+
+
+def add_arguments(add: Add) -> None:
+    add_trace_arguments(add)
+    add("--model-path", help=f"{MODEL_HELP}; needed unless --config has it")
+    add(
+        "--config",
+        action="append",
+        metavar="FILE.yaml",
+        help="SGLang's flags, as on the server; those on the command line win",
+    )
+    add(
+        "--kv-dtype",
+        "--kv-cache-dtype",
+        help="of the pool, as for `plan`; by default as recorded, or bf16",
+    )
+    add(CONFIG_FLAG, metavar="JSON", help="for `ours`, as on the server")
+    add(
+        "--rate",
+        type=number(float, 0.0001, 1_000_000),
+        nargs="+",
+        default=[1.0],
+        metavar="X",
+        help="send requests this many times as fast as their timestamps say",
+    )
+    add(
+        "--clients",
+        type=number(int, 1),
+        nargs="+",
+        metavar="N",
+        help="a closed loop: each client works through one session after another",
+    )
+    _add_load_arguments(add)
+    add(
+        "--router",
+        choices=ROUTERS,
+        help="keeps each session on the rank that it began on; by default ranks are "
+        "chosen by --load-balance-method",
+    )
+    add(
+        "--acceptance-length",
+        type=number(float, 1, 100),
+        metavar="TOKENS",
+        help="that a request gains in a pass of speculative decoding",
+    )
+    add(
+        "--inter-token-target",
+        type=number(float, 0),
+        metavar="MS",
+        help="as --first-token-target, and may be given with it",
+    )
+    add(
+        "--first-token-target",
+        type=number(float, 0),
+        metavar="SECONDS",
+        help="find the most clients, or else the highest rate, at which each side "
+        "holds this",
+    )
+    add(
+        "--percentile",
+        type=number(float, 1),
+        default=90.0,
+        help="of requests, and of clients, which must meet that target",
+    )
+    add("--node", choices=NODES, default=DEFAULT_NODE, help="eight of these GPUs")
+    add(
+        "--hardware",
+        metavar="JSON",
+        help=f"in place of the node's: {', '.join(Hardware.__struct_fields__)}",
+    )
+    add("--plot", type=Path, metavar="FILE.png", help="draw latency against load")
+    add_jobs(add)
+
+
+def _add_load_arguments(add: Add) -> None:
+    def seconds(name: str, least: float, text: str) -> None:
+        add(name, type=number(float, least, _MAX_SECONDS), metavar="SECONDS", help=text)
+
+    seconds(
+        "--duration", 0.001, "to measure; clients play the sessions again if need be"
+    )
+    seconds("--warm-up", 0, "before that, which count in no figure")
+    seconds("--longest-pause", 0, "between a session's turns")
+    seconds(
+        "--client-timeout", 0.001, "for a first token, after which a try is given up"
+    )
+    add(
+        "--tries",
+        type=number(int, 1, 20),
+        help="of each turn, after which its session fails; by default it goes on",
+    )
+    add("--seed", type=int, default=0, help="for the sessions' order and random ranks")
+
+
+def takes_sglang_flags(_: argparse.Namespace) -> bool:
+    return True
+
+
+def run(options: argparse.Namespace, sglang_flags: Sequence[str]) -> int:
+    _check_options(options)
+    node = with_figures(NODES[options.node], options.hardware or "{}")
+    with isolated():
+        check_sglang_version()
+        check_simulator_seams()
+        from ..reports.simulate_report import describe, plot
+        from ..simulate import run as simulate
+        from .launch_options import read_launch_line
+
+        line = read_launch_line(options, sglang_flags)
+        closed = options.clients is not None
+        traces = [_for_loop(trace, closed) for trace in read_traces(options)]
+        pools = [(t, tokens) for t in traces for tokens in pool_sizes(options, t)]
+        pairs = [
+            simulate.both_sides(cell, options.mla_eviction_config)
+            for trace, pool_tokens in pools
+            for cell in _stock_cells(options, line, node, trace, pool_tokens)
+        ]
+        speculation = pairs[0][0].setup.speculation
+        report = {"version": JSON_VERSION, "simulated": True, "hardware": node.hardware}
+        report["speculation"] = speculation
+        if not _has_target(options):
+            results = simulate.simulate(sum(pairs, []), options.jobs)
+            text = describe(node.hardware, speculation, results)
+        else:
+            target = Target(
+                options.first_token_target,
+                options.percentile,
+                options.inter_token_target,
+            )
+            capacities, results = simulate.find_capacities(pairs, target, options.jobs)
+            report |= {"target": target, "capacity": capacities}
+            text = describe(node.hardware, speculation, results, target, capacities)
+    show(options, report | {"results": results}, text)
+    if options.plot:
+        plot(results, options.plot)
+    return 0
+
+
+def _has_target(options: argparse.Namespace) -> bool:
+    return (options.first_token_target, options.inter_token_target) != (None, None)
+
+
+def _check_options(options: argparse.Namespace) -> None:
+    """Before the long part."""
+    check_plot(options)
+    if options.warm_up and options.duration is None:
+        raise ValueError("--warm-up needs --duration.")
+    if options.percentile > 100:
+        raise ValueError("--percentile must be at most 100.")
+    several = len(options.rate) > 1 or len(options.clients or ()) > 1
+    if several and _has_target(options):
+        raise ValueError(
+            "A target is searched for from one load. Give --rate and --clients "
+            "one value each, at most."
+        )
+
+
+def _for_loop(trace: Trace, closed: bool) -> Trace:
+    """Raises ValueError if the trace does not say enough for that kind of loop."""
+    if trace.has_timestamps:
+        if closed and all(request.delay_ms is None for request in trace.requests):
+            return with_sessions(trace)
+        return trace
+    if not closed:
+        raise ValueError(
+            f"{trace.name} has no timestamps. Pass --clients, with how many of its "
+            "sessions run at a time."
+        )
+    # Nothing else would send a request that belongs to no session.
+    requests = [
+        msgspec.structs.replace(r, session=-1 - index) if r.session is None else r
+        for index, r in enumerate(trace.requests)
+    ]
+    return msgspec.structs.replace(trace, requests=requests)
+
+
+def _stock_cells(
+    options: argparse.Namespace,
+    line: LaunchLine,
+    node: Node,
+    trace: Trace,
+    pool_tokens: int,
+) -> Iterator[Cell]:
+    """One for each load."""
+    from ..simulate.run import Cell
+    from ..simulate.server import Setup
+    from ..simulate.speculation import speculation_of
+    from ..sizing.sizes import kernels_of
+    from .launch_options import host_flags
+
+    given = line.given
+    host = host_flags(given, trace.server, pool_tokens)
+    kernels = kernels_of(given, options.node)
+    if host:
+        kernels = msgspec.structs.replace(kernels, has_host_tier=True)
+    speculation = speculation_of(given, options.model_path, options.acceptance_length)
+    recorded_dtype = trace.server.kv_dtype if trace.server else None
+    for clients in dict.fromkeys(options.clients or [None]):
+        for rate in dict.fromkeys(options.rate):
+            setup = Setup(
+                trace=trace,
+                pool_tokens=pool_tokens,
+                page_size=page_size(options, trace),
+                # Later flags win.
+                flags=(*host, *line.flags),
+                load=Load(
+                    rate,
+                    clients,
+                    options.warm_up or 0.0,
+                    options.duration,
+                    math.inf
+                    if options.longest_pause is None
+                    else options.longest_pause,
+                    options.client_timeout or math.inf,
+                    options.tries,
+                    options.seed,
+                ),
+                **node_fields(given, options.router),
+                speculation=speculation,
+                node=node,
+            )
+            kv_dtype = options.kv_dtype or recorded_dtype or "bf16"
+            yield Cell(setup, options.model_path, kv_dtype, kernels)

@@ -1,0 +1,219 @@
+"""When each request of a trace is sent, and sent again."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+import random
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from ..traces.trace import Request
+from .sessions import trees_of, waits_of
+from .timeline import Timeline
+
+# In a timed run, each client joins its first session between these shares of the way.
+_JOINS_AT = 0.25, 0.75
+
+
+class Load(msgspec.Struct, frozen=True):
+    # Timestamps pass this many times as fast. The pauses within a session do not.
+    rate: float = 1.0
+    # Each works through one session after another. With None, sessions begin at their
+    # timestamps.
+    clients: int | None = None
+    # The run ends `duration_s` after its warm-up, and clients then play the sessions
+    # again if need be. With None it ends with the trace.
+    warm_up_s: float = 0.0
+    duration_s: float | None = None
+    longest_pause_s: float = math.inf
+    # A client gives up a try that has no first token after this long.
+    timeout_s: float = math.inf
+    # It tries each turn this often, and then gives up the session. With None it tries
+    # once, and goes on with the next turn.
+    tries: int | None = None
+    # Of a timed run: the order of the sessions, and where clients join them.
+    seed: int = 0
+
+
+class Send(NamedTuple):
+    """One try of a turn."""
+
+    turn: int
+    attempt: int
+    request: Request
+    # The same for all turns of a play of a session. None outside any session.
+    play: int | None
+    # A session that is played again shares no tokens with its earlier plays.
+    lap: int
+    is_last: bool
+
+
+class Cancel(NamedTuple):
+    turn: int
+    attempt: int
+
+
+class _Play(msgspec.Struct, eq=False):
+    number: int
+    client: int
+    lap: int
+    unended: int
+    has_been_served: bool = False
+    has_failed: bool = False
+
+
+class _Turn(msgspec.Struct):
+    request: Request
+    play: _Play | None
+    followers: list[int] = []
+    awaited: int = 0
+    attempt: int = 0
+    is_in_flight: bool = False
+
+
+class Clients:
+    """A turn is named by its number in the timeline."""
+
+    def __init__(self, requests: Sequence[Request], load: Load):
+        self.timeline, self._requests, self._load = Timeline(requests), requests, load
+        self.timeline.start_s = load.warm_up_s
+        self.end_s = load.warm_up_s + (load.duration_s or math.inf)
+        self.in_flight = 0
+        self._turns: dict[int, _Turn] = {}
+        # A turn's next try is due, or the try with that number times out.
+        self._due: list[tuple[float, int, int]] = []
+        self._plays, self._draw = itertools.count(), random.Random(load.seed)
+        trees, closed = trees_of(requests), load.clients is not None
+        for index, request in enumerate(requests):
+            if request.session is None:
+                self._turns[index] = _Turn(request, None)
+                self._send_at(request.arrival_ms / 1e3 / load.rate, index)
+        self._unbegun: Iterator[tuple[int, list[int]]] = iter(())
+        if not closed:
+            for client, tree in enumerate(trees):
+                self._begin(client, 0, tree, None)
+            return
+        is_timed = load.duration_s is not None and bool(trees)
+        if is_timed:
+            self._draw.shuffle(trees)
+        laps = itertools.count() if is_timed else (0,)
+        self._unbegun = ((lap, tree) for lap in laps for tree in trees)
+        firsts = itertools.islice(self._unbegun, load.clients)
+        for client, (lap, tree) in enumerate(firsts):
+            skipped = is_timed * int(self._draw.uniform(*_JOINS_AT) * len(tree))
+            self._begin(client, lap, tree[skipped:], 0.0)
+
+    @property
+    def next_s(self) -> float:
+        """When a client next acts, unless a request ends before that."""
+        due = self._due
+        while due and due[0][2] >= 0 and not self._awaits_token(*due[0][1:]):
+            heapq.heappop(due)
+        return min(due[0][0] if due else math.inf, self.end_s)
+
+    def is_over(self, now_s: float) -> bool:
+        return not self._turns or now_s >= self.end_s
+
+    def share_done(self, now_s: float) -> float:
+        if self.end_s < math.inf:
+            return min(now_s / self.end_s, 1.0)
+        return float((self.timeline.ended_s >= 0).mean())
+
+    def act(self, now_s: float) -> Iterator[Send | Cancel]:
+        while self._due and self._due[0][0] <= now_s:
+            at_s, number, attempt = heapq.heappop(self._due)
+            if attempt < 0:
+                yield self._send(number, self._turns[number], at_s)
+            elif self._awaits_token(number, attempt):
+                self.end(number, at_s, aborted=True)
+                yield Cancel(number, attempt)
+
+    def is_current(self, number: int, attempt: int) -> bool:
+        """Whether its client still waits for that try."""
+        turn = self._turns.get(number)
+        return turn is not None and turn.is_in_flight and turn.attempt == attempt
+
+    def end(self, number: int, now_s: float, aborted: bool) -> None:
+        turn, tries, timeline = self._turns[number], self._load.tries, self.timeline
+        turn.is_in_flight = False
+        self.in_flight -= 1
+        if aborted and tries is not None and turn.attempt + 1 < tries:
+            turn.attempt += 1
+            timeline.first_token_s[number] = math.nan
+            self._send_at(now_s + 2**turn.attempt, number)
+            return
+        timeline.ended_s[number], timeline.aborted[number] = now_s, aborted
+        if (play := turn.play) is not None:
+            play.has_been_served |= not aborted
+            if aborted and tries is not None and not play.has_failed:
+                play.has_failed = True
+                timeline.failed_sessions.append(play.has_been_served)
+        self._retire(number, now_s)
+
+    def _awaits_token(self, number: int, attempt: int) -> bool:
+        has_none = math.isnan(self.timeline.first_token_s[number])
+        return has_none and self.is_current(number, attempt)
+
+    def _begin(
+        self, client: int, lap: int, tree: list[int], at_s: float | None
+    ) -> None:
+        """With no `at_s`, a turn that has no delay goes by its timestamp."""
+        requests = [self._requests[index] for index in tree]
+        if lap:
+            tree = list(range(first := self.timeline.add(requests), first + len(tree)))
+        play = _Play(next(self._plays), client, lap, len(tree))
+        self.timeline.client[tree] = client
+        for number, request, waits in zip(
+            tree, requests, waits_of(requests), strict=True
+        ):
+            self._turns[number] = turn = _Turn(request, play)
+            if at_s is None and (request.delay_ms is None or not waits):
+                self._send_at(request.arrival_ms / 1e3 / self._load.rate, number)
+            elif not waits:
+                self._send_at(at_s or 0.0, number)
+            else:
+                turn.awaited = len(waits)
+                for place in waits:
+                    self._turns[tree[place]].followers.append(number)
+
+    def _send_at(self, at_s: float, number: int) -> None:
+        heapq.heappush(self._due, (at_s, number, -1))
+
+    def _send(self, number: int, turn: _Turn, at_s: float) -> Send:
+        if not turn.attempt:
+            self.timeline.sent_s[number] = at_s
+        turn.is_in_flight = True
+        self.in_flight += 1
+        if self._load.timeout_s < math.inf:
+            heapq.heappush(
+                self._due, (at_s + self._load.timeout_s, number, turn.attempt)
+            )
+        play = turn.play
+        session, lap = (None, 0) if play is None else (play.number, play.lap)
+        is_last = play is None or play.unended == 1
+        return Send(number, turn.attempt, turn.request, session, lap, is_last)
+
+    def _retire(self, number: int, now_s: float) -> None:
+        """Also the turns that a failed session will never send."""
+        over = [number]
+        while over:
+            turn = self._turns.pop(over.pop())
+            if (play := turn.play) is None:
+                return
+            for number in turn.followers:
+                follower = self._turns[number]
+                follower.awaited -= 1
+                if not follower.awaited and play.has_failed:
+                    over.append(number)
+                elif not follower.awaited:
+                    pause_s = (follower.request.delay_ms or 0) / 1e3
+                    self._send_at(
+                        now_s + min(pause_s, self._load.longest_pause_s), number
+                    )
+            play.unended -= 1
+            if not play.unended and (unbegun := next(self._unbegun, None)):
+                self._begin(play.client, *unbegun, now_s)

@@ -1,0 +1,136 @@
+"""What an operator reads from a run's timeline."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ...model.cost import PrefillCost
+from ...observe.lengths import LENGTH_CLASSES, length_class
+from .timeline import Timeline
+
+
+class Figures(msgspec.Struct, kw_only=True):
+    """Of the requests that were served. Times count from when one was sent, and the
+    waits also count those that had no first token when the run ended."""
+
+    requests: int
+    flops_saved_pct: float
+    turn_s: float
+    first_token_s: float
+    first_token_median_s: float
+    first_token_p99_s: float
+    first_token_max_s: float
+
+
+class Summary(Figures, kw_only=True):
+    # By SGLang, as with --max-queued-requests, or by a client. They count in no figure.
+    aborted: int
+    turns_per_min: float
+    by_prompt_length: dict[str, Figures]
+    # Prompts, cached or not, and answers.
+    tokens_per_s_per_gpu: float
+    output_tokens_per_s_per_gpu: float
+    hit_pct: float
+    # The mean over requests. None if no answer has two tokens.
+    inter_token_ms: float | None
+    # Their clients gave them up, and of those the ones that had been served a turn.
+    failed_sessions: int
+    broken_sessions: int
+    unserved_clients: int
+
+
+def waits_s(timeline: Timeline) -> np.ndarray:
+    """For a first token, so far. NaN for a turn that does not count: one that was not
+    sent, was aborted, or had its first token in the warm-up."""
+    # fmin passes over the NaN of a token that has yet to come.
+    until_s = np.fmin(timeline.first_token_s, timeline.now_s)
+    counts = (until_s >= timeline.start_s) & ~timeline.aborted
+    return np.where(counts, until_s - timeline.sent_s, np.nan)
+
+
+def _inter_token_s(timeline: Timeline) -> np.ndarray:
+    """Of the turns that count, and that had more than one token."""
+    rows = ended_in_time(timeline) & (timeline.answer_tokens > 1)
+    decoding_s = timeline.ended_s - timeline.first_token_s
+    return decoding_s[rows] / (timeline.answer_tokens[rows] - 1)
+
+
+def aborts(timeline: Timeline) -> np.ndarray:
+    """Which turns were aborted after the warm-up."""
+    return timeline.aborted & (timeline.ended_s >= timeline.start_s)
+
+
+def unserved_clients(timeline: Timeline) -> int:
+    """How many got no token in the time measured, though they had a request aborted or
+    waited for at least half of that time. Any other has only just asked."""
+    ended_earlier = timeline.ended_s < timeline.start_s
+    got_token = (timeline.first_token_s <= timeline.now_s) & ~ended_earlier
+    half_s = (timeline.now_s - timeline.start_s) / 2
+    asked = aborts(timeline) | (waits_s(timeline) >= half_s)
+    return sum(
+        bool(asked[turns].any() and not got_token[turns].any())
+        for turns in timeline.turns_by_client()
+    )
+
+
+def ended_in_time(timeline: Timeline) -> np.ndarray:
+    """Which turns were served to their end in the time measured."""
+    ended_s = timeline.ended_s
+    return (
+        (timeline.start_s <= ended_s) & (ended_s <= timeline.now_s) & ~timeline.aborted
+    )
+
+
+def summarize(timeline: Timeline, cost: PrefillCost, gpus: int = 8) -> Summary:
+    served, prompts = ended_in_time(timeline), timeline.prompt_tokens.tolist()
+    if not served.any():
+        raise ValueError(
+            "With these flags SGLang aborts every request."
+            if timeline.aborted.any()
+            else "No request ended in the time measured. Raise --duration."
+        )
+    whole_flops = np.array([float(cost.of_prefix(tokens)) for tokens in prompts])
+    all_waits_s = waits_s(timeline)
+
+    def figures(rows: np.ndarray) -> dict[str, Any]:
+        waits, rows = all_waits_s[rows & ~np.isnan(all_waits_s)], rows & served
+        if not len(waits):
+            waits = (timeline.first_token_s - timeline.sent_s)[rows]
+        redone = timeline.prefill_flops[rows].sum() / whole_flops[rows].sum()
+        return {
+            "requests": int(rows.sum()),
+            "flops_saved_pct": float(100 * (1 - redone)),
+            "turn_s": float((timeline.ended_s - timeline.sent_s)[rows].mean()),
+            "first_token_s": float(waits.mean()),
+            "first_token_median_s": float(np.median(waits)),
+            "first_token_p99_s": float(np.percentile(waits, 99)),
+            "first_token_max_s": float(waits.max()),
+        }
+
+    classes = np.array([length_class(tokens) for tokens in prompts])
+    seconds = timeline.now_s - max(np.nanmin(timeline.sent_s), timeline.start_s)
+    prompt_tokens = int(timeline.prompt_tokens[served].sum())
+    answer_tokens, gaps_s = (
+        int(timeline.answer_tokens[served].sum()),
+        _inter_token_s(timeline),
+    )
+    return Summary(
+        **figures(np.ones_like(served)),
+        aborted=int(timeline.aborted.sum()),
+        turns_per_min=float(60 * served.sum() / seconds),
+        by_prompt_length={
+            name: Figures(**figures(classes == name))
+            for name in LENGTH_CLASSES
+            if (served & (classes == name)).any()
+        },
+        tokens_per_s_per_gpu=float((prompt_tokens + answer_tokens) / seconds / gpus),
+        output_tokens_per_s_per_gpu=float(answer_tokens / seconds / gpus),
+        hit_pct=float(100 * timeline.hit_tokens[served].sum() / prompt_tokens),
+        inter_token_ms=float(1e3 * gaps_s.mean()) if len(gaps_s) else None,
+        failed_sessions=len(timeline.failed_sessions),
+        broken_sessions=sum(timeline.failed_sessions),
+        unserved_clients=unserved_clients(timeline),
+    )

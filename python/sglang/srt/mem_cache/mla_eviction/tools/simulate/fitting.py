@@ -1,0 +1,55 @@
+"""Fits the hardware figures to passes whose time is known."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from scipy.optimize import nnls
+
+from .hardware import Hardware, ModelCosts, Speculation, Work, step_seconds
+
+_RATES = ("prefill_tflops", "attention_tflops", "decode_tflops", "memory_gb_s")
+# What `Hardware` takes at least, and at most.
+_LEAST, _MOST = 1e-6, 1e9
+
+
+class Timed(NamedTuple):
+    passes: Sequence[Work]
+    seconds: float
+
+
+def fit(
+    costs: ModelCosts,
+    samples: Sequence[Timed],
+    host_gb_s: float,
+    relative: bool = True,
+    attn_dp_size: int = 1,
+) -> tuple[Hardware, np.ndarray]:
+    """The figures with the least squared error, and each sample's relative error."""
+    rates = (*_RATES, "indexer_tflops") if costs.prefill.top_k else _RATES
+    free = Hardware(
+        pass_ms=0, sync_ms=0, host_gb_s=host_gb_s, **dict.fromkeys(rates, np.inf)
+    )
+    # A pass's time is linear in pass_ms and in the inverse of each rate.
+    units = [msgspec.structs.replace(free, **{name: 1}) for name in ("pass_ms", *rates)]
+
+    def term(unit: Hardware, passes: Sequence[Work]) -> float:
+        return sum(
+            step_seconds(unit, costs, Speculation(), attn_dp_size, [w]) for w in passes
+        )
+
+    terms = np.array([[term(unit, passes) for unit in units] for passes, _ in samples])
+    seconds, scale = np.array([sample.seconds for sample in samples]), terms.max(axis=0)
+    per = seconds if relative else np.ones_like(seconds)
+    weights = nnls(terms / scale / per[:, None], seconds / per)[0] / scale
+    values = np.clip(
+        [weights[0], *(1 / np.maximum(weights[1:], 1 / _MOST))], _LEAST, _MOST
+    )
+    figures = zip(("pass_ms", *rates), values, strict=True)
+    rounded = {name: float(f"{value:.3g}") for name, value in figures}
+    # Under DP attention the ranks' sync is in the pass_ms that was measured.
+    rounded["sync_ms"] = _LEAST
+    return msgspec.structs.replace(free, **rounded), terms @ weights / seconds - 1

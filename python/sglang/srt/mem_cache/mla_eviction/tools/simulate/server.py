@@ -1,0 +1,257 @@
+"""One run: a trace's clients against a Scheduler."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import gc
+import multiprocessing
+import os
+import traceback
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection, wait
+from typing import cast
+
+import msgspec
+
+from sglang.srt.configs.model_config import ModelConfig, is_deepseek_v4
+from sglang.srt.utils.common import ceil_align
+
+from ...radix_cache import MLARadixCache
+from ..traces.trace import Request, Trace
+from .clients import Clients, Load
+from .flags import parse_flags
+from .hardware import DEFAULT_NODE, NODES, ModelCosts, Node, Speculation, step_seconds
+from .isolation import isolate
+from .node import Orders, SimulatedNode
+from .rank import Rank, Stopped
+from .routing import Method, PlacingRouter, Router
+from .scheduler import build_scheduler
+from .timeline import Timeline
+from .tokens import answer_length, ending_at_a_block
+
+# SGLang reserves room for at most this much of an answer.
+_RESERVED_ANSWER_TOKENS = 4096
+# SGLang's default is the second or more, which would take gigabytes of request table
+# for long contexts. Between the two, the table gets this many slots.
+_MIN_RUNNING, _MAX_RUNNING, _TABLE_SLOTS = 256, 2048, 1 << 26
+# SGLang's default for --mamba-full-memory-ratio.
+_STATES_BESIDE_LATENTS = 0.9
+# 4 GiB.
+_MAX_TABLE_SLOTS = 1 << 30
+
+
+class Setup(msgspec.Struct, frozen=True, kw_only=True):
+    trace: Trace
+    pool_tokens: int
+    page_size: int = 64
+    # SGLang's, with ours among them if the run is to have it.
+    flags: Sequence[str] = ()
+    load: Load = Load()
+    node: Node = NODES[DEFAULT_NODE]
+    # Clients ask for exactly their answer's length, as a load generator's do. Otherwise
+    # all ask for the same, so that the Scheduler cannot know it.
+    exact_lengths: bool = False
+    # False runs each decode pass through the Scheduler.
+    strides: bool = True
+    # Copies of the model, and in each the ranks of DP attention. Each has the pool.
+    replicas: int = 1
+    attn_dp_size: int = 1
+    routing: Method = "round_robin"
+    speculation: Speculation = Speculation()
+    gpus_per_replica: int = 8
+
+    @property
+    def ranks(self) -> int:
+        return self.replicas * self.attn_dp_size
+
+
+class SimulatedServer:
+    """Builds one rank's Scheduler. A node's other ranks are forks of this process."""
+
+    def __init__(self, setup: Setup, model: ModelConfig, costs: ModelCosts):
+        if setup.pool_tokens < setup.page_size:
+            raise ValueError(
+                f"A pool of {setup.pool_tokens:,} tokens holds no page of "
+                f"{setup.page_size:,}."
+            )
+        isolate(in_tree=is_deepseek_v4(model.hf_config))
+        self._setup, requests = setup, setup.trace.requests
+        if costs.state_bytes or model.is_hybrid_swa:
+            requests = [ending_at_a_block(r, setup.trace.block_size) for r in requests]
+        self._asked_tokens = max(_RESERVED_ANSWER_TOKENS, *map(answer_length, requests))
+        asked_tokens = None if setup.exact_lengths else self._asked_tokens
+        self.rank = Rank(setup.trace.block_size, asked_tokens)
+        self.scheduler = build_scheduler(model, self._flags(costs), self.rank)
+        self.clock = self.rank.clock
+        self.clock.replace_real_time()
+        self.rank.attach(self.scheduler, costs, setup.strides)
+        self._working_parts = self._parts_at_work()
+        self._requests = list(filter(self._fits, requests))
+        if not self._requests:
+            raise ValueError(
+                f"No request fits a pool of {setup.pool_tokens:,} tokens and a context "
+                f"of {self.scheduler.max_req_len:,}."
+            )
+        self.clients = Clients(self._requests, setup.load)
+        sizes = setup.replicas, setup.attn_dp_size
+        price = functools.partial(
+            step_seconds,
+            setup.node.hardware,
+            costs,
+            setup.speculation,
+            setup.attn_dp_size,
+        )
+        self.node = SimulatedNode(self.clients, self._router(), *sizes, price)
+
+    def run(self, watch: Callable[[], bool | None] = lambda: None) -> Timeline:
+        """Calls `watch` between passes, and stops early if that returns True. With one
+        rank, a second call goes on from there."""
+        # Collections would walk all of SGLang, and copy the pages shared by a fork.
+        gc.freeze()
+        if self._setup.ranks == 1:
+            self.rank.ask = lambda message: self.node.hear(0, message)[0][1]
+            self.rank.watch = watch
+            self._run_rank()
+        else:
+            self._run_ranks(watch)
+        return self.clients.timeline
+
+    def _run_rank(self) -> None:
+        with contextlib.suppress(Stopped):
+            self.scheduler.run_event_loop()
+
+    def check_parts(self) -> None:
+        """Raises if a result would pass for ours, though stock's code made it."""
+        if stopped := self._working_parts - self._parts_at_work():
+            raise RuntimeError(
+                f"{' and '.join(sorted(stopped))} hit a bug and fell back; see above."
+            )
+
+    def _parts_at_work(self) -> set[str]:
+        if (parts := getattr(self.scheduler, "mla_eviction", None)) is None:
+            return set()
+        policy, admission = (
+            self.scheduler.tree_cache.policy_active,
+            parts.features["admission"].is_on,
+        )
+        return {
+            name for name, on in (("Eviction", policy), ("Admission", admission)) if on
+        }
+
+    def _run_ranks(self, watch: Callable[[], bool | None]) -> None:
+        pipes: list[Connection] = []
+        for _ in range(self._setup.ranks):
+            ours, theirs = multiprocessing.Pipe()
+            pipes.append(ours)
+            if not os.fork():
+                # So that each rank sees its pipe close when this process ends.
+                for pipe in pipes:
+                    pipe.close()
+                self._serve_node(theirs)
+            theirs.close()
+        running = dict(zip(pipes, range(len(pipes)), strict=True))
+        while running and not watch():
+            for pipe in cast(list[Connection], wait(list(running))):
+                if isinstance(message := pipe.recv(), Exception):
+                    raise message
+                if message is None:
+                    del running[pipe]
+                    continue
+                for rank, reply in self.node.hear(running[pipe], message):
+                    pipes[rank].send(reply)
+        for pipe in pipes:
+            pipe.close()
+        for _ in pipes:
+            os.wait()
+
+    def _serve_node(self, pipe: Connection) -> None:
+        def ask(message: object) -> Orders:
+            pipe.send(message)
+            return pipe.recv()
+
+        self.rank.ask = ask
+        try:
+            self._run_rank()
+            self.check_parts()
+            pipe.send(None)
+        except Exception as error:
+            error.add_note(traceback.format_exc())
+            pipe.send(error)
+        finally:
+            os._exit(0)
+
+    def _router(self) -> Router:
+        setup, cache = self._setup, self.scheduler.tree_cache
+        if isinstance(cache, MLARadixCache) and cache.config.placement:
+            return PlacingRouter(
+                setup.ranks, cache.capacity.tokens, setup.trace.block_size
+            )
+        return Router(setup.routing, setup.ranks, setup.load.seed)
+
+    def _flags(self, costs: ModelCosts) -> list[str]:
+        setup, given = self._setup, parse_flags(self._setup.flags)
+        longest = max(request.input_length for request in setup.trace.requests)
+        # SGLang keeps a few tokens of the context to itself.
+        enough = min(longest, setup.pool_tokens) + self._asked_tokens + 8
+        context = min(given.context_length or enough, enough)
+        defaults = (
+            *("--log-level", "error", "--random-seed", 0, "--hicache-ratio", 2),
+        )
+        # SGLang shares these two out among the ranks of DP attention.
+        chunk = given.chunked_prefill_size or setup.node.chunked_prefill_size
+        running = given.max_running_requests
+        running = running and max(running // setup.attn_dp_size, 1)
+        sizes = [
+            *("--max-total-tokens", setup.pool_tokens, "--page-size", setup.page_size),
+            *("--context-length", context),
+            *("--chunked-prefill-size", chunk // setup.attn_dp_size),
+            *("--max-running-requests", self._rows(running, context)),
+        ]
+        if costs.state_bytes:
+            sizes += "--max-mamba-cache-size", self._state_slots(given, costs)
+        if given.hicache_size > 0:
+            # Gigabytes of the real model's latents.
+            tokens = given.hicache_size * 1e9 / costs.bytes_per_token
+            sizes += "--hicache-size", 0, "--hicache-ratio", tokens / setup.pool_tokens
+        return [str(word) for word in (*defaults, *setup.flags, *sizes)]
+
+    def _state_slots(self, given: argparse.Namespace, costs: ModelCosts) -> int:
+        """As SGLang sizes them. A rank's GPUs each have a share of every state."""
+        setup = self._setup
+        if given.max_mamba_cache_size is not None:
+            return given.max_mamba_cache_size // setup.attn_dp_size
+        ratio = given.mamba_full_memory_ratio or _STATES_BESIDE_LATENTS
+        gpu_bytes = ratio * setup.pool_tokens * costs.bytes_per_token
+        gpus = setup.gpus_per_replica // setup.attn_dp_size
+        return int(gpus * gpu_bytes / costs.state_bytes)
+
+    def _rows(self, max_running: int | None, context: int) -> int:
+        """Of the table that has a slot for each running request's each token."""
+        usual = max(_MIN_RUNNING, min(_TABLE_SLOTS // context, _MAX_RUNNING))
+        most = max(1, _MAX_TABLE_SLOTS // context)
+        rows = min(max_running or min(usual, most), self._most_in_flight())
+        if rows > most:
+            raise ValueError(
+                f"With contexts of {context:,} tokens, a simulation has memory for "
+                f"--max-running-requests {most} at most."
+            )
+        return rows
+
+    def _most_in_flight(self) -> int:
+        """A session that is played again, or a second try, may run beside the first."""
+        load = self._setup.load
+        return (len(self._setup.trace.requests) + (load.clients or 0)) * (
+            load.tries or 1
+        )
+
+    def _fits(self, request: Request) -> bool:
+        scheduler, prompt = self.scheduler, request.input_length
+        page, answer = scheduler.page_size, answer_length(request)
+        return (
+            prompt < scheduler.max_req_input_len
+            and prompt + answer <= scheduler.max_req_len
+            and ceil_align(prompt, page) + answer + page
+            < scheduler.max_total_num_tokens
+        )

@@ -1,0 +1,38 @@
+"""Which of a trace's requests wait for which."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ..traces.trace import Request
+
+
+def trees_of(requests: Sequence[Request]) -> list[list[int]]:
+    """The indices of each session's turns and its sub-agents', as they begin."""
+    trees: dict[int, list[int]] = {}
+    for index, request in enumerate(requests):
+        root = request.session if request.parent is None else request.parent
+        if root is not None:
+            trees.setdefault(root, []).append(index)
+    return list(trees.values())
+
+
+def waits_of(tree: Sequence[Request]) -> list[list[int]]:
+    """For each turn of a tree, the places of those that must end before it is sent.
+
+    A sub-agent begins after its parent's last turn before it, and runs beside the
+    parent. The parent's first turn after the sub-agent's last one waits for that.
+    """
+    ends = {request.session: place for place, request in enumerate(tree)}
+    latest: dict[int | None, int] = {}
+    ended: defaultdict[int | None, list[int]] = defaultdict(list)
+    waits = []
+    for place, request in enumerate(tree):
+        before = latest.get(request.session, latest.get(request.parent))
+        waits.append([*([] if before is None else [before]), *ended[request.session]])
+        ended[request.session].clear()
+        latest[request.session] = place
+        if request.parent is not None and ends[request.session] == place:
+            ended[request.parent].append(place)
+    return waits

@@ -1,0 +1,64 @@
+"""What became of each request that the clients sent."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..traces.trace import Request
+
+# A time is NaN until it has come.
+_EMPTY = {
+    **dict.fromkeys(("sent_s", "first_token_s", "ended_s"), np.nan),
+    **dict.fromkeys(("prompt_tokens", "answer_tokens", "hit_tokens", "rank"), 0),
+    "client": -1,
+    "aborted": False,
+    "prefill_flops": 0.0,
+}
+
+
+class Timeline:
+    """Arrays with an entry for each turn. The first are the trace's requests, and a
+    session that is played again adds more."""
+
+    # Of its first try.
+    sent_s: np.ndarray
+    first_token_s: np.ndarray
+    ended_s: np.ndarray
+    prompt_tokens: np.ndarray
+    answer_tokens: np.ndarray
+    hit_tokens: np.ndarray
+    rank: np.ndarray
+    # In an open loop each session is a client. A turn outside any session has -1.
+    client: np.ndarray
+    # Its last try was refused, or timed out.
+    aborted: np.ndarray
+    # Includes what was prefilled again after a retraction or for another try.
+    prefill_flops: np.ndarray
+
+    def __init__(self, requests: Sequence[Request]):
+        for name, value in _EMPTY.items():
+            setattr(self, name, np.full(0, value))
+        # Whether each session that its client gave up had been served a turn.
+        self.failed_sessions: list[bool] = []
+        # The part of the run that is measured, and how far the run has come.
+        self.start_s = self.now_s = 0.0
+        self.add(requests)
+
+    def add(self, requests: Sequence[Request]) -> int:
+        """Returns the number of the first new turn."""
+        first = len(self.sent_s)
+        for name, value in _EMPTY.items():
+            more = np.full(len(requests), value)
+            setattr(self, name, np.append(getattr(self, name), more))
+        self.prompt_tokens[first:] = [request.input_length for request in requests]
+        self.answer_tokens[first:] = [max(1, r.output_length) for r in requests]
+        return first
+
+    def turns_by_client(self) -> list[np.ndarray]:
+        """The numbers of the turns sent, for each client that has sent any."""
+        turns = np.flatnonzero((self.client >= 0) & ~np.isnan(self.sent_s))
+        turns = turns[np.argsort(self.client[turns])]
+        firsts = np.unique(self.client[turns], return_index=True)[1]
+        return np.split(turns, firsts)[1:]

@@ -1,0 +1,40 @@
+"""Token ids that share prefixes as a trace's blocks do."""
+
+from __future__ import annotations
+
+from array import array
+
+import msgspec
+import numpy as np
+
+from ..traces.trace import Request
+
+END_OF_TEXT = 0
+# Half of the ids name blocks, and half requests. SGLang takes those above for images.
+_IDS = 499_979
+VOCABULARY = 2 * _IDS + 1
+
+
+def answer_length(request: Request) -> int:
+    return max(1, request.output_length)
+
+
+def ending_at_a_block(request: Request, block: int) -> Request:
+    """For models that can resume only where an earlier request ended. A trace cannot
+    repeat a partial last block, so no later turn would reach that end."""
+    blocks = request.input_length // block
+    if not 0 < blocks <= len(request.blocks) <= blocks + 1:
+        return request
+    length = min(request.input_length, blocks * block + 1)
+    return msgspec.structs.replace(request, input_length=length)
+
+
+def prompt_and_answer(request: Request, index: int, block: int) -> tuple[array, array]:
+    """What no block covers belongs to this request alone."""
+    length = request.input_length + answer_length(request)
+    ids = np.full(length, 1 + _IDS + index % _IDS, np.int64)
+    shared = np.repeat(1 + request.blocks % _IDS, block)[:length]
+    ids[: len(shared)] = shared
+    ids[-1] = END_OF_TEXT
+    prompt, answer = np.split(ids, [request.input_length])
+    return array("q", prompt.tobytes()), array("q", answer.tobytes())

@@ -1,0 +1,1 @@
+"""A model's sizes and costs from its config alone, with no GPU."""

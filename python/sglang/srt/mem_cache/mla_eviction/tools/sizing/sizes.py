@@ -1,0 +1,197 @@
+"""What a model's tokens take and cost, by its KV dtype, its GPU and SGLang's flags."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+from pathlib import Path
+
+import msgspec
+import torch
+
+from sglang.srt.configs import model_config as configs
+from sglang.srt.configs.hybrid_arch import mambaish_config
+
+from ...model.flops import mla_layers, prefill_cost
+from ..simulate.hardware import DEFAULT_NODE, ModelCosts
+from .model_config import load_mla_model
+from .server_pool import Launch, PoolBytes, measure_pool
+
+_FP8, _FP4 = torch.float8_e4m3fn, torch.float4_e2m1fn_x2
+# SGLang's spellings for MLA pools, and two short ones. None is the model's own dtype.
+KV_DTYPES = {
+    "auto": None,
+    **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
+    **dict.fromkeys(("fp8", "fp8_e4m3"), _FP8),
+    "fp8_e5m2": torch.float8_e5m2,
+    **dict.fromkeys(("fp4", "nvfp4", "fp4_mx_block16"), _FP4),
+}
+# All that SGLang takes for a model with sparse attention.
+_SPARSE_DTYPES = {None: "auto", torch.bfloat16: "bfloat16", _FP8: "fp8_e4m3"}
+_CAPABILITIES = {"h100": (9, 0), "h200": (9, 0), "b200": (10, 0), "b300": (10, 3)}
+
+
+class Kernels(msgspec.Struct, frozen=True, kw_only=True):
+    """What decides a pool's layout, besides the model and the KV dtype."""
+
+    # With None the GPU is unknown, and sizes are Hopper's.
+    node: str | None = None
+    # Whether several GPUs share each request's attention heads.
+    splits_heads: bool = True
+    has_host_tier: bool = False
+    # SGLang's flags, by their own names and with its defaults.
+    dsa_prefill_backend: str | None = None
+    dsa_decode_backend: str | None = None
+    dsv4_attn_backend: str = "auto"
+    enable_fp4_indexer: bool = False
+    enable_deepseek_v4_fp4_indexer: bool = False
+    mamba_ssm_dtype: str | None = None
+
+
+# --attention-backend is not among them: no CUDA backend changes a pool's rows.
+SIZING_FLAGS = frozenset(Kernels.__struct_fields__[3:])
+
+
+def kernels_of(given: argparse.Namespace, node_name: str) -> Kernels:
+    """From SGLang's parsed flags, and the name of one of `NODES`."""
+    # The default of 1 says nothing, since a node has eight GPUs.
+    gpus = given.tp_size if given.tp_size > 1 else 8
+    return Kernels(
+        node=node_name,
+        splits_heads=given.attn_dp_size < gpus,
+        has_host_tier=given.enable_hierarchical_cache,
+        **{name: getattr(given, name) for name in SIZING_FLAGS},
+    )
+
+
+_DEFAULTS = Kernels()
+
+
+def pool_bytes(
+    model_path: str, kv_dtype: str, kernels: Kernels = _DEFAULTS
+) -> PoolBytes:
+    if kv_dtype not in KV_DTYPES:
+        raise ValueError(
+            f"Cannot size an MLA pool with --kv-dtype {kv_dtype}. "
+            f"Use one of: {', '.join(KV_DTYPES)}."
+        )
+    return _pool_bytes(model_path, kv_dtype, kernels)
+
+
+# Apart from `pool_bytes`, so that a default argument and a given one share an entry.
+@functools.cache
+def _pool_bytes(model_path: str, kv_dtype: str, kernels: Kernels) -> PoolBytes:
+    model, dtype = load_mla_model(model_path), KV_DTYPES[kv_dtype]
+    # It names a field that is missing or bad, which SGLang's pool would not.
+    prefill_cost(model)
+    if not mla_layers(model):
+        raise ValueError("The model's config gives it no full attention layers.")
+    flags: dict[str, object] = {"mamba_ssm_dtype": kernels.mamba_ssm_dtype}
+    if configs.is_deepseek_v4(model.hf_config):
+        if dtype not in _SPARSE_DTYPES:
+            raise ValueError(f"Cannot size DeepSeek-V4's pool in {kv_dtype}. Use fp8.")
+        # Its rows are fp8 whichever type is asked for.
+        dtype = None
+        flags["dsv4_attn_backend"] = kernels.dsv4_attn_backend
+        flags["tp_size"] = 2 if kernels.splits_heads else 1
+    elif configs.is_deepseek_dsa(model.hf_config):
+        if dtype is None and kernels.node is None:
+            raise ValueError(
+                "For DSA models --kv-dtype auto depends on the GPU. Use bf16 or fp8."
+            )
+        if dtype not in _SPARSE_DTYPES:
+            raise ValueError(
+                f"Cannot size a DSA model's pool in {kv_dtype}. Use bf16 or fp8."
+            )
+        flags["kv_cache_dtype"] = _SPARSE_DTYPES[dtype]
+        flags["dsa_prefill_backend"] = kernels.dsa_prefill_backend
+        flags["dsa_decode_backend"] = kernels.dsa_decode_backend
+    elif dtype is None:
+        dtype = _auto_dtype(model)
+    launch = Launch(
+        model_path=model_path,
+        capability=_CAPABILITIES[kernels.node or DEFAULT_NODE],
+        flags=flags,
+        unchecked={
+            "enable_fp4_indexer": kernels.enable_fp4_indexer,
+            "enable_deepseek_v4_fp4_indexer": kernels.enable_deepseek_v4_fp4_indexer,
+            # With it, layers that share another's latents keep rows of their own.
+            "enable_hierarchical_cache": kernels.has_host_tier,
+        },
+        dtype=dtype,
+    )
+    return measure_pool(launch)
+
+
+def _auto_dtype(model: configs.ModelConfig) -> torch.dtype:
+    """As on the server, fp8 if a ModelOpt or fp8 checkpoint declares it."""
+    stated = getattr(model.hf_config, "quantization_config", None)
+    side_file = Path(model.model_path, "hf_quant_config.json")
+    if not stated and side_file.is_file():
+        stated = msgspec.json.decode(side_file.read_bytes(), type=dict).get(
+            "quantization"
+        )
+    if not isinstance(stated, dict):
+        return model.dtype
+    declared = stated.get("kv_cache_quant_algo")
+    if "quant_algo" in stated and (scheme := stated.get("kv_cache_scheme")):
+        declared = scheme
+        if isinstance(scheme, dict):
+            declared = f"{scheme.get('type')}{scheme.get('num_bits')}"
+    return _FP8 if str(declared).lower() in ("fp8", "float8") else model.dtype
+
+
+def bytes_per_token(
+    model_path: str, kv_dtype: str = "bf16", kernels: Kernels = _DEFAULTS
+) -> int:
+    """Over all layers. Each tensor-parallel GPU of a rank holds all of these bytes."""
+    return pool_bytes(model_path, kv_dtype, kernels).layout.bytes_per_token
+
+
+def other_layouts(model_path: str, kv_dtype: str) -> dict[str, int]:
+    """Bytes per token on the GPUs where SGLang's default layout is not Hopper's."""
+    model = load_mla_model(model_path)
+    if not prefill_cost(model).top_k:
+        return {}
+    others = {"Blackwell": Kernels(node="b200")}
+    if configs.is_deepseek_v4(model.hf_config):
+        others["Blackwell with DP attention"] = Kernels(node="b200", splits_heads=False)
+    sizes = {
+        name: bytes_per_token(model_path, kv_dtype, kernels)
+        for name, kernels in others.items()
+    }
+    hopper = bytes_per_token(model_path, kv_dtype)
+    return {name: size for name, size in sizes.items() if size != hopper}
+
+
+def layout_note(model_path: str, kv_dtype: str) -> str | None:
+    """A sentence for a report that knows no GPU, if its sizes depend on one."""
+    if not (others := other_layouts(model_path, kv_dtype)):
+        return None
+    hopper = bytes_per_token(model_path, kv_dtype)
+    sizes = ", and ".join(f"{size:,} on {name}" for name, size in others.items())
+    return (
+        f"Sizes are for SGLang's default layout on Hopper, where a token takes "
+        f"{hopper:,} bytes. It takes {sizes}."
+    )
+
+
+def has_second_pool(model_path: str) -> bool:
+    """Of recurrent states or a window, without which a prefix cannot be resumed."""
+    model = load_mla_model(model_path)
+    return bool(model.is_hybrid_swa or mambaish_config(model))
+
+
+def pool_gib(tokens: int, model_path: str, kv_dtype: str = "bf16") -> float:
+    return tokens * bytes_per_token(model_path, kv_dtype) / 2**30
+
+
+@functools.cache
+def model_costs(
+    model_path: str, kv_dtype: str, kernels: Kernels = _DEFAULTS
+) -> ModelCosts:
+    cost = prefill_cost(load_mla_model(model_path))
+    pool = pool_bytes(model_path, kv_dtype, kernels)
+    whole = pool.layout.bytes_per_token
+    index = whole - pool.selected_bytes_per_token if cost.top_k else 0
+    return ModelCosts(cost, whole, index, pool.state_bytes)

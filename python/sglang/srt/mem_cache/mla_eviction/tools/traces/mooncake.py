@@ -1,0 +1,181 @@
+"""Reads rows of lengths and `hash_ids`: Mooncake's, our recordings, and their kin."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import msgspec
+
+from ...observe.recording import RECORDING_VERSION, RecordedServer
+from .arrivals import choose_unit, in_order
+from .blocks import as_words
+from .lines import Line, decode, decode_lines
+from .reading import BlockTokens, Draft, Drafts, Duration, Reading, Time, Tokens
+from .trace import Trace
+from .turns import with_whole_prompts
+
+logger = logging.getLogger(__name__)
+
+MOONCAKE_BLOCK_TOKENS, BAILIAN_BLOCK_TOKENS = 512, 16
+_Server: Any = RecordedServer | None
+_Took: Any = Duration | None
+
+
+class Row(msgspec.Struct):
+    """One line of a trace."""
+
+    timestamp: Time | None = None
+    # The first is required, and has a default only to keep its place.
+    input_length: Tokens = -1
+    output_length: Tokens = -1
+    hash_ids: list[int] | None = None
+    # Marks a Bailian trace.
+    chat_id: int | str | None = None
+    # In AIPerf's.
+    session_id: int | str | None = None
+    delay: Duration | None = None
+    # In our own recordings.
+    block_size: BlockTokens | None = None
+    version: Annotated[int, msgspec.Meta(le=RECORDING_VERSION)] = RECORDING_VERSION
+    # Other traces may mean something else by these two.
+    server: msgspec.Raw = msgspec.Raw(b"null")
+    duration_ms: msgspec.Raw = msgspec.Raw(b"null")
+
+
+def read(lines: Iterable[Line], name: str, reading: Reading) -> Trace:
+    drafts, fit = Drafts(name), _Fit()
+    servers: dict[bytes, RecordedServer | None] = {}
+    block, unit, is_stated, has_ids = MOONCAKE_BLOCK_TOKENS, "ms", False, False
+    unanswered = 0
+    for line, row in decode_lines(lines, Row):
+        unanswered += row.output_length < 0
+        row.output_length = max(row.output_length, 0)
+        if not drafts.all:
+            if row.chat_id is not None:
+                block, unit = BAILIAN_BLOCK_TOKENS, "s"
+            is_stated = bool(reading.block_size or row.block_size)
+            block = reading.block_size or row.block_size or block
+        if problem := _contradiction(row, block):
+            raise ValueError(f"{line}: {problem}")
+        has_ids |= row.hash_ids is not None
+        if row.block_size and (stated := bytes(row.server)) not in servers:
+            servers[stated] = decode(row.server, _Server, f"{line}, server")
+        fit.add(line, row, block)
+        draft = _add(drafts, row, block)
+        if row.block_size and servers[stated]:
+            draft.duration_ms = decode(row.duration_ms, _Took, f"{line}, duration_ms")
+
+    if unanswered:
+        logger.warning(
+            "%s: rows with no `output_length`, which count with no answer: %s.",
+            *(name, f"{unanswered:,}"),
+        )
+    if any(servers.values()):
+        unit = reading.time_unit or unit
+    else:
+        unit = choose_unit(drafts, reading, unit)
+    trace = in_order(drafts, block, reading, unit)
+    if not has_ids and all(request.session is None for request in trace.requests):
+        raise ValueError(
+            f"{name} has no `hash_ids` or `session_id`, so nothing says which prompts "
+            "share a prefix."
+        )
+    fit.judge(name, block, is_stated)
+    if any(server and server.has_storage for server in servers.values()):
+        logger.warning(
+            "%s was recorded with a storage backend, which is not modelled. What "
+            "either policy misses here would mostly be read from there, so the true "
+            "gain is near 0.",
+            name,
+        )
+    # Recordings of different servers may have been joined.
+    distinct = set(servers.values())
+    return msgspec.structs.replace(
+        trace,
+        requests=with_whole_prompts(trace.requests, drafts, block, reading),
+        server=distinct.pop() if len(distinct) == 1 else None,
+    )
+
+
+def trace_of(rows: Iterable[Row], block_size: int) -> Trace:
+    """For generated rows, with whole prompts and timestamps in milliseconds."""
+    drafts = Drafts("The generated trace")
+    for row in sorted(rows, key=lambda row: row.timestamp or 0.0):
+        _add(drafts, row, block_size)
+    return in_order(drafts, block_size, Reading(), "ms")
+
+
+def _add(drafts: Drafts, row: Row, block: int) -> Draft:
+    contents = as_words((row.hash_ids or [])[: _most_ids(row, block)])
+    session = None if row.session_id in (None, "") else str(row.session_id)
+    lengths = row.input_length, row.output_length
+    return drafts.add(
+        Draft(row.timestamp, *lengths, drafts.ids.chain(contents), session, row.delay)
+    )
+
+
+def _most_ids(row: Row, block: int) -> int:
+    """Ids may run on over the answer."""
+    return -(-(row.input_length + row.output_length) // block)
+
+
+def _contradiction(row: Row, block: int) -> str | None:
+    if row.input_length < 0:
+        return "`input_length` is missing."
+    if row.input_length == 0:
+        return "input_length is 0."
+    if row.block_size not in (None, block):
+        return f"block_size is {row.block_size}, and the trace's is {block}."
+    return None
+
+
+class _Fit:
+    """How well the ids fit the lengths, which is all that shows a wrong block size."""
+
+    def __init__(self) -> None:
+        self._rows = self._ids = self._tokens = 0
+        self._short = self._long = self._uncovered_tokens = 0
+        self._examples: dict[bool, str] = {}
+
+    def add(self, line: Line, row: Row, block: int) -> None:
+        ids = len(row.hash_ids or ())
+        if ids:
+            self._rows += 1
+            self._ids += ids
+            self._tokens += row.input_length
+        # They may leave out the prompt's last partial block.
+        short, long = ids < row.input_length // block, ids > _most_ids(row, block)
+        if short:
+            self._uncovered_tokens += row.input_length - ids * block
+        if ids and (short or long):
+            self._short += short
+            self._long += long
+            self._examples.setdefault(
+                long,
+                f"{line}: {ids} hash_ids of {block} tokens do not fit an input_length "
+                f"of {row.input_length}",
+            )
+
+    def judge(self, name: str, block: int, is_stated: bool) -> None:
+        too_long = self._long > (self._rows / 2 if is_stated else 0)
+        if too_long or (self._short > self._rows / 2 and not is_stated):
+            each = self._tokens / self._ids
+            likely = 2 ** max(0, round(math.log2(each)))
+            hint = f" The file has {each:.0f} tokens an id, which suggests {likely}."
+            raise ValueError(
+                f"{self._examples[too_long]}. Set the trace's --block-size."
+                + (hint if likely != block else "")
+            )
+        findings = []
+        if self._uncovered_tokens:
+            findings.append(
+                f"{self._uncovered_tokens:,} prompt tokens have no hash id, and count "
+                "as unique"
+            )
+        if self._long:
+            findings.append(f"{self._long:,} rows have spare ids, which are dropped")
+        if findings:
+            logger.warning("%s: %s.", name, "; ".join(findings))

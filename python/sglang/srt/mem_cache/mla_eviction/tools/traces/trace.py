@@ -1,0 +1,37 @@
+"""A trace in memory, whatever form its file had."""
+
+import msgspec
+import numpy as np
+
+from ...observe.recording import RecordedServer
+
+
+class Request(msgspec.Struct, frozen=True):
+    arrival_ms: float
+    input_length: int
+    output_length: int
+    # Each id stands for a block together with everything before it.
+    blocks: np.ndarray
+    # The turns of one session have the same number, and are in order.
+    session: int | None = None
+    # Set if the turn is sent this long after its session's previous one has ended.
+    delay_ms: float | None = None
+    # Set if the session is a sub-agent of that other session.
+    parent: int | None = None
+    # From its arrival to its end, on the server that recorded it.
+    duration_ms: float | None = None
+
+
+class Trace(msgspec.Struct, frozen=True):
+    block_size: int
+    requests: list[Request]
+    name: str = ""
+    # Only a recording knows it.
+    server: RecordedServer | None = None
+    # If not, the arrivals are our estimate for some number of clients.
+    has_timestamps: bool = True
+
+
+def count_blocks(trace: Trace) -> int:
+    """One more than the highest id."""
+    return 1 + max(int(request.blocks.max(initial=0)) for request in trace.requests)

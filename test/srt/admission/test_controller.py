@@ -1,0 +1,240 @@
+"""Admission's decision, beside a real cache and with a clock that the test moves."""
+
+import random
+import sys
+import unittest
+
+from support.admission_driver import (
+    CONTEXT_TOKENS,
+    PASS_S,
+    POOL_TOKENS,
+    AdmissionDriver,
+)
+from support.harness import flush, new_driver
+from support.inputs import fresh
+
+from sglang_mla_eviction.admission.controller import Verdict
+from sglang_mla_eviction.admission.prefill_time import PrefillTimeEstimator
+
+
+class GateTest(unittest.TestCase):
+    def setUp(self):
+        self.server = AdmissionDriver(new_driver(POOL_TOKENS, page=64))
+        self.controller = self.server.controller
+
+    def run_agents(self, count, turns=8, **fields):
+        self.contexts = [fresh(CONTEXT_TOKENS - 1024) for _ in range(count)]
+        for _ in range(turns):
+            self.take_turns(**fields)
+
+    def take_turns(self, **fields):
+        for context in self.contexts:
+            context += fresh(8)
+            self.server.serve(context, **fields)
+
+    def line_up(self, count, **fields):
+        return [
+            self.server.arrive(fresh(CONTEXT_TOKENS), **fields) for _ in range(count)
+        ]
+
+    def verdicts(self):
+        return [verdict for _, verdict in self.controller.verdicts(set())]
+
+    def held_s(self, req):
+        """While the agents go on."""
+        start_s = self.server.now_s
+        while self.server.verdict_of(req) is Verdict.HOLD:
+            self.take_turns(pause_s=0.02)
+        return self.server.now_s - start_s
+
+    def test_as_many_go_as_there_is_room_for(self):
+        self.run_agents(4)
+        self.line_up(8)
+        self.assertEqual(self.verdicts(), [Verdict.AHEAD] * 3 + [Verdict.HOLD] * 5)
+
+    def test_a_hybrids_state_slots_count_as_room(self):
+        self.run_agents(4)
+        capacity = self.server.cache.capacity
+        capacity.state_slots, capacity.slots_per_request = 16, 4
+        self.line_up(8)
+        self.assertEqual(self.verdicts(), [Verdict.AHEAD] * 2 + [Verdict.HOLD] * 6)
+
+    def test_a_prefill_server_holds_nobody_and_warm_turns_pass_only_a_short_line(self):
+        self.server = AdmissionDriver(new_driver(POOL_TOKENS, page=64), max_overtaken=4)
+        self.controller = self.server.controller
+        self.run_agents(7)
+        self.line_up(4)
+        self.assertEqual(self.verdicts(), [Verdict.GO] * 4)
+        self.line_up(1)
+        self.assertEqual(self.verdicts(), [Verdict.AHEAD] * 5)
+
+    def test_the_head_waits_as_long_as_its_prefill_would_delay_the_others(self):
+        self.run_agents(9)
+        head, second = self.line_up(2)
+        # Its own second, for itself and three running requests.
+        self.assertAlmostEqual(self.held_s(head), 4, delta=1)
+        self.server.decode(0.5)
+        self.take_turns(pause_s=0.02)
+        self.assertEqual(self.verdicts(), [Verdict.AHEAD, Verdict.HOLD])
+
+    def test_an_abort_does_not_restart_the_wait_and_an_admission_does(self):
+        self.run_agents(9)
+        first, second, third = self.line_up(3)
+        self.held_s(first)
+        self.controller.left(first)
+        self.assertIsNot(self.server.verdict_of(second), Verdict.HOLD)
+        self.server.run(second)
+        self.take_turns()
+        self.assertIs(self.server.verdict_of(third), Verdict.HOLD)
+
+    def test_a_hold_ends_when_no_warm_turn_comes(self):
+        self.run_agents(9)
+        self.line_up(1)
+        self.assertEqual(self.verdicts(), [Verdict.HOLD])
+        self.server.decode(1.5)
+        self.assertNotIn(Verdict.HOLD, self.verdicts())
+
+    def test_prompts_that_never_return_are_not_held(self):
+        for _ in range(40):
+            self.server.serve(fresh(CONTEXT_TOKENS))
+        self.line_up(8)
+        self.assertEqual(len(self.controller.ready), 8)
+
+    def test_a_flush_makes_room(self):
+        self.run_agents(9)
+        self.line_up(1)
+        flush(self.server.driver)
+        self.assertEqual(self.verdicts(), [Verdict.AHEAD])
+
+    def test_warm_turns_and_short_requests_go_at_once(self):
+        self.run_agents(9)
+        for prompt in (self.contexts[-1] + fresh(2000), fresh(512)):
+            self.assertIn(self.server.arrive(prompt), self.controller.ready)
+        self.assertIn(self.line_up(1)[0], self.controller.held)
+
+    def test_a_turn_changes_sides_with_its_prefix(self):
+        self.run_agents(9)
+        turn = self.server.arrive(self.contexts[-1] + fresh(64))
+        self.controller.rematched(turn, 1024)
+        self.assertIn(turn, self.controller.held)
+        self.controller.rematched(turn, CONTEXT_TOKENS - 1024)
+        self.assertIn(turn, self.controller.ready)
+
+    def test_keys_are_compared_by_equality(self):
+        self.run_agents(9)
+        for key in range(1000, 1002):
+            req = self.server.driver.request(fresh(CONTEXT_TOKENS))
+            self.controller.arrived(f"request {key}", req.origin_input_ids, 0, 0)
+        self.server.decode(9)
+        key = 1000
+        passed_over = {f"request {key}"}
+        verdicts = [verdict for _, verdict in self.controller.verdicts(passed_over)]
+        self.assertEqual(verdicts, [Verdict.AHEAD] * 2)
+        self.controller.left(f"request {key}")
+        self.assertEqual(len(self.controller.held), 1)
+
+    def test_a_priority_waits_for_its_equals_and_for_no_lower_one(self):
+        self.run_agents(9, priority=1)
+        (low,), (equal,), (high,) = (self.line_up(1, priority=p) for p in (0, 1, 2))
+        order = [waiting.key for waiting in self.controller.held.in_order()]
+        self.assertEqual(order, [high, equal, low])
+        self.assertEqual(self.verdicts(), [Verdict.AHEAD, Verdict.HOLD, Verdict.HOLD])
+
+    def test_a_bound_spreads_the_line_over_its_time(self):
+        self.run_agents(9)
+        self.controller.held.set_bounds(20, None)
+        self.line_up(9)
+        # Nine prefills of a second share 18 s, so each may follow a pause of 1 s.
+        pause_s = self.controller.held.head_due_s - self.server.now_s
+        self.assertAlmostEqual(pause_s, 1, delta=0.2)
+        self.assertFalse(self.controller.held.is_overrun)
+        self.line_up(12)
+        self.assertIs(self.verdicts()[0], Verdict.AHEAD)
+        self.assertTrue(self.controller.held.is_overrun)
+
+    def test_conversations_under_way_are_spared_a_timeout(self):
+        self.run_agents(9)
+        flush(self.server.driver)
+        new = self.line_up(20)
+        turn = self.server.arrive(self.contexts[0] + fresh(64))
+        self.assertIs(self.controller.held.in_order()[0].key, new[0])
+        self.controller.held.set_bounds(None, timeout_s=10)
+        self.assertIs(self.controller.held.in_order()[0].key, turn)
+        self.assertIs(self.controller.held.newest().key, new[-1])
+
+    def test_clients_that_give_up_alike_have_a_timeout_and_others_do_not(self):
+        self.run_agents(9)
+        for waits_s, has_timeout in (((1, 3, 2), False), ((2, 2, 2), True)):
+            for wait_s in waits_s:
+                (req,) = self.line_up(1)
+                self.server.decode(wait_s)
+                self.controller.left(req, gave_up=True)
+            (req,) = self.line_up(1)
+            due_in_s = self.controller.held.head_due_s - self.server.now_s
+            self.assertEqual(due_in_s < 2, has_timeout)
+            self.controller.left(req)
+
+    def test_nothing_is_left_over(self):
+        draw, sent = random.Random(0), [[]]
+        for _ in range(300):
+            earlier = draw.choice(sent[-9:])
+            sent.append(earlier[: draw.randint(0, 9000)] + fresh(draw.randint(1, 6000)))
+            req = self.server.arrive(sent[-1], priority=draw.randint(0, 2))
+            (self.server.run if draw.random() < 0.8 else self.controller.left)(req)
+            self.server.decode(draw.random() / 4)
+        self.controller.time_passed(self.server.now_s + 1e4, 0)
+        room = self.controller._working_set
+        self.assertFalse(self.controller.requests or self.controller.launched)
+        self.assertFalse(self.controller._reserved_tokens or room._running_tokens)
+        self.assertFalse(room._contexts or room._cohorts or room._ledger.tokens)
+
+    def test_a_pass_takes_as_many_steps_with_any_line(self):
+        def steps(count):
+            for _ in range(count):
+                self.controller.arrived(object(), prompt, 0, 0)
+            seen = []
+            for profile in (None, lambda *_: seen.append(1)):
+                sys.setprofile(profile)
+                self.controller.time_passed(self.server.now_s, 3)
+                next(self.controller.verdicts(set()))
+                sys.setprofile(None)
+            return len(seen)
+
+        self.run_agents(9)
+        prompt = self.server.driver.request(fresh(CONTEXT_TOKENS)).origin_input_ids
+        self.assertEqual(steps(10), steps(1000))
+
+
+class MeterTest(unittest.TestCase):
+    def run_passes(self, passes, late_by=0):
+        """Each has its seconds and FLOPs. Returns the meter and its own time."""
+        prefill_time, now_s, own_s = PrefillTimeEstimator(10**6, 0.0), 0.0, 0.0
+        times_s = [PASS_S] * late_by + [seconds for seconds, _ in passes]
+        for (_, flops), seconds in zip(passes, times_s, strict=False):
+            prefill_time.count(1, flops)
+            own_s += prefill_time.read(now_s := now_s + seconds)
+        return prefill_time, own_s
+
+    def test_prefill_is_priced_with_and_without_overlap(self):
+        passes = ([(PASS_S, 0)] * 20 + [(PASS_S + 0.5, 1000)] + [(PASS_S, 0)] * 2) * 9
+        for late_by in (0, 1):
+            prefill_time, _ = self.run_passes(passes, late_by)
+            self.assertAlmostEqual(prefill_time.seconds(2000), 1, delta=0.05)
+
+    def test_a_peers_prefill_is_not_timed_as_ours(self):
+        own = [(PASS_S + 0.5, 1000, False)] * 2
+        peers, decode = [(3.0, 0, True)] * 5, [(PASS_S, 0, False)] * 20
+        passes = (decode + peers + own + peers + decode + own) * 5 + decode
+        for has_overlap in (False, True):
+            prefill_time, now_s = PrefillTimeEstimator(10**6, 0.0, has_overlap), 0.0
+            times_s = [PASS_S] * has_overlap + [seconds for seconds, *_ in passes]
+            for (_, flops, is_peers), seconds in zip(passes, times_s, strict=False):
+                if is_peers:
+                    prefill_time.count_peer_prefill()
+                prefill_time.count(1, flops)
+                prefill_time.read(now_s := now_s + seconds)
+            self.assertAlmostEqual(prefill_time.seconds(2000), 1, delta=0.01)
+
+    def test_waiting_for_peers_is_not_this_ranks_time(self):
+        _, own_s = self.run_passes([(PASS_S, 0)] * 300 + [(0.5, 0)] * 60)
+        self.assertAlmostEqual(own_s, 360 * PASS_S, delta=0.1)

@@ -1,0 +1,114 @@
+"""Never far below LRU: on traffic that once fooled us, and with a wrong scorer."""
+
+import itertools
+import random
+
+import hunt
+import mixes
+import pytest
+import workloads
+from support.harness import FLAG, new_driver
+from support.inputs import fresh, model_folder
+from support.traffic import returns_among_one_offs
+
+from sglang_mla_eviction.eviction.learned import LearnedScorer
+from sglang_mla_eviction.eviction.scorer import Scorer
+from sglang_mla_eviction.tools.replay.playback import Simulation
+from sglang_mla_eviction.tools.replay.run import POLICIES, Policy, replay
+from sglang_mla_eviction.tools.traces.mooncake import Row, trace_of
+
+
+class NewestFirst(Scorer):
+    def score(self, record, end_tokens, age):
+        return float(age)
+
+
+class Reversible(LearnedScorer):
+    is_wrong = True
+
+    def score(self, record, end_tokens, age):
+        score = super().score(record, end_tokens, age)
+        return 1 / (score + 1e-9) if self.is_wrong else score
+
+
+def with_scorer(build, **options):
+    return Policy((FLAG,), lambda cache, _: cache.use_scorer(build(cache), **options))
+
+
+def points(trace, pool_tokens, policy=POLICIES["ours"]):
+    ours, lru = (
+        replay(trace, str(model_folder()), pool_tokens, "", each).flops_saved_pct
+        for each in (policy, POLICIES["lru"])
+    )
+    return ours - lru
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "build", [lambda _: NewestFirst(), lambda cache: Reversible(cache.cost)]
+)
+def test_a_wrong_scorer_ends_within_two_points_of_lru(build):
+    trace = workloads.short_gaps(800)
+    assert points(trace, 900_000, with_scorer(build, uses_lru_guard=False)) < -20
+    assert points(trace, 900_000, with_scorer(build)) > -2
+
+
+@pytest.mark.slow
+def test_the_net_lets_go_once_the_scorer_is_right_again():
+    driver, draw = new_driver(1024, page=4), random.Random(0)
+    driver.cache.use_scorer(scorer := Reversible(driver.cache.cost))
+    lru_guard, recent = driver.cache.guard.policy.lru_guard, []
+    for _ in range(150):
+        recent = [*recent[-20:], fresh(32)]
+        driver.serve(recent[-1])
+        driver.serve(draw.choice(recent) + fresh(1))
+    assert lru_guard.lru_fraction == 1
+    scorer.is_wrong = False
+    assert returns_among_one_offs(driver.serve, 600) > 0.9 * 300 * 16
+    assert lru_guard.lru_fraction == 0
+
+
+@pytest.mark.parametrize("seed", [3, 10])
+@pytest.mark.slow
+def test_the_nets_estimate_of_lru_is_close(seed):
+    _, trace, pool_tokens = mixes.mix(seed, 400)
+    indices, estimated = range(len(trace.requests)), []
+    drivers = [
+        new_driver(pool_tokens, 64, f, context_tokens=1 << 18) for f in ((), (FLAG,))
+    ]
+    estimate = drivers[1].cache.guard.policy.lru_guard.lru
+    admit = estimate.admit
+    estimate.admit = lambda *args: estimated.append(admit(*args)) or estimated[-1]
+    lru, _ = (sum(Simulation(driver, trace).run(indices)) for driver in drivers)
+    prompts = sum(request.input_length for request in trace.requests)
+    assert -1 < 100 * (sum(estimated) - lru) / prompts < 3
+
+
+def test_abandoned_documents_do_not_crowd_out_the_chats_that_follow():
+    ids, rows = itertools.count(), []
+
+    def send(seconds, blocks):
+        rows.append(Row(1000 * seconds, 64 * len(blocks), 1, blocks))
+
+    for start in range(4):
+        document = list(itertools.islice(ids, 900))
+        for question in range(6):
+            send(start + 30 * question, [*document, next(ids)])
+    for start in range(200, 300):
+        chat = list(itertools.islice(ids, 60))
+        for turn in range(1, 4):
+            send(start + 25 * turn, chat[: 20 * turn])
+    assert points(trace_of(rows, 64), 300_000) > -1
+
+
+@pytest.mark.slow
+def test_a_slice_of_the_hunt():
+    gains = [hunt.against_lru(seed, requests=600).points for seed in range(4)]
+    # LRU itself would pass the first.
+    assert min(gains) > -1 and sum(gains) / len(gains) > 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workload", [workloads.lru_is_ideal, workloads.hot_set_moves])
+def test_from_a_cold_start_ours_stays_within_a_point_of_lru(workload):
+    assert points(workload(1500), 1_000_000) > -1

@@ -1,0 +1,104 @@
+"""The evidence and the recorder, on a real cache."""
+
+import json
+import logging
+import shutil
+
+import pytest
+import workloads
+from support.harness import FLAG, follow, new_driver, record_victims
+from support.inputs import fresh
+from support.savings import evidence
+
+from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
+from sglang_mla_eviction.observe.recorder import Recorder
+from sglang_mla_eviction.tools.replay.playback import Simulation
+
+
+@pytest.mark.slow
+def test_the_lru_policy_keeps_stocks_victims_and_its_shadow_follows_them():
+    trace, victims = workloads.chat(500), []
+    for flags in ((), (FLAG, "--mla-eviction-config", '{"policy": "lru"}')):
+        driver = new_driver(1_000_000, 64, flags)
+        victims.append(record_victims(driver.cache))
+        if flags:
+            series = evidence(driver.cache)
+        hits = sum(Simulation(driver, trace).run(range(500)))
+    assert victims[0] and [v[:2] for v in victims[0]] == [v[:2] for v in victims[1]]
+    prompts = sum(request.input_length for request in trace.requests)
+    shadow = series("saved_tokens_total", cache="lru")
+    assert shadow == pytest.approx(hits, abs=prompts / 100)
+
+
+def test_the_lru_shadow_drops_whole_nodes_as_stock_does():
+    driver, prompt = new_driver(1000), fresh(600)
+    series = evidence(driver.cache)
+    assert [driver.serve(p) for p in (prompt, fresh(500), prompt)][-1] > 400
+    assert series("saved_tokens_total", cache="lru") == 0
+
+
+@pytest.mark.parametrize("agents, low, high", [(3, 0, 0), (5, 0.5, 1)])
+def test_the_guides_share_of_redone_prefill_shows_thrashing(agents, low, high):
+    driver = new_driver(1024, 4, (FLAG, "--mla-eviction-config", '{"policy": "lru"}'))
+    series = evidence(driver.cache)
+    for context in [fresh(256) for _ in range(agents)] * 6:
+        driver.serve(context + fresh(1))
+    most, actual = (
+        series("saved_flops_total", cache=name)
+        for name in ("never_evict", "actual_with_host")
+    )
+    assert low <= (most - actual) / (series("prompt_flops_total") - actual) <= high
+
+
+def test_savings_are_also_counted_by_prompt_length():
+    driver, short, long = new_driver(8192), fresh(999), fresh(1000)
+    series, flops = evidence(driver.cache), driver.cache.cost.of_prefix
+    for prompt in (short, long, long):
+        driver.serve(prompt)
+    whole = {"0-1k": flops(999), "1k-4k": 2 * flops(1000), "64k+": 0}
+    for length, saved in {"0-1k": 0, "1k-4k": flops(999), "64k+": 0}.items():
+        labels = {"prompt_length": length}
+        assert series("prompt_flops_by_length_total", **labels) == whole[length]
+        assert series("saved_flops_by_length_total", **labels, cache="actual") == saved
+
+
+def record(folder, max_bytes=1 << 20):
+    driver = new_driver(256, page=4)
+    return driver, follow(
+        driver.cache, Recorder(driver.cache, folder, max_bytes, rank=0)
+    )
+
+
+def recorded(recorder):
+    recorder.wait()
+    return [json.loads(line) for line in recorder.path.read_text().splitlines()]
+
+
+def test_a_recording_has_keyed_chained_hashes_of_real_traffic_only(tmp_path):
+    prompt, runs = fresh(8), []
+    for name in "ab":
+        driver, recorder = record(tmp_path / name)
+        driver.serve(prompt, [1, 2, 3, 4])
+        driver.serve(fresh(8), rid=HEALTH_CHECK_RID_PREFIX)
+        driver.serve([*prompt, 1, 2, 3, 4, 5])
+        driver.serve(prompt, cache_salt="another tenant")
+        runs.append([row["hash_ids"] for row in recorded(recorder)])
+    first, second_turn, salted = runs[0]
+    assert len(first) == 3 and first == second_turn
+    assert set(first).isdisjoint(salted + runs[1][0])
+
+
+@pytest.mark.parametrize("reason", ["record_max_mb", "No space left", "been removed"])
+def test_a_recording_stops_and_the_cache_goes_on(tmp_path, caplog, reason):
+    driver, recorder = record(tmp_path / "traces", 1000)
+    logging.getLogger().addHandler(caplog.handler)
+    with open("/dev/full", "wb", buffering=0) as full, recorder.path.open() as kept:
+        if reason == "No space left":
+            recorder._file = full
+        elif reason == "been removed":
+            shutil.rmtree(tmp_path / "traces")
+        prompt = fresh(9)
+        assert [driver.serve(prompt) for _ in range(20)][-1] == 8
+        recorder.wait()
+        assert len(kept.read()) <= 1000
+    assert caplog.text.count("has stopped") == caplog.text.count(reason) == 1

@@ -1,0 +1,71 @@
+"""SGLang's functions whose work we copy, skip or stand in for must not change unseen.
+
+When one does, read the change against the file that is named here, and then put in the
+new digest.
+"""
+
+import ast
+import hashlib
+from pathlib import Path
+
+import pytest
+
+import sglang.srt
+
+SCHEDULER = "managers/scheduler.py"
+CACHE = "mem_cache/unified_radix_cache.py"
+CONTROLLER = "managers/data_parallel_controller.py"
+PARTS = "managers/scheduler_components"
+# By our file: SGLang's file and function, and the digest of its code.
+BODIES = {
+    "radix_cache.py": [
+        (CACHE, "touch_prefix", "da46156c"),
+        (CACHE, "checkpoint_into_tree", "4f550245"),
+    ],
+    "extension/victim_choice.py": [
+        (CACHE, "_evict_device_walk", "dc4c824c"),
+        (CACHE, "evict_host", "f256c48d"),
+    ],
+    "plugin/admission_hook.py": [
+        (SCHEDULER, "get_new_batch_prefill", "8767d6b2"),
+        (SCHEDULER, "_get_new_batch_prefill_raw", "59245bb7"),
+        (SCHEDULER, "_coalesce_pending_tokens", "3e2e17bd"),
+        (SCHEDULER, "_abort_on_queued_limit", "5533157d"),
+        (SCHEDULER, "init_schedule_planner", "200c8b89"),
+    ],
+    "plugin/dispatch_hook.py": [
+        (CONTROLLER, "init_dispatcher", "66b1cf0e"),
+        (CONTROLLER, "maybe_external_dp_rank_routing", "8fdaa3db"),
+    ],
+    "plugin/hooks.py": [
+        ("kv_canary/radix_cache_walker.py", "walk_radix_cache_for_canary", "1b3fc378"),
+    ],
+    "admission/chunk_sharing.py": [
+        (f"{PARTS}/prefill_admission.py", "add_one_req", "9d55950f"),
+    ],
+    "clock.py": [
+        (SCHEDULER, "ingest_requests", "3661eb87"),
+        (f"{PARTS}/request_receiver.py", "_broadcast_reqs_across_ranks", "dc50146f"),
+    ],
+    "tools/simulate": [
+        (SCHEDULER, "_on_step_launch", "daca62ab"),
+        (SCHEDULER, "_should_defer_prefill", "77038e2e"),
+        (SCHEDULER, "init_ipc_channels", "cf5124ed"),
+        ("managers/schedule_batch.py", "prepare_for_decode", "2ab6c444"),
+        ("mem_cache/allocator/paged.py", "alloc_extend_naive", "ea974c1e"),
+        (f"{PARTS}/new_token_ratio_tracker.py", "NewTokenRatioTracker", "c35ab7c3"),
+    ],
+}
+
+
+def digest(file, function):
+    """Comments and formatting do not count."""
+    tree = ast.parse(Path(sglang.srt.__path__[0], file).read_text())
+    found = [n for n in ast.walk(tree) if getattr(n, "name", None) == function]
+    assert found, f"{file} has no {function}."
+    return hashlib.sha256("".join(map(ast.unparse, found)).encode()).hexdigest()[:8]
+
+
+@pytest.mark.parametrize("ours", BODIES)
+def test_what_we_copy_has_not_changed(ours):
+    assert [(*place, digest(*place)) for *place, _ in BODIES[ours]] == BODIES[ours]

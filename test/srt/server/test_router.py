@@ -1,0 +1,129 @@
+"""The guide's router recipe, before real servers. `pytest -s` shows the hits."""
+
+import contextlib
+import random
+import re
+import shlex
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from support import load
+from support.harness import FLAG
+from support.server_flags import TWO_CORES
+
+from sglang_cpu_platform.model import VOCAB
+from sglang_cpu_platform.server import free_port, running, serve
+
+pytestmark = pytest.mark.matrix
+DOCS = Path(__file__).parents[3] / "docs"
+CONVERSATIONS, TURNS, PAGE = 15, 6, 16
+# One pool holds all the conversations, so only routing loses hits.
+FLAGS = (FLAG, "--max-total-tokens", 8192, "--page-size", PAGE, "--enable-cache-report")
+FLAGS += ("--served-model-name", "tiny", "--enable-metrics")
+
+
+@contextlib.contextmanager
+def router(servers, ranks, flags=("--dp-aware",)):
+    """The guide's command, with our own workers and ports."""
+    (typed,) = re.findall(
+        r"\nsmg (.*?)--worker-urls", (DOCS / "guide.md").read_text(), flags=re.S
+    )
+    port = free_port()
+    command = [Path(sys.executable).with_name("smg")]
+    command += shlex.split(typed.replace("\\\n", " "))
+    command += [*flags, "--port", port, "--prometheus-port", free_port()]
+    command += ["--worker-urls", *(server.url for server in servers)]
+    assert command.count("127.0.0.1") == 2
+
+    def has_all_ranks(server):
+        workers = server.answers("/readiness") and server.get("/workers").json()
+        return workers and sum(w["is_healthy"] for w in workers["workers"]) == ranks
+
+    with running(command, port, has_all_ranks) as server:
+        yield server
+
+
+def converse(choose_server, after_turn=lambda: None):
+    """Returns the answers, the tokens that hit, and those that could have."""
+
+    def conversation(number):
+        draw = random.Random(number)
+
+        def message(role, words):
+            text = " ".join(f"w{w}" for w in draw.choices(range(8, VOCAB), k=words))
+            return {"role": role, "content": text}
+
+        messages, turns, known = [message("user", 100)], [], 0
+        for _ in range(TURNS):
+            body = {"model": "tiny", "messages": messages}
+            body |= {"temperature": 0, "max_tokens": 4, "ignore_eos": True}
+            reply = choose_server().post("/v1/chat/completions", body).json()
+            usage, answer = reply["usage"], reply["choices"][0]["message"]["content"]
+            hit = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+            turns.append((answer, min(hit, known), known))
+            known = usage["prompt_tokens"] // PAGE * PAGE
+            messages += [{"role": "assistant", "content": answer}, message("user", 40)]
+            after_turn()
+        return turns
+
+    with ThreadPoolExecutor(CONVERSATIONS) as threads:
+        turns = sum(threads.map(conversation, range(CONVERSATIONS)), [])
+    answers, hits, possible = zip(*turns, strict=True)
+    return answers, sum(hits), sum(possible)
+
+
+def check_router(name, servers):
+    def prompt_tokens():
+        found = (load.samples(s, "sglang:mla_prompt_tokens_total") for s in servers)
+        return [tokens for each in found for _, tokens in each]
+
+    draw = random.Random(0)
+    answers, without, possible = converse(lambda: draw.choice(servers))
+    for server in servers:
+        load.flush(server)
+    before = prompt_tokens()
+    with router(servers, ranks=2) as front:
+        routed, hits, _ = converse(lambda: front)
+    shares = [b - a for a, b in zip(before, prompt_tokens(), strict=True)]
+    print(
+        f"\n{name}: of {possible:,} tokens, {without:,} hit; {hits:,} with the router"
+    )
+    print(f"Its ranks got {shares} prompt tokens.")
+    assert routed == answers and len(set(answers)) > len(answers) / 2
+    assert hits > 0.9 * possible and without < 0.9 * hits
+    assert len(shares) == 2 and all(shares)
+    return answers
+
+
+def test_two_replicas_and_the_loss_of_one(tiny_model):
+    with serve(tiny_model, *FLAGS) as first, serve(tiny_model, *FLAGS) as second:
+        answers = check_router("Two replicas", [first, second])
+        turns = iter(range(CONVERSATIONS * TURNS))
+
+        def kill_midway():
+            if next(turns) == 2 * CONVERSATIONS:
+                second.kill()
+
+        with router([first, second], ranks=2) as front:
+            assert converse(lambda: front, kill_midway)[0] == answers
+        assert not second.answers("/health") and load.is_active(first)
+
+
+@pytest.mark.parametrize("flags", ["--dp-size 2", "--tp-size 2 --attn-dp-size 2"])
+def test_two_ranks_of_one_server(flags, tiny_model):
+    with serve(tiny_model, *FLAGS, *flags.split(), env=TWO_CORES) as server:
+        check_router(flags, [server])
+
+
+def test_the_router_picks_the_server_and_placement_the_rank(tiny_model):
+    flags = (*FLAGS, "--dp-size", 2, "--mla-eviction-config", '{"placement": true}')
+    with (
+        serve(tiny_model, *flags, env=TWO_CORES) as server,
+        router([server], ranks=1, flags=()) as front,
+    ):
+        _, hits, possible = converse(lambda: front)
+        placed = load.samples(server, "sglang:mla_placement_requests_total")
+    outcomes = {labels["outcome"]: count for labels, count in placed}
+    assert hits >= 0.95 * possible and outcomes["continued"] > 10 * outcomes["named"]

@@ -1,0 +1,113 @@
+"""Placement in the real data-parallel controller. `pytest -s` shows the hits."""
+
+import random
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import requests
+from support import load
+from support.harness import FLAG
+from support.server_flags import TWO_CORES
+
+from sglang_cpu_platform.model import VOCAB
+from sglang_cpu_platform.server import serve
+from sglang_mla_eviction.config import CONFIG_FLAG
+
+pytestmark = pytest.mark.matrix
+PAGE, CONVERSATIONS, TURNS = 16, 11, 5
+# One pool holds all the conversations, so only the choice of ranks loses hits.
+FLAGS = (FLAG, CONFIG_FLAG, '{"placement": true}', "--max-total-tokens", 8192)
+FLAGS += ("--page-size", PAGE, "--enable-metrics", "--admin-api-key", "admin")
+
+
+def converse(server):
+    """The outputs, the share of possible hits, and the fuller rank's of the tokens."""
+
+    def conversation(number):
+        draw, turns, known = random.Random(number), [], 0
+        prompt = [*range(8, 72), *draw.choices(range(8, VOCAB), k=40 + 20 * number)]
+        for _ in range(TURNS):
+            reply = server.generate(prompt, 4)
+            meta, output = reply["meta_info"], reply["output_ids"]
+            hit = min(meta["cached_tokens"], known)
+            turns.append((tuple(output), hit, known, meta["dp_rank"], len(prompt)))
+            known = len(prompt) // PAGE * PAGE
+            prompt = prompt + output + draw.choices(range(8, VOCAB), k=30)
+        return turns
+
+    load.flush(server)
+    with ThreadPoolExecutor(CONVERSATIONS) as threads:
+        conversations = list(threads.map(conversation, range(CONVERSATIONS)))
+    outputs, hits, possible, *_ = zip(*sum(conversations, []), strict=True)
+    held = Counter()
+    for *_, rank, tokens in (turns[-1] for turns in conversations):
+        held[rank] += tokens
+    return outputs, sum(hits) / sum(possible), max(held.values()) / held.total()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--dp-size 2",
+        "--tp-size 2 --attn-dp-size 2",
+    ],
+)
+def test_conversations_stay_on_their_ranks_and_share_them(flags, tiny_model):
+    def gauge(name, **labels):
+        return load.total(server, f"sglang:mla_placement_{name}", **labels)
+
+    with serve(tiny_model, *FLAGS, *flags.split(), env=TWO_CORES) as server:
+        outputs, hits, share = converse(server)
+        assert hits >= 0.95 and share <= 0.65 and load.is_active(server, "placement")
+        assert gauge("active") == 1 and gauge("live_tokens", dp_rank="1") > 0
+        assert gauge("requests_total", outcome="continued") >= 4 * CONVERSATIONS
+
+        for rank in (1, 0):
+            reply = server.generate([9] * 99, 1, routed_dp_rank=rank)
+            assert reply["meta_info"]["dp_rank"] == rank
+        with pytest.raises(requests.HTTPError):
+            server.generate([9], 1, routed_dp_rank=2)
+        load.flush(server)
+        server.generate([9], 1)
+        assert gauge("live_tokens") < 10
+
+        assert (
+            not load.update(server, placement=0, admission=1) and gauge("active") == 1
+        )
+        assert load.update(server, placement=0) and gauge("active") == 0
+        stock_outputs, stock_hits, _ = converse(server)
+        assert outputs == stock_outputs and stock_hits < 0.95
+
+        assert load.update(server, placement=1) and load.update(server, admission=1)
+        again, with_admission, _ = converse(server)
+        assert again == outputs and with_admission >= 0.95 and gauge("fallback") == 0
+    print(
+        f"\n{flags}: {hits:.1%} hit, {stock_hits:.1%} without; {share:.1%} on one rank"
+    )
+
+
+@pytest.mark.falls_back("placement")
+@pytest.mark.parametrize("pickles", ["0", "1"], ids=["msgpack", "pickle"])
+def test_a_fallback_in_the_controller_shows_in_server_info(
+    pickles, tiny_model, tmp_path
+):
+    def statuses():
+        ours = (state["mla_eviction"] for state in load.states(server))
+        return {(x["placement"], x["features"]["placement"]["status"]) for x in ours}
+
+    # Python imports it in every process. A prompt of 77 tokens breaks the placer.
+    (tmp_path / "sitecustomize.py").write_text(
+        "from sglang_mla_eviction.placement import placer\n"
+        "hash_blocks = placer._hash_blocks\n"
+        "placer._hash_blocks = lambda p, s: hash_blocks(p, s) if len(p) != 77 else 0\n"
+    )
+    env = TWO_CORES | {"PYTHONPATH": str(tmp_path), "SGLANG_USE_PICKLE_IPC": pickles}
+    env["SGLANG_ROLE_NAMESPACES"] = "enforce"
+    with serve(tiny_model, *FLAGS, "--dp-size", 2, env=env) as server:
+        assert statuses() == {(True, "on")}
+        server.generate([9] * 77, 1)
+        assert statuses() == {(False, "failed")}
+        assert load.total(server, "sglang:mla_placement_fallback") == 1
+        assert load.update(server, placement=1) and statuses() == {(True, "on")}
+        assert load.total(server, "sglang:mla_placement_fallback") == 0

@@ -1,0 +1,60 @@
+"""Admission's decision beside a real cache, with a clock that a test moves."""
+
+from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang_mla_eviction.admission.controller import AdmissionController
+from sglang_mla_eviction.cache.requests import namespace_hash
+
+POOL_TOKENS, CONTEXT_TOKENS, PASS_S = 65_536, 8192, 0.01
+
+
+def fail(error):
+    raise error
+
+
+class AdmissionDriver:
+    """Tells a gate what a scheduler would. An eighth of the pool prefills in 1 s."""
+
+    def __init__(self, driver, max_overtaken=None):
+        self.driver, self.cache, self.now_s = driver, driver.cache, 0.0
+        self.controller = AdmissionController(
+            self.cache.guard.reuse, self.cache.capacity, self.now_s, max_overtaken
+        )
+        self.cache.events.subscribe(self.controller.handlers(), fail)
+        self._flops_a_second = self.cache.cost.of_prefix(self.cache.pool_tokens // 8)
+
+    def arrive(self, prompt, priority=0, **fields):
+        req = self.driver.request(prompt, **fields)
+        req.init_next_round_input(self.cache)
+        namespace = namespace_hash(RadixKey.from_req(req, req.origin_input_ids))
+        self.controller.arrived(
+            req, req.origin_input_ids, namespace, req.prefix_len, priority
+        )
+        return req
+
+    def run(self, req):
+        hit_tokens = self.driver.admit(req)
+        self.controller.admitted(req)
+        flops = self.cache.capacity.miss_flops(hit_tokens, len(req.origin_input_ids))
+        self.controller.prefill_time.count(1, flops)
+        self._pass(PASS_S + flops / self._flops_a_second, 3)
+        self.driver.prefill(req)
+        self.driver.decode(req, [0])
+        self.driver.finish(req)
+
+    def serve(self, prompt, pause_s=0.05, **fields):
+        self.run(self.arrive(prompt, **fields))
+        self.decode(pause_s)
+
+    def decode(self, seconds, running=3):
+        for _ in range(round(seconds / PASS_S)):
+            self.controller.prefill_time.count(1)
+            self._pass(PASS_S, running)
+
+    def verdict_of(self, req):
+        return next(
+            v for waiting, v in self.controller.verdicts(set()) if waiting.key is req
+        )
+
+    def _pass(self, seconds, running):
+        self.now_s += seconds
+        self.controller.time_passed(self.now_s, running)

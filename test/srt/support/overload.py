@@ -1,0 +1,48 @@
+"""Agents that overflow the pool of a simulated Scheduler."""
+
+import numpy as np
+
+from sglang_mla_eviction.admission.queue_tracker import QueueTracker
+from sglang_mla_eviction.config import CONFIG_FLAG
+from sglang_mla_eviction.tools.simulate.clients import Load
+from support.harness import FLAG
+from support.simulations import cell, inspect, request
+
+ON = (FLAG, CONFIG_FLAG, '{"admission": true}')
+HOST = ("--enable-hierarchical-cache", "--hicache-ratio", "4")
+POOL_TOKENS, CONTEXT_BLOCKS = 131_072, 40
+
+
+def agents(sessions=12, turns=8):
+    """About five of their contexts fit the pool."""
+    return [
+        request(0, 1000 * n, CONTEXT_BLOCKS + turn, 40 + 9 * n, n, 0.1)
+        for n in range(sessions)
+        for turn in range(turns)
+    ]
+
+
+def served(requests, *flag_sets, change=lambda server: None, **options):
+    """Each run's timeline, with its number of holds and whether admission lasted."""
+    holds = []
+
+    def count_holds(server):
+        QueueTracker.note_head_held = lambda _: holds.append(1)
+        change(server)
+
+    def look(server):
+        timeline, parts = (
+            server.clients.timeline,
+            getattr(server.scheduler, "mla_eviction", None),
+        )
+        timeline.holds, timeline.is_on = (
+            len(holds),
+            bool(parts and parts.features["admission"].is_on),
+        )
+        timeline.turn_s = np.nanmean(timeline.ended_s - timeline.sent_s)
+        timeline.waits_s = timeline.first_token_s - timeline.sent_s
+        return timeline
+
+    options = {"pool_tokens": POOL_TOKENS, "load": Load(clients=12)} | options
+    cells = [cell(requests, *flags, **options) for flags in flag_sets]
+    return inspect(cells, look, count_holds)

@@ -1,0 +1,120 @@
+"""The simulator's clients, and its ranks."""
+
+import msgspec
+import numpy as np
+import pytest
+from support.harness import FLAG
+from support.simulations import MODEL, SECOND_A_PASS, agents, cell, inspect, request
+
+from sglang_mla_eviction.config import CONFIG_FLAG
+from sglang_mla_eviction.tools.simulate.clients import Cancel, Clients, Load
+from sglang_mla_eviction.tools.simulate.fitting import Timed, fit
+from sglang_mla_eviction.tools.simulate.hardware import (
+    NODES,
+    Speculation,
+    Work,
+    step_seconds,
+)
+from sglang_mla_eviction.tools.simulate.run import simulate
+from sglang_mla_eviction.tools.sizing.sizes import model_costs
+
+
+def timelines(*cells):
+    return inspect(cells, lambda server: server.clients.timeline)
+
+
+def test_sub_agents_run_beside_each_other_and_their_parent_waits():
+    def turn(session, delay_s, parent=None):
+        return msgspec.structs.replace(
+            request(0, 0, 1, 1, session, delay_s), parent=parent
+        )
+
+    requests = [turn(0, None), turn(1, 0, 0), turn(2, 0, 0), turn(2, 5, 0), turn(0, 2)]
+    clients = Clients(requests, Load(clients=1))
+    while not clients.is_over(now_s := clients.next_s):
+        for sent in list(clients.act(now_s)):
+            clients.end(sent.turn, now_s + 1, aborted=False)
+    assert clients.timeline.sent_s.tolist() == [0, 1, 1, 7, 10]
+
+
+def test_a_client_times_out_tries_again_and_then_gives_its_session_up():
+    requests = [request(0, 0, 1, 1, session, 0) for session in (0, 0, 1)]
+    clients, acts = Clients(requests, Load(clients=1, timeout_s=10, tries=2)), []
+    while not clients.is_over(now_s := clients.next_s):
+        acts += [
+            (now_s, isinstance(act, Cancel), act.turn) for act in clients.act(now_s)
+        ]
+    assert acts[:5] == [(0, 0, 0), (10, 1, 0), (12, 0, 0), (22, 1, 0), (22, 0, 2)]
+    assert clients.timeline.failed_sessions == [False, False]
+
+
+def test_the_fit_finds_the_figures_that_made_the_times():
+    costs, true = model_costs(MODEL, "bf16"), NODES["h200"].hardware
+    works = [
+        Work([(start, start + new)]) for start in (0, 50_000) for new in (512, 8192)
+    ]
+    works += [
+        Work((), [tokens] * batch) for tokens in (99, 50_000) for batch in (1, 16)
+    ]
+    times = [step_seconds(true, costs, Speculation(), 1, [work]) for work in works]
+    samples = [Timed([w], seconds) for w, seconds in zip(works, times, strict=True)]
+    found, errors = fit(costs, samples, true.host_gb_s)
+    assert msgspec.structs.astuple(found)[:6] == msgspec.structs.astuple(true)[:6]
+    assert abs(errors).max() < 1e-6
+
+
+@pytest.mark.slow
+def test_ranks_in_step_wait_for_each_other_and_ranks_apart_do_not():
+    requests = [request(0, 0, 1, 200), request(0.2, 100, 100)]
+    alone, apart, attn_dp_size = timelines(
+        cell(requests[:1]), cell(requests, replicas=2), cell(requests, attn_dp_size=2)
+    )
+    assert apart.rank.tolist() == attn_dp_size.rank.tolist() == [0, 1]
+    assert apart.ended_s[0] == pytest.approx(alone.ended_s[0])
+    # Each gets half of the chunk, so the prefill has 13 passes.
+    assert (
+        attn_dp_size.ended_s[0]
+        > attn_dp_size.ended_s[1]
+        > apart.ended_s[1]
+        > apart.ended_s[0]
+    )
+
+
+@pytest.mark.slow
+def test_speculation_divides_the_time_between_tokens():
+    options = {"node": SECOND_A_PASS, "speculation": Speculation(2.5, 0, 4)}
+    (result,) = simulate([cell([request(0, 0, 1, 11)], **options)])
+    assert (result.first_token_s, result.inter_token_ms) == pytest.approx((1, 400))
+
+
+@pytest.mark.slow
+def test_a_timed_run_plays_sessions_again_and_counts_those_that_never_began():
+    requests = [request(0, 100 * n, 4, 5, n, 0) for n in range(3)]
+    load = Load(clients=1, warm_up_s=10, duration_s=50)
+    never_ends = [request(0, 100 * n, 1, 4000, n, 0) for n in range(1, 3)]
+    queue = ([request(0, 0, 1, 1), *never_ends], "--max-running-requests=1")
+    again, stuck = simulate(
+        [
+            cell(requests, load=load, node=SECOND_A_PASS),
+            cell(*queue, load=Load(clients=2, duration_s=50), node=SECOND_A_PASS),
+        ]
+    )
+    assert again.requests in (10, 11) and again.hit_pct == 0
+    assert again.tokens_per_s_per_gpu == pytest.approx(2053 / 5 / 8, rel=0.11)
+    assert (stuck.requests, stuck.first_token_max_s) == (1, 50)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [{"replicas": 4}, {"in_step": 4}])
+def test_placement_hits_as_a_sticky_router_does_and_fills_the_ranks_evenly(shape):
+    placed = FLAG, CONFIG_FLAG, '{"placement": true}'
+    requests, options = agents(11, 5, 20), {"load": Load(clients=11), **shape}
+    stock, sticky, ours = timelines(
+        cell(requests, **options),
+        cell(requests, routing="sticky-random", **options),
+        cell(requests, *placed, **options),
+    )
+    assert (
+        ours.hit_tokens.sum() == sticky.hit_tokens.sum() > 1.5 * stock.hit_tokens.sum()
+    )
+    assert sorted(np.bincount(ours.rank)) == [10, 15, 15, 15]

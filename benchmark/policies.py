@@ -12,7 +12,7 @@ import workloads
 from tqdm import tqdm
 
 from sglang_mla_eviction.config import FLAG
-from sglang_mla_eviction.eviction.covariates import features
+from sglang_mla_eviction.eviction.covariates import covariates_of
 from sglang_mla_eviction.eviction.hazard import HazardModel
 from sglang_mla_eviction.eviction.learned import LearnedScorer
 from sglang_mla_eviction.eviction.queued_prefixes import QueuedPrefixes
@@ -46,21 +46,21 @@ class _Untrained(HazardModel):
 
 
 class _WithoutBorders(LearnedScorer):
-    def borders(self, record):
+    def split_depths(self, record):
         return ()
 
 
 def _features_without(**fixed):
     def describe(kind, repeats, pause, new, answer):
         given = {"pause": pause, "new": new, "answer": answer}
-        return features(kind, repeats, **given | fixed)
+        return covariates_of(kind, repeats, **given | fixed)
 
     return _with(lambda cost: LearnedScorer(cost, describe=describe))
 
 
-def _with(scorer, holds=QueuedPrefixes, **options):
+def _with(scorer, queued=QueuedPrefixes, **options):
     def adapt(cache, trace):
-        cache.use_scorer(scorer(cache.cost), holds=holds(), **options)
+        cache.use_scorer(scorer(cache.cost), queued=queued(), **options)
 
     return adapt
 

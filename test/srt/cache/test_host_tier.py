@@ -6,7 +6,7 @@ import hunt
 import pytest
 from support.harness import FLAG, audit
 from support.inputs import fresh, model_folder
-from support.savings import evidence
+from support.savings import savings_reader
 
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang_mla_eviction.config import CONFIG_FLAG
@@ -117,7 +117,7 @@ def test_a_flush_leaves_no_lock_behind(write):
 @both_policies
 def test_what_the_host_finds_does_not_count_as_redone(write):
     driver, prompts = new(write), [fresh(256) for _ in range(6)]
-    series = evidence(driver.cache)
+    series = savings_reader(driver.cache)
     hits = sum(driver.serve(prompt + [1]) for prompt in prompts * 2)
     saved = {
         name: series("saved_tokens_total", cache=name)
@@ -168,7 +168,7 @@ def test_switched_off_it_hits_as_stock_does_and_forgets_what_stock_drops(write):
     stock = hits()[1]
     driver, ours = hits(FLAG, CONFIG_FLAG, '{"policy": "lru"}')
     assert ours == stock and driver.host_hit_tokens
-    assert len(driver.cache.host._met) < 100
+    assert len(driver.cache.host._seen) < 100
     driver.cache.switch_policy(True)
     assert driver.cache.host.locks
     audit(driver, was_switched=True)

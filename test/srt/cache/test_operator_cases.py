@@ -232,7 +232,7 @@ class TestRanking(CacheTestCase):
             driver = self.driver(leaves)
             for _ in range(leaves):
                 driver.serve(fresh(1))
-            # The first evictions also score the leaves that the net has let go of.
+            # The first evictions also score the leaves whose protection has ended.
             for _ in range(leaves // 25):
                 evict(driver, 1)
             victims, calls = record_victims(driver.cache), []
@@ -285,6 +285,6 @@ class TestRanking(CacheTestCase):
             driver.finish(req)
             policy = driver.cache.guard.policy
             seen = policy.scorer.model.samples.observations(policy.history.now)
-            return policy.history.now, seen.features.tolist(), seen.reused.tolist()
+            return policy.history.now, seen.covariates.tolist(), seen.reused.tolist()
 
         assert credit(20, 8) == credit(0, 1)

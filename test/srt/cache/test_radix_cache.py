@@ -150,7 +150,9 @@ class TestEviction(CacheTestCase):
         # 100 prompts fit the pool, but not with their answers and second turns.
         self.assertEqual(hit, 20)
 
-    def test_an_answer_that_would_go_at_once_is_not_stored_until_answers_return(self):
+    def test_an_answer_that_would_be_evicted_at_once_is_not_stored_until_answers_return(
+        self,
+    ):
         def stored_answers(returning):
             stored = []
             for _ in range(600):
@@ -250,7 +252,7 @@ class TestEvents(CacheTestCase):
 
 
 class TestFaults(CacheTestCase):
-    QUESTIONS = ("borders", "next_victim", "end_walk", "would_go_at_once")
+    QUESTIONS = ("split_depths", "next_victim", "end_walk", "would_be_evicted_at_once")
 
     def break_step(self, driver, step, error):
         """`step` is one of the policy's methods, or a kind of event that it takes."""

@@ -54,7 +54,7 @@ def test_a_wrong_scorer_ends_within_two_points_of_lru(build):
 
 
 @pytest.mark.slow
-def test_the_net_lets_go_once_the_scorer_is_right_again():
+def test_the_guard_lets_go_once_the_scorer_is_right_again():
     driver, draw = new_driver(1024, page=4), random.Random(0)
     driver.cache.use_scorer(scorer := Reversible(driver.cache.cost))
     lru_guard, recent = driver.cache.guard.policy.lru_guard, []
@@ -70,7 +70,7 @@ def test_the_net_lets_go_once_the_scorer_is_right_again():
 
 @pytest.mark.parametrize("seed", [3, 10])
 @pytest.mark.slow
-def test_the_nets_estimate_of_lru_is_close(seed):
+def test_the_guards_estimate_of_lru_is_close(seed):
     _, trace, pool_tokens = mixes.mix(seed, 400)
     indices, estimated = range(len(trace.requests)), []
     drivers = [

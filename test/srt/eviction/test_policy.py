@@ -89,7 +89,7 @@ class TestVictimOrder(unittest.TestCase):
         self.want(1)
         self.assertEqual(self.order(), [3, 2, 1])
 
-    def test_a_request_that_never_comes_loses_its_hold(self):
+    def test_a_request_that_never_comes_loses_its_mark(self):
         self.leaf(1)
         self.want(1)
         for node in range(2, 200):

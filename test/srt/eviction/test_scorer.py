@@ -6,9 +6,14 @@ from array import array
 
 import numpy as np
 
-from sglang_mla_eviction.eviction.covariates import CURVE_SHAPE, Kind, features
+from sglang_mla_eviction.eviction.covariates import (
+    CURVE_SHAPE,
+    SegmentKind,
+    covariates_of,
+)
 from sglang_mla_eviction.eviction.hazard import HazardModel
 from sglang_mla_eviction.eviction.learned import LearnedScorer
+from sglang_mla_eviction.eviction.segments import layout_of
 from sglang_mla_eviction.model.cost import PrefillCost
 from sglang_mla_eviction.reuse.history import PrefixHistory
 
@@ -20,7 +25,7 @@ def tokens(*runs):
 
 
 def layout(record):
-    segments = record.notes.segments
+    segments = layout_of(record).segments
     return [(s.kind, s.start_tokens, s.end_tokens, s.repeats) for s in segments]
 
 
@@ -52,33 +57,38 @@ class TestHistory(unittest.TestCase):
         self.record(range(8), answer=range(8, 12))
         second = self.record(range(16))
         self.assertEqual(
-            layout(second)[:2], [(Kind.CONTEXT, 0, 12, 1), (Kind.NEW, 12, 16, 1)]
+            layout(second)[:2],
+            [(SegmentKind.CONTEXT, 0, 12, 1), (SegmentKind.NEW, 12, 16, 1)],
         )
 
     def test_a_shared_system_prompt_is_not_a_return(self):
         self.record(range(4), range(100, 112))
         record = self.record(range(4), range(200, 212))
         self.assertEqual(
-            layout(record)[:2], [(Kind.SHARED, 0, 4, 1), (Kind.NEW, 4, 16, 0)]
+            layout(record)[:2],
+            [(SegmentKind.SHARED, 0, 4, 1), (SegmentKind.NEW, 4, 16, 0)],
         )
 
     def outcomes(self):
         """For each kind of segment that was watched, whether it was reused."""
         seen = self.scorer.model.samples.observations(self.history.now)
-        kinds = np.unravel_index(seen.features[0], CURVE_SHAPE)[0]
-        return sorted(zip(map(Kind, kinds), seen.reused.tolist(), strict=True))
+        kinds = np.unravel_index(seen.covariates[0], CURVE_SHAPE)[0]
+        return sorted(zip(map(SegmentKind, kinds), seen.reused.tolist(), strict=True))
 
     def test_what_the_next_turn_drops_is_left_behind_and_watched_as_such(self):
         first = self.record(range(12), answer=range(50, 54))
         self.record(range(10))
-        self.assertEqual(layout(first), [(Kind.NEW, 0, 10, 0), (Kind.LEFT, 10, 16, 0)])
+        self.assertEqual(
+            layout(first),
+            [(SegmentKind.NEW, 0, 10, 0), (SegmentKind.ABANDONED, 10, 16, 0)],
+        )
         self.assertEqual(
             self.outcomes(),
             [
-                (Kind.CONTEXT, False),
-                (Kind.NEW, True),
-                (Kind.ANSWER, False),
-                (Kind.LEFT, False),
+                (SegmentKind.CONTEXT, False),
+                (SegmentKind.NEW, True),
+                (SegmentKind.ANSWER, False),
+                (SegmentKind.ABANDONED, False),
             ],
         )
 
@@ -89,36 +99,36 @@ class TestHistory(unittest.TestCase):
         self.record(range(250), answer=range(250, 600))
         self.record(range(5000, 5250), answer=range(350))
         second = self.record(range(780))
-        self.assertEqual(layout(second)[0], (Kind.CONTEXT, 0, 576, 1))
-        for kind in (Kind.NEW, Kind.ANSWER):
+        self.assertEqual(layout(second)[0], (SegmentKind.CONTEXT, 0, 576, 1))
+        for kind in (SegmentKind.NEW, SegmentKind.ANSWER):
             self.assertLessEqual({(kind, True), (kind, False)}, set(self.outcomes()))
 
     def test_namespaces_share_nothing(self):
         self.record(range(8), namespace=1)
-        self.assertEqual(self.record(range(8), namespace=2).notes.new_tokens, 8)
+        self.assertEqual(self.record(range(8), namespace=2).scorer_state.new_tokens, 8)
 
     def test_old_prefixes_are_forgotten_from_the_tail(self):
         self.record(range(20))
         self.record(range(1000, 1000 + 2 * 194))
-        self.assertEqual(self.record(range(20)).notes.new_tokens, 20 - 2 * 6)
+        self.assertEqual(self.record(range(20)).scorer_state.new_tokens, 20 - 2 * 6)
 
 
 class TestHazardModel(unittest.TestCase):
-    RETURNS = features(Kind.NEW, 0, 0, new=1000, answer=10)
-    NEVER = features(Kind.NEW, 0, 0, new=10, answer=10)
+    RETURNS = covariates_of(SegmentKind.NEW, 0, 0, new=1000, answer=10)
+    NEVER = covariates_of(SegmentKind.NEW, 0, 0, new=10, answer=10)
 
     def train(self, model, requests, returning, start=1, gap=50):
         due = {}
         for now in range(start, start + requests):
             for kind in (self.RETURNS, self.NEVER):
-                sample = model.samples.watch(kind, 1, now, now)
+                sample = model.samples.open_sample(kind, 1, now, now)
                 if kind == returning:
                     due[now + gap] = sample
             if now in due:
-                model.samples.stop_watching(due.pop(now), now, reused=True)
+                model.samples.close_sample(due.pop(now), now, reused=True)
             model.learn(now)
         for now, sample in due.items():
-            model.samples.stop_watching(sample, now - gap, reused=False)
+            model.samples.close_sample(sample, now - gap, reused=False)
 
     def test_with_no_evidence_older_is_worth_less(self):
         model = HazardModel()

@@ -65,10 +65,10 @@ class VictimChoiceTest(unittest.TestCase):
 
         host = HostVictims(cache)
         for leaf in leaves[1:]:
-            host.hold(leaf)
-        self.assertEqual(host.evict_released(1), 0)
-        host.release(leaves[2])
-        self.assertEqual(host.evict_released(1), 16)
+            host.lock(leaf)
+        self.assertEqual(host.evict_unlocked(1), 0)
+        host.unlock(leaves[2])
+        self.assertEqual(host.evict_unlocked(1), 16)
         self.assertEqual(self.cached(), [(16, 0), (0, 16), (0, 0)])
-        host.release_all()
+        host.unlock_all()
         cache.sanity_check()

@@ -17,8 +17,8 @@ POOL_TOKENS = 4096
 
 
 class Hinted:
-    """The cache as it ships, net and all, once it has served traffic that it learned
-    from. A new one's net keeps half of the cache in LRU's order."""
+    """The cache with its LRU guard, once it has served traffic that it learned
+    from. A new guard keeps half of the cache in LRU's order."""
 
     def __init__(self):
         self.driver, self.now_s = new_driver(POOL_TOKENS, page=4), 0.0

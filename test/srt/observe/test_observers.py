@@ -1,4 +1,4 @@
-"""The evidence and the recorder, on a real cache."""
+"""The savings metrics and the recorder, on a real cache."""
 
 import json
 import logging
@@ -8,7 +8,7 @@ import pytest
 import workloads
 from support.harness import FLAG, follow, new_driver, record_victims
 from support.inputs import fresh
-from support.savings import evidence
+from support.savings import savings_reader
 
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang_mla_eviction.observe.recorder import Recorder
@@ -22,7 +22,7 @@ def test_the_lru_policy_keeps_stocks_victims_and_its_shadow_follows_them():
         driver = new_driver(1_000_000, 64, flags)
         victims.append(record_victims(driver.cache))
         if flags:
-            series = evidence(driver.cache)
+            series = savings_reader(driver.cache)
         hits = sum(Simulation(driver, trace).run(range(500)))
     assert victims[0] and [v[:2] for v in victims[0]] == [v[:2] for v in victims[1]]
     prompts = sum(request.input_length for request in trace.requests)
@@ -32,7 +32,7 @@ def test_the_lru_policy_keeps_stocks_victims_and_its_shadow_follows_them():
 
 def test_the_lru_shadow_drops_whole_nodes_as_stock_does():
     driver, prompt = new_driver(1000), fresh(600)
-    series = evidence(driver.cache)
+    series = savings_reader(driver.cache)
     assert [driver.serve(p) for p in (prompt, fresh(500), prompt)][-1] > 400
     assert series("saved_tokens_total", cache="lru") == 0
 
@@ -40,7 +40,7 @@ def test_the_lru_shadow_drops_whole_nodes_as_stock_does():
 @pytest.mark.parametrize("agents, low, high", [(3, 0, 0), (5, 0.5, 1)])
 def test_the_guides_share_of_redone_prefill_shows_thrashing(agents, low, high):
     driver = new_driver(1024, 4, (FLAG, "--mla-eviction-config", '{"policy": "lru"}'))
-    series = evidence(driver.cache)
+    series = savings_reader(driver.cache)
     for context in [fresh(256) for _ in range(agents)] * 6:
         driver.serve(context + fresh(1))
     most, actual = (
@@ -52,7 +52,7 @@ def test_the_guides_share_of_redone_prefill_shows_thrashing(agents, low, high):
 
 def test_savings_are_also_counted_by_prompt_length():
     driver, short, long = new_driver(8192), fresh(999), fresh(1000)
-    series, flops = evidence(driver.cache), driver.cache.cost.of_prefix
+    series, flops = savings_reader(driver.cache), driver.cache.cost.of_prefix
     for prompt in (short, long, long):
         driver.serve(prompt)
     whole = {"0-1k": flops(999), "1k-4k": 2 * flops(1000), "64k+": 0}

@@ -4,7 +4,7 @@ from sglang_mla_eviction.observe.savings import SavingsMetrics
 from support.harness import follow, private_metrics
 
 
-def evidence(cache):
+def savings_reader(cache):
     """Returns a function that reads one of its series."""
     metrics, registry = private_metrics(rank=0)
     follow(cache, SavingsMetrics(cache, metrics))

@@ -130,7 +130,7 @@ class MLARadixCache(VictimChoosingCache):
             self._tree_followers.append(host)
             # Or stock could never free the host pool again.
             unlock: events.Handlers = {
-                events.PolicyStopped: lambda _: victims.release_all()
+                events.PolicyStopped: lambda _: victims.unlock_all()
             }
             self.events.subscribe(unlock, _reraise)
             self.use_scorer(policy.scorer)
@@ -156,7 +156,7 @@ class MLARadixCache(VictimChoosingCache):
     def use_scorer(self, scorer: Scorer, **options: Any) -> None:
         """Gives an empty cache a new policy. `options` are EvictionPolicy's."""
         capacity, page, config = self.capacity, self.page_size, self.config
-        options["rules_host"] = self.host is not None
+        options["manages_host"] = self.host is not None
         if self.host is None:
             capacity = Capacity(capacity.cost, capacity.device_tokens)
         reuse = ReuseTracker(PrefixHistory(capacity.tokens, page, config.history_pools))
@@ -168,7 +168,7 @@ class MLARadixCache(VictimChoosingCache):
         if on == self.guard.is_switched_on:
             return
         self.guard.is_switched_on = on
-        self.guard.ask(EvictionPolicy.start_afresh)
+        self.guard.ask(EvictionPolicy.reset_after_switch)
         if self.host is not None:
             self.host.review_all()
 
@@ -245,7 +245,9 @@ class MLARadixCache(VictimChoosingCache):
         if not 0 < prompt_tokens == req.kv.cache_inserted_len:
             return False
         return end_tokens == prompt_tokens or bool(
-            self.guard.ask(lambda policy: policy.would_go_at_once(request, end_tokens))
+            self.guard.ask(
+                lambda policy: policy.would_be_evicted_at_once(request, end_tokens)
+            )
         )
 
     def claim_kv_row(self, req: Req) -> bool:
@@ -296,7 +298,9 @@ class MLARadixCache(VictimChoosingCache):
         self.events.publish(events.PrefixStored(node, request, start_tokens))
 
         if start_tokens < end_tokens and self._may_split:
-            for depth in self.guard.ask(lambda policy: policy.borders(request)) or ():
+            for depth in (
+                self.guard.ask(lambda policy: policy.split_depths(request)) or ()
+            ):
                 if start_tokens < depth < end_tokens:
                     self.splitter.split(key, depth)
             self.splitter.prepare_trims(node, key, start_tokens)

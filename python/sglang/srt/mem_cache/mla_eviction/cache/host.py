@@ -36,8 +36,8 @@ class HostLeaves:
         self._splitter, self._guard, self._publish = splitter, guard, publish
         self.locks = victims.locks
         # The host-only nodes that we have met, leaves or not.
-        self._met: dict[int, None] = {}
-        self._met_at_last_sweep = 0
+        self._seen: dict[int, None] = {}
+        self._seen_at_last_sweep = 0
         # A load lists its nodes before it makes room, so this one must stay whole.
         self.loading: int | None = None
 
@@ -50,43 +50,43 @@ class HostLeaves:
         self._review(node)
 
     def revived(self, node: int) -> None:
-        self._victims.release(node)
-        self._met.pop(node, None)
+        self._victims.unlock(node)
+        self._seen.pop(node, None)
 
     def clear(self) -> None:
         """For a tree that was reset, and has forgotten the locks."""
         self.locks.clear()
-        self._met.clear()
-        self._met_at_last_sweep = 0
+        self._seen.clear()
+        self._seen_at_last_sweep = 0
 
     @contextlib.contextmanager
     def unlocked(self) -> Iterator[None]:
         """For stock code that may drop any nodes. It takes a look at each."""
-        self._victims.release_all()
+        self._victims.unlock_all()
         yield
         if self._guard.is_active:
             self.review_all()
 
     def review_all(self) -> None:
-        for node in list(self._met):
+        for node in list(self._seen):
             self._review(node)
 
     def forget_dropped(self) -> None:
         """Stock drops nodes without a word: all while the policy is switched off, and
         later the heads that were split from them, which we never met."""
-        if len(self._met) > 2 * self._met_at_last_sweep:
+        if len(self._seen) > 2 * self._seen_at_last_sweep:
             for node in [
-                node for node in self._met if not self._nodes.is_host_only(node)
+                node for node in self._seen if not self._nodes.is_host_only(node)
             ]:
                 self._review(node)
-            self._met_at_last_sweep = len(self._met)
+            self._seen_at_last_sweep = len(self._seen)
 
     def evict(self, tokens: int) -> int:
         """Frees at least what stock would, up to `tokens`."""
         freed = 0
         if self._core.is_write_back:
             # First the copies of nodes that are on the device too.
-            freed = self._victims.evict_released(tokens)
+            freed = self._victims.evict_unlocked(tokens)
         with self._victims.leaves_only():
             while freed < tokens:
                 node = self._guard.ask(lambda policy: policy.host.next_victim())
@@ -96,19 +96,19 @@ class HostLeaves:
         self._guard.ask(lambda policy: policy.host.end_walk())
         if freed < tokens:
             with self.unlocked():
-                freed += self._victims.evict_released(tokens - freed)
+                freed += self._victims.evict_unlocked(tokens - freed)
         return freed
 
     def _evict_leaf(self, node: int, missing_tokens: int) -> int:
         if node not in self.locks or node == self.loading:
             return 0
-        self._victims.release(node)
+        self._victims.unlock(node)
         self._splitter.trim(self._info(node), missing_tokens)
         victim = self._info(node)
-        freed = self._victims.evict_released(1)
+        freed = self._victims.evict_unlocked(1)
         if self._nodes.is_host_only(node):
             # A copy under way has its own lock on it.
-            self._hold(node)
+            self._lock(node)
             return freed
         self._left(node, victim.parent_id)
         self._splitter.pass_up(victim)
@@ -124,25 +124,25 @@ class HostLeaves:
         if self._guard.policy is None:
             return
         if not self._nodes.is_host_only(node):
-            if node in self._met:
+            if node in self._seen:
                 self._left(node, None)
                 self._splitter.forget(node)
         else:
             info = self._info(node)
-            self._met[node], is_leaf = None, not info.num_children
+            self._seen[node], is_leaf = None, not info.num_children
             stays = is_leaf and self._guard.is_active
-            (self._hold if stays else self._victims.release)(node)
+            (self._lock if stays else self._victims.unlock)(node)
             span = events.Span(node, info.path_end)
             self._publish(events.HostNodeSeen(span, is_leaf))
 
     def _left(self, node: int, parent: int | None) -> None:
-        self._met.pop(node, None)
+        self._seen.pop(node, None)
         on_host = parent is not None and self._nodes.is_host_only(parent)
         self._publish(events.HostNodeLeft(node, parent, on_host))
 
     def _info(self, node: int) -> TreePathNodeInfo:
         return self._nodes.path(node)[-1]
 
-    def _hold(self, node: int) -> None:
+    def _lock(self, node: int) -> None:
         if self._guard.is_active:
-            self._victims.hold(node)
+            self._victims.lock(node)

@@ -73,7 +73,7 @@ class Splitter:
             return
         insert = _LongInsert(key, start_tokens)
         if self.key_bytes + insert.key_bytes <= MAX_KEY_BYTES:
-            self._hold(node, insert)
+            self._keep_key(node, insert)
         else:
             piece = self._piece_tokens
             for depth in range(start_tokens + piece, len(key), piece):
@@ -92,9 +92,9 @@ class Splitter:
         """The parent may be what a split left of the same insert."""
         insert = self.forget(gone.node_id)
         if insert and gone.path_start - insert.start_tokens > self.slack_tokens:
-            self._hold(gone.parent_id, insert)
+            self._keep_key(gone.parent_id, insert)
 
-    def _hold(self, node: int, insert: _LongInsert) -> None:
+    def _keep_key(self, node: int, insert: _LongInsert) -> None:
         self.forget(node)
         self._long_inserts[node] = insert
         self.key_bytes += insert.key_bytes

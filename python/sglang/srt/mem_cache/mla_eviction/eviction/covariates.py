@@ -10,21 +10,21 @@ import numpy as np
 from .ages import BINS, bin_of
 
 
-class Kind(enum.IntEnum):
+class SegmentKind(enum.IntEnum):
     """What a run of tokens was to the last request that used it."""
 
     SHARED = 0  # seen before, in other conversations
     CONTEXT = 1  # the earlier turns of its own conversation
     NEW = 2  # the rest of the prompt
     ANSWER = 3
-    LEFT = 4  # what the conversation's next turn did not repeat
+    ABANDONED = 4  # what the conversation's next turn did not repeat
 
 
 _REPEAT_CLASSES = 4  # 0, 1, 2 or 3, more
 # By kind, by repeats, and by the usual pause's bin, if there has been a pause.
-CURVE_SHAPE = (len(Kind), _REPEAT_CLASSES, 1 + BINS)
+CURVE_SHAPE = (len(SegmentKind), _REPEAT_CLASSES, 1 + BINS)
 _LENGTH_OCTAVES = 32  # any length that fits an int32
-HEIGHT_ENTRIES = len(Kind) * _LENGTH_OCTAVES
+HEIGHT_ENTRIES = len(SegmentKind) * _LENGTH_OCTAVES
 # Further than this from the usual pause, a factor of 8, one distance is like another.
 _BINS_FROM_PAUSE = 6
 
@@ -37,8 +37,8 @@ class Covariates(NamedTuple):
     answer_tokens: int
 
 
-def features(
-    kind: Kind, repeats: int, pause: float, new: int, answer: int
+def covariates_of(
+    kind: SegmentKind, repeats: int, pause: float, new: int, answer: int
 ) -> Covariates:
     """Lengths count by their octave, so that the model has no scale of its own."""
     repeat_class = min(repeats.bit_length(), _REPEAT_CLASSES - 1)

@@ -51,9 +51,9 @@ class HazardModel:
             self._fitting = self._fit(now)
             next(self._fitting, False)
 
-    def reuse_rate(self, features: Covariates, age: int) -> float:
+    def reuse_rate(self, covariates: Covariates, age: int) -> float:
         """Chance of reuse per unit of time held, at the horizon where that is best."""
-        curve, new_tokens, answer_tokens = features
+        curve, new_tokens, answer_tokens = covariates
         by_new, by_answer = self._height_tables
         height = by_new.item(new_tokens) * by_answer.item(answer_tokens)
         first = 1 + bin_of(age)
@@ -78,7 +78,7 @@ class HazardModel:
         """One round of updates, which yields between its steps."""
         if (seen := self.samples.observations(now)) is None:
             return
-        (curve, *sizes), weight = seen.features, seen.weight
+        (curve, *sizes), weight = seen.covariates, seen.weight
         reuses, ages = seen.reused * weight, np.minimum(seen.age, MAX_AGE)
         last_bin = BIN_OF_AGE[ages].astype(np.int64)
         time_in_last_bin = ages - EDGES[last_bin] + 0.5

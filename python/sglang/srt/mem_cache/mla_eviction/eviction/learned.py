@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 from ..model.cost import PrefillCost
 from ..reuse.history import AccessRecord, KnownSpan
-from .covariates import Covariates, Kind, features
+from .covariates import Covariates, SegmentKind, covariates_of
 from .hazard import HazardModel
 from .scorer import Scorer
-from .segments import Layout, Segment, lay_out
+from .segments import Segment, lay_out, layout_of
 
 # The rate is flat within an age bin, where the older leaf should go first. This is too
 # small to reorder anything else.
@@ -21,42 +21,42 @@ class LearnedScorer(Scorer):
         self,
         cost: PrefillCost,
         model: HazardModel | None = None,
-        describe: Callable[..., Covariates] = features,
+        describe: Callable[..., Covariates] = covariates_of,
     ):
         self._cost, self._describe = cost, describe
         self.model = model or HazardModel()
 
     def begin(self, record: AccessRecord, known: Sequence[KnownSpan]) -> None:
-        record.notes = lay_out(record, known)
+        record.scorer_state = lay_out(record, known)
         for owner, _, end_tokens in known:
             if not owner.running:
                 self._follow(owner, end_tokens, record.number)
         self.model.learn(record.number)
 
     def end(self, record: AccessRecord) -> None:
-        layout: Layout = record.notes
+        layout = layout_of(record)
         tokens = record.prompt_tokens + record.answer_tokens
         layout.add_answer(tokens // record.sub_block_tokens * record.sub_block_tokens)
         for segment in layout.segments:
             self._describe_segment(record, segment, record.last_used)
             # One that was reused while the visit ran is a later visit's to watch.
-            if not segment.is_reused_by(record.taken_tokens):
-                self._watch(record, segment)
-        self._leave_behind(record, record.last_used)
+            if not segment.is_reused_by(record.reused_tokens):
+                self._open_sample(record, segment)
+        self._mark_abandoned(record, record.last_used)
 
     def forget(self, record: AccessRecord, now: int) -> None:
-        for segment in record.notes.segments:
-            self._stop_watching(segment, now, reused=False)
+        for segment in layout_of(record).segments:
+            self._close_sample(segment, now, reused=False)
 
-    def borders(self, record: AccessRecord) -> Sequence[int]:
-        return [segment.end_tokens for segment in record.notes.segments[:-1]]
+    def split_depths(self, record: AccessRecord) -> Sequence[int]:
+        return [segment.end_tokens for segment in layout_of(record).segments[:-1]]
 
     def score(self, record: AccessRecord, end_tokens: int, age: int) -> float:
-        layout: Layout = record.notes
+        layout = layout_of(record)
         end_tokens -= end_tokens % record.sub_block_tokens
         now, segment = record.last_used + age, layout.segment_at(end_tokens)
         rate = self._rate(segment, now)
-        if segment.kind in (Kind.ANSWER, Kind.LEFT):
+        if segment.kind in (SegmentKind.ANSWER, SegmentKind.ABANDONED):
             rate = self._rate_with_prompt(record, segment, end_tokens, rate, now)
         # The tail has to go before the cheaper tokens above it can, so the
         # conversation's own tokens are priced together.
@@ -65,8 +65,8 @@ class LearnedScorer(Scorer):
         return rate * cost / (1 + age * _TIE_BREAK_PER_AGE)
 
     def _rate(self, segment: Segment, now: int) -> float:
-        assert segment.features is not None
-        return self.model.reuse_rate(segment.features, now - segment.idle_since)
+        assert segment.covariates is not None
+        return self.model.reuse_rate(segment.covariates, now - segment.idle_since)
 
     def _rate_with_prompt(
         self,
@@ -78,11 +78,11 @@ class LearnedScorer(Scorer):
     ) -> float:
         """Keeping a short tail keeps all that is above it. So its rate is at most the
         average with the segments above, as far as no later visit has taken them."""
-        segments = record.notes.segments
+        segments = layout_of(record).segments
         tokens = max(end_tokens - tail.start_tokens, 1)
         reuses = rate * tokens
         for above in reversed(segments[: segments.index(tail)]):
-            if above.end_tokens <= record.taken_tokens:
+            if above.end_tokens <= record.reused_tokens:
                 break
             size = above.end_tokens - above.start_tokens
             reuses, tokens = reuses + self._rate(above, now) * size, tokens + size
@@ -91,50 +91,52 @@ class LearnedScorer(Scorer):
 
     def _follow(self, owner: AccessRecord, matched_tokens: int, now: int) -> None:
         """A later prompt repeats this much of the tokens of `owner`."""
-        for segment in owner.notes.segments:
+        for segment in layout_of(owner).segments:
             if segment.is_reused_by(matched_tokens):
-                self._stop_watching(segment, now, reused=True)
-        self._leave_behind(owner, now)
+                self._close_sample(segment, now, reused=True)
+        self._mark_abandoned(owner, now)
 
-    def _leave_behind(self, record: AccessRecord, now: int) -> None:
+    def _mark_abandoned(self, record: AccessRecord, now: int) -> None:
         """What the next turn did not repeat no longer awaits that turn."""
-        layout: Layout = record.notes
-        segments, start = layout.segments, record.taken_tokens
+        layout = layout_of(record)
+        segments, start = layout.segments, record.reused_tokens
         last = segments[-1]
         if not layout.is_continued_by(start) or start >= last.end_tokens:
             return
-        if last.kind == Kind.LEFT and last.start_tokens == start:
+        if last.kind == SegmentKind.ABANDONED and last.start_tokens == start:
             return
         turn = layout.turn
-        left = Segment(Kind.LEFT, start, last.end_tokens, turn.repeats, turn.pause)
+        abandoned = Segment(
+            SegmentKind.ABANDONED, start, last.end_tokens, turn.repeats, turn.pause
+        )
         while segments[-1].start_tokens >= start:
-            self._stop_watching(segments.pop(), now, reused=False)
-        self._stop_watching(segments[-1], now, reused=False)
+            self._close_sample(segments.pop(), now, reused=False)
+        self._close_sample(segments[-1], now, reused=False)
         segments[-1].end_tokens = start
-        segments.append(left)
-        self._describe_segment(record, left, now)
-        self._watch(record, left)
+        segments.append(abandoned)
+        self._describe_segment(record, abandoned, now)
+        self._open_sample(record, abandoned)
 
     def _describe_segment(
         self, record: AccessRecord, segment: Segment, now: int
     ) -> None:
         segment.idle_since = now
-        segment.features = self._describe(
+        segment.covariates = self._describe(
             segment.kind,
             segment.repeats,
             segment.pause,
-            record.notes.new_tokens,
+            layout_of(record).new_tokens,
             record.answer_tokens,
         )
 
-    def _watch(self, record: AccessRecord, segment: Segment) -> None:
-        assert segment.features is not None
+    def _open_sample(self, record: AccessRecord, segment: Segment) -> None:
+        assert segment.covariates is not None
         tokens = max(segment.end_tokens - segment.start_tokens, record.sub_block_tokens)
-        segment.sample = self.model.samples.watch(
-            segment.features, tokens, record.number, segment.idle_since
+        segment.sample = self.model.samples.open_sample(
+            segment.covariates, tokens, record.number, segment.idle_since
         )
 
-    def _stop_watching(self, segment: Segment, now: int, reused: bool) -> None:
+    def _close_sample(self, segment: Segment, now: int, reused: bool) -> None:
         if segment.sample is not None:
-            self.model.samples.stop_watching(segment.sample, now, reused)
+            self.model.samples.close_sample(segment.sample, now, reused)
         segment.sample = None

@@ -54,7 +54,7 @@ class LRUGuard:
             return math.inf
         return now - lru_fraction * (now + 1 - self.lru.oldest_use(now))
 
-    def settle(
+    def compare_hit(
         self, record: AccessRecord, known: Sequence[KnownSpan], found_tokens: int
     ) -> None:
         """Compares the request's hit, `found_tokens`, with the one under LRU."""

@@ -17,7 +17,7 @@ from .leaves import LeafScores
 _LEAST_SCORE = 2.0**-60
 _PROTECTED = 2.0**40
 _SESSION_FACTOR = 2.0**120
-_HELD = 2.0**200
+_QUEUED = 2.0**200
 _RUNNING = 2.0**300
 
 
@@ -38,8 +38,8 @@ class VictimOrder:
         self._leaves.set(node, (_PROTECTED + last_used) * factor)
         self._protected.set(node, last_used)
 
-    def set_held(self, node: int, rank: int) -> None:
-        self._set(node, _HELD * rank)
+    def set_queued(self, node: int, rank: int) -> None:
+        self._set(node, _QUEUED * rank)
 
     def set_running(self, node: int) -> None:
         self._set(node, _RUNNING)

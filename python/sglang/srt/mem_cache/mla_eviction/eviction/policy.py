@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # The bar is the highest score among recent victims, and halves in a few requests. An
 # answer at half of it would not outlast those requests either.
-_BAR_KEPT_PER_REQUEST, _BAR_SHARE = 0.9, 0.5
+_VICTIM_SCORE_DECAY, _SKIP_BELOW_SHARE = 0.9, 0.5
 
 
 class EvictionPolicy:
@@ -32,11 +32,11 @@ class EvictionPolicy:
         capacity: Capacity,
         page_size: int,
         config: MLAEvictionConfig,
-        holds: QueuedPrefixes | None = None,
+        queued: QueuedPrefixes | None = None,
         uses_lru_guard: bool = True,
-        rules_host: bool = False,
+        manages_host: bool = False,
     ):
-        self._capacity, self._rules_host = capacity, rules_host
+        self._capacity, self._manages_host = capacity, manages_host
         cost = capacity.cost.weighted(config.cost_weight)
         self.scorer = scorer
         self.reuse, self.history = reuse, reuse.history
@@ -50,12 +50,14 @@ class EvictionPolicy:
             return cost.at_depth(end_tokens // 2) / cost.per_token
 
         # Leaving the device for the host costs a copy back, the same at any depth.
-        discount = recompute_cost if rules_host else None
-        self.device = Ranking(scorer, self.history, holds or QueuedPrefixes(), discount)
+        discount = recompute_cost if manages_host else None
+        self.device = Ranking(
+            scorer, self.history, queued or QueuedPrefixes(), discount
+        )
         self.host = Ranking(scorer, self.history, QueuedPrefixes())
-        self._tiers = (self.device, self.host) if rules_host else (self.device,)
+        self._tiers = (self.device, self.host) if manages_host else (self.device,)
         # The admitted requests whose hit the LRU guard has yet to compare with LRU's.
-        self._unsettled: weakref.WeakSet[events.Request] = weakref.WeakSet()
+        self._to_compare: weakref.WeakSet[events.Request] = weakref.WeakSet()
         self._has_evicted, self._recent_victim_score = False, 0.0
 
     def handlers(self) -> events.Handlers:
@@ -74,16 +76,22 @@ class EvictionPolicy:
             events.Flushed: self._on_flush,
         }
 
-    def start_afresh(self) -> None:
+    def reset_after_switch(self) -> None:
         """Victims that it did not choose earn it nothing, and set no bar."""
         self.lru_guard.reset_credit()
         self._recent_victim_score = 0.0
 
-    def borders(self, request: events.Request | None) -> Sequence[int]:
+    def split_depths(self, request: events.Request | None) -> Sequence[int]:
         """The depths, in tokens, at which the request's nodes should be split."""
-        return self.scorer.borders(self.reuse.access_of(request)[0]) if request else ()
+        return (
+            self.scorer.split_depths(self.reuse.access_of(request)[0])
+            if request
+            else ()
+        )
 
-    def would_go_at_once(self, request: events.Request, end_tokens: int) -> bool:
+    def would_be_evicted_at_once(
+        self, request: events.Request, end_tokens: int
+    ) -> bool:
         """Whether a new leaf of a released request is worth far less than victims."""
         record = self.reuse.access_of(request)[0]
         if (
@@ -92,8 +100,8 @@ class EvictionPolicy:
         ):
             return False
         return (
-            self.device.price(record, end_tokens)
-            < _BAR_SHARE * self._recent_victim_score
+            self.device.score_of(record, end_tokens)
+            < _SKIP_BELOW_SHARE * self._recent_victim_score
         )
 
     def put_in_session(self, node: int) -> bool:
@@ -112,13 +120,13 @@ class EvictionPolicy:
     # ---- Requests ----
 
     def _on_wanted(self, event: events.PrefixWanted) -> None:
-        self._hold(self.device, event.node)
+        self._mark_queued(self.device, event.node)
 
     def _on_host_wanted(self, event: events.HostPrefixWanted) -> None:
-        self._hold(self.host, event.node)
+        self._mark_queued(self.host, event.node)
 
-    def _hold(self, tier: Ranking, node: int) -> None:
-        tier.holds.hold(node, self.history.now)
+    def _mark_queued(self, tier: Ranking, node: int) -> None:
+        tier.queued.add(node, self.history.now)
         tier.rescore(node)
         if record := tier.nodes.record_of(node):
             self.lru_guard.lru.touch(record, self.history.now)
@@ -131,8 +139,8 @@ class EvictionPolicy:
     def _on_admitted(self, event: events.RequestAdmitted) -> None:
         request = event.request
         record, known = self.reuse.access_of(request)
-        self._unsettled.add(request)
-        self._recent_victim_score *= _BAR_KEPT_PER_REQUEST
+        self._to_compare.add(request)
+        self._recent_victim_score *= _VICTIM_SCORE_DECAY
         self.scorer.begin(record, known)
         self._forget_excess()
         if known:
@@ -156,7 +164,7 @@ class EvictionPolicy:
     def _on_chain(self, event: events.ChainArrived) -> None:
         device = self.device
         device.nodes.add_chain(event.parent, event.chain, event.start_tokens)
-        if self._rules_host:
+        if self._manages_host:
             for span in event.chain:
                 device.nodes.use(span.node, self.host.nodes.discard(span.node))
                 self.host.order.discard(span.node)
@@ -168,14 +176,14 @@ class EvictionPolicy:
         if (request := event.request) is not None:
             record, known = self.reuse.access_of(request)
             nodes.use(event.node, record)
-            if request in self._unsettled:
-                self._unsettled.remove(request)
+            if request in self._to_compare:
+                self._to_compare.remove(request)
                 # Not the request's own hit: LRU, too, would have had no use of tokens
                 # that lack their recurrent state, or that its own batch computed.
                 found_tokens = event.found_tokens
-                if not self._rules_host:
+                if not self._manages_host:
                     found_tokens = max(found_tokens - request.lower_tier_hit_tokens, 0)
-                self.lru_guard.settle(record, known, found_tokens)
+                self.lru_guard.compare_hit(record, known, found_tokens)
         # After an eviction the tree fills all the room that running requests leave.
         full, self._has_evicted = self._has_evicted, False
         room_tokens = nodes.tokens if full else self._capacity.device_tokens
@@ -194,9 +202,9 @@ class EvictionPolicy:
         if event.stays_on_host:
             self.host.nodes.use(node, device.nodes[node].record)
         else:
-            self.host.holds.pass_up(node, parent.node)
+            self.host.queued.pass_up(node, parent.node)
         device.nodes.remove_leaf(node, parent)
-        device.holds.pass_up(node, parent.node)
+        device.queued.pass_up(node, parent.node)
         device.order.discard(node)
         device.rescore(parent.node)
 
@@ -208,7 +216,7 @@ class EvictionPolicy:
     def _on_host_left(self, event: events.HostNodeLeft) -> None:
         record = self.host.nodes.discard(event.node)
         self.host.order.discard(event.node)
-        self.host.holds.pass_up(event.node, event.parent)
+        self.host.queued.pass_up(event.node, event.parent)
         if event.parent is not None and event.parent_is_host_only:
             self.host.nodes.use(event.parent, record)
 

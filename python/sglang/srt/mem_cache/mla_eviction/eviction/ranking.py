@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ..reuse.history import AccessRecord, PrefixHistory
 from .order import VictimOrder
 from .queued_prefixes import QueuedPrefixes
-from .residency import Node, Residency
+from .residency import NodeState, Residency
 from .scorer import Scorer
 
 # A request adds about one leaf, so this goes round them all several times in the life
@@ -25,12 +25,12 @@ class Ranking:
         self,
         scorer: Scorer,
         history: PrefixHistory,
-        holds: QueuedPrefixes,
+        queued: QueuedPrefixes,
         discount: Callable[[int], float] | None = None,
     ):
         """Each score is divided by `discount` of its leaf's end."""
         self._scorer, self._history, self._discount = scorer, history, discount
-        self.holds = holds
+        self.queued = queued
         # The net protects the leaves that were used later than this.
         self.protects_after = math.inf
         self._offered: list[int] = []
@@ -38,7 +38,7 @@ class Ranking:
 
     def clear(self) -> None:
         self.nodes, self.order = Residency(), VictimOrder()
-        self.holds.clear()
+        self.queued.clear()
 
     def next_victim(self) -> int | None:
         """Offers each leaf once, in the order of `VictimOrder`, until `end_walk`."""
@@ -75,8 +75,8 @@ class Ranking:
         leaf.stale_at, leaf.score = now, None
         if record is not None:
             record.leaf = node
-        if rank := self.holds.rank(node, record.number if record else 0, now):
-            self.order.set_held(node, rank)
+        if rank := self.queued.rank(node, record.number if record else 0, now):
+            self.order.set_queued(node, rank)
         elif record is None:
             self.order.set_scored(node, 0.0, leaf.in_session)
         elif record.running:
@@ -85,20 +85,20 @@ class Ranking:
             self.order.set_protected(node, record.last_used, leaf.in_session)
         else:
             leaf.stale_at += (now - record.last_used) // _SCORE_LASTS_AGE_DIVISOR
-            leaf.score = self.price(record, leaf.end_tokens)
+            leaf.score = self.score_of(record, leaf.end_tokens)
             self.order.set_scored(node, leaf.score, leaf.in_session)
 
-    def price(self, record: AccessRecord, end_tokens: int) -> float:
+    def score_of(self, record: AccessRecord, end_tokens: int) -> float:
         """A branch keeps the prefix that later visits took from it, and is of no use
         without that. So a prefix that is worth less pulls it down, by its size."""
         now = self._history.now
         score = self._scorer.score(record, end_tokens, now - record.last_used)
-        if 0 < (taken := record.taken_tokens) < end_tokens:
+        if 0 < (taken := record.reused_tokens) < end_tokens:
             above = self._history.successor(record)
             if above is not None and not above.running:
                 prefix = self._scorer.score(above, taken, now - above.last_used)
                 score -= max(score - prefix, 0.0) * taken / end_tokens
         return score / self._discount(end_tokens) if self._discount else score
 
-    def _is_protected(self, leaf: Node) -> bool:
+    def _is_protected(self, leaf: NodeState) -> bool:
         return leaf.record is not None and leaf.record.last_used > self.protects_after

@@ -10,7 +10,7 @@ from ..events import Span
 from ..reuse.history import AccessRecord
 
 
-class Node(msgspec.Struct, gc=False):
+class NodeState(msgspec.Struct, gc=False):
     # A node that we have not met is the head of a split, and so has one child.
     children: int = 1
     end_tokens: int = 0
@@ -25,17 +25,17 @@ class Node(msgspec.Struct, gc=False):
 
 class Residency:
     def __init__(self) -> None:
-        self._nodes: dict[int, Node] = {}
+        self._nodes: dict[int, NodeState] = {}
         self.tokens = 0
 
-    def __getitem__(self, node: int) -> Node:
+    def __getitem__(self, node: int) -> NodeState:
         return self._nodes[node]
 
     def record_of(self, node: int) -> AccessRecord | None:
         state = self._nodes.get(node)
         return state.record if state else None
 
-    def leaf(self, node: int | None) -> Node | None:
+    def leaf(self, node: int | None) -> NodeState | None:
         """None unless `node` is on this tier and has no child there."""
         state = None if node is None else self._nodes.get(node)
         return state if state is not None and not state.children else None
@@ -45,7 +45,7 @@ class Residency:
         for span in chain:
             above = self._node(parent)
             above.children, above.in_session = above.children + 1, False
-            self._nodes[span.node] = Node(0, span.end_tokens)
+            self._nodes[span.node] = NodeState(0, span.end_tokens)
             parent = span.node
 
     def use(self, node: int, record: AccessRecord | None) -> None:
@@ -70,5 +70,5 @@ class Residency:
         state = self._nodes.pop(node, None)
         return state.record if state else None
 
-    def _node(self, node: int) -> Node:
-        return self._nodes.get(node) or self._nodes.setdefault(node, Node())
+    def _node(self, node: int) -> NodeState:
+        return self._nodes.get(node) or self._nodes.setdefault(node, NodeState())

@@ -29,7 +29,7 @@ class Sample(msgspec.Struct, gc=False):
 class Observations(NamedTuple):
     """Waits from age 0 on. One of negative weight discounts the start of another."""
 
-    features: np.ndarray
+    covariates: np.ndarray
     weight: np.ndarray
     # What has not come back yet counts for the time that it has waited so far.
     age: np.ndarray
@@ -40,7 +40,7 @@ class Samples:
     def __init__(self) -> None:
         rows = _LEVELS * _LEVEL_ROWS
         self._serial = np.zeros(rows, np.int64)  # 0 marks an empty row
-        self._features = np.zeros((len(Covariates._fields), rows), np.int64)
+        self._covariates = np.zeros((len(Covariates._fields), rows), np.int64)
         self._weight = np.zeros(rows)
         self._idle_from = np.zeros(rows, np.int64)
         self._idle_until = np.zeros(rows, np.int64)
@@ -48,22 +48,22 @@ class Samples:
         self._serials = itertools.count(1)
         self._written = [0] * _LEVELS
 
-    def watch(
-        self, features: Covariates, tokens: int, request: int, now: int
+    def open_sample(
+        self, covariates: Covariates, tokens: int, request: int, now: int
     ) -> Sample:
         """Starts timing tokens that have just become idle."""
         level = min((request & -request).bit_length(), _LEVELS) - 1
         row = level * _LEVEL_ROWS + self._written[level] % _LEVEL_ROWS
         self._written[level] += 1
         self._serial[row] = serial = next(self._serials)
-        self._features[:, row] = features
+        self._covariates[:, row] = covariates
         # Long runs matter more to the cache, but are still a single observation.
         self._weight[row] = math.sqrt(tokens)
         self._idle_from[row], self._idle_until[row] = now, _STILL_IDLE
         self._reused[row] = False
         return Sample(row, serial)
 
-    def stop_watching(self, sample: Sample, now: int, reused: bool) -> None:
+    def close_sample(self, sample: Sample, now: int, reused: bool) -> None:
         if self._serial[sample.row] == sample.serial:
             self._idle_until[sample.row] = now
             self._reused[sample.row] = reused
@@ -81,7 +81,7 @@ class Samples:
         weight[is_old] *= _OLD_WEIGHT
         began_old = np.flatnonzero(~is_old & (old_age > 0))
         return Observations(
-            self._features[:, np.append(rows, rows[began_old])],
+            self._covariates[:, np.append(rows, rows[began_old])],
             np.append(weight, (_OLD_WEIGHT - 1) * weight[began_old]),
             np.append(age, old_age[began_old]),
             np.append(self._reused[rows], np.zeros(len(began_old), bool)),

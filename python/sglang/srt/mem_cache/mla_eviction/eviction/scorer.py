@@ -26,7 +26,7 @@ class Scorer(abc.ABC):
         """A return to the visit's tokens could no longer be recognised."""
         return None
 
-    def borders(self, record: AccessRecord) -> Sequence[int]:
+    def split_depths(self, record: AccessRecord) -> Sequence[int]:
         """The depths, in tokens, at which the prompt is expected to differ in fate."""
         return ()
 

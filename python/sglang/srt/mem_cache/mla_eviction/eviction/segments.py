@@ -9,25 +9,25 @@ import msgspec
 
 from ..reuse.history import AccessRecord, KnownSpan
 from ..reuse.next_turn import is_next_turn
-from .covariates import Covariates, Kind
+from .covariates import Covariates, SegmentKind
 from .samples import Sample
 
 
 class Segment(msgspec.Struct, eq=False, gc=False):
     """A run of one visit's tokens."""
 
-    kind: Kind
+    kind: SegmentKind
     start_tokens: int
     end_tokens: int
     # How often these tokens or their conversation came back, and the usual pause.
     repeats: int = 0
     pause: float = 0.0
     # Set once the visit has ended.
-    features: Covariates | None = None
+    covariates: Covariates | None = None
     sample: Sample | None = None
     idle_since: int = 0
 
-    def again(self, kind: Kind, start: int, end: int, pause: int) -> Segment:
+    def again(self, kind: SegmentKind, start: int, end: int, pause: int) -> Segment:
         """This segment's successor in a later visit."""
         usual = math.sqrt(pause * self.pause) if self.repeats else pause
         return Segment(kind, start, end, self.repeats + 1, max(usual, 1.0))
@@ -38,7 +38,7 @@ class Segment(msgspec.Struct, eq=False, gc=False):
         return matched_tokens > start and 2 * matched_tokens >= start + end
 
 
-class Layout(msgspec.Struct, eq=False, gc=False):
+class SegmentLayout(msgspec.Struct, eq=False, gc=False):
     """A visit's segments, from the root down."""
 
     segments: list[Segment]
@@ -66,35 +66,50 @@ class Layout(msgspec.Struct, eq=False, gc=False):
     def add_answer(self, end_tokens: int) -> None:
         if end_tokens > (start := self.own_end_tokens):
             turn = self.turn
-            answer = Segment(Kind.ANSWER, start, end_tokens, turn.repeats, turn.pause)
+            answer = Segment(
+                SegmentKind.ANSWER, start, end_tokens, turn.repeats, turn.pause
+            )
             self.segments.append(answer)
 
 
-def lay_out(record: AccessRecord, known: Sequence[KnownSpan]) -> Layout:
+def layout_of(record: AccessRecord) -> SegmentLayout:
+    """Returns the layout that the learned scorer has stored on `record`."""
+    assert isinstance(record.scorer_state, SegmentLayout)
+    return record.scorer_state
+
+
+def lay_out(record: AccessRecord, known: Sequence[KnownSpan]) -> SegmentLayout:
     """What is known of the prompt makes at most two segments: its deepest run, and
     all that is above that."""
     length = record.prompt_tokens // record.sub_block_tokens * record.sub_block_tokens
     if not known:
-        new = Segment(Kind.NEW, 0, length)
-        return Layout([new], 0, length, record.prompt_tokens, new)
+        new = Segment(SegmentKind.NEW, 0, length)
+        return SegmentLayout([new], 0, length, record.prompt_tokens, new)
 
     owner, run_start, end = known[-1]
-    earlier: Layout = owner.notes
+    earlier = layout_of(owner)
     if continues := earlier.is_continued_by(end):
-        kind, source, start = Kind.CONTEXT, earlier.turn, earlier.own_start_tokens
+        kind, source, start = (
+            SegmentKind.CONTEXT,
+            earlier.turn,
+            earlier.own_start_tokens,
+        )
     else:
-        kind, source = Kind.SHARED, earlier.segment_at(end)
+        kind, source = SegmentKind.SHARED, earlier.segment_at(end)
         start = source.start_tokens if source.start_tokens < end else 0
     start = max(start, run_start)
     deepest = source.again(kind, start, end, record.number - owner.last_used)
-    segments, new = [deepest], Segment(Kind.NEW, end, length)
+    segments, new = [deepest], Segment(SegmentKind.NEW, end, length)
     if continues:
         new.repeats, new.pause = deepest.repeats, deepest.pause
     if length > end:
         segments.append(new)
     if start:
         above = next(run.owner for run in known if start <= run.end_tokens)
-        source, pause = above.notes.segment_at(start), record.number - above.last_used
-        segments.insert(0, source.again(Kind.SHARED, 0, start, pause))
+        source, pause = (
+            layout_of(above).segment_at(start),
+            record.number - above.last_used,
+        )
+        segments.insert(0, source.again(SegmentKind.SHARED, 0, start, pause))
     own_start = start if continues else end
-    return Layout(segments, own_start, length, record.prompt_tokens - end, new)
+    return SegmentLayout(segments, own_start, length, record.prompt_tokens - end, new)

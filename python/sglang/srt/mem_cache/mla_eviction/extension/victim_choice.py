@@ -93,19 +93,19 @@ class HostVictims:
         self._cache = cache
         self.locks: dict[int, DecLockRefParams] = {}
 
-    def hold(self, node: int) -> None:
+    def lock(self, node: int) -> None:
         if node not in self.locks:
             self.locks[node] = self._cache.inc_host_lock_ref(node).to_dec_params()
 
-    def release(self, node: int) -> None:
+    def unlock(self, node: int) -> None:
         if (receipt := self.locks.pop(node, None)) is not None:
             self._cache.dec_host_lock_ref(node, receipt)
 
-    def release_all(self) -> None:
+    def unlock_all(self) -> None:
         for node in list(self.locks):
-            self.release(node)
+            self.unlock(node)
 
-    def evict_released(self, tokens: int) -> int:
+    def evict_unlocked(self, tokens: int) -> int:
         """In stock's order, among all that is not held. Returns the tokens freed."""
         return UnifiedRadixCache.evict_host(self._cache, tokens)
 

@@ -98,14 +98,14 @@ class HintedScorer(LearnedScorer):
         self.kept.clear()
         self.kept_tokens = 0
 
-    def borders(self, record: AccessRecord) -> Sequence[int]:
-        borders = super().borders(record)
+    def split_depths(self, record: AccessRecord) -> Sequence[int]:
+        split_depths = super().split_depths(record)
         if record.wont_return or record in self.kept:
-            return sorted({*borders, record.private_start_tokens})
-        return borders
+            return sorted({*split_depths, record.private_start_tokens})
+        return split_depths
 
     def score(self, record: AccessRecord, end_tokens: int, age: int) -> float:
-        if end_tokens > max(record.private_start_tokens, record.taken_tokens):
+        if end_tokens > max(record.private_start_tokens, record.reused_tokens):
             if record.wont_return:
                 return 0.0
             if record in self.kept:

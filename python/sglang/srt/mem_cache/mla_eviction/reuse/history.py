@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import count, takewhile
 from operator import itemgetter
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import msgspec
 import xxhash
@@ -52,12 +52,12 @@ class AccessRecord(msgspec.Struct, eq=False, gc=False):
     unhashed: array | None
     answer_tokens: int = 0
     # How far later visits have followed this one, and the hash of that prefix.
-    taken_tokens: int = 0
-    taken_hash: int = 0
+    reused_tokens: int = 0
+    reused_hash: int = 0
     # The leaf that was last scored by this visit.
     leaf: int | None = None
-    # The scorer's own.
-    notes: Any = None
+    # Whatever the scorer keeps about this request. No other code reads it.
+    scorer_state: object = None
     # With hints: the depth from which only this conversation has used the tokens, and
     # whether its client has said that it will not come back.
     private_start_tokens: int = 0
@@ -107,8 +107,8 @@ class PrefixHistory:
                 owner, start, max(end, exact - exact % self._sub_block_tokens)
             )
         for (owner, _, end), prefix_hash in zip(known, prefix_hashes, strict=True):
-            if end > owner.taken_tokens:
-                owner.taken_tokens, owner.taken_hash = end, prefix_hash
+            if end > owner.reused_tokens:
+                owner.reused_tokens, owner.reused_hash = end, prefix_hash
 
         last_hash = hashes[-1] if hashes else namespace
         tail = prompt[len(hashes) * self.block_tokens :]
@@ -148,7 +148,7 @@ class PrefixHistory:
 
     def successor(self, record: AccessRecord) -> AccessRecord | None:
         """The last to use the tokens that later visits have taken from `record`."""
-        return self._last_record.get(record.taken_hash)
+        return self._last_record.get(record.reused_hash)
 
     def drop_excess(self) -> list[AccessRecord]:
         """Forgets the oldest blocks, and returns the visits that lost any."""

@@ -38,7 +38,7 @@ class Clairvoyant(Scorer):
             upcoming[request.blocks[:prompt_blocks]] = index
         self._next_use.reverse()
 
-    def borders(self, record: AccessRecord) -> Sequence[int]:
+    def split_depths(self, record: AccessRecord) -> Sequence[int]:
         changes = np.flatnonzero(np.diff(self._next_use[record.number - 1])) + 1
         return (changes * self._block_tokens).tolist()
 
@@ -54,7 +54,7 @@ def use_cost_over_idle_time(cache: Any, trace: Trace) -> None:
 
 def use_clairvoyance(cache: Any, trace: Trace) -> None:
     cache.use_scorer(
-        Clairvoyant(trace), holds=QueuedPrefixes(lasts_requests=0), uses_lru_guard=False
+        Clairvoyant(trace), queued=QueuedPrefixes(lasts_requests=0), uses_lru_guard=False
     )
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support.harness import FLAG, new_driver
 from support.overload import CONTEXT_BLOCKS, HOST, ON, POOL_TOKENS, agents, served
-from support.simulations import BLOCK, cell, inspect, request
+from support.simulations import BLOCK, inspect, request, scenario
 
 from sglang.srt.managers.schedule_policies.policy import SchedulePolicy
 from sglang_mla_eviction.admission.controller import AdmissionController
@@ -130,7 +130,7 @@ def test_a_long_prefill_keeps_its_chunk_if_nobody_can_cut_in():
 
     short = [request(0, 90_000 + 2 * n, 1, 20, 100 + n % 12, 0.1) for n in range(240)]
     requests, flags = [*agents(turns=3), *short], (*ON, "--max-running-requests", "3")
-    run = cell(requests, *flags, pool_tokens=POOL_TOKENS, load=Load(clients=24))
+    run = scenario(requests, *flags, pool_tokens=POOL_TOKENS, load=Load(clients=24))
     (filled,) = inspect([run], lambda server: filled, watch)
     assert len(filled) > 20 and np.mean(filled) > 0.98
 
@@ -184,7 +184,7 @@ def test_a_bug_falls_back_to_stock_admission(method, capfd):
 def test_simulate_refuses_a_run_in_which_admission_fell_back(monkeypatch):
     monkeypatch.setattr(AdmissionController, "admitted", None)
     with pytest.raises(RuntimeError, match="Admission hit a bug"):
-        simulate.simulate([cell(agents(2, 2), *ON, load=Load(clients=2))])
+        simulate.run([scenario(agents(2, 2), *ON, load=Load(clients=2))])
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support.overload import CONTEXT_BLOCKS, HOST, ON, POOL_TOKENS, agents, served
-from support.simulations import BLOCK, cell, inspect, request
+from support.simulations import BLOCK, inspect, request, scenario
 
 import sglang.srt
 from sglang.srt.managers.scheduler_components.request_list import move
@@ -16,7 +16,7 @@ from sglang_mla_eviction.admission.prefixes import WaitingPrefixes
 from sglang_mla_eviction.plugin.admission_hook import PlannerStandIn
 from sglang_mla_eviction.tools.simulate.clients import Load
 from sglang_mla_eviction.tools.simulate.run import start
-from sglang_mla_eviction.tools.workers import run_cells
+from sglang_mla_eviction.tools.workers import run_in_workers
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +45,9 @@ def while_holding(look, *flags, requests=None):
         return look(server)
 
     options = {"pool_tokens": POOL_TOKENS, "load": Load(clients=12)}
-    return run_cells(work, [cell(requests or agents(), *ON, *flags, **options)])[0]
+    return run_in_workers(
+        work, [scenario(requests or agents(), *ON, *flags, **options)]
+    )[0]
 
 
 def test_it_has_each_name_that_the_scheduler_asks_its_planner_for():
@@ -189,7 +191,7 @@ def test_room_is_kept_only_for_a_cut_in_that_runs(blocks, flags, cuts_in):
         worker.forward_batch_generation = watching
 
     requests = [request(0, 0, 12, 4000), request(1, 1000, blocks), request(2, 0, 15)]
-    run = cell(requests, *ON, *flags, pool_tokens=POOL_TOKENS)
+    run = scenario(requests, *ON, *flags, pool_tokens=POOL_TOKENS)
     ((timeline, chunks),) = inspect(
         [run], lambda s: (s.clients.timeline, chunks), watch
     )
@@ -287,7 +289,7 @@ def test_a_waiting_prompt_is_matched_once_however_many_chunks_go_by():
     matches = []
     requests = [request(0, 0, 16), request(1, 1000, 160), *[request(2, 0, 17)] * 12]
     flags = (*ON, "--chunked-prefill-size", "1024")
-    run = cell(requests, *flags, pool_tokens=POOL_TOKENS)
+    run = scenario(requests, *flags, pool_tokens=POOL_TOKENS)
     assert inspect([run], lambda _: len(matches), count) == [len(requests)]
 
 
@@ -312,7 +314,7 @@ def test_admission_stands_aside_while_storage_is_attached(tmp_path, monkeypatch)
         return states
 
     monkeypatch.setenv("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR", str(tmp_path))
-    run = cell([request(0, 0, 1)], *ON, *HOST, pool_tokens=4096)
+    run = scenario([request(0, 0, 1)], *ON, *HOST, pool_tokens=4096)
     through, back = 3 * 4096 + 64, 4 * 4096 + 64
     expected = [(through, "on"), (back, "standing_aside"), (back, "on")]
     assert inspect([run], look) == [expected]

@@ -11,7 +11,7 @@ from support import speculation
 from support.harness import FLAG
 from support.inputs import model_folder
 from support.models import DEEPSEEK_V4, DEEPSEEK_V41, KIMI_LINEAR
-from support.simulations import cell, request
+from support.simulations import request, scenario
 
 from sglang.srt.arg_groups import deepseek_v4_hook
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
@@ -22,8 +22,9 @@ from sglang_mla_eviction import events
 from sglang_mla_eviction.census.audit import audit_pages
 from sglang_mla_eviction.tools.simulate import scheduler as building
 from sglang_mla_eviction.tools.simulate.clients import Load
-from sglang_mla_eviction.tools.simulate.run import simulate, start
-from sglang_mla_eviction.tools.workers import run_cells
+from sglang_mla_eviction.tools.simulate.run import run as simulate
+from sglang_mla_eviction.tools.simulate.run import start
+from sglang_mla_eviction.tools.workers import run_in_workers
 
 pytestmark = pytest.mark.slow
 
@@ -45,12 +46,12 @@ def random_agents(seed, sessions=10):
     ]
 
 
-def audited(cells, prepare=lambda: None, check=lambda cache: None):
+def audited(scenarios, prepare=lambda: None, check=lambda cache: None):
     """Clients give up now and then, and the policy is switched off and on."""
 
-    def work(cell, _):
+    def work(scenario, _):
         prepare()
-        server, passes, seen = start(cell), itertools.count(), set()
+        server, passes, seen = start(scenario), itertools.count(), set()
         scheduler, cache = server.scheduler, server.scheduler.tree_cache
         kinds = events.LeafLeft, events.HostNodeLeft
         cache.events.subscribe(dict.fromkeys(kinds, lambda e: seen.add(type(e))), print)
@@ -64,7 +65,7 @@ def audited(cells, prepare=lambda: None, check=lambda cache: None):
 
         timeline = server.run(watch)
         cache.switch_policy(True)
-        server.check_parts()
+        server.check_features()
         check(cache)
         if cache.tree_core.is_eagle:
             seen.add("bigrams")
@@ -73,27 +74,29 @@ def audited(cells, prepare=lambda: None, check=lambda cache: None):
         assert sum(timeline.hit_tokens) and not server.rank.answers
         return seen
 
-    return run_cells(work, cells)
+    return run_in_workers(work, scenarios)
 
 
 def overloaded(*flags, seed=0, pool_tokens=32768, **more):
     load = Load(clients=9, timeout_s=20, tries=2)
     requests = random_agents(seed)
-    return cell(requests, *flags, pool_tokens=pool_tokens, load=load, **more)
+    return scenario(requests, *flags, pool_tokens=pool_tokens, load=load, **more)
 
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_speculative_passes_find_the_right_tokens_in_every_slot(overlap):
     tiers = (), WRITE_BACK, HOST
-    cells = [overloaded(*OURS, *flags, seed=seed) for seed, flags in enumerate(tiers)]
-    device, *hosts = audited(cells, lambda: speculation.install(overlap))
+    scenarios = [
+        overloaded(*OURS, *flags, seed=seed) for seed, flags in enumerate(tiers)
+    ]
+    device, *hosts = audited(scenarios, lambda: speculation.install(overlap))
     assert device == {events.LeafLeft, "held", "bigrams", *["overlap"] * overlap}
     assert hosts == [device | {events.HostNodeLeft}] * 2
 
 
 def test_v4s_pools_and_a_hybrids_stay_consistent_whichever_runs_short():
     states = "--max-mamba-cache-size={}".format
-    cells = [
+    scenarios = [
         overloaded(*OURS, WINDOW, model=V4),
         overloaded(*OURS, model=V4, pool_tokens=65536, seed=1),
         overloaded(*OURS, WINDOW, *WRITE_BACK, model=V4, seed=2),
@@ -106,7 +109,7 @@ def test_v4s_pools_and_a_hybrids_stay_consistent_whichever_runs_short():
             pool_tokens=1 << 18,
         ),
     ]
-    for seen in audited(cells):
+    for seen in audited(scenarios):
         assert events.LeafLeft in seen
 
 
@@ -122,8 +125,8 @@ def test_v41s_pools_stay_consistent_under_either_bounded_replay(replay):
         assert pool.present_ratios == (2,) and cache.cost.top_k == 1024
         assert (pool.request_window is None) == (replay == "decoder")
 
-    cells = [overloaded(*OURS, *flags, model=V41) for flags in ((), WRITE_BACK)]
-    for seen in audited(cells, prepare, check):
+    scenarios = [overloaded(*OURS, *flags, model=V41) for flags in ((), WRITE_BACK)]
+    for seen in audited(scenarios, prepare, check):
         assert {events.LeafLeft, "held"} <= seen
 
 
@@ -138,10 +141,11 @@ def test_v4s_unified_pool_with_a_ring_for_each_request_stays_consistent():
         # The simulation's one layer keeps a bf16 latent for every 128 tokens.
         assert cache.layout.bytes_per_token == 2 * 512 // 128
 
-    cells = [
-        overloaded(*OURS, *flags, model=V4, strides=False) for flags in ((), WRITE_BACK)
+    scenarios = [
+        overloaded(*OURS, *flags, model=V4, fast_forward=False)
+        for flags in ((), WRITE_BACK)
     ]
-    for seen in audited(cells, prepare, check):
+    for seen in audited(scenarios, prepare, check):
         assert {events.LeafLeft, "held"} <= seen
 
 
@@ -151,8 +155,10 @@ def test_skipped_passes_change_nothing_and_a_turn_resumes_at_the_last_whole_bloc
 ):
     requests = [request(0, 0, 8 + turn, 700, 0, 1) for turn in range(3)]
     flags = FLAG, "--hybrid-cache-checkpoints-level=3"
-    cells = [cell(requests, *flags, model=model, strides=on) for on in (True, False)]
-    quick, slow = simulate(cells)
+    scenarios = [
+        scenario(requests, *flags, model=model, fast_forward=on) for on in (True, False)
+    ]
+    quick, slow = simulate(scenarios)
     assert quick.hit_pct == slow.hit_pct == pytest.approx(100 * 17 / 27)
     assert quick.turns_per_min == pytest.approx(slow.turns_per_min, rel=0.01)
 
@@ -164,16 +170,16 @@ def use_unified_memory():
 
 
 def test_a_warm_turn_during_a_long_prefill_in_unified_memory_stops_nothing():
-    def work(cell, _):
+    def work(scenario, _):
         use_unified_memory()
-        timeline = (server := start(cell)).run()
-        server.check_parts()
+        timeline = (server := start(scenario)).run()
+        server.check_features()
         return timeline
 
     requests = [request(0, 0, 8), request(5, 1000, 40), request(5.05, 0, 9)]
     flags = *OURS, "--max-mamba-cache-size=40", "--chunked-prefill-size=1024"
-    run = cell(requests, *flags, model=HYBRID, page_size=1, strides=False)
-    (timeline,) = run_cells(work, [run])
+    run = scenario(requests, *flags, model=HYBRID, page_size=1, fast_forward=False)
+    (timeline,) = run_in_workers(work, [run])
     assert timeline.hit_tokens[2] and timeline.sent_s[2] < timeline.first_token_s[1]
 
 
@@ -184,7 +190,7 @@ def test_a_hybrid_that_cuts_a_prefill_at_a_branch_needs_no_chunk_size():
 
     requests = [request(0, 0, 8), branch(1), branch(2), request(5.01, 0, 9)]
     flags = *OURS, "--chunked-prefill-size=-1", "--hybrid-cache-checkpoints-level=3"
-    (result,) = simulate([cell(requests, *flags, model=HYBRID)])
+    (result,) = simulate([scenario(requests, *flags, model=HYBRID)])
     assert result.requests == len(requests) and result.hit_pct > 15
 
 
@@ -196,6 +202,6 @@ def test_states_and_latents_in_unified_memory_stay_consistent():
         "--hybrid-cache-checkpoints-level=3",
         model=HYBRID,
         page_size=1,
-        strides=False,
+        fast_forward=False,
     )
     assert {events.LeafLeft, "held"} <= audited([unified], use_unified_memory)[0]

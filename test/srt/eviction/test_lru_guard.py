@@ -4,18 +4,22 @@ import itertools
 import random
 
 import hunt
-import mixes
 import pytest
-import workloads
+from benchlib.workloads import fixed, open_loop
 from support.harness import FLAG, new_driver
 from support.inputs import fresh, model_folder
 from support.traffic import returns_among_one_offs
 
 from sglang_mla_eviction.eviction.learned import LearnedScorer
 from sglang_mla_eviction.eviction.scorer import Scorer
-from sglang_mla_eviction.tools.replay.playback import Simulation
-from sglang_mla_eviction.tools.replay.run import POLICIES, Policy, replay
-from sglang_mla_eviction.tools.traces.mooncake import Row, trace_of
+from sglang_mla_eviction.tools.replay.playback import Playback
+from sglang_mla_eviction.tools.replay.run import run as replay
+from sglang_mla_eviction.tools.replay.scenario import (
+    POLICIES,
+    ReplayPolicy,
+    ReplayScenario,
+)
+from sglang_mla_eviction.tools.traces.mooncake import MooncakeRow, trace_of
 
 
 class NewestFirst(Scorer):
@@ -32,15 +36,16 @@ class Reversible(LearnedScorer):
 
 
 def with_scorer(build, **options):
-    return Policy((FLAG,), lambda cache, _: cache.use_scorer(build(cache), **options))
+    return ReplayPolicy(
+        "", (FLAG,), lambda cache, _: cache.use_scorer(build(cache), **options)
+    )
 
 
 def points(trace, pool_tokens, policy=POLICIES["ours"]):
-    ours, lru = (
-        replay(trace, str(model_folder()), pool_tokens, "", each).flops_saved_pct
-        for each in (policy, POLICIES["lru"])
-    )
-    return ours - lru
+    cache = {"model_path": str(model_folder()), "pool_tokens": pool_tokens}
+    sides = (policy, POLICIES["lru"])
+    ours, lru = replay([ReplayScenario(trace=trace, policy=p, **cache) for p in sides])
+    return ours.flops_saved_pct - lru.flops_saved_pct
 
 
 @pytest.mark.slow
@@ -48,7 +53,7 @@ def points(trace, pool_tokens, policy=POLICIES["ours"]):
     "build", [lambda _: NewestFirst(), lambda cache: Reversible(cache.cost)]
 )
 def test_a_wrong_scorer_ends_within_two_points_of_lru(build):
-    trace = workloads.short_gaps(800)
+    trace = fixed.short_gaps(800)
     assert points(trace, 900_000, with_scorer(build, uses_lru_guard=False)) < -20
     assert points(trace, 900_000, with_scorer(build)) > -2
 
@@ -71,7 +76,7 @@ def test_the_guard_lets_go_once_the_scorer_is_right_again():
 @pytest.mark.parametrize("seed", [3, 10])
 @pytest.mark.slow
 def test_the_guards_estimate_of_lru_is_close(seed):
-    _, trace, pool_tokens = mixes.mix(seed, 400)
+    _, trace, pool_tokens = open_loop.mix(seed, 400)
     indices, estimated = range(len(trace.requests)), []
     drivers = [
         new_driver(pool_tokens, 64, f, context_tokens=1 << 18) for f in ((), (FLAG,))
@@ -79,7 +84,7 @@ def test_the_guards_estimate_of_lru_is_close(seed):
     estimate = drivers[1].cache.guard.policy.lru_guard.lru
     admit = estimate.admit
     estimate.admit = lambda *args: estimated.append(admit(*args)) or estimated[-1]
-    lru, _ = (sum(Simulation(driver, trace).run(indices)) for driver in drivers)
+    lru, _ = (sum(Playback(driver, trace).run(indices)) for driver in drivers)
     prompts = sum(request.input_length for request in trace.requests)
     assert -1 < 100 * (sum(estimated) - lru) / prompts < 3
 
@@ -88,7 +93,7 @@ def test_abandoned_documents_do_not_crowd_out_the_chats_that_follow():
     ids, rows = itertools.count(), []
 
     def send(seconds, blocks):
-        rows.append(Row(1000 * seconds, 64 * len(blocks), 1, blocks))
+        rows.append(MooncakeRow(1000 * seconds, 64 * len(blocks), 1, blocks))
 
     for start in range(4):
         document = list(itertools.islice(ids, 900))
@@ -109,6 +114,6 @@ def test_a_slice_of_the_hunt():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workload", [workloads.lru_is_ideal, workloads.hot_set_moves])
+@pytest.mark.parametrize("workload", [fixed.lru_is_ideal, fixed.hot_set_moves])
 def test_from_a_cold_start_ours_stays_within_a_point_of_lru(workload):
     assert points(workload(1500), 1_000_000) > -1

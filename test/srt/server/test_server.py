@@ -8,7 +8,8 @@ from support import load
 from support.load import eventually, total
 
 from sglang_mla_eviction.tools.cli.main import main
-from sglang_mla_eviction.tools.replay.run import POLICIES, replay
+from sglang_mla_eviction.tools.replay.run import run as replay
+from sglang_mla_eviction.tools.replay.scenario import POLICIES, ReplayScenario
 from sglang_mla_eviction.tools.simulate.hardware import NODES, Hardware, with_figures
 from sglang_mla_eviction.tools.traces.forms import read_trace
 
@@ -44,7 +45,15 @@ def test_the_evidence_and_the_recording_are_right(
     (path,) = recordings.iterdir()
     eventually(lambda: len(path.read_text().splitlines()) == len(load.PROMPTS) + 1)
     trace, model = read_trace(path), str(tiny_model)
-    result = replay(trace, model, load.POOL_TOKENS, "lru", POLICIES["lru"], 16, 1.0)
+    scenario = ReplayScenario(
+        trace=trace,
+        model_path=model,
+        pool_tokens=load.POOL_TOKENS,
+        page_size=16,
+        policy=POLICIES["lru"],
+        ms_per_token=1.0,
+    )
+    (result,) = replay([scenario])
     # Under LRU, since in so short a sample our own choices hang on single events.
     stock_hit_pct = 100 * stock_run.cached_tokens / (prompts + warm_up)
     assert result.hit_pct == pytest.approx(stock_hit_pct)

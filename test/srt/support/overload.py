@@ -6,7 +6,7 @@ from sglang_mla_eviction.admission.queue_tracker import QueueTracker
 from sglang_mla_eviction.config import CONFIG_FLAG
 from sglang_mla_eviction.tools.simulate.clients import Load
 from support.harness import FLAG
-from support.simulations import cell, inspect, request
+from support.simulations import inspect, request, scenario
 
 ON = (FLAG, CONFIG_FLAG, '{"admission": true}')
 HOST = ("--enable-hierarchical-cache", "--hicache-ratio", "4")
@@ -44,5 +44,5 @@ def served(requests, *flag_sets, change=lambda server: None, **options):
         return timeline
 
     options = {"pool_tokens": POOL_TOKENS, "load": Load(clients=12)} | options
-    cells = [cell(requests, *flags, **options) for flags in flag_sets]
-    return inspect(cells, look, count_holds)
+    scenarios = [scenario(requests, *flags, **options) for flags in flag_sets]
+    return inspect(scenarios, look, count_holds)

@@ -3,14 +3,15 @@
 import json
 
 import pytest
-import workloads
+from benchlib.workloads import fixed
 from support.commands import ROWS, command, lines
 from support.inputs import DEEPSEEK_V3, model_folder
 from support.models import DEEPSEEK_V32
 from support.released import FIRST
 
 import sglang.version
-from sglang_mla_eviction.tools.replay.run import POLICIES, replay
+from sglang_mla_eviction.tools.replay.run import run as replay
+from sglang_mla_eviction.tools.replay.scenario import POLICIES, ReplayScenario
 
 
 @pytest.mark.parametrize("config", [DEEPSEEK_V3, DEEPSEEK_V32])
@@ -55,14 +56,18 @@ def test_replay_gives_the_config_to_ours(tiny_model, capsys):
 
 
 def saved(trace, pool_tokens, name):
-    return replay(
-        trace, str(model_folder()), pool_tokens, name, POLICIES[name]
-    ).flops_saved_pct
+    scenario = ReplayScenario(
+        trace=trace,
+        model_path=str(model_folder()),
+        pool_tokens=pool_tokens,
+        policy=POLICIES[name],
+    )
+    return replay([scenario])[0].flops_saved_pct
 
 
 @pytest.mark.slow
 def test_ours_lies_between_lru_and_the_ceilings():
-    trace = workloads.chat(800)
+    trace = fixed.chat(800)
     names = ("lru", "ours", "clairvoyant", "never-evict")
     lru, ours, clairvoyant, never = (saved(trace, 400_000, name) for name in names)
     assert 1.2 * lru < ours < clairvoyant <= never

@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from benchlib.server import CPU_FLAGS, cpu_environment, serve
 from support import load
 from support.harness import FLAG, new_driver, publish_server_args
 from support.inputs import model_folder
 
 from sglang.srt.runtime_context import get_context
-from sglang_cpu_platform.server import CPU_FLAGS, cpu_environment, serve
 from sglang_mla_eviction.tools.cli.main import main
 from sglang_mla_eviction.tools.reports import JSON_VERSION
 from sglang_mla_eviction.tools.validate import Answer, Run, Side, compare, run

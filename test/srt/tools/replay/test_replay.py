@@ -6,19 +6,19 @@ import signal
 from collections import Counter
 
 import pytest
+from benchlib.server import serve
 from support.commands import command, lines
 from support.harness import FLAG, follow, new_driver
 from support.inputs import fresh, model_folder
 from support.models import DEEPSEEK_V4, KIMI_LINEAR
 from support.trace_files import row, words
 
-from sglang_cpu_platform.server import serve
 from sglang_mla_eviction.observe.recorder import Recorder
 from sglang_mla_eviction.tools.cli import replay_command
 from sglang_mla_eviction.tools.replay.hicache import new_hicache_driver
-from sglang_mla_eviction.tools.traces.mooncake import Row, trace_of
+from sglang_mla_eviction.tools.traces.mooncake import MooncakeRow, trace_of
 from sglang_mla_eviction.tools.traces.routing import deal
-from sglang_mla_eviction.tools.workers import run_cells
+from sglang_mla_eviction.tools.workers import run_in_workers
 
 
 @pytest.fixture
@@ -74,7 +74,9 @@ def test_replicas_show_what_routing_is_worth(replay):
 
 def test_a_system_prompt_does_not_draw_all_to_one_replica():
     rows = [
-        Row(40 * chat + 300 * turn, 512 * (6 + turn), 5, [0] * 4 + [chat] * (2 + turn))
+        MooncakeRow(
+            40 * chat + 300 * turn, 512 * (6 + turn), 5, [0] * 4 + [chat] * (2 + turn)
+        )
         for chat in range(1, 801)
         for turn in range(4)
     ]
@@ -140,17 +142,19 @@ def test_flags_that_cannot_work_are_refused(replay, flags, cause):
     assert cause in replay([prompts("A", timestamp=0)], *flags)
 
 
-def test_cells_get_a_process_each_and_keep_their_order():
-    done = run_cells(lambda cell, _: (cell, os.getpid()), range(5), jobs=2)
-    cells, processes = zip(*done, strict=True)
-    assert cells == (0, 1, 2, 3, 4) and len({*processes, os.getpid()}) == 6
+def test_tasks_get_a_process_each_and_keep_their_order():
+    done = run_in_workers(lambda task, _: (task, os.getpid()), range(5), jobs=2)
+    tasks, processes = zip(*done, strict=True)
+    assert tasks == (0, 1, 2, 3, 4) and len({*processes, os.getpid()}) == 6
 
 
-def test_a_failed_cell_ends_the_others():
+def test_a_failed_task_ends_the_others():
     with pytest.raises(ValueError, match="invalid literal"):
-        run_cells(lambda cell, _: int(cell) if cell else signal.pause(), ["", "x"], 2)
+        run_in_workers(
+            lambda task, _: int(task) if task else signal.pause(), ["", "x"], 2
+        )
     with pytest.raises(OSError, match="status -9"):
-        run_cells(lambda *_: signal.raise_signal(signal.SIGKILL), [0])
+        run_in_workers(lambda *_: signal.raise_signal(signal.SIGKILL), [0])
 
 
 @pytest.mark.slow

@@ -8,14 +8,14 @@ import torch
 from support.harness import FLAG
 from support.inputs import model_folder
 from support.models import DEEPSEEK_V32
-from support.simulations import MODEL, SECOND_A_PASS, agents, cell, inspect, request
+from support.simulations import MODEL, SECOND_A_PASS, agents, inspect, request, scenario
 
 from sglang.srt.mem_cache.allocator.paged import alloc_extend_naive
 from sglang_mla_eviction.plugin.seams import moved_seams
 from sglang_mla_eviction.tools.simulate.clients import Clients, Load
 from sglang_mla_eviction.tools.simulate.flags import SIMULATED, parse_flags
-from sglang_mla_eviction.tools.simulate.hardware import Node, pass_seconds
-from sglang_mla_eviction.tools.simulate.run import simulate
+from sglang_mla_eviction.tools.simulate.hardware import NodeType, pass_seconds
+from sglang_mla_eviction.tools.simulate.run import run as simulate
 from sglang_mla_eviction.tools.simulate.seams import SIMULATOR_SEAMS
 from sglang_mla_eviction.tools.simulate.slots import assign_prefill_slots
 from sglang_mla_eviction.tools.sizing.sizes import model_costs
@@ -90,7 +90,7 @@ def test_a_client_takes_the_next_session_when_its_own_ends():
 def test_times_follow_from_the_passes():
     """Three chunks and four decodes; then a full hit but for the last page."""
     requests = [request(0, 0, 40, 5), request(50, 0, 40, 1), request(60, 0, 200)]
-    (result,) = simulate([cell(requests, node=SECOND_A_PASS, load=Load(rate=0.5))])
+    (result,) = simulate([scenario(requests, node=SECOND_A_PASS, load=Load(rate=0.5))])
     whole = model_costs(MODEL, "bf16").prefill.of_prefix
     assert (result.requests, result.too_large) == (2, 1)
     assert result.first_token_max_s == pytest.approx(3)
@@ -117,11 +117,17 @@ def test_times_follow_from_the_passes():
     ],
 )
 def test_skipped_passes_change_nothing(flags, page):
-    cells = [
-        cell(agents(), *flags, page_size=page, load=Load(clients=5), strides=strides)
-        for strides in (True, False)
+    scenarios = [
+        scenario(
+            agents(),
+            *flags,
+            page_size=page,
+            load=Load(clients=5),
+            fast_forward=fast_forward,
+        )
+        for fast_forward in (True, False)
     ]
-    (quick, counts), (full, full_counts) = inspect(cells, timeline_and_counts)
+    (quick, counts), (full, full_counts) = inspect(scenarios, timeline_and_counts)
     assert counts == full_counts
     assert quick.prefill_flops.tolist() == full.prefill_flops.tolist()
     assert quick.first_token_s == pytest.approx(full.first_token_s)
@@ -133,7 +139,7 @@ def test_a_retracted_request_pays_for_its_prefill_again():
     requests = [request(0, 100 * i, 2, 4000) for i in range(6)]
     flags = ("--schedule-conservativeness=0.1",)
     roomy, tight = simulate(
-        [cell(requests, *flags, pool_tokens=n) for n in (65536, 16384)]
+        [scenario(requests, *flags, pool_tokens=n) for n in (65536, 16384)]
     )
     assert roomy.flops_saved_pct == 0 > tight.flops_saved_pct
     assert tight.requests == 6 and tight.turn_s > roomy.turn_s
@@ -144,8 +150,10 @@ def test_a_host_tier_saves_prefill_and_its_loads_take_time():
     requests = [request(100 * i, 100 * (i % 4), 16) for i in range(12)]
     host = ("--enable-hierarchical-cache", "--hicache-size=3")
     hardware = msgspec.structs.replace(SECOND_A_PASS.hardware, host_gb_s=0.1)
-    more = {"pool_tokens": 20480, "node": Node(hardware, 8192)}
-    alone, backed = simulate([cell(requests, **more), cell(requests, *host, **more)])
+    more = {"pool_tokens": 20480, "node": NodeType(hardware, 8192)}
+    alone, backed = simulate(
+        [scenario(requests, **more), scenario(requests, *host, **more)]
+    )
     assert (alone.host_tokens, alone.flops_saved_pct) == (0, 0)
     assert backed.host_tokens == pytest.approx(3e9 / 70_272, abs=64)
     assert backed.flops_saved_pct > 60
@@ -161,22 +169,24 @@ def test_time_passes_while_requests_wait_and_nothing_runs():
 
         return change
 
-    cells = [cell([request(0, 0, 1), request(20, 5, 1)], node=SECOND_A_PASS)]
-    ((timeline, _),) = inspect(cells, timeline_and_counts, hold_until(30))
+    scenarios = [scenario([request(0, 0, 1), request(20, 5, 1)], node=SECOND_A_PASS)]
+    ((timeline, _),) = inspect(scenarios, timeline_and_counts, hold_until(30))
     assert timeline.sent_s.tolist() == [0, 20]
     assert timeline.first_token_s == pytest.approx([31, 31], rel=0.02)
     with pytest.raises(ValueError, match="2 requests waiting"):
-        inspect(cells, timeline_and_counts, hold_until(np.inf))
+        inspect(scenarios, timeline_and_counts, hold_until(np.inf))
 
 
 @pytest.mark.slow
 def test_aborted_requests_are_counted_apart(monkeypatch):
     burst = [request(0, 100 * i, 1, 9) for i in range(5)]
-    (full,) = simulate([cell(burst, "--max-queued-requests=2")])
+    (full,) = simulate([scenario(burst, "--max-queued-requests=2")])
     assert (full.requests, full.aborted) == (2, 3)
     # SGLang reads the simulated clock: each request takes nine seconds.
     monkeypatch.setenv("SGLANG_REQ_WAITING_TIMEOUT", "20")
-    (late,) = simulate([cell(burst, "--max-running-requests=1", node=SECOND_A_PASS)])
+    (late,) = simulate(
+        [scenario(burst, "--max-running-requests=1", node=SECOND_A_PASS)]
+    )
     assert (late.requests, late.aborted) == (3, 2)
 
 
@@ -187,7 +197,7 @@ def test_the_cache_is_priced_by_the_real_model_and_sockets_are_loopback():
         return server.scheduler.tree_cache.cost, {s.laddr.ip for s in sockets}
 
     model = str(model_folder(DEEPSEEK_V32))
-    ours = cell([request(0, 0, 1)], FLAG, "--enable-metrics", model=model)
+    ours = scenario([request(0, 0, 1)], FLAG, "--enable-metrics", model=model)
     ((cost, addresses),) = inspect([ours], look)
     assert cost == model_costs(model, "bf16").prefill
     assert addresses <= {"127.0.0.1", "::1"}

@@ -190,12 +190,12 @@ def test_the_model_must_be_named(command, chat):
 
 
 @pytest.fixture
-def cells(command, chat, monkeypatch):
+def scenarios(command, chat, monkeypatch):
     """Those that the command would run."""
 
     def of(*words, model=MODEL):
         found = []
-        monkeypatch.setattr(simulate, "simulate", lambda c, _: found.extend(c) or [])
+        monkeypatch.setattr(simulate, "run", lambda c, _: found.extend(c) or [])
         status, text = command(chat, *words, model=model)
         assert status == 0, text
         return found
@@ -203,27 +203,26 @@ def cells(command, chat, monkeypatch):
     return of
 
 
-def test_a_config_file_gives_the_commands_own_options_too(cells, tmp_path):
+def test_a_config_file_gives_the_commands_own_options_too(scenarios, tmp_path):
     (file := tmp_path / "server.yaml").write_text(
         f"model: {GLM}\nkv-cache-dtype: fp8_e4m3\npage-size: 16\ntp: 8\n"
         "attn-dp-size: 2\nmax-total-tokens: 8192\nenable-mla-aware-eviction: true\n"
         "mla-eviction-config: {placement: true}\n"
     )
-    stock, ours = cells("--config", file, model=None)
-    setup = stock.setup
+    stock, ours = scenarios("--config", file, model=None)
     assert (stock.model_path, stock.kv_dtype) == (str(GLM), "fp8_e4m3")
-    assert (setup.page_size, setup.pool_tokens, setup.ranks) == (16, 8192, 2)
-    assert setup.flags == ()
-    assert ours.setup.flags == (FLAG, '--mla-eviction-config={"placement": true}')
+    assert (stock.page_size, stock.pool_tokens, stock.ranks) == (16, 8192, 2)
+    assert stock.flags == ()
+    assert ours.flags == (FLAG, '--mla-eviction-config={"placement": true}')
     words = "--page-size", 64, "--attn-dp-size", 4, "--kv-dtype", "bf16"
-    stock, _ = cells(*words, f"--config={file}")
+    stock, _ = scenarios(*words, f"--config={file}")
     assert (stock.model_path, stock.kv_dtype) == (MODEL, "bf16")
-    assert (stock.setup.page_size, stock.setup.ranks) == (64, 4)
+    assert (stock.page_size, stock.ranks) == (64, 4)
 
 
-def test_flags_that_size_the_pools_reach_the_costs(cells):
+def test_flags_that_size_the_pools_reach_the_costs(scenarios):
     words = "--pool-tokens", 8192, "--enable-deepseek-v4-fp4-indexer"
-    stock, _ = cells(*words, "--mamba-ssm-dtype", "float32", "--hicache-ratio", 2)
+    stock, _ = scenarios(*words, "--mamba-ssm-dtype", "float32", "--hicache-ratio", 2)
     assert stock.kernels.mamba_ssm_dtype == "float32"
     assert stock.kernels.enable_deepseek_v4_fp4_indexer and stock.kernels.has_host_tier
 

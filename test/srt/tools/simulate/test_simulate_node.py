@@ -4,7 +4,7 @@ import msgspec
 import numpy as np
 import pytest
 from support.harness import FLAG
-from support.simulations import MODEL, SECOND_A_PASS, agents, cell, inspect, request
+from support.simulations import MODEL, SECOND_A_PASS, agents, inspect, request, scenario
 
 from sglang_mla_eviction.config import CONFIG_FLAG
 from sglang_mla_eviction.tools.simulate.clients import Cancel, Clients, Load
@@ -15,12 +15,12 @@ from sglang_mla_eviction.tools.simulate.hardware import (
     Work,
     step_seconds,
 )
-from sglang_mla_eviction.tools.simulate.run import simulate
+from sglang_mla_eviction.tools.simulate.run import run as simulate
 from sglang_mla_eviction.tools.sizing.sizes import model_costs
 
 
-def timelines(*cells):
-    return inspect(cells, lambda server: server.clients.timeline)
+def timelines(*scenarios):
+    return inspect(scenarios, lambda server: server.clients.timeline)
 
 
 def test_sub_agents_run_beside_each_other_and_their_parent_waits():
@@ -67,7 +67,9 @@ def test_the_fit_finds_the_figures_that_made_the_times():
 def test_ranks_in_step_wait_for_each_other_and_ranks_apart_do_not():
     requests = [request(0, 0, 1, 200), request(0.2, 100, 100)]
     alone, apart, attn_dp_size = timelines(
-        cell(requests[:1]), cell(requests, replicas=2), cell(requests, attn_dp_size=2)
+        scenario(requests[:1]),
+        scenario(requests, replicas=2),
+        scenario(requests, attn_dp_size=2),
     )
     assert apart.rank.tolist() == attn_dp_size.rank.tolist() == [0, 1]
     assert apart.ended_s[0] == pytest.approx(alone.ended_s[0])
@@ -83,7 +85,7 @@ def test_ranks_in_step_wait_for_each_other_and_ranks_apart_do_not():
 @pytest.mark.slow
 def test_speculation_divides_the_time_between_tokens():
     options = {"node": SECOND_A_PASS, "speculation": Speculation(2.5, 0, 4)}
-    (result,) = simulate([cell([request(0, 0, 1, 11)], **options)])
+    (result,) = simulate([scenario([request(0, 0, 1, 11)], **options)])
     assert (result.first_token_s, result.inter_token_ms) == pytest.approx((1, 400))
 
 
@@ -95,8 +97,8 @@ def test_a_timed_run_plays_sessions_again_and_counts_those_that_never_began():
     queue = ([request(0, 0, 1, 1), *never_ends], "--max-running-requests=1")
     again, stuck = simulate(
         [
-            cell(requests, load=load, node=SECOND_A_PASS),
-            cell(*queue, load=Load(clients=2, duration_s=50), node=SECOND_A_PASS),
+            scenario(requests, load=load, node=SECOND_A_PASS),
+            scenario(*queue, load=Load(clients=2, duration_s=50), node=SECOND_A_PASS),
         ]
     )
     assert again.requests in (10, 11) and again.hit_pct == 0
@@ -110,9 +112,9 @@ def test_placement_hits_as_a_sticky_router_does_and_fills_the_ranks_evenly(shape
     placed = FLAG, CONFIG_FLAG, '{"placement": true}'
     requests, options = agents(11, 5, 20), {"load": Load(clients=11), **shape}
     stock, sticky, ours = timelines(
-        cell(requests, **options),
-        cell(requests, routing="sticky-random", **options),
-        cell(requests, *placed, **options),
+        scenario(requests, **options),
+        scenario(requests, routing="sticky-random", **options),
+        scenario(requests, *placed, **options),
     )
     assert (
         ours.hit_tokens.sum() == sticky.hit_tokens.sum() > 1.5 * stock.hit_tokens.sum()

@@ -3,14 +3,15 @@
 import math
 
 import pytest
-from support.simulations import SECOND_A_PASS, cell, inspect, request
+from support.simulations import SECOND_A_PASS, inspect, request, scenario
 
 from sglang_mla_eviction.tools.reports.simulate_report import describe
 from sglang_mla_eviction.tools.simulate.clients import Clients, Load
 from sglang_mla_eviction.tools.simulate.figures import unserved_clients
 from sglang_mla_eviction.tools.simulate.hardware import Speculation
 from sglang_mla_eviction.tools.simulate.load_search import Search
-from sglang_mla_eviction.tools.simulate.run import find_capacities, simulate
+from sglang_mla_eviction.tools.simulate.run import find_max_loads
+from sglang_mla_eviction.tools.simulate.run import run as simulate
 from sglang_mla_eviction.tools.simulate.target import Target
 from sglang_mla_eviction.tools.simulate.timeline import Timeline
 
@@ -123,19 +124,19 @@ def test_a_scheduler_that_starves_all_but_one_client_has_a_capacity_of_one():
     requests = [request(0, 100 * n, 1, 2, n, 0) for n in range(4) for _ in range(400)]
     flags = "--schedule-policy=lpm", "--max-running-requests=1"
     load = Load(clients=2, duration_s=60)
-    starving = cell(requests, *flags, load=load, node=SECOND_A_PASS)
+    starving = scenario(requests, *flags, load=load, node=SECOND_A_PASS)
     (result,) = simulate([starving])
     assert result.requests > 20 and result.unserved_clients == 1
     text = describe(SECOND_A_PASS.hardware, Speculation(), [result])
     assert text.split("Clients never served")[1].splitlines()[2].endswith(" 1 |")
-    (found,), runs = find_capacities([[starving, starving]], TARGET)
+    (found,), runs = find_max_loads([[starving, starving]], TARGET)
     assert found.lru == 1 and {run.clients for run in runs} == {1}
 
 
 @pytest.mark.slow
 def test_a_target_may_be_on_either_time():
-    cells = [cell([request(0, 0, 1, 3)], node=SECOND_A_PASS)]
-    (timeline,) = inspect(cells, lambda server: server.clients.timeline)
+    scenarios = [scenario([request(0, 0, 1, 3)], node=SECOND_A_PASS)]
+    (timeline,) = inspect(scenarios, lambda server: server.clients.timeline)
     times = (2, None), (2, 900), (None, 1100), (0.5, 1100)
     held = [Target(first_s, 100, gap_ms).is_held(timeline) for first_s, gap_ms in times]
     assert held == [True, False, True, False]

@@ -180,7 +180,7 @@ def test_the_agent_trace_is_an_hour_of_what_fits_the_context(save):
 def test_the_closed_loops_are_cut_into_sessions_by_their_limits(save, limits, sizes):
     calls = [(t, [*range(t + 1)]) for t in range(5)]
     folder = save(conversation(*calls), "kv/1.json").parent
-    rows = list(agent_trace.closed_loop(folder, agent_trace.Limits(*limits)))
+    rows = list(agent_trace.closed_loop_rows(folder, agent_trace.Limits(*limits)))
     sessions = Counter(row["session_id"] for row in rows)
     assert list(sessions.values()) == sizes
     assert len(read(save(rows), turns="whole")) == sum(sizes)

@@ -1,4 +1,4 @@
-"""Runs independent cells of a comparison on the machine's cores."""
+"""Runs independent tasks in forks of this process, on the machine's cores."""
 
 from __future__ import annotations
 
@@ -8,37 +8,38 @@ import signal
 import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
-from typing import Any, TypeVar
+from multiprocessing.process import BaseProcess
+from typing import TypeVar, cast
 
 import psutil
 
 from .traces.progress import progress_bar
 
-Cell = TypeVar("Cell")
-Outcome = TypeVar("Outcome")
-# Takes the share of a cell that is done, from 0 to 1.
+Task = TypeVar("Task")
+Output = TypeVar("Output")
+# Takes the share of a task that is done, from 0 to 1.
 Progress = Callable[[float], None]
 
 _WORKER_BYTES = 1 << 30
 _POLL_S = 0.5
 
 
-def run_cells(
-    work: Callable[[Cell, Progress], Outcome],
-    cells: Sequence[Cell],
+def run_in_workers(
+    work: Callable[[Task, Progress], Output],
+    tasks: Sequence[Task],
     jobs: int | None = None,
-) -> list[Outcome]:
-    """`work(cell, progress)` for each cell, in order. The first error ends them all.
+) -> list[Output]:
+    """Returns `work(task, progress)` for each task. The first error ends them all.
 
-    Each cell gets a new fork of this process, so it shares the traces and imports that
-    are here already, and may change SGLang's globals. Only outcomes are pickled.
+    Each task gets a new fork of this process, so it shares the traces and imports that
+    are here already, and may change SGLang's globals. Only outputs are pickled.
     """
     context = multiprocessing.get_context("fork")
     jobs = jobs or _usable_cores()
-    shares = context.RawArray("d", len(cells))
-    waiting = list(reversed(range(len(cells))))
-    running: dict[Any, tuple[int, Any]] = {}
-    outcomes: dict[int, Outcome] = {}
+    shares = context.RawArray("d", len(tasks))
+    waiting = list(reversed(range(len(tasks))))
+    running: dict[Connection, tuple[int, BaseProcess]] = {}
+    outputs: dict[int, Output] = {}
 
     def serve(index: int, pipe: Connection) -> None:
         # The parent ends its workers on Ctrl-C.
@@ -51,12 +52,12 @@ def run_cells(
                 os._exit(1)
 
         try:
-            pipe.send((work(cells[index], progress), None))
+            pipe.send((work(tasks[index], progress), None))
         except Exception as error:
             error.add_note(traceback.format_exc())
             pipe.send((None, error))
 
-    with progress_bar(f"{len(cells)} runs", len(cells)) as bar:
+    with progress_bar(f"{len(tasks)} runs", len(tasks)) as bar:
         try:
             while waiting or running:
                 while waiting and len(running) < jobs:
@@ -65,15 +66,16 @@ def run_cells(
                     process.start()
                     theirs.close()
                     running[ours] = index, process
-                for pipe in wait(list(running), _POLL_S):
-                    index, process = running.pop(pipe)
-                    outcomes[index], shares[index] = _collect(pipe, process), 1
-                bar.update(max(0, min(sum(shares), len(cells)) - bar.n))
+                for pipe in cast(list[Connection], wait(list(running), _POLL_S)):
+                    index, worker = running.pop(pipe)
+                    outputs[index] = cast(Output, _collect(pipe, worker))
+                    shares[index] = 1
+                bar.update(max(0, min(sum(shares), len(tasks)) - bar.n))
         finally:
-            for _, process in running.values():
-                process.kill()
-                process.join()
-    return [outcomes[index] for index in range(len(cells))]
+            for _, worker in running.values():
+                worker.kill()
+                worker.join()
+    return [outputs[index] for index in range(len(tasks))]
 
 
 def _usable_cores() -> int:
@@ -81,9 +83,9 @@ def _usable_cores() -> int:
     return max(1, min(len(os.sched_getaffinity(0)), fit))
 
 
-def _collect(pipe: Any, process: Any) -> Any:
+def _collect(pipe: Connection, process: BaseProcess) -> object:
     try:
-        outcome, error = pipe.recv()
+        output, error = pipe.recv()
     except EOFError:
         process.join()
         raise ChildProcessError(
@@ -97,4 +99,4 @@ def _collect(pipe: Any, process: Any) -> Any:
         pipe.close()
     if error is not None:
         raise error
-    return outcome
+    return output

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import logging
 import os
 import sys
@@ -29,7 +30,7 @@ from .inputs import (
 from .options import MODEL_HELP, Add, add_jobs, number, show
 
 if TYPE_CHECKING:
-    from ..replay.fleet import Cache, Fleet
+    from ..replay.scenario import Fleet, ReplayPolicy, ReplayScenario
 
 logger = logging.getLogger(__name__)
 
@@ -115,8 +116,7 @@ def run(options: argparse.Namespace, _: Sequence[str]) -> int:
         if options.clients and trace.has_timestamps:
             raise ValueError(f"Drop --clients: {trace.name} has timestamps.")
     check_sglang_version()
-    from ..replay.fleet import replay_fleets
-    from ..replay.run import POLICIES, Policy
+    from ..replay import run as replay
     from ..reports.replay_report import describe, plot
     from ..sizing.sizes import has_second_pool, layout_note
 
@@ -125,17 +125,8 @@ def run(options: argparse.Namespace, _: Sequence[str]) -> int:
             "A replay has this model's costs and bytes, but no states or window. It "
             "resumes at any page, so its hits are too high. `simulate` has those pools."
         )
-    policies = {name: POLICIES[name] for name in options.policies}
-    if (config := options.mla_eviction_config) is not None and "ours" in policies:
-        policies["ours"] = Policy((FLAG, CONFIG_FLAG, config))
     fleets = _fleets(options, traces)
-    results = replay_fleets(
-        fleets,
-        policies,
-        options.model_path,
-        options.ms_per_token,
-        options.jobs,
-    )
+    results = replay.run(fleets, options.jobs)
     note = layout_note(options.model_path, fleets[0].caches[0].kv_dtype)
     text = "\n\n".join(filter(None, (describe(results), note)))
     show(options, {"version": JSON_VERSION, "results": results}, text)
@@ -157,36 +148,49 @@ def _check_options(options: argparse.Namespace) -> None:
     parse_config(options.mla_eviction_config)
 
 
+def _policies(options: argparse.Namespace) -> list[ReplayPolicy]:
+    from ..replay.scenario import POLICIES, ReplayPolicy
+
+    policies = {name: POLICIES[name] for name in options.policies}
+    if (config := options.mla_eviction_config) is not None and "ours" in policies:
+        policies["ours"] = ReplayPolicy("ours", (FLAG, CONFIG_FLAG, config))
+    return list(policies.values())
+
+
 def _fleets(options: argparse.Namespace, traces: Sequence[Trace]) -> list[Fleet]:
-    """One for each routing and pool size."""
-    from ..replay.fleet import Fleet
+    """Returns one for each routing, pool size and policy."""
+    from ..replay.scenario import Fleet
 
     fleets = []
     routings = (
         dict.fromkeys(options.routing or ROUTINGS) if options.replicas else [None]
     )
     for routing in routings:
-        hands: list[tuple[int | None, Trace]] = []
+        shares: list[tuple[int | None, Trace]] = []
         for trace in traces:
             if routing is None:
-                hands.append((None, trace))
+                shares.append((None, trace))
             else:
-                hands += enumerate(deal(trace, options.replicas, routing))
-        for pools in zip(*(pool_sizes(options, t) for _, t in hands), strict=True):
+                shares += enumerate(deal(trace, options.replicas, routing))
+        sizes = zip(*(pool_sizes(options, trace) for _, trace in shares), strict=True)
+        for pools, policy in itertools.product(sizes, _policies(options)):
             caches = [
-                _cache(options, trace, replica, pool_tokens)
-                for (replica, trace), pool_tokens in zip(hands, pools, strict=True)
+                _scenario(options, trace, replica, pool_tokens, policy)
+                for (replica, trace), pool_tokens in zip(shares, pools, strict=True)
             ]
             fleets.append(Fleet(caches, routing))
     return fleets
 
 
-def _cache(
-    options: argparse.Namespace, trace: Trace, replica: int | None, pool_tokens: int
-) -> Cache:
-    """Flags win over what was recorded."""
-    from ..replay.fleet import Cache
-    from ..replay.run import HostTier
+def _scenario(
+    options: argparse.Namespace,
+    trace: Trace,
+    replica: int | None,
+    pool_tokens: int,
+    policy: ReplayPolicy,
+) -> ReplayScenario:
+    """Describes one cache. Flags win over what was recorded."""
+    from ..replay.scenario import HostTier, ReplayScenario
 
     server, page = trace.server, page_size(options, trace)
     pool_tokens -= pool_tokens % page
@@ -206,4 +210,14 @@ def _cache(
         write_policy = options.hicache_write_policy or (server and server.write_policy)
         host = HostTier(max(host_tokens, page), write_policy or WRITE_POLICIES[0])
     kv_dtype = options.kv_dtype or (server and server.kv_dtype) or "bf16"
-    return Cache(trace, replica, pool_tokens, page, kv_dtype, host)
+    return ReplayScenario(
+        trace=trace,
+        model_path=options.model_path,
+        pool_tokens=pool_tokens,
+        page_size=page,
+        policy=policy,
+        host=host,
+        ms_per_token=options.ms_per_token,
+        kv_dtype=kv_dtype,
+        replica=replica,
+    )

@@ -16,7 +16,7 @@ from ...plugin import check_sglang_version
 from ..reports import JSON_VERSION
 from ..simulate.clients import Load
 from ..simulate.deployment import node_fields
-from ..simulate.hardware import DEFAULT_NODE, NODES, Hardware, Node, with_figures
+from ..simulate.hardware import DEFAULT_NODE, NODES, Hardware, NodeType, with_figures
 from ..simulate.isolation import isolated
 from ..simulate.routing import ROUTERS
 from ..simulate.seams import check_simulator_seams
@@ -28,7 +28,7 @@ from .options import MODEL_HELP, Add, add_jobs, number, show
 
 if TYPE_CHECKING:
     from ..simulate.flags import LaunchLine
-    from ..simulate.run import Cell
+    from ..simulate.scenario import Scenario
 
 # A week.
 _MAX_SECONDS = 604_800
@@ -145,15 +145,15 @@ def run(options: argparse.Namespace, sglang_flags: Sequence[str]) -> int:
         traces = [_for_loop(trace, closed) for trace in read_traces(options)]
         pools = [(t, tokens) for t in traces for tokens in pool_sizes(options, t)]
         pairs = [
-            simulate.both_sides(cell, options.mla_eviction_config)
+            [stock, stock.with_plugin(options.mla_eviction_config)]
             for trace, pool_tokens in pools
-            for cell in _stock_cells(options, line, node, trace, pool_tokens)
+            for stock in _stock_scenarios(options, line, node, trace, pool_tokens)
         ]
-        speculation = pairs[0][0].setup.speculation
+        speculation = pairs[0][0].speculation
         report = {"version": JSON_VERSION, "simulated": True, "hardware": node.hardware}
         report["speculation"] = speculation
         if not _has_target(options):
-            results = simulate.simulate(sum(pairs, []), options.jobs)
+            results = simulate.run(sum(pairs, []), options.jobs)
             text = describe(node.hardware, speculation, results)
         else:
             target = Target(
@@ -161,7 +161,7 @@ def run(options: argparse.Namespace, sglang_flags: Sequence[str]) -> int:
                 options.percentile,
                 options.inter_token_target,
             )
-            capacities, results = simulate.find_capacities(pairs, target, options.jobs)
+            capacities, results = simulate.find_max_loads(pairs, target, options.jobs)
             report |= {"target": target, "capacity": capacities}
             text = describe(node.hardware, speculation, results, target, capacities)
     show(options, report | {"results": results}, text)
@@ -208,16 +208,15 @@ def _for_loop(trace: Trace, closed: bool) -> Trace:
     return msgspec.structs.replace(trace, requests=requests)
 
 
-def _stock_cells(
+def _stock_scenarios(
     options: argparse.Namespace,
     line: LaunchLine,
-    node: Node,
+    node: NodeType,
     trace: Trace,
     pool_tokens: int,
-) -> Iterator[Cell]:
+) -> Iterator[Scenario]:
     """One for each load."""
-    from ..simulate.run import Cell
-    from ..simulate.server import Setup
+    from ..simulate.scenario import Scenario
     from ..simulate.speculation import speculation_of
     from ..sizing.sizes import kernels_of
     from .launch_options import host_flags
@@ -231,7 +230,10 @@ def _stock_cells(
     recorded_dtype = trace.server.kv_dtype if trace.server else None
     for clients in dict.fromkeys(options.clients or [None]):
         for rate in dict.fromkeys(options.rate):
-            setup = Setup(
+            yield Scenario(
+                model_path=options.model_path,
+                kv_dtype=options.kv_dtype or recorded_dtype or "bf16",
+                kernels=kernels,
                 trace=trace,
                 pool_tokens=pool_tokens,
                 page_size=page_size(options, trace),
@@ -253,5 +255,3 @@ def _stock_cells(
                 speculation=speculation,
                 node=node,
             )
-            kv_dtype = options.kv_dtype or recorded_dtype or "bf16"
-            yield Cell(setup, options.model_path, kv_dtype, kernels)

@@ -54,7 +54,9 @@ def use_cost_over_idle_time(cache: Any, trace: Trace) -> None:
 
 def use_clairvoyance(cache: Any, trace: Trace) -> None:
     cache.use_scorer(
-        Clairvoyant(trace), queued=QueuedPrefixes(lasts_requests=0), uses_lru_guard=False
+        Clairvoyant(trace),
+        queued=QueuedPrefixes(lasts_requests=0),
+        uses_lru_guard=False,
     )
 
 

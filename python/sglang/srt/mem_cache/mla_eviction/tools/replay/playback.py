@@ -13,7 +13,7 @@ import numpy as np
 from sglang.srt.utils.common import ceil_align
 
 from ..traces.reading import MS_PER_TOKEN
-from ..traces.trace import Request, Trace
+from ..traces.trace import Trace, TraceRequest
 from .driver import Driver
 
 # Decode takes its pages in steps of at least this many tokens, to keep replays quick.
@@ -24,11 +24,11 @@ _IDS = 499_979
 _REFRESHED_REQUESTS, _REFRESH_PASSES = 128, 32
 
 
-def slots_needed(request: Request, page: int) -> int:
+def slots_needed(request: TraceRequest, page: int) -> int:
     return ceil_align(request.input_length + max(request.output_length - 1, 0), page)
 
 
-class Simulation:
+class Playback:
     """Requests are admitted in order, once the pool has room for their whole answer."""
 
     def __init__(

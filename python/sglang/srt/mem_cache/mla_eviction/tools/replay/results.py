@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from statistics import fmean
 
 import msgspec
 import numpy as np
 
 from ...model.cost import PrefillCost
+from ...model.flops import prefill_cost
 from ...observe.lengths import LENGTH_CLASSES, length_class
+from ..sizing.model_config import load_mla_model
+from ..sizing.sizes import pool_gib
+from .scenario import Fleet, ReplayScenario
 
 
-class Outcome(msgspec.Struct, kw_only=True):
+class CacheHits(msgspec.Struct, kw_only=True):
     """What one cache did. The arrays have each request's tokens."""
 
     pool_tokens: int
@@ -23,7 +28,7 @@ class Outcome(msgspec.Struct, kw_only=True):
     cache_seconds: float | None = None
 
 
-class LengthResult(msgspec.Struct, kw_only=True):
+class LengthSavings(msgspec.Struct, kw_only=True):
     """For the requests in one class of prompt length."""
 
     requests: int
@@ -31,7 +36,7 @@ class LengthResult(msgspec.Struct, kw_only=True):
     flops_saved_pct: float
 
 
-class Result(msgspec.Struct, kw_only=True):
+class Savings(msgspec.Struct, kw_only=True):
     """The figures are None if the policy made an allocation fail, or nothing fits."""
 
     policy: str
@@ -50,31 +55,74 @@ class Result(msgspec.Struct, kw_only=True):
     redone_tflops_mean: float | None = None
     redone_tflops_median: float | None = None
     redone_tflops_p99: float | None = None
-    by_prompt_length: dict[str, LengthResult] | None = None
+    by_prompt_length: dict[str, LengthSavings] | None = None
+    kv_dtype: str
+    pool_gib: float
+    host_tokens: int | None
+    host_gib: float | None
+    write_policy: str | None
 
 
-def summarize(policy: str, outcomes: Sequence[Outcome], cost: PrefillCost) -> Result:
-    prompts = np.concatenate([outcome.prompts for outcome in outcomes])
-    result = Result(
-        policy=policy,
-        pool_tokens=sum(outcome.pool_tokens for outcome in outcomes) // len(outcomes),
+class CacheResult(Savings, kw_only=True):
+    trace: str
+    replica: int | None
+
+
+class ReplayResult(Savings, kw_only=True):
+    """The total of a scenario's caches."""
+
+    routing: str | None
+    caches: list[CacheResult]
+
+
+def summarize(fleet: Fleet, found: Sequence[CacheHits]) -> ReplayResult:
+    caches = [
+        CacheResult(
+            **msgspec.structs.asdict(_savings([cache], [hits])),
+            trace=cache.trace.name,
+            replica=cache.replica,
+        )
+        for cache, hits in zip(fleet.caches, found, strict=True)
+    ]
+    total = msgspec.structs.asdict(_savings(fleet.caches, found))
+    return ReplayResult(**total, routing=fleet.routing, caches=caches)
+
+
+def _savings(caches: Sequence[ReplayScenario], found: Sequence[CacheHits]) -> Savings:
+    def mean_gib(tokens: Sequence[int]) -> float:
+        pairs = zip(tokens, caches, strict=True)
+        return fmean(pool_gib(n, c.model_path, c.kv_dtype) for n, c in pairs)
+
+    prompts = np.concatenate([each.prompts for each in found])
+    pools = [each.pool_tokens for each in found]
+    hosts = [cache.host.tokens if cache.host else 0 for cache in caches]
+    write_policies = {cache.host.write_policy for cache in caches if cache.host}
+    result = Savings(
+        policy=caches[0].policy.name,
+        pool_tokens=sum(pools) // len(pools),
         requests=len(prompts),
-        too_large=sum(outcome.too_large for outcome in outcomes),
+        too_large=sum(each.too_large for each in found),
+        kv_dtype=", ".join(sorted({cache.kv_dtype for cache in caches})),
+        pool_gib=mean_gib(pools),
+        host_tokens=sum(hosts) // len(hosts) or None,
+        host_gib=mean_gib(hosts) or None,
+        write_policy=", ".join(sorted(write_policies)) or None,
     )
-    hits = [outcome.hits for outcome in outcomes if outcome.hits is not None]
-    if len(hits) < len(outcomes) or not len(prompts):
+    hits = [each.hits for each in found if each.hits is not None]
+    if len(hits) < len(found) or not len(prompts):
         return result
+    cost = prefill_cost(load_mla_model(caches[0].model_path))
     is_late = np.concatenate([np.arange(len(h)) >= len(h) / 2 for h in hits])
     _add_figures(result, cost, prompts, np.concatenate(hits), is_late)
-    if seconds := [o.cache_seconds for o in outcomes if o.cache_seconds is not None]:
+    if seconds := [c.cache_seconds for c in found if c.cache_seconds is not None]:
         result.cpu_us_per_request = round(1e6 * sum(seconds) / len(prompts))
-    if host := [o.host_hit_tokens for o in outcomes if o.host_hit_tokens is not None]:
+    if host := [c.host_hit_tokens for c in found if c.host_hit_tokens is not None]:
         result.host_hit_pct = 100 * sum(host) / int(prompts.sum())
     return result
 
 
 def _add_figures(
-    result: Result,
+    result: Savings,
     cost: PrefillCost,
     prompts: np.ndarray,
     hits: np.ndarray,
@@ -85,8 +133,8 @@ def _add_figures(
         for tokens in (hits, prompts)
     )
 
-    def figures(chosen: np.ndarray) -> LengthResult:
-        return LengthResult(
+    def figures(chosen: np.ndarray) -> LengthSavings:
+        return LengthSavings(
             requests=int(chosen.sum()),
             hit_pct=100 * int(hits[chosen].sum()) / int(prompts[chosen].sum()),
             flops_saved_pct=float(100 * saved[chosen].sum() / whole[chosen].sum()),

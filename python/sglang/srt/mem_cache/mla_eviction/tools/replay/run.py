@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,123 +12,102 @@ from sglang.srt.mem_cache import registry
 
 from ... import api
 from ...config import FLAG
-from ...model.flops import prefill_cost
 from ...plugin import is_built_in
 from ..sizing.model_config import NO_MODEL, load_mla_model
-from ..traces.reading import MS_PER_TOKEN
-from ..traces.trace import Trace
+from ..sizing.sizes import pool_gib
+from ..traces.trace import Trace, TraceRequest
+from ..workers import Progress, run_in_workers
 from . import baselines
 from .driver import AllocationFailed, Driver, build_cache, publish_server_args
 from .hicache import HiCacheDriver, new_hicache_driver
-from .playback import Simulation, slots_needed
-from .results import Outcome, Result, summarize
-
-
-class Policy(NamedTuple):
-    flags: tuple[str, ...] = ()
-    # Changes the cache once SGLang's factory has built it.
-    adapt: Callable[[Any, Trace], None] | None = None
-
-
-_STOCK = "--radix-eviction-policy"
-_TLRU = '{"threshold": 4096, "next_prompt_estimate": 512}'
-POLICIES: dict[str, Policy | None] = {
-    "ours": Policy((FLAG,)),
-    "lru": Policy(),
-    "slru": Policy((_STOCK, "slru")),
-    "lfu": Policy((_STOCK, "lfu")),
-    "tlru": Policy((_STOCK, "tlru", f"{_STOCK}-config", _TLRU)),
-    "cost-idle": Policy((FLAG,), baselines.use_cost_over_idle_time),
-    "evict-less": Policy((), baselines.evict_half_the_shortfall),
-    "clairvoyant": Policy((FLAG,), baselines.use_clairvoyance),
-    "never-evict": None,
-}
-
-
-class HostTier(NamedTuple):
-    tokens: int
-    write_policy: str
-
-
-def replay(
-    trace: Trace,
-    model_path: str,
-    pool_tokens: int,
-    name: str,
-    policy: Policy | None,
-    page: int = 64,
-    ms_per_token: float = MS_PER_TOKEN,
-) -> Result:
-    """The figures of one cache with no host tier."""
-    outcome = run(trace, model_path, pool_tokens, policy, page, ms_per_token)
-    return summarize(name, [outcome], prefill_cost(load_mla_model(model_path)))
+from .playback import Playback, slots_needed
+from .results import CacheHits, ReplayResult, summarize
+from .scenario import STOCK_POLICY_FLAG, Fleet, ReplayScenario
 
 
 def run(
-    trace: Trace,
-    model_path: str,
-    pool_tokens: int,
-    policy: Policy | None,
-    page: int,
-    ms_per_token: float,
-    host: HostTier | None = None,
-    progress: Callable[[float], None] = lambda share: None,
-) -> Outcome:
-    pool_tokens -= pool_tokens % page
-    fitting = [r for r in trace.requests if slots_needed(r, page) <= pool_tokens]
-    outcome = Outcome(
-        pool_tokens=pool_tokens,
-        too_large=len(trace.requests) - len(fitting),
+    scenarios: Sequence[ReplayScenario | Fleet], jobs: int | None = None
+) -> list[ReplayResult]:
+    """Replays each cache in a new process. Returns one result for each scenario."""
+    fleets = [s if isinstance(s, Fleet) else Fleet([s]) for s in scenarios]
+    for fleet in fleets:
+        _check(fleet)
+    caches = [cache for fleet in fleets for cache in fleet.caches]
+    if caches:
+        warm_up(caches[0].model_path)
+    done = iter(run_in_workers(_replay, caches, jobs))
+    return [summarize(fleet, [next(done) for _ in fleet.caches]) for fleet in fleets]
+
+
+def warm_up(model_path: str) -> None:
+    """Builds a first cache, whose seconds of imports later forks then share."""
+    tiny = ReplayScenario(trace=Trace(1, []), model_path=model_path, pool_tokens=64)
+    _new_driver(tiny, 64, 64).serve([1])
+
+
+def _check(fleet: Fleet) -> None:
+    """Raises ValueError now for what would fail after the long part."""
+    for cache in fleet.caches:
+        pool_gib(cache.pool_tokens, cache.model_path, cache.kv_dtype)
+    if not any(map(_fitting_requests, fleet.caches)):
+        tokens = fleet.caches[0].pool_tokens
+        raise ValueError(f"No request fits a pool of {tokens:,} tokens.")
+
+
+def _fitting_requests(scenario: ReplayScenario) -> list[TraceRequest]:
+    page, requests = scenario.page_size, scenario.trace.requests
+    return [r for r in requests if slots_needed(r, page) <= scenario.pool_tokens]
+
+
+def _replay(scenario: ReplayScenario, progress: Progress) -> CacheHits:
+    page, policy = scenario.page_size, scenario.policy
+    fitting = _fitting_requests(scenario)
+    found = CacheHits(
+        pool_tokens=scenario.pool_tokens // page * page,
+        too_large=len(scenario.trace.requests) - len(fitting),
         prompts=np.array([request.input_length for request in fitting], np.int64),
         hits=np.zeros(len(fitting), np.int64),
     )
     if not fitting:
-        return outcome
-    trace = Trace(trace.block_size, fitting)
-    if policy is None:
-        outcome.hits = np.array(baselines.never_evict_hits(trace, page))
-        return outcome
+        return found
+    trace = Trace(scenario.trace.block_size, fitting)
+    if not policy.evicts:
+        found.hits = np.array(baselines.never_evict_hits(trace, page))
+        return found
 
-    context = max(slots_needed(request, page) for request in fitting)
-    driver = _new_driver(model_path, pool_tokens, page, context, policy, host)
+    context_tokens = max(slots_needed(request, page) for request in fitting)
+    driver = _new_driver(scenario, found.pool_tokens, context_tokens)
     learns = FLAG in policy.flags and driver.cache.policy_active
     if policy.adapt:
         policy.adapt(driver.cache, trace)
-
-    def indices() -> Iterator[int]:
-        for index in range(len(fitting)):
-            progress(index / len(fitting))
-            yield index
-
-    simulation = Simulation(driver, trace, _STOCK not in policy.flags, ms_per_token)
+    refresh_waiting = STOCK_POLICY_FLAG not in policy.flags
+    playback = Playback(driver, trace, refresh_waiting, scenario.ms_per_token)
     try:
-        outcome.hits = np.array(simulation.run(indices()))
+        found.hits = np.array(playback.run(_indices(len(fitting), progress)))
     except AllocationFailed:
-        outcome.hits = None
-        return outcome
+        found.hits = None
+        return found
     if learns and not driver.cache.policy_active:
         raise RuntimeError("The policy hit a bug and fell back to LRU; see above.")
-    outcome.cache_seconds = driver.cache_seconds
+    found.cache_seconds = driver.cache_seconds
     if isinstance(driver, HiCacheDriver):
-        outcome.host_hit_tokens = driver.host_hit_tokens
-    return outcome
+        found.host_hit_tokens = driver.host_hit_tokens
+    return found
 
 
-def warm_up(model_path: str) -> None:
-    """A process's first cache takes seconds of imports, which its forks can share."""
-    _new_driver(model_path, 64, 64, 64, Policy((FLAG,)), None).serve([1])
+def _indices(count: int, progress: Progress) -> Iterator[int]:
+    for index in range(count):
+        progress(index / count)
+        yield index
 
 
 def _new_driver(
-    model_path: str,
-    pool_tokens: int,
-    page: int,
-    context_tokens: int,
-    policy: Policy,
-    host: HostTier | None,
+    scenario: ReplayScenario, pool_tokens: int, context_tokens: int
 ) -> Driver:
     torch.set_num_threads(1)
-    model, flags = load_mla_model(model_path), ("--log-level", "error", *policy.flags)
+    page, host = scenario.page_size, scenario.host
+    model = load_mla_model(scenario.model_path)
+    flags = ("--log-level", "error", *scenario.policy.flags)
     if host is None:
         args = publish_server_args(NO_MODEL, "--page-size", page, *flags)
         cache = build_cache(args, pool_tokens, context_tokens, None, model, _create)

@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...observe.lengths import LENGTH_CLASSES
-from ..replay.fleet import CacheResult, FleetResult, SizedResult
-from ..replay.results import Result
-from ..replay.run import POLICIES
+from ..replay.results import CacheResult, ReplayResult, Savings
+from ..replay.scenario import POLICIES
 from .tables import as_cell, format_columns
 
 # A replay is not told how many GPUs a server has, so it shows the usual node.
 _NODE_GPUS = 8
 
 
-def describe(results: Sequence[FleetResult]) -> str:
+def describe(results: Sequence[ReplayResult]) -> str:
     first, parts = results[0], []
     text = f"The pool is one data-parallel rank's. GiB are in {first.kv_dtype}."
     if first.write_policy:
@@ -25,8 +24,8 @@ def describe(results: Sequence[FleetResult]) -> str:
     return "\n\n".join([text, *parts, table(results)])
 
 
-def table(results: Sequence[Result]) -> str:
-    def row(result: Result) -> dict[str, str]:
+def table(results: Sequence[Savings]) -> str:
+    def row(result: Savings) -> dict[str, str]:
         cells = _name(result) | _savings(result)
         redone = {
             "TFLOPs redone: mean": result.redone_tflops_mean,
@@ -44,8 +43,8 @@ def table(results: Sequence[Result]) -> str:
     return f"{text}\n\nFLOPs saved %, by prompt tokens:\n\n{length_table(results)}"
 
 
-def length_table(results: Sequence[Result]) -> str:
-    def row(result: Result) -> dict[str, str]:
+def length_table(results: Sequence[Savings]) -> str:
+    def row(result: Savings) -> dict[str, str]:
         found = result.by_prompt_length or {}
         return _name(result) | {
             n: f"{found[n].flops_saved_pct:.2f}" if n in found else "" for n in names
@@ -56,8 +55,8 @@ def length_table(results: Sequence[Result]) -> str:
     return format_columns(map(row, results))
 
 
-def _cache_table(results: Sequence[FleetResult]) -> str:
-    def row(fleet: FleetResult, cache: CacheResult) -> dict[str, str]:
+def _cache_table(results: Sequence[ReplayResult]) -> str:
+    def row(fleet: ReplayResult, cache: CacheResult) -> dict[str, str]:
         cells = {"Trace": as_cell(cache.trace)} if several else {}
         if fleet.routing:
             cells |= {"Routing": fleet.routing, "Replica": str(cache.replica)}
@@ -68,21 +67,20 @@ def _cache_table(results: Sequence[FleetResult]) -> str:
     return format_columns(row(f, cache) for f in results for cache in f.caches)
 
 
-def _name(result: Result) -> dict[str, str]:
+def _name(result: Savings) -> dict[str, str]:
     cells = {}
-    if isinstance(result, FleetResult) and result.routing:
+    if isinstance(result, ReplayResult) and result.routing:
         cells["Routing"] = result.routing
     cells["Pool tokens"] = f"{result.pool_tokens:,}"
-    if isinstance(result, SizedResult):
-        cells["GiB"] = _short(result.pool_gib)
-        if result.host_tokens and result.host_gib:
-            cells["Host tokens"] = f"{result.host_tokens:,}"
-            cells["Host GiB: a GPU"] = _short(result.host_gib)
-            cells[f"{_NODE_GPUS} GPUs"] = _short(_NODE_GPUS * result.host_gib)
+    cells["GiB"] = _short(result.pool_gib)
+    if result.host_tokens and result.host_gib:
+        cells["Host tokens"] = f"{result.host_tokens:,}"
+        cells["Host GiB: a GPU"] = _short(result.host_gib)
+        cells[f"{_NODE_GPUS} GPUs"] = _short(_NODE_GPUS * result.host_gib)
     return cells | {"Policy": result.policy}
 
 
-def _savings(result: Result) -> dict[str, str]:
+def _savings(result: Savings) -> dict[str, str]:
     if result.hit_pct is None:
         return {"Hit %": "out of memory" if result.requests else ""}
     cells = {"Hit %": f"{result.hit_pct:.2f}"}
@@ -95,7 +93,7 @@ def _short(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def plot(results_by_trace: dict[str, list[Result]], path: Path) -> None:
+def plot(results_by_trace: dict[str, list[Savings]], path: Path) -> None:
     """Draws saved compute against pool size, with one panel a trace."""
     from matplotlib.figure import Figure
 

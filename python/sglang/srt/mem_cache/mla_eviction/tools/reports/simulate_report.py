@@ -10,7 +10,7 @@ import msgspec
 from ...observe.lengths import LENGTH_CLASSES
 from ..simulate.figures import Figures
 from ..simulate.hardware import Hardware, Speculation
-from ..simulate.run import Capacity, Result
+from ..simulate.run import MaxLoad, SimulationResult
 from ..simulate.target import Target
 from .tables import as_cell, format_table
 
@@ -26,9 +26,9 @@ _TIMES: dict[str, Callable[[Figures], float]] = {
 def describe(
     hardware: Hardware,
     speculation: Speculation,
-    results: Sequence[Result],
+    results: Sequence[SimulationResult],
     target: Target | None = None,
-    capacities: Sequence[Capacity] = (),
+    capacities: Sequence[MaxLoad] = (),
 ) -> str:
     figures = msgspec.structs.asdict(hardware).items()
     named = (f"{name} {value:g}" for name, value in figures if value is not None)
@@ -68,8 +68,10 @@ def describe(
     return "\n\n".join(parts)
 
 
-def _by_pool(results: Sequence[Result]) -> dict[tuple[str, int], list[Result]]:
-    groups: dict[tuple[str, int], list[Result]] = {}
+def _by_pool(
+    results: Sequence[SimulationResult],
+) -> dict[tuple[str, int], list[SimulationResult]]:
+    groups: dict[tuple[str, int], list[SimulationResult]] = {}
     for result in results:
         groups.setdefault((result.trace, result.pool_tokens), []).append(result)
     for runs in groups.values():
@@ -77,7 +79,7 @@ def _by_pool(results: Sequence[Result]) -> dict[tuple[str, int], list[Result]]:
     return groups
 
 
-def _sizes(run: Result) -> str:
+def _sizes(run: SimulationResult) -> str:
     def size(tokens: int) -> str:
         return (
             f"{tokens:,} tokens ({_short(tokens * run.pool_gib / run.pool_tokens)} GiB)"
@@ -90,7 +92,7 @@ def _sizes(run: Result) -> str:
     return f"{ranks} with a pool of {size(run.pool_tokens)}{host}"
 
 
-def _host_total(run: Result) -> str:
+def _host_total(run: SimulationResult) -> str:
     if not run.host_tokens:
         return ""
     return (
@@ -103,7 +105,7 @@ def _short(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _name(run: Result) -> list[str]:
+def _name(run: SimulationResult) -> list[str]:
     load = [] if run.clients is None else [f"{run.clients:,} clients"]
     if run.clients is None or run.rate != 1:
         load.append(f"rate {_short(run.rate)}")
@@ -115,13 +117,13 @@ def _cells(figures: Figures) -> list[str]:
     return [*times, f"{figures.flops_saved_pct:.1f}"]
 
 
-def _main_table(runs: Sequence[Result]) -> str:
+def _main_table(runs: Sequence[SimulationResult]) -> str:
     rows = ([*_name(run), *_cells(run), _short(run.turns_per_min)] for run in runs)
     header = ["Load", "Policy", *_TIMES, "Prefill saved %", "Turns a minute"]
     return format_table(header, rows)
 
 
-def _throughput_table(runs: Sequence[Result]) -> str:
+def _throughput_table(runs: Sequence[SimulationResult]) -> str:
     rows = (
         [
             *_name(run),
@@ -139,7 +141,7 @@ def _throughput_table(runs: Sequence[Result]) -> str:
     return format_table(header, rows)
 
 
-def _remarks(runs: Sequence[Result]) -> Iterable[str]:
+def _remarks(runs: Sequence[SimulationResult]) -> Iterable[str]:
     for run in runs:
         if run.too_large:
             yield f"\nToo large for the pool or context, left out: {run.too_large:,}"
@@ -148,7 +150,7 @@ def _remarks(runs: Sequence[Result]) -> Iterable[str]:
             yield f"\nAborted or timed out, left out ({name}): {run.aborted:,}"
 
 
-def _length_table(runs: Sequence[Result]) -> str:
+def _length_table(runs: Sequence[SimulationResult]) -> str:
     rows = (
         [length, *_name(run), f"{figures.requests:,}", *_cells(figures)]
         for length in LENGTH_CLASSES
@@ -159,8 +161,8 @@ def _length_table(runs: Sequence[Result]) -> str:
     return format_table(header, rows)
 
 
-def _capacity_table(capacities: Sequence[Capacity]) -> str:
-    def row(found: Capacity) -> list[str]:
+def _capacity_table(capacities: Sequence[MaxLoad]) -> str:
+    def row(found: MaxLoad) -> list[str]:
         def limit(side: str, load: float | None) -> str:
             bound = "at least " if side in found.never_missed else ""
             return "none" if load is None else bound + _short(load)
@@ -175,7 +177,7 @@ def _capacity_table(capacities: Sequence[Capacity]) -> str:
     return format_table(header, map(row, capacities))
 
 
-def plot(results: Sequence[Result], path: Path) -> None:
+def plot(results: Sequence[SimulationResult], path: Path) -> None:
     """Draws latency against load, with a row of panels for each trace and pool."""
     from matplotlib.figure import Figure
 
@@ -203,11 +205,13 @@ def plot(results: Sequence[Result], path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def _lines(runs: Sequence[Result]) -> tuple[str, dict[str, list[Result]]]:
+def _lines(
+    runs: Sequence[SimulationResult],
+) -> tuple[str, dict[str, list[SimulationResult]]]:
     """The field that goes on the x axis, and the runs of each line."""
     rates, clients = {run.rate for run in runs}, {run.clients for run in runs}
     by_clients = None not in clients and len(clients) >= len(rates)
-    lines: dict[str, list[Result]] = {}
+    lines: dict[str, list[SimulationResult]] = {}
     for run in sorted(runs, key=lambda run: run.policy):
         name = run.policy
         if len(rates) > 1 and len(clients) > 1:

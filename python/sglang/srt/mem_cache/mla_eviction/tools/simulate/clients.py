@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ..traces.trace import Request
+from ..traces.trace import TraceRequest
 from .sessions import trees_of, waits_of
 from .timeline import Timeline
 
@@ -44,7 +44,7 @@ class Send(NamedTuple):
 
     turn: int
     attempt: int
-    request: Request
+    request: TraceRequest
     # The same for all turns of a play of a session. None outside any session.
     play: int | None
     # A session that is played again shares no tokens with its earlier plays.
@@ -67,7 +67,7 @@ class _Play(msgspec.Struct, eq=False):
 
 
 class _Turn(msgspec.Struct):
-    request: Request
+    request: TraceRequest
     play: _Play | None
     followers: list[int] = []
     awaited: int = 0
@@ -78,7 +78,7 @@ class _Turn(msgspec.Struct):
 class Clients:
     """A turn is named by its number in the timeline."""
 
-    def __init__(self, requests: Sequence[Request], load: Load):
+    def __init__(self, requests: Sequence[TraceRequest], load: Load):
         self.timeline, self._requests, self._load = Timeline(requests), requests, load
         self.timeline.start_s = load.warm_up_s
         self.end_s = load.warm_up_s + (load.duration_s or math.inf)

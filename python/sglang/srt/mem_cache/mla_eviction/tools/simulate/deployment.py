@@ -9,7 +9,7 @@ MAX_RANKS = 64
 
 
 def node_fields(given: argparse.Namespace, router: str | None) -> dict[str, Any]:
-    """Those of `Setup`."""
+    """Those of `Scenario`."""
     if given.dp_size * given.attn_dp_size > MAX_RANKS:
         raise ValueError(f"A simulation has at most {MAX_RANKS} data-parallel ranks.")
     # The default of 1 says nothing, since --node stands for eight GPUs.
@@ -21,7 +21,7 @@ def node_fields(given: argparse.Namespace, router: str | None) -> dict[str, Any]
     method = given.load_balance_method.replace("auto", "round_robin")
     return {
         "replicas": given.dp_size,
-        "in_step": given.attn_dp_size,
+        "attn_dp_size": given.attn_dp_size,
         "gpus_per_replica": gpus,
         "routing": router or method,
     }

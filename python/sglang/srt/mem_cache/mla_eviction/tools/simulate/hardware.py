@@ -33,15 +33,15 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     draft_ms: _Figure = 0.5
 
 
-class Node(msgspec.Struct, frozen=True):
+class NodeType(msgspec.Struct, frozen=True):
     hardware: Hardware
     # SGLang's default on these GPUs.
     chunked_prefill_size: int
 
 
-def _node(*figures: float, chunk: int) -> Node:
+def _node(*figures: float, chunk: int) -> NodeType:
     fields = dict(zip(Hardware.__struct_fields__, figures, strict=False))
-    return Node(Hardware(**fields), chunk)
+    return NodeType(Hardware(**fields), chunk)
 
 
 # Eight GPUs each. The first three are from benchmark/pass_times.py.
@@ -55,7 +55,7 @@ NODES = {
 DEFAULT_NODE = "h200"
 
 
-def with_figures(node: Node, figures: str) -> Node:
+def with_figures(node: NodeType, figures: str) -> NodeType:
     """`figures` is a JSON object with some of Hardware's fields."""
     usual = msgspec.structs.asdict(node.hardware)
     try:
@@ -66,7 +66,7 @@ def with_figures(node: Node, figures: str) -> Node:
             f"--hardware is invalid: {error}. Pass a JSON object with any of these "
             f"keys (defaults shown): {msgspec.json.encode(usual).decode()}"
         ) from None
-    return Node(hardware, node.chunked_prefill_size)
+    return NodeType(hardware, node.chunked_prefill_size)
 
 
 class ModelCosts(msgspec.Struct, frozen=True):

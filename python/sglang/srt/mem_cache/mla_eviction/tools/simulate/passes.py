@@ -15,8 +15,8 @@ from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.mem_cache.base_prefix_cache import InitLoadBackParams
 
 from ...model.cost import PrefillCost
+from .fast_forward import skip_passes, skippable_passes
 from .hardware import Work
-from .strides import skip_passes, skippable_passes
 
 
 class Passes:
@@ -25,13 +25,13 @@ class Passes:
         scheduler: Scheduler,
         answers: Mapping[str, array],
         cost: PrefillCost,
-        strides: bool,
+        fast_forward: bool,
         step: Callable[[Work], int],
         note_prefill: Callable[[str, int, int | None, bool], None],
     ):
         """`step` lets the time pass, and returns how many more passes it covered."""
         self._scheduler, self._answers, self._cost = scheduler, answers, cost
-        self._strides, self._step, self._note_prefill = strides, step, note_prefill
+        self._strides, self._step, self._note_prefill = fast_forward, step, note_prefill
         self._loaded_tokens, self._chunked_rid = 0, None
         scheduler.model_worker.forward_batch_generation = self._forward
         cache = scheduler.tree_cache

@@ -43,8 +43,12 @@ class Rank:
         self._news: list[Prefilled | Ended] = []
         self.watch: Callable[[], bool | None] = lambda: None
 
-    def attach(self, scheduler: Scheduler, costs: ModelCosts, strides: bool) -> None:
-        Passes(scheduler, self.answers, costs.prefill, strides, self._step, self._note)
+    def attach(
+        self, scheduler: Scheduler, costs: ModelCosts, fast_forward: bool
+    ) -> None:
+        Passes(
+            scheduler, self.answers, costs.prefill, fast_forward, self._step, self._note
+        )
 
     def _step(self, work: Work) -> int:
         self.clock.now_s, skipped = self.ask(work)

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
 
 import msgspec
 
-from ...config import CONFIG_FLAG, FLAG
-from ..sizing.model_config import load_mla_model
-from ..sizing.sizes import Kernels, model_costs
-from ..workers import Progress, run_cells
+from ..workers import Progress, run_in_workers
 from .figures import Summary, summarize
-from .hardware import ModelCosts
 from .load_search import Search
-from .server import Setup, SimulatedServer
+from .scenario import Scenario
+from .server import SimulatedServer
 from .sessions import trees_of
 from .target import Target
 
@@ -27,27 +23,7 @@ _MOST_CLIENTS = 4096
 _WATCH_PASSES = 64
 
 
-class Cell(msgspec.Struct, frozen=True):
-    """One run. It is `ours` if its flags have ours."""
-
-    setup: Setup
-    model_path: str
-    kv_dtype: str = "bf16"
-    kernels: Kernels = Kernels()
-
-    def costs(self) -> ModelCosts:
-        return model_costs(self.model_path, self.kv_dtype, self.kernels)
-
-    @property
-    def policy(self) -> str:
-        return "ours" if FLAG in self.setup.flags else "lru"
-
-    def changed(self, **fields: object) -> Cell:
-        setup = msgspec.structs.replace(self.setup, **fields)
-        return msgspec.structs.replace(self, setup=setup)
-
-
-class Result(Summary, kw_only=True):
+class SimulationResult(Summary, kw_only=True):
     trace: str
     policy: str
     pool_tokens: int
@@ -63,7 +39,7 @@ class Result(Summary, kw_only=True):
     gpus: int
 
 
-class Capacity(msgspec.Struct, kw_only=True):
+class MaxLoad(msgspec.Struct, kw_only=True):
     """The highest load at which each side holds the target, or None if none does."""
 
     trace: str
@@ -78,63 +54,70 @@ class Capacity(msgspec.Struct, kw_only=True):
     ratio: float | None
 
 
-def both_sides(stock: Cell, config: str | None = None) -> list[Cell]:
-    ours = (FLAG,) if config is None else (FLAG, f"{CONFIG_FLAG}={config}")
-    return [stock, stock.changed(flags=(*stock.setup.flags, *ours))]
+def start(scenario: Scenario) -> SimulatedServer:
+    """Builds the server. Call it only in a worker, as it changes SGLang's globals."""
+    return SimulatedServer(scenario)
 
 
-def start(cell: Cell) -> SimulatedServer:
-    """Only in a process of its own, such as a worker of `run_cells`."""
-    return SimulatedServer(cell.setup, load_mla_model(cell.model_path), cell.costs())
+def run(
+    scenarios: Sequence[Scenario], jobs: int | None = None
+) -> list[SimulationResult]:
+    """Simulates each scenario in a new process, and leaves this one as it was."""
+    _load_models(scenarios)
+    return run_in_workers(run_here, scenarios, jobs)
 
 
-def simulate(cells: Sequence[Cell], jobs: int | None = None) -> list[Result]:
-    """Each cell in a new process. This one is left as it was."""
-    _load_models(cells)
-    return [result for result in run_cells(_serve, cells, jobs) if result]
+def run_here(scenario: Scenario, progress: Progress) -> SimulationResult:
+    """The work of one of `run`'s workers, for a caller that starts its own."""
+    return _result(scenario, _serve(scenario, progress))
 
 
-def find_capacities(
-    pairs: Sequence[Sequence[Cell]], target: Target, jobs: int | None = None
-) -> tuple[list[Capacity], list[Result]]:
-    """For each pair from `both_sides`, and the runs that held the target on the way."""
-    cells = list(itertools.chain.from_iterable(pairs))
-    _load_models(cells)
-    searches = [_search_for(cell) for cell in cells]
-    runs: list[tuple[Search, Result]] = []
-    while going := [(c, s) for c, s in zip(cells, searches, strict=True) if s.next]:
-        trials = [_at_load(cell, search.next) for cell, search in going if search.next]
-        outcomes = run_cells(functools.partial(_serve, target=target), trials, jobs)
-        for (_, search), result in zip(going, outcomes, strict=True):
+def find_max_loads(
+    pairs: Sequence[Sequence[Scenario]], target: Target, jobs: int | None = None
+) -> tuple[list[MaxLoad], list[SimulationResult]]:
+    """Searches for the capacity of each (stock, ours) pair. Also returns the runs that
+    met the target on the way."""
+    scenarios = list(itertools.chain.from_iterable(pairs))
+    _load_models(scenarios)
+    searches = [(scenario, _search_for(scenario)) for scenario in scenarios]
+
+    def attempt(scenario: Scenario, progress: Progress) -> SimulationResult | None:
+        server = _serve(scenario, progress, target)
+        is_met = target.is_held(server.clients.timeline)
+        return _result(scenario, server) if is_met else None
+
+    runs: list[tuple[Search, SimulationResult]] = []
+    while going := [(_at_load(base, s.next), s) for base, s in searches if s.next]:
+        results = run_in_workers(attempt, [trial for trial, _ in going], jobs)
+        for (_, search), result in zip(going, results, strict=True):
             search.record(result.turns_per_min if result else None)
             if result:
                 runs.append((search, result))
-    results = [run for search, run in runs if _load_of(run) <= (search.holds or 0)]
-    sides = zip(cells[::2], searches[::2], searches[1::2], strict=True)
-    return list(itertools.starmap(_compare, sides)), results
+    met = [result for search, result in runs if _load_of(result) <= (search.holds or 0)]
+    sides = zip(searches[::2], searches[1::2], strict=True)
+    return [_compare(base, lru, ours) for (base, lru), (_, ours) in sides], met
 
 
-def _load_models(cells: Sequence[Cell]) -> None:
-    """Once, and not in each worker."""
-    for cell in cells:
-        cell.costs()
+def _load_models(scenarios: Sequence[Scenario]) -> None:
+    """Fills the cache of model configs, which the workers inherit."""
+    for scenario in scenarios:
+        scenario.costs()
 
 
 def _serve(
-    cell: Cell, progress: Progress, target: Target | None = None
-) -> Result | None:
-    """None as soon as the target is missed."""
-    server, setup = start(cell), cell.setup
-    timeline, cache = server.clients.timeline, server.scheduler.tree_cache
+    scenario: Scenario, progress: Progress, target: Target | None = None
+) -> SimulatedServer:
+    """Runs a server to the end of its load, or until `target` is out of reach."""
+    server = start(scenario)
+    timeline = server.clients.timeline
     count, calls = len(timeline.sent_s), itertools.count()
+    # A timed run does not know how many requests it will have.
+    is_timed = scenario.load.duration_s is not None
 
-    is_timed = setup.load.duration_s is not None
-
-    def watch() -> bool:
+    def should_stop() -> bool:
         if next(calls) % _WATCH_PASSES:
             return False
         progress(server.clients.share_done(server.node.now_s))
-        # A timed run does not know how many requests it will have.
         timeline.now_s = server.node.now_s
         return (
             not is_timed
@@ -142,57 +125,59 @@ def _serve(
             and target.is_out_of_reach(timeline, count)
         )
 
-    server.run(watch)
-    server.check_parts()
-    if target is not None and not target.is_held(timeline):
-        return None
-    costs = cell.costs()
-    gpus = setup.replicas * setup.gpus_per_replica
-    pool_tokens, host = server.scheduler.max_total_num_tokens, cache.cache_controller
+    server.run(should_stop)
+    server.check_features()
+    return server
+
+
+def _result(scenario: Scenario, server: SimulatedServer) -> SimulationResult:
+    costs, gpus = scenario.costs(), scenario.replicas * scenario.gpus_per_replica
+    summary = summarize(server.clients.timeline, costs.prefill, gpus)
+    pool_tokens = server.scheduler.max_total_num_tokens
+    host = server.scheduler.tree_cache.cache_controller
     host_tokens = host.mem_pool_host.size if host else 0
-    return Result(
-        **msgspec.structs.asdict(summarize(timeline, costs.prefill, gpus)),
-        trace=setup.trace.name,
-        policy=cell.policy,
+    return SimulationResult(
+        **msgspec.structs.asdict(summary),
+        trace=scenario.trace.name,
+        policy=scenario.policy,
         pool_tokens=pool_tokens,
         pool_gib=pool_tokens * costs.bytes_per_token / 2**30,
         host_tokens=host_tokens,
         total_host_gib=gpus * host_tokens * costs.bytes_per_token / 2**30,
-        rate=setup.load.rate,
-        clients=setup.load.clients,
-        ranks=setup.ranks,
+        rate=scenario.load.rate,
+        clients=scenario.load.clients,
+        ranks=scenario.ranks,
         gpus=gpus,
-        too_large=len(setup.trace.requests) - count,
+        too_large=server.too_large,
     )
 
 
-def _search_for(cell: Cell) -> Search:
-    load = cell.setup.load
+def _search_for(scenario: Scenario) -> Search:
+    load = scenario.load
     if load.clients is None:
         least, most = load.rate / _RATE_RANGE, load.rate * _RATE_RANGE
         return Search(load.rate, least, most, whole=False)
-    sessions = len(trees_of(cell.setup.trace.requests))
+    sessions = len(trees_of(scenario.trace.requests))
     most = sessions if load.duration_s is None else _MOST_CLIENTS
     return Search(load.clients, 1, most, whole=True)
 
 
-def _load_of(result: Result) -> float:
+def _load_of(result: SimulationResult) -> float:
     return result.rate if result.clients is None else result.clients
 
 
-def _at_load(cell: Cell, value: float) -> Cell:
-    load = cell.setup.load
+def _at_load(scenario: Scenario, value: float) -> Scenario:
+    load = scenario.load
     field = {"rate": value} if load.clients is None else {"clients": int(value)}
-    return cell.changed(load=msgspec.structs.replace(load, **field))
+    return scenario.replace(load=msgspec.structs.replace(load, **field))
 
 
-def _compare(cell: Cell, lru: Search, ours: Search) -> Capacity:
-    setup = cell.setup
+def _compare(scenario: Scenario, lru: Search, ours: Search) -> MaxLoad:
     unbounded = [name for name, s in (("lru", lru), ("ours", ours)) if s.fails is None]
-    return Capacity(
-        trace=setup.trace.name,
-        pool_tokens=setup.pool_tokens - setup.pool_tokens % setup.page_size,
-        load="rate" if setup.load.clients is None else "clients",
+    return MaxLoad(
+        trace=scenario.trace.name,
+        pool_tokens=scenario.pool_tokens - scenario.pool_tokens % scenario.page_size,
+        load="rate" if scenario.load.clients is None else "clients",
         lru=lru.holds,
         ours=ours.holds,
         never_missed=unbounded,

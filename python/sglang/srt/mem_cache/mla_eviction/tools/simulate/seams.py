@@ -50,7 +50,7 @@ SIMULATOR_SEAMS: dict[str, str | None] = {
     f"{_DSPARK}.checkpoint_bundles_dspark_draft": "hf_config",
     "mem_cache.common.evict_from_tree_cache": "tree_cache num_tokens",
     "managers.req.ReqKvInfo.allocate_decode": "num_tokens",
-    # strides.py does what these would have done in the passes that it skips.
+    # fast_forward.py does what these would have done in the passes that it skips.
     f"{_SCHEDULER}._on_step_launch": "batch",
     f"{_SCHEDULER}._should_defer_prefill": "running_batch",
     f"{_PARTS}.new_token_ratio_tracker.NewTokenRatioTracker": "init min decay current",

@@ -9,24 +9,27 @@ import gc
 import multiprocessing
 import os
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import cast
 
-import msgspec
-
-from sglang.srt.configs.model_config import ModelConfig, is_deepseek_v4
+from sglang.srt.configs.model_config import is_deepseek_v4
 from sglang.srt.utils.common import ceil_align
 
 from ...radix_cache import MLARadixCache
-from ..traces.trace import Request, Trace
-from .clients import Clients, Load
+from ..sizing.model_config import load_mla_model
+from ..traces.trace import TraceRequest
+from .clients import Clients
 from .flags import parse_flags
-from .hardware import DEFAULT_NODE, NODES, ModelCosts, Node, Speculation, step_seconds
+from .hardware import (
+    ModelCosts,
+    step_seconds,
+)
 from .isolation import isolate
 from .node import Orders, SimulatedNode
 from .rank import Rank, Stopped
-from .routing import Method, PlacingRouter, Router
+from .routing import PlacingRouter, Router
+from .scenario import Scenario
 from .scheduler import build_scheduler
 from .timeline import Timeline
 from .tokens import answer_length, ending_at_a_block
@@ -42,66 +45,45 @@ _STATES_BESIDE_LATENTS = 0.9
 _MAX_TABLE_SLOTS = 1 << 30
 
 
-class Setup(msgspec.Struct, frozen=True, kw_only=True):
-    trace: Trace
-    pool_tokens: int
-    page_size: int = 64
-    # SGLang's, with ours among them if the run is to have it.
-    flags: Sequence[str] = ()
-    load: Load = Load()
-    node: Node = NODES[DEFAULT_NODE]
-    # Clients ask for exactly their answer's length, as a load generator's do. Otherwise
-    # all ask for the same, so that the Scheduler cannot know it.
-    exact_lengths: bool = False
-    # False runs each decode pass through the Scheduler.
-    strides: bool = True
-    # Copies of the model, and in each the ranks of DP attention. Each has the pool.
-    replicas: int = 1
-    attn_dp_size: int = 1
-    routing: Method = "round_robin"
-    speculation: Speculation = Speculation()
-    gpus_per_replica: int = 8
-
-    @property
-    def ranks(self) -> int:
-        return self.replicas * self.attn_dp_size
-
-
 class SimulatedServer:
     """Builds one rank's Scheduler. A node's other ranks are forks of this process."""
 
-    def __init__(self, setup: Setup, model: ModelConfig, costs: ModelCosts):
-        if setup.pool_tokens < setup.page_size:
+    def __init__(self, scenario: Scenario):
+        model, costs = load_mla_model(scenario.model_path), scenario.costs()
+        if scenario.pool_tokens < scenario.page_size:
             raise ValueError(
-                f"A pool of {setup.pool_tokens:,} tokens holds no page of "
-                f"{setup.page_size:,}."
+                f"A pool of {scenario.pool_tokens:,} tokens holds no page of "
+                f"{scenario.page_size:,}."
             )
         isolate(in_tree=is_deepseek_v4(model.hf_config))
-        self._setup, requests = setup, setup.trace.requests
+        self._scenario, requests = scenario, scenario.trace.requests
         if costs.state_bytes or model.is_hybrid_swa:
-            requests = [ending_at_a_block(r, setup.trace.block_size) for r in requests]
+            requests = [
+                ending_at_a_block(r, scenario.trace.block_size) for r in requests
+            ]
         self._asked_tokens = max(_RESERVED_ANSWER_TOKENS, *map(answer_length, requests))
-        asked_tokens = None if setup.exact_lengths else self._asked_tokens
-        self.rank = Rank(setup.trace.block_size, asked_tokens)
+        asked_tokens = None if scenario.exact_lengths else self._asked_tokens
+        self.rank = Rank(scenario.trace.block_size, asked_tokens)
         self.scheduler = build_scheduler(model, self._flags(costs), self.rank)
         self.clock = self.rank.clock
         self.clock.replace_real_time()
-        self.rank.attach(self.scheduler, costs, setup.strides)
+        self.rank.attach(self.scheduler, costs, scenario.fast_forward)
         self._working_parts = self._parts_at_work()
         self._requests = list(filter(self._fits, requests))
+        self.too_large = len(requests) - len(self._requests)
         if not self._requests:
             raise ValueError(
-                f"No request fits a pool of {setup.pool_tokens:,} tokens and a context "
-                f"of {self.scheduler.max_req_len:,}."
+                f"No request fits a pool of {scenario.pool_tokens:,} tokens and a "
+                f"context of {self.scheduler.max_req_len:,}."
             )
-        self.clients = Clients(self._requests, setup.load)
-        sizes = setup.replicas, setup.attn_dp_size
+        self.clients = Clients(self._requests, scenario.load)
+        sizes = scenario.replicas, scenario.attn_dp_size
         price = functools.partial(
             step_seconds,
-            setup.node.hardware,
+            scenario.node.hardware,
             costs,
-            setup.speculation,
-            setup.attn_dp_size,
+            scenario.speculation,
+            scenario.attn_dp_size,
         )
         self.node = SimulatedNode(self.clients, self._router(), *sizes, price)
 
@@ -110,7 +92,7 @@ class SimulatedServer:
         rank, a second call goes on from there."""
         # Collections would walk all of SGLang, and copy the pages shared by a fork.
         gc.freeze()
-        if self._setup.ranks == 1:
+        if self._scenario.ranks == 1:
             self.rank.ask = lambda message: self.node.hear(0, message)[0][1]
             self.rank.watch = watch
             self._run_rank()
@@ -122,7 +104,7 @@ class SimulatedServer:
         with contextlib.suppress(Stopped):
             self.scheduler.run_event_loop()
 
-    def check_parts(self) -> None:
+    def check_features(self) -> None:
         """Raises if a result would pass for ours, though stock's code made it."""
         if stopped := self._working_parts - self._parts_at_work():
             raise RuntimeError(
@@ -142,7 +124,7 @@ class SimulatedServer:
 
     def _run_ranks(self, watch: Callable[[], bool | None]) -> None:
         pipes: list[Connection] = []
-        for _ in range(self._setup.ranks):
+        for _ in range(self._scenario.ranks):
             ours, theirs = multiprocessing.Pipe()
             pipes.append(ours)
             if not os.fork():
@@ -174,7 +156,7 @@ class SimulatedServer:
         self.rank.ask = ask
         try:
             self._run_rank()
-            self.check_parts()
+            self.check_features()
             pipe.send(None)
         except Exception as error:
             error.add_note(traceback.format_exc())
@@ -183,30 +165,35 @@ class SimulatedServer:
             os._exit(0)
 
     def _router(self) -> Router:
-        setup, cache = self._setup, self.scheduler.tree_cache
+        scenario, cache = self._scenario, self.scheduler.tree_cache
         if isinstance(cache, MLARadixCache) and cache.config.placement:
             return PlacingRouter(
-                setup.ranks, cache.capacity.tokens, setup.trace.block_size
+                scenario.ranks, cache.capacity.tokens, scenario.trace.block_size
             )
-        return Router(setup.routing, setup.ranks, setup.load.seed)
+        return Router(scenario.routing, scenario.ranks, scenario.load.seed)
 
     def _flags(self, costs: ModelCosts) -> list[str]:
-        setup, given = self._setup, parse_flags(self._setup.flags)
-        longest = max(request.input_length for request in setup.trace.requests)
+        scenario, given = self._scenario, parse_flags(self._scenario.flags)
+        longest = max(request.input_length for request in scenario.trace.requests)
         # SGLang keeps a few tokens of the context to itself.
-        enough = min(longest, setup.pool_tokens) + self._asked_tokens + 8
+        enough = min(longest, scenario.pool_tokens) + self._asked_tokens + 8
         context = min(given.context_length or enough, enough)
         defaults = (
             *("--log-level", "error", "--random-seed", 0, "--hicache-ratio", 2),
         )
         # SGLang shares these two out among the ranks of DP attention.
-        chunk = given.chunked_prefill_size or setup.node.chunked_prefill_size
+        chunk = given.chunked_prefill_size or scenario.node.chunked_prefill_size
         running = given.max_running_requests
-        running = running and max(running // setup.attn_dp_size, 1)
+        running = running and max(running // scenario.attn_dp_size, 1)
         sizes = [
-            *("--max-total-tokens", setup.pool_tokens, "--page-size", setup.page_size),
+            *(
+                "--max-total-tokens",
+                scenario.pool_tokens,
+                "--page-size",
+                scenario.page_size,
+            ),
             *("--context-length", context),
-            *("--chunked-prefill-size", chunk // setup.attn_dp_size),
+            *("--chunked-prefill-size", chunk // scenario.attn_dp_size),
             *("--max-running-requests", self._rows(running, context)),
         ]
         if costs.state_bytes:
@@ -214,17 +201,22 @@ class SimulatedServer:
         if given.hicache_size > 0:
             # Gigabytes of the real model's latents.
             tokens = given.hicache_size * 1e9 / costs.bytes_per_token
-            sizes += "--hicache-size", 0, "--hicache-ratio", tokens / setup.pool_tokens
-        return [str(word) for word in (*defaults, *setup.flags, *sizes)]
+            sizes += (
+                "--hicache-size",
+                0,
+                "--hicache-ratio",
+                tokens / scenario.pool_tokens,
+            )
+        return [str(word) for word in (*defaults, *scenario.flags, *sizes)]
 
     def _state_slots(self, given: argparse.Namespace, costs: ModelCosts) -> int:
         """As SGLang sizes them. A rank's GPUs each have a share of every state."""
-        setup = self._setup
+        scenario = self._scenario
         if given.max_mamba_cache_size is not None:
-            return given.max_mamba_cache_size // setup.attn_dp_size
+            return given.max_mamba_cache_size // scenario.attn_dp_size
         ratio = given.mamba_full_memory_ratio or _STATES_BESIDE_LATENTS
-        gpu_bytes = ratio * setup.pool_tokens * costs.bytes_per_token
-        gpus = setup.gpus_per_replica // setup.attn_dp_size
+        gpu_bytes = ratio * scenario.pool_tokens * costs.bytes_per_token
+        gpus = scenario.gpus_per_replica // scenario.attn_dp_size
         return int(gpus * gpu_bytes / costs.state_bytes)
 
     def _rows(self, max_running: int | None, context: int) -> int:
@@ -241,12 +233,12 @@ class SimulatedServer:
 
     def _most_in_flight(self) -> int:
         """A session that is played again, or a second try, may run beside the first."""
-        load = self._setup.load
-        return (len(self._setup.trace.requests) + (load.clients or 0)) * (
+        load = self._scenario.load
+        return (len(self._scenario.trace.requests) + (load.clients or 0)) * (
             load.tries or 1
         )
 
-    def _fits(self, request: Request) -> bool:
+    def _fits(self, request: TraceRequest) -> bool:
         scheduler, prompt = self.scheduler, request.input_length
         page, answer = scheduler.page_size, answer_length(request)
         return (

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ..traces.trace import Request
+from ..traces.trace import TraceRequest
 
 
-def trees_of(requests: Sequence[Request]) -> list[list[int]]:
+def trees_of(requests: Sequence[TraceRequest]) -> list[list[int]]:
     """The indices of each session's turns and its sub-agents', as they begin."""
     trees: dict[int, list[int]] = {}
     for index, request in enumerate(requests):
@@ -18,7 +18,7 @@ def trees_of(requests: Sequence[Request]) -> list[list[int]]:
     return list(trees.values())
 
 
-def waits_of(tree: Sequence[Request]) -> list[list[int]]:
+def waits_of(tree: Sequence[TraceRequest]) -> list[list[int]]:
     """For each turn of a tree, the places of those that must end before it is sent.
 
     A sub-agent begins after its parent's last turn before it, and runs beside the

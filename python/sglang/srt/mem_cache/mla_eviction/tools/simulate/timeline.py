@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..traces.trace import Request
+from ..traces.trace import TraceRequest
 
 # A time is NaN until it has come.
 _EMPTY = {
@@ -37,7 +37,7 @@ class Timeline:
     # Includes what was prefilled again after a retraction or for another try.
     prefill_flops: np.ndarray
 
-    def __init__(self, requests: Sequence[Request]):
+    def __init__(self, requests: Sequence[TraceRequest]):
         for name, value in _EMPTY.items():
             setattr(self, name, np.full(0, value))
         # Whether each session that its client gave up had been served a turn.
@@ -46,7 +46,7 @@ class Timeline:
         self.start_s = self.now_s = 0.0
         self.add(requests)
 
-    def add(self, requests: Sequence[Request]) -> int:
+    def add(self, requests: Sequence[TraceRequest]) -> int:
         """Returns the number of the first new turn."""
         first = len(self.sent_s)
         for name, value in _EMPTY.items():

@@ -7,7 +7,7 @@ from array import array
 import msgspec
 import numpy as np
 
-from ..traces.trace import Request
+from ..traces.trace import TraceRequest
 
 END_OF_TEXT = 0
 # Half of the ids name blocks, and half requests. SGLang takes those above for images.
@@ -15,11 +15,11 @@ _IDS = 499_979
 VOCABULARY = 2 * _IDS + 1
 
 
-def answer_length(request: Request) -> int:
+def answer_length(request: TraceRequest) -> int:
     return max(1, request.output_length)
 
 
-def ending_at_a_block(request: Request, block: int) -> Request:
+def ending_at_a_block(request: TraceRequest, block: int) -> TraceRequest:
     """For models that can resume only where an earlier request ended. A trace cannot
     repeat a partial last block, so no later turn would reach that end."""
     blocks = request.input_length // block
@@ -29,7 +29,9 @@ def ending_at_a_block(request: Request, block: int) -> Request:
     return msgspec.structs.replace(request, input_length=length)
 
 
-def prompt_and_answer(request: Request, index: int, block: int) -> tuple[array, array]:
+def prompt_and_answer(
+    request: TraceRequest, index: int, block: int
+) -> tuple[array, array]:
     """What no block covers belongs to this request alone."""
     length = request.input_length + answer_length(request)
     ids = np.full(length, 1 + _IDS + index % _IDS, np.int64)

@@ -41,7 +41,7 @@ from sglang.srt.utils import device
 
 from ...model.latent import LatentLayout, LatentPool, latent_layout, latent_pool
 from ..simulate.isolation import isolate
-from ..workers import run_cells
+from ..workers import run_in_workers
 from .model_config import NotMLA
 
 # So many that padding pages add less than a byte to each.
@@ -73,7 +73,7 @@ class PoolBytes(msgspec.Struct, frozen=True, kw_only=True):
 def measure_pool(launch: Launch) -> PoolBytes:
     """Raises ValueError if SGLang would not start, and NotMLA if it would keep the
     stock cache."""
-    return run_cells(lambda each, _: _measure(each), [launch], jobs=1)[0]
+    return run_in_workers(lambda each, _: _measure(each), [launch], jobs=1)[0]
 
 
 def _measure(launch: Launch) -> PoolBytes:

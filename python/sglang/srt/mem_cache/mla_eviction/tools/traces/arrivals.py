@@ -7,7 +7,7 @@ import logging
 from collections.abc import Hashable, Sequence
 
 from .reading import Draft, Drafts, NoRequests, Reading
-from .trace import Request, Trace
+from .trace import Trace, TraceRequest
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ def in_order(drafts: Drafts, block_tokens: int, reading: Reading, unit: str) -> 
         if draft.parent is not None:
             parent = numbers.setdefault(draft.parent, len(numbers))
         turn = session, delay_ms, parent, draft.duration_ms
-        requests.append(Request(draft.time or 0.0, *lengths, draft.blocks, *turn))
+        requests.append(TraceRequest(draft.time or 0.0, *lengths, draft.blocks, *turn))
     return Trace(block_tokens, requests, drafts.name, has_timestamps=not untimed)
 
 

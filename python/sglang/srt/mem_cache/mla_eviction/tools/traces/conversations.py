@@ -9,7 +9,7 @@ import numpy as np
 
 from ...reuse.next_turn import is_next_turn
 from .reading import MS_PER_TOKEN
-from .trace import Request, Trace, count_blocks
+from .trace import Trace, TraceRequest, count_blocks
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ def with_sessions(trace: Trace) -> Trace:
     """A request goes on with the latest one that it extends, unless another did that
     first. Its delay is the time since that one ended."""
     last_user = np.full(count_blocks(trace), -1)
-    requests: list[Request] = []
+    requests: list[TraceRequest] = []
     continued: set[int] = set()
     for index, request in enumerate(trace.requests):
         users = last_user[request.blocks[: request.input_length // trace.block_size]]

@@ -24,7 +24,7 @@ _Server: Any = RecordedServer | None
 _Took: Any = Duration | None
 
 
-class Row(msgspec.Struct):
+class MooncakeRow(msgspec.Struct):
     """One line of a trace."""
 
     timestamp: Time | None = None
@@ -50,7 +50,7 @@ def read(lines: Iterable[Line], name: str, reading: Reading) -> Trace:
     servers: dict[bytes, RecordedServer | None] = {}
     block, unit, is_stated, has_ids = MOONCAKE_BLOCK_TOKENS, "ms", False, False
     unanswered = 0
-    for line, row in decode_lines(lines, Row):
+    for line, row in decode_lines(lines, MooncakeRow):
         unanswered += row.output_length < 0
         row.output_length = max(row.output_length, 0)
         if not drafts.all:
@@ -100,7 +100,7 @@ def read(lines: Iterable[Line], name: str, reading: Reading) -> Trace:
     )
 
 
-def trace_of(rows: Iterable[Row], block_size: int) -> Trace:
+def trace_of(rows: Iterable[MooncakeRow], block_size: int) -> Trace:
     """For generated rows, with whole prompts and timestamps in milliseconds."""
     drafts = Drafts("The generated trace")
     for row in sorted(rows, key=lambda row: row.timestamp or 0.0):
@@ -108,7 +108,7 @@ def trace_of(rows: Iterable[Row], block_size: int) -> Trace:
     return in_order(drafts, block_size, Reading(), "ms")
 
 
-def _add(drafts: Drafts, row: Row, block: int) -> Draft:
+def _add(drafts: Drafts, row: MooncakeRow, block: int) -> Draft:
     contents = as_words((row.hash_ids or [])[: _most_ids(row, block)])
     session = None if row.session_id in (None, "") else str(row.session_id)
     lengths = row.input_length, row.output_length
@@ -117,12 +117,12 @@ def _add(drafts: Drafts, row: Row, block: int) -> Draft:
     )
 
 
-def _most_ids(row: Row, block: int) -> int:
+def _most_ids(row: MooncakeRow, block: int) -> int:
     """Ids may run on over the answer."""
     return -(-(row.input_length + row.output_length) // block)
 
 
-def _contradiction(row: Row, block: int) -> str | None:
+def _contradiction(row: MooncakeRow, block: int) -> str | None:
     if row.input_length < 0:
         return "`input_length` is missing."
     if row.input_length == 0:
@@ -140,7 +140,7 @@ class _Fit:
         self._short = self._long = self._uncovered_tokens = 0
         self._examples: dict[bool, str] = {}
 
-    def add(self, line: Line, row: Row, block: int) -> None:
+    def add(self, line: Line, row: MooncakeRow, block: int) -> None:
         ids = len(row.hash_ids or ())
         if ids:
             self._rows += 1

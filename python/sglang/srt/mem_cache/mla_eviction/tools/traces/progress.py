@@ -1,5 +1,6 @@
 """Progress on stderr, for work that turns out to be long."""
 
+import multiprocessing
 import sys
 
 from tqdm import tqdm
@@ -11,7 +12,7 @@ class _Bar(tqdm):
 
 
 def progress_bar(label: str, total: float) -> tqdm:
-    """A terminal gets it after a second, and a log every ten."""
+    """Returns a bar that shows after a second on a terminal, or ten in a log."""
     terminal = sys.stderr.isatty()
     return _Bar(
         desc=label,
@@ -21,5 +22,7 @@ def progress_bar(label: str, total: float) -> tqdm:
         mininterval=0.5 if terminal else 10,
         miniters=0,
         smoothing=0,
+        # A worker would draw over its parent's bar.
+        disable=multiprocessing.parent_process() is not None,
         leave=not terminal,
     )

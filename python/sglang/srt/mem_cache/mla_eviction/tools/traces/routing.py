@@ -7,7 +7,7 @@ from collections.abc import Callable
 import msgspec
 import numpy as np
 
-from .trace import Request, Trace, count_blocks
+from .trace import Trace, TraceRequest, count_blocks
 
 MAX_REPLICAS = 64
 # A replica's load counts its requests, and fades over about this many of its own.
@@ -56,7 +56,7 @@ ROUTINGS: dict[str, Callable[[Trace, int], list[int]]] = {
 
 def deal(trace: Trace, replicas: int, routing: str) -> list[Trace]:
     """One trace for each replica, some of which may be empty."""
-    hands: list[list[Request]] = [[] for _ in range(replicas)]
+    hands: list[list[TraceRequest]] = [[] for _ in range(replicas)]
     chosen = ROUTINGS[routing](trace, replicas)
     for request, replica in zip(trace.requests, chosen, strict=True):
         hands[replica].append(request)

@@ -6,7 +6,7 @@ import numpy as np
 from ...observe.recording import RecordedServer
 
 
-class Request(msgspec.Struct, frozen=True):
+class TraceRequest(msgspec.Struct, frozen=True):
     arrival_ms: float
     input_length: int
     output_length: int
@@ -24,7 +24,7 @@ class Request(msgspec.Struct, frozen=True):
 
 class Trace(msgspec.Struct, frozen=True):
     block_size: int
-    requests: list[Request]
+    requests: list[TraceRequest]
     name: str = ""
     # Only a recording knows it.
     server: RecordedServer | None = None

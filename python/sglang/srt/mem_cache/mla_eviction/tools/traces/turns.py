@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from .reading import MAX_BLOCKS, MAX_REQUEST_TOKENS, Drafts, Reading
-from .trace import Request
+from .trace import TraceRequest
 
 logger = logging.getLogger(__name__)
 
@@ -17,8 +17,8 @@ _MEANINGS = {"whole": "a whole prompt", "new": "only its turn's new tokens"}
 
 
 def with_whole_prompts(
-    requests: list[Request], drafts: Drafts, block_tokens: int, reading: Reading
-) -> list[Request]:
+    requests: list[TraceRequest], drafts: Drafts, block_tokens: int, reading: Reading
+) -> list[TraceRequest]:
     by_session = defaultdict(list)
     for index, request in enumerate(requests):
         if request.session is not None:
@@ -59,7 +59,7 @@ def with_whole_prompts(
     return built
 
 
-def _tell_apart(sessions: list[list[Request]], name: str) -> str:
+def _tell_apart(sessions: list[list[TraceRequest]], name: str) -> str:
     """A whole prompt starts as an earlier one of its session did."""
     repeats = later = 0
     for turns in sessions:

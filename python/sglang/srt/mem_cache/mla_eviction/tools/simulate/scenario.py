@@ -1,0 +1,58 @@
+"""What one simulation runs: a trace, a model, a deployment and a load."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import msgspec
+
+from ...config import CONFIG_FLAG, FLAG
+from ..sizing.sizes import Kernels, model_costs
+from ..traces.trace import Trace
+from .clients import Load
+from .hardware import DEFAULT_NODE, NODES, ModelCosts, NodeType, Speculation
+from .routing import Method
+
+
+class Scenario(msgspec.Struct, frozen=True, kw_only=True):
+    trace: Trace
+    model_path: str
+    # Of each data-parallel rank.
+    pool_tokens: int
+    page_size: int = 64
+    kv_dtype: str = "bf16"
+    kernels: Kernels = Kernels()
+    # SGLang's, with ours among them if the run is to have it.
+    flags: Sequence[str] = ()
+    load: Load = Load()
+    node: NodeType = NODES[DEFAULT_NODE]
+    # Clients ask for exactly their answer's length, as a load generator's do. Otherwise
+    # all ask for the same, so that the Scheduler cannot know it.
+    exact_lengths: bool = False
+    # False runs each decode pass through the Scheduler.
+    fast_forward: bool = True
+    # Copies of the model, and in each the ranks of DP attention.
+    replicas: int = 1
+    attn_dp_size: int = 1
+    gpus_per_replica: int = 8
+    routing: Method = "round_robin"
+    speculation: Speculation = Speculation()
+
+    @property
+    def ranks(self) -> int:
+        return self.replicas * self.attn_dp_size
+
+    @property
+    def policy(self) -> str:
+        return "ours" if FLAG in self.flags else "lru"
+
+    def costs(self) -> ModelCosts:
+        return model_costs(self.model_path, self.kv_dtype, self.kernels)
+
+    def replace(self, **fields: object) -> Scenario:
+        return msgspec.structs.replace(self, **fields)
+
+    def with_plugin(self, config: str | None = None) -> Scenario:
+        """Adds our flag, and `config` as its JSON."""
+        ours = (FLAG,) if config is None else (FLAG, f"{CONFIG_FLAG}={config}")
+        return self.replace(flags=(*self.flags, *ours))

@@ -26,18 +26,17 @@ soak: $(READY)
 	$(BIN)/python -m pytest -s -m soak
 
 bench: $(READY)
-	$(BIN)/python benchmark/policies.py "$(TRACES)" $(if $(SUITE),--suite $(SUITE))
+	$(BIN)/python benchmark/eviction.py policies "$(TRACES)" $(if $(SUITE),--suite $(SUITE))
 
 hunt: $(READY)
-	$(BIN)/python benchmark/hunt.py
+	$(BIN)/python benchmark/sweep.py eviction
 
 patch: $(READY)
 	$(BIN)/python upstream/make_patch.py
 
 # With MODEL, on a GPU and the SGLang of $(PYTHON). Without, on the CPU.
 report: $(if $(MODEL),,$(READY))
-	PYTHONPATH=test/cpu_platform$${PYTHONPATH:+:$$PYTHONPATH} \
-		$(if $(MODEL),$(PYTHON),$(BIN)/python) benchmark/serving.py \
+	$(if $(MODEL),$(PYTHON),$(BIN)/python) benchmark/report.py \
 		$(if $(MODEL),--model "$(MODEL)") $(FLAGS)
 
 # These two use $(PYTHON) as it is, which needs only torch, triton and pytest.

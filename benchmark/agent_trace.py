@@ -1,16 +1,15 @@
 """Prints the benchmark's agent traces, from kv-cache-tester's `traces` folder."""
 
-import argparse
 import itertools
 import json
-import sys
 from collections import defaultdict
-from pathlib import Path
 from typing import NamedTuple
+
+from benchlib import cli
 
 from sglang_mla_eviction.tools.traces import kv_cache_tester
 from sglang_mla_eviction.tools.traces.mooncake import MOONCAKE_BLOCK_TOKENS
-from sglang_mla_eviction.tools.traces.reading import Reading
+from sglang_mla_eviction.tools.traces.reading import ReadOptions
 
 CONVERSATIONS, CONTEXT_TOKENS = 355, 131_072
 
@@ -29,11 +28,11 @@ def read(folder):
     files = sorted(folder.glob("*.json"))[:CONVERSATIONS]
     if not files:
         raise ValueError(f"{folder} has no .json files.")
-    reading = Reading(block_size=MOONCAKE_BLOCK_TOKENS)
+    reading = ReadOptions(block_size=MOONCAKE_BLOCK_TOKENS)
     return files, kv_cache_tester.read(files, str(folder), reading)
 
 
-def closed_loop(folder, limits):
+def closed_loop_rows(folder, limits):
     """With no sub-agents. A conversation ends where it gets too long."""
     conversations, numbers = defaultdict(list), itertools.count()
     for request in read(folder)[1].requests:
@@ -78,18 +77,11 @@ def rows(folder):
             }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--closed-loop", choices=CLOSED_LOOPS, help="default: an hour")
-    options = parser.parse_args()
-    folder, limits = options.folder, CLOSED_LOOPS.get(options.closed_loop)
-    for row in closed_loop(folder, limits) if limits else rows(folder):
+def convert(folder, *, closed_loop=None):
+    limits = CLOSED_LOOPS.get(closed_loop)
+    for row in closed_loop_rows(folder, limits) if limits else rows(folder):
         print(json.dumps(row, separators=(",", ":")))
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except ValueError as error:
-        sys.exit(str(error))
+    cli.main(convert, closed_loop={"choices": CLOSED_LOOPS, "help": "default: an hour"})

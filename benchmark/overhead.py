@@ -1,29 +1,56 @@
-"""Measures what the policy adds: time for each eviction, and host memory."""
+"""Measures the CPU time and the host memory that each feature adds."""
 
+import functools
 import gc
 import sys
+import tempfile
 import time
 from array import array
+from pathlib import Path
 from statistics import median
 
+import numpy as np
 import torch
-from policies import MODEL
+from benchlib import cli
+from benchlib.settings import DEEPSEEK_V3, GLM, ours
+from benchlib.traces import read
+from benchlib.variants import reraise
+from prometheus_client import REGISTRY
 
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
+from sglang_mla_eviction.admission.adapter import SchedulerAdapter
+from sglang_mla_eviction.admission.controller import AdmissionController
+from sglang_mla_eviction.admission.queue_tracker import QueueTracker
 from sglang_mla_eviction.config import FLAG
+from sglang_mla_eviction.metrics import Metrics
+from sglang_mla_eviction.observe.recorder import Recorder
+from sglang_mla_eviction.observe.savings import SavingsMetrics
 from sglang_mla_eviction.tools.replay.driver import (
     Driver,
     build_cache,
     publish_server_args,
 )
+from sglang_mla_eviction.tools.replay.run import run_here
+from sglang_mla_eviction.tools.replay.scenario import POLICIES, ReplayScenario
 from sglang_mla_eviction.tools.reports.tables import format_table
+from sglang_mla_eviction.tools.simulate.clients import Load
+from sglang_mla_eviction.tools.simulate.run import start
+from sglang_mla_eviction.tools.simulate.scenario import Scenario
+from sglang_mla_eviction.tools.traces.trace import Trace, TraceRequest
+from sglang_mla_eviction.tools.workers import run_in_workers
 
 CONTEXT_TOKENS = 131_072
+# All the ways into admission's code. None of them calls another.
+ADMISSION_ENTRIES = {
+    SchedulerAdapter: ("begin_pass", "end_pass", "on_leave", "chunked_req_limit"),
+    QueueTracker: ("count_launch", "_on_stored"),
+    AdmissionController: ("_on_admitted", "_on_released"),
+}
 
 
 def new_driver(pool_tokens, page, context, *flags):
     args = publish_server_args(
-        MODEL, "--page-size", page, "--log-level", "error", *flags
+        DEEPSEEK_V3, "--page-size", page, "--log-level", "error", *flags
     )
     return Driver(build_cache(args, pool_tokens, context))
 
@@ -34,9 +61,9 @@ def eviction_us(leaves, page, *flags):
     for leaf in range(leaves):
         driver.serve([leaf] * page)
     for leaf in range(leaves, leaves + 300):
-        start = time.thread_time()
+        start_s = time.thread_time()
         driver.cache.evict(EvictParams(num_tokens=page))
-        times.append(time.thread_time() - start)
+        times.append(time.thread_time() - start_s)
         driver.serve([leaf] * page)
     return f"{1e6 * median(times):.0f}"
 
@@ -61,10 +88,10 @@ def conversation_ms(*flags, turns=1000):
     context = array("q")
     for turn in range(turns):
         driver.serve(context := context + array("q", [turn]) * 128)
-    start = time.thread_time()
+    start_s = time.thread_time()
     while driver.cache.evict(EvictParams(num_tokens=1024)).num_tokens_evicted:
         pass
-    return 1e3 * (time.thread_time() - start)
+    return 1e3 * (time.thread_time() - start_s)
 
 
 def memory(pool_tokens, page, short_requests, long_requests=1500):
@@ -81,15 +108,12 @@ def memory(pool_tokens, page, short_requests, long_requests=1500):
     return f"{megabytes(driver.cache.guard.policy)} + {keys}"
 
 
-def main():
+def eviction():
+    """The time of each eviction, and the host memory of the policy."""
     torch.set_num_threads(1)
     rows = [
-        [
-            f"{leaves:,}",
-            str(page),
-            eviction_us(leaves, page, FLAG),
-            eviction_us(leaves, page),
-        ]
+        [f"{leaves:,}", str(page)]
+        + [eviction_us(leaves, page, FLAG), eviction_us(leaves, page)]
         for page in (1, 64)
         for leaves in (1000, 40_000)
     ]
@@ -105,5 +129,97 @@ def main():
     print(f"\n{format_table(header, rows)}")
 
 
+def time_observers(trace, pool_tokens):
+    """Registers metrics for good, so call it only once in a process."""
+
+    def replay(name, observer_of=None):
+        def attach(cache, _):
+            attached.append(observer := observer_of(cache))
+            cache.events.subscribe(observer.handlers(), reraise)
+
+        policy = POLICIES[name]._replace(adapt=observer_of and attach)
+        given = {"trace": trace, "pool_tokens": pool_tokens, "policy": policy}
+        return run_here(ReplayScenario(model_path=DEEPSEEK_V3, **given))
+
+    def estimate(unit):
+        value, labels = REGISTRY.get_sample_value, {"model": "m"}
+        saved = value(f"sglang:mla_saved_{unit}_total", labels | {"cache": "lru"})
+        return 100 * saved / value(f"sglang:mla_prompt_{unit}_total", labels)
+
+    attached, lru, plain = [], replay("lru"), replay("ours")
+    metrics = replay(
+        "ours", lambda cache: SavingsMetrics(cache, Metrics({"model": "m"}))
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        others_s = time.process_time() - time.thread_time()
+        recording = replay("ours", lambda c: Recorder(c, Path(folder), 1 << 40, 0))
+        writer_s = time.process_time() - time.thread_time() - others_s
+    if attached[-1].why_stopped:
+        raise RuntimeError("The recording stopped early, so its cost is unknown.")
+    return [
+        trace.name,
+        f"{estimate('tokens'):.2f} / {lru.hit_pct:.2f}",
+        f"{estimate('flops'):.2f} / {lru.flops_saved_pct:.2f}",
+        *(f"{r.cpu_us_per_request:,}" for r in (lru, plain, metrics, recording)),
+        f"{1e6 * writer_s / recording.requests:,.0f}",
+    ]
+
+
+def observers(traces, *, pool_tokens=2_000_000):
+    """The time of metrics and recording, and the estimate of LRU beside a real one."""
+    rows = run_in_workers(lambda p, _: time_observers(read(p), pool_tokens), traces, 1)
+    header = ["Trace", "LRU hit %", "LRU FLOPs saved %", "CPU us: LRU", "Ours"]
+    print(format_table([*header, "With metrics", "Recording", "Its writer"], rows))
+
+
+def time_passes(scenario, _):
+    spent_ms, waiting = [0.0], []
+
+    def timed(call, *args, **kwargs):
+        start_s = time.thread_time()
+        result = call(*args, **kwargs)
+        spent_ms[-1] += 1e3 * (time.thread_time() - start_s)
+        return result
+
+    def replace(kind, name, wrapper):
+        call = functools.partial(wrapper, getattr(kind, name))
+        setattr(kind, name, lambda *args, **kwargs: call(*args, **kwargs))
+
+    def timed_offers(offers, *args):
+        offers = offers(*args)
+        return iter(lambda: timed(next, offers, None), None)
+
+    def next_pass():
+        spent_ms.append(0.0)
+        waiting.append(len(server.scheduler.waiting_queue))
+
+    for kind, names in ADMISSION_ENTRIES.items():
+        for name in names:
+            replace(kind, name, timed)
+    replace(SchedulerAdapter, "admission_candidates", timed_offers)
+    (server := start(scenario)).run(next_pass)
+    server.check_features()
+    figures = np.mean(spent_ms), np.percentile(spent_ms, 99), max(spent_ms)
+    counts = f"{len(spent_ms):,}", f"{np.median(waiting):.0f}"
+    return [*counts, *(f"{ms:.2f}" for ms in figures)]
+
+
+def admission(*, contexts=512, jobs=None):
+    """Admission's time in the simulated Scheduler, with many long contexts. Decode
+    passes in which nothing can change are skipped, so a server's mean is lower."""
+    requests = [
+        TraceRequest(0, blocks * 1024, 300, np.arange(blocks) + 400 * n, n, 2000)
+        for n in range(contexts)
+        for blocks in range(244, 244 + 24)
+    ]
+    base = Scenario(trace=Trace(1024, requests), model_path=GLM, pool_tokens=3_300_000)
+    base = base.replace(kv_dtype="fp8", load=Load(clients=contexts, duration_s=900))
+    settings = ours(admission=True), ours(admission=True, max_hold_s=30000)
+    found = run_in_workers(time_passes, [base.replace(flags=f) for f in settings], jobs)
+    rows = [[f"`{f[-1]}`", *row] for f, row in zip(settings, found, strict=True)]
+    header = ["Config", "Passes", "Waiting", "Ms a pass: mean", "p99", "most"]
+    print(format_table(header, rows))
+
+
 if __name__ == "__main__":
-    main()
+    cli.main(eviction, observers, admission)

@@ -1,19 +1,20 @@
 """Runs NVIDIA's AIPerf against a stock CPU server and ours, on generated agents."""
 
-import argparse
 import json
 import random
 import subprocess
 import tempfile
 from pathlib import Path
 
-from sglang_cpu_platform.model import VOCAB, build_tiny_model
-from sglang_cpu_platform.server import serve
-from sglang_mla_eviction.config import CONFIG_FLAG, FLAG
+from benchlib import cli
+from benchlib.agents import TOKEN_IDS
+from benchlib.server import serve
+from benchlib.settings import ADMISSION, STOCK
+
+from sglang_cpu_platform.model import build_tiny_model
 from sglang_mla_eviction.tools.reports.tables import format_table
 
 POOL_TOKENS, AGENTS, TURNS = 8192, 16, 6
-SETTINGS = {"Stock": (), "Admission": (FLAG, CONFIG_FLAG, '{"admission": true}')}
 
 
 def write_trace(path):
@@ -22,9 +23,7 @@ def write_trace(path):
     with path.open("w") as file:
         for agent in range(AGENTS):
             for tokens in (POOL_TOKENS // 9, *[8] * (TURNS - 1)):
-                text = " ".join(
-                    f"w{n}" for n in draw.choices(range(8, VOCAB), k=tokens)
-                )
+                text = " ".join(f"w{n}" for n in draw.choices(TOKEN_IDS, k=tokens))
                 row = {"session_id": str(agent), "text_input": text, "output_length": 4}
                 print(json.dumps(row), file=file)
 
@@ -45,14 +44,12 @@ def profile(aiperf, server, model, trace, folder):
     ]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("aiperf", help="the program, from an environment of its own")
-    aiperf, rows = parser.parse_args().aiperf, []
+def compare(aiperf):
+    rows = []
     with tempfile.TemporaryDirectory() as name:
         model = build_tiny_model(folder := Path(name))
         write_trace(trace := folder / "agents.jsonl")
-        for setting, flags in SETTINGS.items():
+        for setting, flags in (STOCK, ADMISSION):
             with serve(model, "--max-total-tokens", POOL_TOKENS, *flags) as server:
                 figures = profile(aiperf, server, model, trace, folder / setting)
             rows.append([setting, *figures])
@@ -61,4 +58,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    cli.main(compare, aiperf={"help": "the program, from an environment of its own"})

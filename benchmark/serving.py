@@ -1,277 +1,215 @@
-"""Validates a model's outputs, times chat and agents under each setting, and writes one
-report to post. Unknown flags are passed to SGLang."""
+"""Compares the settings' throughput and time to first token under load."""
 
-import argparse
-import asyncio
-import contextlib
-import importlib.metadata
+import itertools
+import math
 import os
-import shlex
-import sys
 import tempfile
-import time
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
-import agents
-import numpy as np
-import torch
-import workloads
-from demo import shrink
-from transformers import AutoTokenizer
+import msgspec
+from benchlib import cli
+from benchlib.agents import measure
+from benchlib.server import free_port, serve
+from benchlib.settings import DEEPSEEK_V3, GLM, SETTINGS, capped
+from benchlib.traces import read
 
-from sglang.benchmark.datasets import DatasetRow
-from sglang.benchmark.server_traffic import benchmark
-from sglang.benchmark.traffic_args import TrafficArgs
 from sglang_cpu_platform.model import build_tiny_model
-from sglang_cpu_platform.server import serve
-from sglang_mla_eviction.config import CONFIG_FLAG, FLAG
-from sglang_mla_eviction.tools import validate
-from sglang_mla_eviction.tools.cli.options import number
-from sglang_mla_eviction.tools.cli.validate_command import TIE_MARGIN
-from sglang_mla_eviction.tools.reports.tables import as_cell, format_columns
+from sglang_mla_eviction.tools.reports.tables import format_columns, format_table
+from sglang_mla_eviction.tools.simulate.clients import Load
+from sglang_mla_eviction.tools.simulate.hardware import NODES
+from sglang_mla_eviction.tools.simulate.run import run as simulate
+from sglang_mla_eviction.tools.simulate.scenario import Scenario
 from sglang_mla_eviction.tools.traces.forms import read_trace
-from sglang_mla_eviction.tools.traces.mooncake import MOONCAKE_BLOCK_TOKENS
+from sglang_mla_eviction.tools.traces.reading import ReadOptions
+from sglang_mla_eviction.tools.traces.trace import Trace
 
-GPU_POOL_TOKENS, CPU_POOL_TOKENS = 131_072, 8192
-# Chat's lengths shrink as if the pool had this size.
-CHAT_POOL_TOKENS, CHAT_CLIENTS = 1 << 20, 8
-# For each data-parallel rank.
-AGENTS, CONTEXTS_THAT_FIT, TURNS = (4, 8, 16), 8, 6
-STOCK, PLACED = "Stock", "With placement too"
-PASSED, CONTROL = "PASSED", "(control)"
+# Our trace stands in for AgentX's. Doubling its lengths gives about AgentX's means.
+STRETCH, LONGEST_PAUSE_S = 2, 10
+# Coding agents send a request again after this long with no token, up to ten times.
+TIMEOUT_S, TRIES = 300, 11
 
 
-class Measured(NamedTuple):
-    outputs: validate.Run
-    chat: dict[str, str]
-    agents: dict[int, dict[str, str]]
+class Layout(NamedTuple):
+    ranks: int
+    pool_tokens: int
+    chunk_tokens: int
+    warm_up_s: int
+    duration_s: int
+    # By agents: tokens a second a GPU, and the hit rate. From pull
+    # request 2268 of SemiAnalysisAI/InferenceX, with SGLang 0.5.15 in July 2026.
+    published: dict[int, tuple[int, int]]
 
 
-def settings(cap, count_ranks):
-    """The first server tells how many ranks there are."""
-    yield STOCK, ()
-    # Under DP attention SGLang shares the cap out among the ranks.
-    ranks, attn_dp_size = count_ranks()
-    tuned = ("--schedule-policy", "lpm", "--max-running-requests", cap * attn_dp_size)
-    yield f"Stock, `lpm`, {cap} running", tuned
-    yield "The flag", (FLAG,)
-    yield "With admission", (FLAG, CONFIG_FLAG, '{"admission": true}')
-    if ranks > 1:
-        yield PLACED, (FLAG, CONFIG_FLAG, '{"admission": true, "placement": true}')
+# Fitted to these results: `b300`'s decode pass to the row for 1 agent, its prefill
+# rates to the row for 32, and the stall of other ranks by a prefill to the DP rows.
+LAYOUTS = {
+    "tp": Layout(
+        *(1, 3_300_000, 8192, 600, 3600),
+        {1: (2557, 98), 2: (4991, 98), 4: (9542, 98), 8: (12603, 97)}
+        | {16: (3421, 39), 32: (2383, 5)},
+    ),
+    # Its pool was not published, and is a guess.
+    "dp": Layout(
+        *(8, 2_600_000, 32768, 900, 1800),
+        {48: (19465, 95), 64: (3797, 64), 96: (5577, 62), 128: (3817, 29)},
+    ),
+}
+STYLES = {"stock": "C3.-", "hicache": "C1.--", "capped": "C7.:", "flag": "C0.:"}
+STYLES["recommended-hicache"] = "C0o-"
 
 
-def figures(first_token_s, seconds, cached_tokens, prompt_tokens):
-    median, p99, longest = np.percentile(first_token_s, (50, 99, 100))
-    return {
-        "Requests a minute": f"{60 * len(first_token_s) / seconds:,.1f}",
-        "Tokens hit, %": f"{100 * cached_tokens / prompt_tokens:.1f}",
-        "First token, s: mean": f"{np.mean(first_token_s):.3f}",
-        "median": f"{median:.3f}",
-        "p99": f"{p99:.3f}",
-        "longest": f"{longest:.3f}",
-    }
-
-
-def time_chat(server, rows, tokenizer):
-    """SGLang's load generator, on our token ids: its own Mooncake reader gives each
-    block a fixed text, whose length we could not choose."""
-    args = TrafficArgs(
-        max_concurrency=CHAT_CLIENTS,
-        flush_cache=True,
-        cache_report=True,
-        output_file=os.devnull,
-    )
-    with contextlib.redirect_stdout(sys.stderr):
-        url = f"{server.url}/generate"
-        result = asyncio.run(benchmark(url, server.url, "", tokenizer, rows, {}, args))
-    if errors := list(filter(None, result["errors"])):
-        raise RuntimeError(f"{len(errors)} requests failed. The first: {errors[0]}")
-    tokens = sum(result["cached_tokens"]), sum(row.prompt_len for row in rows)
-    return figures(result["ttfts"], result["duration"], *tokens)
-
-
-def time_agents(server, pool_tokens, count, fields_of):
-    server.post("/flush_cache?timeout=60", {})
-    start = time.perf_counter()
-    turns = agents.run(
-        server,
-        pool_tokens // (CONTEXTS_THAT_FIT + 1),
-        count,
-        TURNS,
-        answer_tokens=max(pool_tokens // 2048, 2),
-        fields_of=fields_of,
-    )
-    return figures(
-        [turn.first_token_s for turn in turns],
-        time.perf_counter() - start,
-        sum(turn.cached_tokens for turn in turns),
-        sum(turn.prompt_tokens for turn in turns),
-    )
-
-
-def check_sizes(server, pool_tokens, rows):
-    pools = [state["memory_usage"]["token_capacity"] for state in states(server)]
-    if set(pools) != {pool_tokens}:
-        raise ValueError(f"The pool has {pools[0]} tokens. Pass that as --pool-tokens.")
-    longest = max(pool_tokens // 4, *(row.prompt_len + row.output_len for row in rows))
-    if longest > (limit := server.get("/server_info").json()["max_req_input_len"]):
-        raise ValueError(
-            f"Requests reach {longest:,} tokens, and the model takes {limit:,}. Lower "
-            "--pool-tokens."
+def stretched(trace):
+    requests = [
+        msgspec.structs.replace(
+            r,
+            input_length=STRETCH * r.input_length,
+            output_length=min(STRETCH * r.output_length, 32_000),
         )
+        for r in trace.requests
+    ]
+    return Trace(STRETCH * trace.block_size, requests)
 
 
-def measure(server, name, flags, rows, tokenizer, pool_tokens, loads):
-    check_sizes(server, pool_tokens, rows)
-    outputs = validate.run(validate.HttpServer(server.url, None), name, 16, None)
-    chat = time_chat(server, rows, tokenizer)
-    ranks = len(states(server))
-
-    def as_a_router_would(agent):
-        return {} if ranks == 1 or name == PLACED else {"routed_dp_rank": agent % ranks}
-
-    sweep = {
-        load * ranks: time_agents(server, pool_tokens, load * ranks, as_a_router_would)
-        for load in loads
-    }
-    if FLAG in flags:
-        ours = states(server)[0]["mla_eviction"]
-        if not ours["active"] or ours["admission"] != (CONFIG_FLAG in flags):
-            raise RuntimeError(f"{name} was not in effect:\n{server.log[-3000:]}")
-    return Measured(outputs, chat, sweep)
-
-
-def states(server):
-    return server.get("/server_info").json()["internal_states"]
-
-
-def verdicts(runs, tie_margin):
-    for name, run in runs.items():
-        found = validate.compare(runs[STOCK].outputs, run.outputs, tie_margin)
-        verdict = " ".join(found["failures"]) or PASSED
-        yield {
-            "Setting": name,
-            "Identical": str(found["identical"]),
-            "Near ties": str(found["near_ties"]),
-            "Differ": str(found["mismatches"]),
-            "Verdict": CONTROL if name.startswith(STOCK) else verdict,
-        }
-
-
-def describe(options, flags, chat_requests, checks, runs, info):
-    chat = ({"Setting": name, **run.chat} for name, run in runs.items())
-    sweep = (
-        {"Agents": str(count), "Setting": name, **run.agents[count]}
-        for count in runs[STOCK].agents
-        for name, run in runs.items()
+def agentx_scenario(trace, layout, resend, agents, setting, seed):
+    chunk = f"--chunked-prefill-size={layout.chunk_tokens}"
+    timing = layout.warm_up_s, layout.duration_s, LONGEST_PAUSE_S
+    patience = (TIMEOUT_S, TRIES) if resend else (math.inf, None)
+    return Scenario(
+        trace=trace,
+        model_path=GLM,
+        pool_tokens=layout.pool_tokens,
+        # With scales in each row, as in the published runs that `b300` is fitted to.
+        kv_dtype="fp8",
+        flags=(chunk, f"--max-running-requests={2 * agents}", *SETTINGS[setting].flags),
+        load=Load(1, agents, *timing, *patience, seed),
+        node=NODES["b300"],
+        attn_dp_size=layout.ranks,
+        routing="fewest-sessions" if setting == "fewest" else "sticky-random",
     )
-    ranks = info["internal_states"]
-    hardware = f"{os.cpu_count()} CPU cores and no GPU"
-    if options.model:
-        hardware = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
-    packages = "sglang-mla-eviction", "sglang", "torch"
-    setup = {
-        "Model": options.model or "a tiny DeepSeek-V3 with random weights",
-        "Machine": hardware,
-        "Versions": ", ".join(f"{p} {importlib.metadata.version(p)}" for p in packages),
-        "Flags": shlex.join(flags),
-        "Chat": options.trace.name if options.trace else "generated",
-    }
-    if accepted := ranks[0].get("avg_spec_accept_length"):
-        setup["Acceptance length"] = f"{accepted:.2f}, on random tokens"
-    facts = "\n".join(f"    {name}: {as_cell(text)}" for name, text in setup.items())
-    return f"""# MLA-aware eviction: a measured report
-
-{facts}
-
-Each setting had a new server, which ran these three parts once, in this order.
-
-## Outputs against stock's
-
-What differs between the two stock servers is rounding that the flag has no part in.
-
-{format_columns(checks)}
-
-## Chat
-
-{chat_requests:,} requests from {CHAT_CLIENTS} clients.
-
-{format_columns(chat)}
-
-## Agents
-
-Closed-loop agents of {TURNS} turns, of which {CONTEXTS_THAT_FIT * len(ranks)} fit.
-
-{format_columns(sweep)}
-"""
 
 
-def parse_arguments():
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    add = parser.add_argument
-    add("--model", help="for a GPU; default: a tiny one on the CPU")
-    add("--trace", type=Path, help="in place of generated chat")
-    add("--pool-tokens", type=number(int, 2048), help="all lengths scale with it")
-    add("--requests", type=number(int, 1), default=800, help="of chat")
-    add(
-        "--agents", type=number(int, 1), nargs="+", default=AGENTS, help="for each rank"
+def draw(layout, lines, path):
+    """`lines` has each setting's throughput for each seed, by agents."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8.6, 3.6), layout="constrained")
+    panel = figure.subplots()
+    for setting, points in lines.items():
+        label = f"{SETTINGS[setting].label.replace('`', '')}, simulated"
+        style = STYLES.get(setting, "C2o-")
+        panel.plot(list(points), [*map(fmean, points.values())], style, label=label)
+    published = [tokens for tokens, _ in layout.published.values()]
+    panel.plot(list(layout.published), published, "kD", label="Stock, on real GPUs")
+    panel.set(xlabel="Coding agents", ylabel="Tokens a second a GPU", ylim=(0, None))
+    panel.set_title("GLM-5.2 on eight B300s")
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def agentx(
+    trace,
+    layout,
+    *,
+    agents=None,
+    settings=("stock",),
+    seeds=(0,),
+    resend=False,
+    jobs=None,
+    plot=None,
+):
+    """Simulates the AgentX benchmark of GLM-5.2 on eight B300s, on whole conversations
+    of coding agents, beside what was published for stock SGLang."""
+    layout = LAYOUTS[layout]
+    trace = stretched(read_trace(trace, ReadOptions(turns="whole")))
+    runs = list(itertools.product(agents or layout.published, settings, seeds))
+    results = simulate([agentx_scenario(trace, layout, resend, *r) for r in runs], jobs)
+    rows, lines = [], {setting: {} for setting in settings}
+    for (count, setting, seed), result in zip(runs, results, strict=True):
+        lines[setting].setdefault(count, []).append(result.tokens_per_s_per_gpu)
+        published = layout.published.get(count) if setting == "stock" else None
+        figures = result.tokens_per_s_per_gpu, result.hit_pct, result.first_token_max_s
+        rows.append(
+            [str(count), SETTINGS[setting].label, str(seed)]
+            + [f"{value:,.0f}" for value in figures]
+            + [f"{result.first_token_median_s:.1f}", str(result.failed_sessions)]
+            + ([f"{value:,}" for value in published] if published else ["", ""])
+        )
+    header = ["Agents", "Setting", "Seed", "Tokens/s/GPU", "Hit %", "Longest wait, s"]
+    header += "median", "Failed sessions", "Published tokens/s/GPU", "hit %"
+    print(format_table(header, rows))
+    if plot:
+        draw(layout, lines, plot)
+
+
+def any_trace(
+    trace,
+    *,
+    pool_tokens=1_000_000,
+    requests=1000,
+    clients=(None,),
+    rate=1.0,
+    settings=("stock", "hicache", "flag", "admission"),
+    caps=(2, 4, 8),
+    jobs=None,
+):
+    """Simulates DeepSeek-V3 on H200s, under each setting and each cap on stock."""
+    trace = read(trace, requests)
+    base = Scenario(trace=trace, model_path=DEEPSEEK_V3, pool_tokens=pool_tokens)
+    compared = [*map(SETTINGS.get, settings), *map(capped, caps)]
+    runs = list(itertools.product(clients, compared))
+    scenarios = [base.replace(load=Load(rate, n), flags=s.flags) for n, s in runs]
+    rows = (
+        [f"{count or '-'}", setting.label]
+        + [f"{x:.1f}" for x in (r.turn_s, r.turns_per_min, r.flops_saved_pct)]
+        + [f"{r.first_token_median_s:.1f}", f"{r.first_token_max_s:.0f}"]
+        for (count, setting), r in zip(runs, simulate(scenarios, jobs), strict=True)
     )
-    add("--cap", type=number(int, 1), default=4, help="for stock's tuned setting")
-    add("--tie-margin", type=number(float, 0), default=TIE_MARGIN)
-    add("--output", type=Path, default=Path("mla-report.md"))
-    options, flags = parser.parse_known_args()
-    taken = "--max-total-tokens", "--log-level", "--api-key", "--admin-api-key"
-    for ours in (FLAG, CONFIG_FLAG, *taken):
-        if any(flag.startswith(ours) for flag in flags):
-            parser.error(f"it starts its own servers, so leave out {ours}")
-    if options.model and not torch.cuda.is_available():
-        parser.error("--model needs a GPU, and torch finds none")
-    return options, flags
+    header = ["Clients", "Setting", "Turn, s", "Turns a minute", "Prefill saved, %"]
+    print(format_table([*header, "First token, s: median", "longest"], rows))
 
 
-def main():
-    options, flags = parse_arguments()
-    pool = options.pool_tokens or (
-        GPU_POOL_TOKENS if options.model else CPU_POOL_TOKENS
+def cpu_server(*, turns=6, seeds=(0, 1, 2)):
+    """Times twice as many agents as fit, on real CPU servers: with one and two pipeline
+    stages, and on a prefill server."""
+    pool, rooms, rows = 8192, itertools.count(1), []
+    prefill = (
+        "--disaggregation-mode=prefill",
+        "--disaggregation-transfer-backend=nixl",
     )
-    flags = ["--max-total-tokens", str(pool), *flags]
-    trace = read_trace(options.trace) if options.trace else workloads.chat()
-    block = MOONCAKE_BLOCK_TOKENS * pool // CHAT_POOL_TOKENS
-    traffic = shrink(trace, options.requests, block, pool)
-    if not (rows := [DatasetRow(prompt, len(prompt), new) for prompt, new in traffic]):
-        raise ValueError("No request of the trace fits half of the pool.")
-    # Fails now if it cannot be written, and no old verdict passes for this run's.
-    options.output.write_text("The run has not finished.\n")
+    prefill += ("--disaggregation-bootstrap-port", free_port())
 
-    runs, info = {}, {}
+    def bootstrap(_):
+        return {"bootstrap_host": "127.0.0.1", "bootstrap_room": next(rooms)}
 
-    def count_ranks():
-        return len(info["internal_states"]), info["attn_dp_size"] or 1
+    def compare(name, flags, env, settings=("stock", "admission"), **options):
+        flags += ("--max-total-tokens", pool, "--page-size", 16)
+        for label, own in map(SETTINGS.get, settings):
+            with serve(model, *flags, *own, env=env) as server:
+                figures = measure(server, pool // 9, 16, turns, seeds=seeds, **options)
+            rows.append({"Server": name, "Setting": label, **figures})
 
     with tempfile.TemporaryDirectory() as folder:
-        model = options.model or build_tiny_model(Path(folder))
-        # The servers run in folders of their own.
-        model = os.path.abspath(model) if os.path.exists(model) else model
-        remote_code = "--trust-remote-code" in flags
-        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=remote_code)
-        for name, own in settings(options.cap, count_ranks):
-            print(f"Starting SGLang: {name}", file=sys.stderr, flush=True)
-            with serve(model, *flags, *own, on_cpu=not options.model) as server:
-                runs[name] = measure(
-                    server, name, own, rows, tokenizer, pool, options.agents
-                )
-                info = server.get("/server_info").json()
-            # After each, so that a later failure loses nothing.
-            checks = list(verdicts(runs, options.tie_margin))
-            report = describe(options, flags, len(rows), checks, runs, info)
-            options.output.write_text(report, "utf-8")
-    print(f"{report}\nWritten to {options.output}")
-    return any(check["Verdict"] not in (PASSED, CONTROL) for check in checks)
+        model = build_tiny_model(Path(folder))
+        compare("One stage", (), {})
+        compare(
+            "`--pp-size 2`", ("--pp-size", 2), {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+        )
+        to_files = {"CPU_PLATFORM_IMPORT": "sglang_cpu_platform.file_transfer"}
+        env, settings = (
+            to_files | {"TRANSFER_DIR": folder},
+            ("stock", "lpm", "admission"),
+        )
+        compare("Prefill server", prefill, env, settings, fields_of=bootstrap)
+    print(f"On {os.cpu_count()} CPU cores:\n\n{format_columns(rows)}")
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except (ValueError, OSError, RuntimeError) as error:
-        sys.exit(str(error))
+    cli.main(
+        *(agentx, any_trace, cpu_server),
+        layout={"choices": LAYOUTS},
+        settings={"choices": SETTINGS, "nargs": "+"},
+        resend={"help": f"after {TIMEOUT_S} s with no token"},
+        plot={"type": Path},
+    )

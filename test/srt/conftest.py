@@ -35,9 +35,8 @@ def recordings(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(tiny_model, stock_run, recordings, tmp_path_factory):
     """Started by `sglang serve`, with our flags in a YAML file."""
+    from benchlib.server import serve
     from support import load
-
-    from sglang_cpu_platform.server import serve
 
     config = tmp_path_factory.mktemp("yaml") / "server.yaml"
     config.write_text(
@@ -96,7 +95,7 @@ def server_logs():
     logs = []
     with pytest.MonkeyPatch.context() as patch:
         if importlib.util.find_spec("sglang_cpu_platform"):
-            from sglang_cpu_platform.server import Server
+            from benchlib.server import Server
 
             build = Server.__init__
 

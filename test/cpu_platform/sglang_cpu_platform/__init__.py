@@ -1,4 +1,4 @@
-"""An SGLang platform that runs every layer in plain torch, and a server on it."""
+"""An SGLang platform that runs every layer in plain torch, for servers with no GPU."""
 
 import os
 

@@ -1,8 +1,8 @@
 """Admission in SGLang's real Scheduler, in simulated time."""
 
-import admission_hunt
 import numpy as np
 import pytest
+import sweep
 from support.harness import FLAG, new_driver
 from support.overload import CONTEXT_BLOCKS, HOST, ON, POOL_TOKENS, agents, served
 from support.simulations import BLOCK, inspect, request, scenario
@@ -226,6 +226,6 @@ def test_timeouts_break_fewer_conversations_than_under_stock(whose, monkeypatch)
 @pytest.mark.slow
 def test_a_slice_of_the_hunt():
     ratios = [
-        each.ratio("turns_per_min") for each in admission_hunt.hunt(range(4), 150)
+        each.ratio("turns_per_min") for each in sweep.against_stock(range(4), 150)
     ]
     assert min(ratios) > 0.95 and max(ratios) > 1.2

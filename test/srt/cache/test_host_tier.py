@@ -2,8 +2,8 @@
 
 import random
 
-import hunt
 import pytest
+import sweep
 from support.harness import FLAG, audit
 from support.inputs import fresh, model_folder
 from support.savings import savings_reader
@@ -137,7 +137,7 @@ def test_what_the_host_finds_does_not_count_as_redone(write):
 
 @pytest.mark.slow
 def test_a_slice_of_the_hunt():
-    gains = [hunt.against_lru(seed, 600, with_host=True).points for seed in (2, 3, 4)]
+    gains = [sweep.against_lru(seed, 600, with_host=True).points for seed in (2, 3, 4)]
     # Stock itself would pass the first.
     assert min(gains) > -1 and max(gains) > 1
 

@@ -3,8 +3,8 @@
 import itertools
 import random
 
-import hunt
 import pytest
+import sweep
 from benchlib.workloads import fixed, open_loop
 from support.harness import FLAG, new_driver
 from support.inputs import fresh, model_folder
@@ -108,7 +108,7 @@ def test_abandoned_documents_do_not_crowd_out_the_chats_that_follow():
 
 @pytest.mark.slow
 def test_a_slice_of_the_hunt():
-    gains = [hunt.against_lru(seed, requests=600).points for seed in range(4)]
+    gains = [sweep.against_lru(seed, requests=600).points for seed in range(4)]
     # LRU itself would pass the first.
     assert min(gains) > -1 and sum(gains) / len(gains) > 1
 

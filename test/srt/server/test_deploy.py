@@ -9,13 +9,13 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import agents
 import pytest
 import yaml
+from benchlib import agents
+from benchlib.server import free_port, running, serve
 from support import load
 from support.server_flags import COMMON, OFF, TWO_CORES
 
-from sglang_cpu_platform.server import free_port, running, serve
 from sglang_mla_eviction.config import parse_config
 from sglang_mla_eviction.tools.simulate.flags import parse_flags
 

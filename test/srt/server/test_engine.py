@@ -5,9 +5,8 @@ import subprocess
 import sys
 
 import pytest
+from benchlib.server import cpu_environment
 from support import load
-
-from sglang_cpu_platform.server import cpu_environment
 
 SCRIPT = """
 import json, sys

@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from benchlib.server import free_port, running, serve
 from support import load
 from support.harness import FLAG
 from support.server_flags import TWO_CORES
 
 from sglang_cpu_platform.model import VOCAB
-from sglang_cpu_platform.server import free_port, running, serve
 
 pytestmark = pytest.mark.matrix
 DOCS = Path(__file__).parents[3] / "docs"

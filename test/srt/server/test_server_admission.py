@@ -3,9 +3,10 @@ overflow its pool."""
 
 from concurrent.futures import ThreadPoolExecutor
 
-import agents
 import pytest
 import requests
+from benchlib import agents
+from benchlib.server import serve
 from support import load
 from support.harness import FLAG
 from support.hints import action, envelope
@@ -19,7 +20,6 @@ from support.server_flags import (
     fallbacks,
 )
 
-from sglang_cpu_platform.server import serve
 from sglang_mla_eviction.config import CONFIG_FLAG
 
 pytestmark = pytest.mark.slow

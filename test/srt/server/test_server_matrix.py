@@ -5,13 +5,13 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from benchlib.server import free_port, serve
 from support import load
 from support.harness import FLAG
 from support.hints import action, envelope
 from support.server_flags import HICACHE, SERIAL, TWO_CORES
 
 from sglang_cpu_platform.model import build_tiny_hybrid, build_tiny_model
-from sglang_cpu_platform.server import free_port, serve
 
 RETRACT = {"SGLANG_TEST_RETRACT": "1"}
 ADMISSION = '--mla-eviction-config {"admission":true}'

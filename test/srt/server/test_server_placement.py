@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
+from benchlib.server import serve
 from support import load
 from support.harness import FLAG
 from support.server_flags import TWO_CORES
 
 from sglang_cpu_platform.model import VOCAB
-from sglang_cpu_platform.server import serve
 from sglang_mla_eviction.config import CONFIG_FLAG
 
 pytestmark = pytest.mark.matrix

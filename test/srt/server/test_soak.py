@@ -3,15 +3,15 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import agents
 import psutil
 import pytest
+from benchlib import agents
+from benchlib.server import serve
 from support import load
 from support.harness import FLAG
 from support.hints import action, envelope
 from support.server_flags import COMMON, HICACHE, fallbacks
 
-from sglang_cpu_platform.server import serve
 from sglang_mla_eviction.config import CONFIG_FLAG
 
 SECONDS = 1800

@@ -12,11 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-import agents
+from benchlib import agents
+from benchlib.server import serve
 from prometheus_client.parser import text_string_to_metric_families
 
 from sglang_cpu_platform.model import VOCAB
-from sglang_cpu_platform.server import serve
 
 POOL_TOKENS = 2048
 POOL = ("--max-total-tokens", POOL_TOKENS)

@@ -1,54 +1,30 @@
-"""Random mixes of ordinary workloads. A seed always gives the same one."""
+"""Random mixes of workloads with timed arrivals, for replays."""
 
-import itertools
 import math
-import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from sglang_mla_eviction.tools.traces.mooncake import Row, trace_of
-from sglang_mla_eviction.tools.traces.trace import Trace
+from sglang_mla_eviction.tools.traces.trace import Trace, count_blocks
+
+from .generator import Blocks, Generator
 
 BLOCK_TOKENS = 64
-MAX_CONTEXT_BLOCKS = 131_072 // BLOCK_TOKENS
 DECODE_S_PER_BLOCK = 0.02 * BLOCK_TOKENS
-REQUESTS, SECONDS_PER_REQUEST = 1200, 1.5
+SECONDS_PER_REQUEST = 1.5
 
-Blocks = list[int]
 # One episode, such as a conversation: each request's time, prompt and answer.
 Episode = Iterator[tuple[float, Blocks, Blocks]]
 
 
-class Draw(random.Random):
-    def __init__(self, seed: int):
-        super().__init__(seed)
-        self._ids = itertools.count()
-
-    def between(self, low: float, high: float) -> float:
-        """Each factor of two is as likely as any other."""
-        return low * (high / low) ** self.random()
-
-    def around(self, median: float, spread: float = 0.6) -> float:
-        return median * self.lognormvariate(0, spread)
-
-    def text(self, tokens: float, spread: float = 0.6) -> Blocks:
-        """About this many tokens that nobody has sent before."""
-        blocks = max(1, round(self.around(tokens, spread) / BLOCK_TOKENS))
-        return list(itertools.islice(self._ids, min(blocks, MAX_CONTEXT_BLOCKS // 2)))
-
-    def system_prompt(self, longest: float) -> Blocks:
-        return self.text(self.between(200, longest)) if self.random() < 0.6 else []
+# A workload draws its parameters once, and returns a function that makes episodes.
 
 
-# A workload draws its habits once, and returns a function that makes episodes.
-
-
-def chat(draw: Draw):
+def chat(draw: Generator):
     system, keeps_answers = draw.system_prompt(8000), draw.random() < 0.7
-    first, turn = draw.between(200, 8000), draw.between(64, 600)
-    pause, goes_on = draw.between(15, 300), draw.uniform(0.3, 0.9)
+    first, turn = draw.log_uniform(200, 8000), draw.log_uniform(64, 600)
+    pause, goes_on = draw.log_uniform(15, 300), draw.uniform(0.3, 0.9)
 
     def episode() -> Episode:
         at, prompt = 0.0, system + draw.text(first)
@@ -62,10 +38,10 @@ def chat(draw: Draw):
     return episode
 
 
-def documents(draw: Draw):
+def documents(draw: Generator):
     """A few questions on each, after which it never returns."""
-    system, length = draw.system_prompt(2000), draw.between(4000, 60_000)
-    questions, pause = draw.randint(2, 10), draw.between(5, 120)
+    system, length = draw.system_prompt(2000), draw.log_uniform(4000, 60_000)
+    questions, pause = draw.randint(2, 10), draw.log_uniform(5, 120)
     spread = draw.choice([0, 0.5])
 
     def episode() -> Episode:
@@ -77,11 +53,11 @@ def documents(draw: Draw):
     return episode
 
 
-def library(draw: Draw):
+def library(draw: Generator):
     """Questions on a standing set of documents, some far more popular than others."""
-    system, length = draw.system_prompt(2000), draw.between(1000, 20_000)
-    shelf = [draw.text(length) for _ in range(round(draw.between(10, 500)))]
-    skew, question = draw.uniform(0.3, 1.3), draw.between(64, 3000)
+    system, length = draw.system_prompt(2000), draw.log_uniform(1000, 20_000)
+    shelf = [draw.text(length) for _ in range(round(draw.log_uniform(10, 500)))]
+    skew, question = draw.uniform(0.3, 1.3), draw.log_uniform(64, 3000)
     weights = [rank**-skew for rank in range(1, len(shelf) + 1)]
 
     def episode() -> Episode:
@@ -91,9 +67,9 @@ def library(draw: Draw):
     return episode
 
 
-def retries(draw: Draw):
-    length, spread = draw.between(1000, 60_000), draw.choice([0, 0.6])
-    again, pause = draw.uniform(0.2, 1), draw.between(2, 60)
+def retries(draw: Generator):
+    length, spread = draw.log_uniform(1000, 60_000), draw.choice([0, 0.6])
+    again, pause = draw.uniform(0.2, 1), draw.log_uniform(2, 60)
 
     def episode() -> Episode:
         yield 0.0, (prompt := draw.text(length, spread)), draw.text(64)
@@ -103,9 +79,9 @@ def retries(draw: Draw):
     return episode
 
 
-def judges(draw: Draw):
+def judges(draw: Generator):
     """An answer is generated, and then graded on each of a few rubrics."""
-    length, lag = draw.between(500, 20_000), draw.between(5, 400)
+    length, lag = draw.log_uniform(500, 20_000), draw.log_uniform(5, 400)
     rubrics = [draw.text(300) for _ in range(draw.randint(1, 5))]
     rubric_comes_first = draw.random() < 0.3
 
@@ -120,10 +96,10 @@ def judges(draw: Draw):
     return episode
 
 
-def batches(draw: Draw):
+def batches(draw: Generator):
     """Bursts of prompts that share a header, and never return."""
-    header, length = draw.between(100, 6000), draw.between(300, 16_000)
-    size = round(draw.between(1, 60))
+    header, length = draw.log_uniform(100, 6000), draw.log_uniform(300, 16_000)
+    size = round(draw.log_uniform(1, 60))
 
     def episode() -> Episode:
         shared = draw.text(header)
@@ -133,11 +109,14 @@ def batches(draw: Draw):
     return episode
 
 
-def agents(draw: Draw):
+def agents(draw: Generator):
     """Tool loops, which now and then wait for their user, and get compacted."""
-    system, result = draw.text(draw.between(2000, 16_000)), draw.between(300, 3000)
-    pace, turns = draw.between(2, 40), draw.between(8, 50)
-    limit, keeps_answers = draw.between(40_000, 120_000), draw.random() < 0.7
+    system, result = (
+        draw.text(draw.log_uniform(2000, 16_000)),
+        draw.log_uniform(300, 3000),
+    )
+    pace, turns = draw.log_uniform(2, 40), draw.log_uniform(8, 50)
+    limit, keeps_answers = draw.log_uniform(40_000, 120_000), draw.random() < 0.7
 
     def episode() -> Episode:
         at, prompt, usual = 0.0, system + draw.text(3000), draw.around(pace)
@@ -152,11 +131,11 @@ def agents(draw: Draw):
     return episode
 
 
-def rollouts(draw: Draw):
+def rollouts(draw: Generator):
     """Several samples of one task at once, each of which may take a few more turns."""
-    system, length = draw.system_prompt(3000), draw.between(300, 10_000)
+    system, length = draw.system_prompt(3000), draw.log_uniform(300, 10_000)
     samples, turns = draw.choice([2, 4, 8, 16]), draw.choice([1, 1, 3, 6])
-    thought, pause = draw.between(200, 1500), draw.between(2, 60)
+    thought, pause = draw.log_uniform(200, 1500), draw.log_uniform(2, 60)
 
     def episode() -> Episode:
         task = system + draw.text(length)
@@ -173,18 +152,18 @@ def rollouts(draw: Draw):
 WORKLOADS = (chat, chat, documents, library, retries, judges, batches, agents, rollouts)
 
 
-class Mix(NamedTuple):
+class OpenLoopMix(NamedTuple):
     description: str
     trace: Trace
     pool_tokens: int
 
 
-def mix(seed: int, requests: int = REQUESTS) -> Mix:
+def mix(seed: int, requests: int = 1200) -> OpenLoopMix:
     """One to four workloads. Each may start late, stop early or come in waves."""
-    draw, duration_s = Draw(seed), requests * SECONDS_PER_REQUEST
+    draw, duration_s = Generator(seed, BLOCK_TOKENS), requests * SECONDS_PER_REQUEST
     workloads = draw.choices(WORKLOADS, k=draw.choice([1, 2, 2, 3, 3, 4]))
-    shares = [draw.between(1, 10) for _ in workloads]
-    rows, names = [], []
+    shares = [draw.log_uniform(1, 10) for _ in workloads]
+    names = []
     for workload, share in zip(workloads, shares, strict=True):
         episode, cut = workload(draw), draw.uniform(0.2, 0.8)
         start, end = draw.choice([(0, 1), (0, 1), (0, cut), (cut, 1), (cut / 2, cut)])
@@ -196,27 +175,22 @@ def mix(seed: int, requests: int = REQUESTS) -> Mix:
             if 13 * draw.random() > 7 + 6 * math.cos(2 * math.pi * waves * when):
                 continue
             for at, prompt, answer in episode():
-                rows.append(_row(when * duration_s + at, prompt, answer))
+                # The last token sampled has no KV.
+                draw.send(when * duration_s + at, prompt, answer, tail_tokens=1)
                 sent += 1
-    trace = trace_of(rows, BLOCK_TOKENS)
-    share = draw.between(0.1, 1) if draw.random() < 0.8 else 1
+    trace = draw.trace()
+    share = draw.log_uniform(0.1, 1) if draw.random() < 0.8 else 1
     largest = max(len(request.blocks) for request in trace.requests)
     blocks = max(round(share * working_set_blocks(trace)), 3 * largest)
-    return Mix(f"{', '.join(names)}; pool {share:.0%}", trace, blocks * BLOCK_TOKENS)
-
-
-def _row(seconds: float, prompt: Blocks, answer: Blocks) -> Row:
-    blocks = (prompt + answer)[:MAX_CONTEXT_BLOCKS]
-    prompt_tokens = BLOCK_TOKENS * min(len(prompt), len(blocks))
-    # The last token sampled has no KV.
-    answer_tokens = BLOCK_TOKENS * len(blocks) - prompt_tokens + 1
-    return Row(1000 * seconds, prompt_tokens, answer_tokens, blocks)
+    return OpenLoopMix(
+        f"{', '.join(names)}; pool {share:.0%}", trace, blocks * BLOCK_TOKENS
+    )
 
 
 def working_set_blocks(trace: Trace) -> int:
     """The pool in which LRU finds 99% of the blocks that come back."""
-    blocks = max(request.blocks.max() for request in trace.requests) + 1
-    last_user, owned = np.full(blocks, -1), np.zeros(len(trace.requests), int)
+    last_user = np.full(count_blocks(trace), -1)
+    owned = np.zeros(len(trace.requests), int)
     distances, counts = [0], [0]
     for index, request in enumerate(trace.requests):
         users = last_user[request.blocks]

@@ -12,16 +12,8 @@ from pathlib import Path
 
 import requests
 
-from . import NAME
-
 LAUNCH_SERVER = (sys.executable, "-m", "sglang.launch_server")
-CPU_FLAGS = (
-    "--device",
-    "cpu",
-    "--dtype",
-    "float32",
-    "--sleep-on-idle",
-)
+CPU_FLAGS = ("--device", "cpu", "--dtype", "float32", "--sleep-on-idle")
 # Long enough for a real model to load.
 GPU_START_TIMEOUT_S = 3600
 # Under overload, a request can queue for minutes.
@@ -29,13 +21,13 @@ REPLY_TIMEOUT_S = 900
 
 
 def cpu_environment(folder: Path) -> dict[str, str]:
-    """Selects the platform and keeps every listener on loopback."""
+    """Selects the platform in test/cpu_platform, and listens on loopback only."""
     return {
         **os.environ,
-        "SGLANG_PLATFORM": NAME,
+        "SGLANG_PLATFORM": "torch_cpu",
         "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",
-        "SGLANG_EXTERNAL_MODEL_PACKAGE": f"{__package__}.models",
+        "SGLANG_EXTERNAL_MODEL_PACKAGE": "sglang_cpu_platform.models",
         "GLOO_SOCKET_IFNAME": "lo",
         "SGLANG_HOST_IP": "127.0.0.1",
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/rendezvous",
@@ -84,6 +76,9 @@ class Server:
         response.raise_for_status()
         return response
 
+    def flush_cache(self) -> None:
+        self.post("/flush_cache?timeout=60", {})
+
     def generate(self, prompt: list[int], new_tokens: int, **fields) -> dict:
         return self.post("/generate", greedy(prompt, new_tokens) | fields).json()
 
@@ -122,7 +117,7 @@ def running(command, port, is_ready, env=None, timeout_s=300):
 
 
 def serve(model, *flags, launcher=LAUNCH_SERVER, env=None, on_cpu=True):
-    """SGLang, as `running` has it."""
+    """Starts SGLang through `running`."""
     port = free_port()
     command = [*launcher, "--model-path", model, "--host", "127.0.0.1", "--port", port]
     command += [*(CPU_FLAGS if on_cpu else ()), *flags]

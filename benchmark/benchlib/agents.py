@@ -1,0 +1,111 @@
+"""Clients of a real server: single requests, closed-loop agents and shrunk traces."""
+
+import json
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from sglang_mla_eviction.tools.traces.mooncake import MOONCAKE_BLOCK_TOKENS
+
+from .server import greedy
+
+# Ordinary tokens in the vocabulary of any model, even the tiny one.
+TOKEN_IDS = range(8, 2048)
+
+
+class Reply(NamedTuple):
+    prompt_tokens: int
+    cached_tokens: int
+    output: list[int]
+    first_token_s: float
+    seconds: float
+
+
+def send(server, prompt, new_tokens, **fields):
+    start, stamps = time.perf_counter(), []
+    body = greedy(prompt, new_tokens) | fields | {"stream": True}
+    with server.post("/generate", body, stream=True) as response:
+        for line in response.iter_lines(chunk_size=None):
+            if line.startswith(b"data: {"):
+                last = line
+                stamps.append(time.perf_counter() - start)
+    reply = json.loads(last.removeprefix(b"data: "))
+    if "error" in reply:
+        raise RuntimeError(f"A request failed: {reply['error']}")
+    cached, output = reply["meta_info"]["cached_tokens"], reply["output_ids"]
+    return Reply(len(prompt), cached, output, stamps[0], stamps[-1])
+
+
+def run(
+    server,
+    context_tokens,
+    agents=12,
+    turns=8,
+    seed=0,
+    answer_tokens=4,
+    at_once=None,
+    fields_of=lambda agent: {},
+    **fields,
+):
+    """Runs agents that each start from a context of their own, and append every answer
+    and a tool's result. Returns the replies, agent by agent."""
+
+    def agent(number):
+        draw, done = random.Random(f"{seed}/{number}"), []
+        context = draw.choices(TOKEN_IDS, k=context_tokens)
+        for _ in range(turns):
+            new_tokens = draw.randint(answer_tokens // 2, answer_tokens * 3 // 2)
+            more = fields | fields_of(number)
+            done.append(turn := send(server, context, new_tokens, **more))
+            result = draw.choices(TOKEN_IDS, k=2 * answer_tokens)
+            context = context + turn.output + result
+        return done
+
+    with ThreadPoolExecutor(at_once or agents) as threads:
+        return [turn for done in threads.map(agent, range(agents)) for turn in done]
+
+
+def shrink(trace, limit, block_tokens, pool_tokens) -> list[tuple[list[int], int]]:
+    """The prompt and answer length of each request that fits half of the pool, with
+    `block_tokens` tokens for each 512 of the trace."""
+    stride = max(1, round(MOONCAKE_BLOCK_TOKENS / trace.block_size))
+    traffic, vocabulary = [], (TOKEN_IDS.start, TOKEN_IDS.stop)
+    for index, request in enumerate(trace.requests[:limit]):
+        blocks = request.blocks[: -(-request.input_length // trace.block_size)]
+        ids = blocks[stride - 1 :: stride].tolist() or [(1 << 40) + index]
+        if len(ids) * block_tokens <= pool_tokens // 2:
+            draws = map(np.random.default_rng, ids)
+            pages = [draw.integers(*vocabulary, block_tokens) for draw in draws]
+            answer = -(-request.output_length * block_tokens // MOONCAKE_BLOCK_TOKENS)
+            traffic.append((np.concatenate(pages).tolist(), max(answer, 1)))
+    if not traffic:
+        raise ValueError("No request of the trace fits half of the pool.")
+    return traffic
+
+
+def figures(first_token_s, seconds, cached_tokens, prompt_tokens) -> dict[str, str]:
+    median, p99, longest = np.percentile(first_token_s, (50, 99, 100))
+    return {
+        "Requests a minute": f"{60 * len(first_token_s) / seconds:,.1f}",
+        "Tokens hit, %": f"{100 * cached_tokens / prompt_tokens:.1f}",
+        "First token, s: mean": f"{np.mean(first_token_s):.3f}",
+        "median": f"{median:.3f}",
+        "p99": f"{p99:.3f}",
+        "longest": f"{longest:.3f}",
+    }
+
+
+def measure(server, *args, seeds=(0,), **options) -> dict[str, str]:
+    """The `figures` of one `run` for each seed, each from an empty cache."""
+    replies, seconds = [], 0.0
+    for seed in seeds:
+        server.flush_cache()
+        start = time.perf_counter()
+        replies += run(server, *args, seed=seed, **options)
+        seconds += time.perf_counter() - start
+    cached = sum(reply.cached_tokens for reply in replies)
+    prompts = sum(reply.prompt_tokens for reply in replies)
+    return figures([reply.first_token_s for reply in replies], seconds, cached, prompts)

@@ -1,0 +1,54 @@
+"""The models, and the one table of the server settings that the scripts compare."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from sglang_mla_eviction.config import CONFIG_FLAG, FLAG
+
+DEEPSEEK_V3, DEEPSEEK_V4, GLM, KIMI_LINEAR = (
+    str(Path(__file__).resolve().parents[1] / folder)
+    for folder in ("deepseek-v3", "deepseek-v4-flash", "glm-5.2", "kimi-linear")
+)
+
+
+class Setting(NamedTuple):
+    label: str
+    flags: tuple[str, ...] = ()
+
+
+def ours(**config) -> tuple[str, ...]:
+    return FLAG, CONFIG_FLAG, json.dumps(config)
+
+
+def hicache(ratio: float) -> tuple[str, ...]:
+    write_back = "--hicache-write-policy=write_back"
+    return "--enable-hierarchical-cache", f"--hicache-ratio={ratio}", write_back
+
+
+def capped(running: int, attn_dp_size: int = 1) -> Setting:
+    """Stock, tuned. Under DP attention SGLang shares the cap out among the ranks."""
+    cap = f"--max-running-requests={running * attn_dp_size}"
+    return Setting(f"Stock, `lpm`, {running} running", (*_LPM, cap))
+
+
+_LPM, _HICACHE = ("--schedule-policy=lpm",), hicache(0.75)
+_RECOMMENDED = ours(admission=True, placement=True, max_hold_s=270)
+SETTINGS = {
+    "stock": Setting("Stock"),
+    "hicache": Setting("Stock with HiCache", _HICACHE),
+    "lpm": Setting("Stock, `lpm`", _LPM),
+    "capped": capped(6),
+    # Only the router differs.
+    "fewest": Setting("Stock, fewest sessions"),
+    "flag": Setting("The flag alone", (FLAG,)),
+    "admission": Setting("Admission", ours(admission=True)),
+    "admission-hicache": Setting(
+        "Admission with HiCache", _HICACHE + ours(admission=True)
+    ),
+    "placement": Setting("Placement", ours(placement=True)),
+    "both": Setting("Placement and admission", ours(placement=True, admission=True)),
+    "recommended": Setting("The README's command", _RECOMMENDED),
+    "recommended-hicache": Setting("The same with HiCache", _HICACHE + _RECOMMENDED),
+}
+STOCK, ADMISSION = SETTINGS["stock"], SETTINGS["admission"]

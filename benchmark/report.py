@@ -1,0 +1,247 @@
+"""Validates a model's outputs, times chat and agents under each setting, and writes one
+report to post. Unknown flags are passed to SGLang."""
+
+import argparse
+import asyncio
+import contextlib
+import importlib.metadata
+import os
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from benchlib import agents
+from benchlib.server import serve
+from benchlib.settings import ADMISSION, SETTINGS, STOCK, capped
+from benchlib.workloads import fixed
+from transformers import AutoTokenizer
+
+from sglang.benchmark.datasets import DatasetRow
+from sglang.benchmark.server_traffic import benchmark
+from sglang.benchmark.traffic_args import TrafficArgs
+from sglang_mla_eviction.config import CONFIG_FLAG, FLAG
+from sglang_mla_eviction.tools import validate
+from sglang_mla_eviction.tools.cli.options import number
+from sglang_mla_eviction.tools.cli.validate_command import TIE_MARGIN
+from sglang_mla_eviction.tools.reports.tables import as_cell, format_columns
+from sglang_mla_eviction.tools.traces.forms import read_trace
+from sglang_mla_eviction.tools.traces.mooncake import MOONCAKE_BLOCK_TOKENS
+
+GPU_POOL_TOKENS, CPU_POOL_TOKENS = 131_072, 8192
+# Chat's lengths shrink as if the pool had this size.
+CHAT_POOL_TOKENS, CHAT_CLIENTS = 1 << 20, 8
+# For each data-parallel rank.
+AGENTS, CONTEXTS_THAT_FIT, TURNS = (4, 8, 16), 8, 6
+PLACED = SETTINGS["both"]
+PASSED, CONTROL = "PASSED", "(control)"
+
+
+class Measured(NamedTuple):
+    outputs: validate.Run
+    chat: dict[str, str]
+    agents: dict[int, dict[str, str]]
+
+
+def settings(cap, info):
+    """Reads `info` only after the first server has filled it in."""
+    yield STOCK
+    yield from (capped(cap, info["attn_dp_size"] or 1), SETTINGS["flag"], ADMISSION)
+    if len(info["internal_states"]) > 1:
+        yield PLACED
+
+
+def time_chat(server, rows, tokenizer):
+    """SGLang's load generator, on our token ids: its own Mooncake reader gives each
+    block a fixed text, whose length we could not choose."""
+    args = TrafficArgs(
+        max_concurrency=CHAT_CLIENTS,
+        flush_cache=True,
+        cache_report=True,
+        output_file=os.devnull,
+    )
+    with contextlib.redirect_stdout(sys.stderr):
+        url = f"{server.url}/generate"
+        result = asyncio.run(benchmark(url, server.url, "", tokenizer, rows, {}, args))
+    if errors := list(filter(None, result["errors"])):
+        raise RuntimeError(f"{len(errors)} requests failed. The first: {errors[0]}")
+    tokens = sum(result["cached_tokens"]), sum(row.prompt_len for row in rows)
+    return agents.figures(result["ttfts"], result["duration"], *tokens)
+
+
+def check_sizes(server, pool_tokens, rows):
+    pools = [state["memory_usage"]["token_capacity"] for state in states(server)]
+    if set(pools) != {pool_tokens}:
+        raise ValueError(f"The pool has {pools[0]} tokens. Pass that as --pool-tokens.")
+    longest = max(pool_tokens // 4, *(row.prompt_len + row.output_len for row in rows))
+    if longest > (limit := server.get("/server_info").json()["max_req_input_len"]):
+        raise ValueError(
+            f"Requests reach {longest:,} tokens, and the model takes {limit:,}. Lower "
+            "--pool-tokens."
+        )
+
+
+def measure(server, setting, rows, tokenizer, pool_tokens, loads):
+    name, flags = setting
+    check_sizes(server, pool_tokens, rows)
+    outputs = validate.run(validate.HttpServer(server.url, None), name, 16, None)
+    chat = time_chat(server, rows, tokenizer)
+    ranks = len(states(server))
+
+    def as_a_router_would(agent):
+        is_routed = ranks > 1 and setting != PLACED
+        return {"routed_dp_rank": agent % ranks} if is_routed else {}
+
+    sweep = {
+        load * ranks: agents.measure(
+            server,
+            pool_tokens // (CONTEXTS_THAT_FIT + 1),
+            load * ranks,
+            TURNS,
+            answer_tokens=max(pool_tokens // 2048, 2),
+            fields_of=as_a_router_would,
+        )
+        for load in loads
+    }
+    if FLAG in flags:
+        ours = states(server)[0]["mla_eviction"]
+        if not ours["active"] or ours["admission"] != (CONFIG_FLAG in flags):
+            raise RuntimeError(f"{name} was not in effect:\n{server.log[-3000:]}")
+    return Measured(outputs, chat, sweep)
+
+
+def states(server):
+    return server.get("/server_info").json()["internal_states"]
+
+
+def verdicts(runs, tie_margin):
+    for name, run in runs.items():
+        found = validate.compare(runs[STOCK.label].outputs, run.outputs, tie_margin)
+        verdict = " ".join(found["failures"]) or PASSED
+        yield {
+            "Setting": name,
+            "Identical": str(found["identical"]),
+            "Near ties": str(found["near_ties"]),
+            "Differ": str(found["mismatches"]),
+            "Verdict": CONTROL if name.startswith(STOCK.label) else verdict,
+        }
+
+
+def describe(options, flags, chat_requests, checks, runs, info):
+    chat = ({"Setting": name, **run.chat} for name, run in runs.items())
+    sweep = (
+        {"Agents": str(count), "Setting": name, **run.agents[count]}
+        for count in runs[STOCK.label].agents
+        for name, run in runs.items()
+    )
+    ranks = info["internal_states"]
+    hardware = f"{os.cpu_count()} CPU cores and no GPU"
+    if options.model:
+        hardware = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
+    packages = "sglang-mla-eviction", "sglang", "torch"
+    setup = {
+        "Model": options.model or "a tiny DeepSeek-V3 with random weights",
+        "Machine": hardware,
+        "Versions": ", ".join(f"{p} {importlib.metadata.version(p)}" for p in packages),
+        "Flags": shlex.join(flags),
+        "Chat": options.trace.name if options.trace else "generated",
+    }
+    if accepted := ranks[0].get("avg_spec_accept_length"):
+        setup["Acceptance length"] = f"{accepted:.2f}, on random tokens"
+    facts = "\n".join(f"    {name}: {as_cell(text)}" for name, text in setup.items())
+    return f"""# MLA-aware eviction: a measured report
+
+{facts}
+
+Each setting had a new server, which ran these three parts once, in this order.
+
+## Outputs against stock's
+
+What differs between the two stock servers is rounding that the flag has no part in.
+
+{format_columns(checks)}
+
+## Chat
+
+{chat_requests:,} requests from {CHAT_CLIENTS} clients.
+
+{format_columns(chat)}
+
+## Agents
+
+Closed-loop agents of {TURNS} turns, of which {CONTEXTS_THAT_FIT * len(ranks)} fit.
+
+{format_columns(sweep)}
+"""
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("--model", help="for a GPU; default: a tiny one on the CPU")
+    add("--trace", type=Path, help="in place of generated chat")
+    add("--pool-tokens", type=number(int, 2048), help="all lengths scale with it")
+    add("--requests", type=number(int, 1), default=800, help="of chat")
+    add(
+        "--agents", type=number(int, 1), nargs="+", default=AGENTS, help="for each rank"
+    )
+    add("--cap", type=number(int, 1), default=4, help="for stock's tuned setting")
+    add("--tie-margin", type=number(float, 0), default=TIE_MARGIN)
+    add("--output", type=Path, default=Path("mla-report.md"))
+    options, flags = parser.parse_known_args()
+    taken = "--max-total-tokens", "--log-level", "--api-key", "--admin-api-key"
+    for ours in (FLAG, CONFIG_FLAG, *taken):
+        if any(flag.startswith(ours) for flag in flags):
+            parser.error(f"it starts its own servers, so leave out {ours}")
+    if options.model and not torch.cuda.is_available():
+        parser.error("--model needs a GPU, and torch finds none")
+    return options, flags
+
+
+def main():
+    options, flags = parse_arguments()
+    pool = options.pool_tokens or (
+        GPU_POOL_TOKENS if options.model else CPU_POOL_TOKENS
+    )
+    flags = ["--max-total-tokens", str(pool), *flags]
+    trace = read_trace(options.trace) if options.trace else fixed.chat()
+    block = MOONCAKE_BLOCK_TOKENS * pool // CHAT_POOL_TOKENS
+    traffic = agents.shrink(trace, options.requests, block, pool)
+    rows = [DatasetRow(prompt, len(prompt), new) for prompt, new in traffic]
+    # Fails now if it cannot be written, and no old verdict passes for this run's.
+    options.output.write_text("The run has not finished.\n")
+
+    runs, info = {}, {}
+    with tempfile.TemporaryDirectory() as folder:
+        if not (model := options.model):
+            # A machine with a GPU need not have the CPU platform.
+            from sglang_cpu_platform.model import build_tiny_model
+
+            model = build_tiny_model(Path(folder))
+        # The servers run in folders of their own.
+        model = os.path.abspath(model) if os.path.exists(model) else model
+        remote_code = "--trust-remote-code" in flags
+        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=remote_code)
+        for setting in settings(options.cap, info):
+            name, own = setting
+            print(f"Starting SGLang: {name}", file=sys.stderr, flush=True)
+            with serve(model, *flags, *own, on_cpu=not options.model) as server:
+                runs[name] = measure(
+                    server, setting, rows, tokenizer, pool, options.agents
+                )
+                info |= server.get("/server_info").json()
+            # After each, so that a later failure loses nothing.
+            checks = list(verdicts(runs, options.tie_margin))
+            report = describe(options, flags, len(rows), checks, runs, info)
+            options.output.write_text(report, "utf-8")
+    print(f"{report}\nWritten to {options.output}")
+    return any(check["Verdict"] not in (PASSED, CONTROL) for check in checks)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except (ValueError, OSError, RuntimeError) as error:
+        sys.exit(str(error))

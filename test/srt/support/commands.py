@@ -28,7 +28,7 @@ def command(capsys, *words):
 
 
 def write(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    path.write_text(lines(rows))
     return path
 
 

@@ -20,7 +20,7 @@ from sglang.srt.speculative.eagle_info import EagleDraftInput
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang_mla_eviction.tools.simulate import rank, scheduler
 from sglang_mla_eviction.tools.simulate.hardware import Work
-from sglang_mla_eviction.tools.simulate.passes import Passes
+from sglang_mla_eviction.tools.simulate.model import SimulatedModel
 
 DRAFT_TOKENS = 4
 EAGLE = (
@@ -39,7 +39,7 @@ def install(overlap):
     SpeculativeAlgorithm.create_worker = lambda *_: NoDraft
     allocation.assign_req_to_token_pool_func = assign_rows
     overlap_utils.gather_spec_extras = lambda rows, *all_of: [x[rows] for x in all_of]
-    rank.Passes = SpeculativePasses
+    rank.SimulatedModel = SpeculativeModel
 
 
 class NoDraft(BaseSpecWorker):
@@ -61,7 +61,7 @@ def copy_rows(src_layers, dst_layers, src_indices, dst_indices, page_size):
         target[dst_indices] = source[src_indices]
 
 
-class SpeculativePasses(Passes):
+class SpeculativeModel(SimulatedModel):
     def __init__(self, scheduler, answers, *more):
         super().__init__(scheduler, answers, *more)
         mla.transfer_kv_direct = copy_rows

@@ -1,12 +1,12 @@
 """Helpers for tests that write traces and read them back."""
 
 from sglang_mla_eviction.tools.traces.forms import read_trace
-from sglang_mla_eviction.tools.traces.reading import Reading
+from sglang_mla_eviction.tools.traces.reading import ReadOptions
 
 
 def read(path, **how):
     """Block ids are renumbered in order of use, since only their equality counts."""
-    trace, ids = read_trace(path, Reading(**how)), {}
+    trace, ids = read_trace(path, ReadOptions(**how)), {}
     return [
         (
             round(r.arrival_ms, 3),

@@ -16,8 +16,8 @@ from support.trace_files import row, words
 from sglang_mla_eviction.observe.recorder import Recorder
 from sglang_mla_eviction.tools.cli import replay_command
 from sglang_mla_eviction.tools.replay.hicache import new_hicache_driver
+from sglang_mla_eviction.tools.routing import split_trace
 from sglang_mla_eviction.tools.traces.mooncake import MooncakeRow, trace_of
-from sglang_mla_eviction.tools.traces.routing import deal
 from sglang_mla_eviction.tools.workers import run_in_workers
 
 
@@ -80,9 +80,9 @@ def test_a_system_prompt_does_not_draw_all_to_one_replica():
         for chat in range(1, 801)
         for turn in range(4)
     ]
-    hands = deal(trace_of(rows, 512), 8, "prefix")
-    assert all(300 < len(hand.requests) < 500 for hand in hands)
-    homes = Counter(b for h in hands for b in {int(r.blocks[4]) for r in h.requests})
+    shares = split_trace(trace_of(rows, 512), 8, "prefix")
+    assert all(300 < len(share.requests) < 500 for share in shares)
+    homes = Counter(b for h in shares for b in {int(r.blocks[4]) for r in h.requests})
     assert sum(count == 1 for count in homes.values()) > 0.95 * 800
 
 

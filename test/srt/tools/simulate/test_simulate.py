@@ -14,10 +14,15 @@ from sglang.srt.mem_cache.allocator.paged import alloc_extend_naive
 from sglang_mla_eviction.plugin.seams import moved_seams
 from sglang_mla_eviction.tools.simulate.clients import Clients, Load
 from sglang_mla_eviction.tools.simulate.flags import SIMULATED, parse_flags
-from sglang_mla_eviction.tools.simulate.hardware import NodeType, pass_seconds
+from sglang_mla_eviction.tools.simulate.hardware import (
+    NodeType,
+    Speculation,
+    Work,
+    step_seconds,
+)
 from sglang_mla_eviction.tools.simulate.run import run as simulate
+from sglang_mla_eviction.tools.simulate.scheduler import assign_prefill_slots
 from sglang_mla_eviction.tools.simulate.seams import SIMULATOR_SEAMS
-from sglang_mla_eviction.tools.simulate.slots import assign_prefill_slots
 from sglang_mla_eviction.tools.sizing.sizes import model_costs
 
 
@@ -55,7 +60,8 @@ def test_each_hardware_figure_prices_its_own_part():
     free = msgspec.structs.replace(SECOND_A_PASS.hardware, pass_ms=0)
 
     def seconds(name, **work):
-        return pass_seconds(msgspec.structs.replace(free, **{name: 1}), costs, **work)
+        hardware = msgspec.structs.replace(free, **{name: 1})
+        return step_seconds(hardware, costs, Speculation(), 1, [Work(**work)])
 
     weights_s = costs.prefill.per_token / 1e12
     attention_s = costs.prefill.per_context_token / 1e12

@@ -9,7 +9,7 @@ from sglang_mla_eviction.tools.reports.simulate_report import describe
 from sglang_mla_eviction.tools.simulate.clients import Clients, Load
 from sglang_mla_eviction.tools.simulate.figures import unserved_clients
 from sglang_mla_eviction.tools.simulate.hardware import Speculation
-from sglang_mla_eviction.tools.simulate.load_search import Search
+from sglang_mla_eviction.tools.simulate.load_search import LoadSearch
 from sglang_mla_eviction.tools.simulate.run import find_max_loads
 from sglang_mla_eviction.tools.simulate.run import run as simulate
 from sglang_mla_eviction.tools.simulate.target import Target
@@ -41,20 +41,20 @@ def timeline_of(*clients, answer=1):
 def test_busy_clients_do_not_outvote_those_that_wait(slow):
     timeline = timeline_of(*[QUICK] * 8, slow, slow)
     assert not TARGET.is_out_of_reach(timeline, len(timeline.sent_s))
-    assert not TARGET.is_held(timeline)
-    assert TARGET.is_held(timeline_of(*[QUICK] * 9, slow))
+    assert not TARGET.is_met(timeline)
+    assert TARGET.is_met(timeline_of(*[QUICK] * 9, slow))
 
 
 def test_waits_side_by_side_take_a_clients_time_once():
-    assert TARGET.is_held(timeline_of([(0, 60)] * 3 + QUICK))
+    assert TARGET.is_met(timeline_of([(0, 60)] * 3 + QUICK))
 
 
 @pytest.mark.parametrize("target", [TARGET, Target(None, 50, 100), Target(2000, 90)])
 def test_no_target_holds_while_a_client_is_never_served(target):
     starved = timeline_of(*[QUICK] * 20, [(0, math.nan)])
-    assert unserved_clients(starved) == 1 and not target.is_held(starved)
+    assert unserved_clients(starved) == 1 and not target.is_met(starved)
     just_come = timeline_of(*[QUICK] * 20, [(999, math.nan)])
-    assert unserved_clients(just_come) == 0 and target.is_held(just_come)
+    assert unserved_clients(just_come) == 0 and target.is_met(just_come)
 
 
 def test_tokens_of_the_warm_up_and_aborts_do_not_serve_a_client():
@@ -67,8 +67,8 @@ def test_tokens_of_the_warm_up_and_aborts_do_not_serve_a_client():
 def test_an_answer_that_cannot_end_in_time_misses_the_target():
     timeline = timeline_of([(0, 1)], answer=11)
     timeline.ended_s[0] = math.nan
-    assert not Target(None, 90, 99_000).is_held(timeline)
-    assert Target(None, 90, 101_000).is_held(timeline)
+    assert not Target(None, 90, 99_000).is_met(timeline)
+    assert Target(None, 90, 101_000).is_met(timeline)
 
 
 @pytest.mark.parametrize("count, owners", [(2, [0, 1, 0, 1]), (None, [0, 1, 2, 3])])
@@ -94,28 +94,30 @@ def test_a_client_owns_its_sessions_in_a_closed_loop_and_is_one_otherwise(
     ],
 )
 def test_a_search_ends_just_under_the_limit(limit, whole, holds):
-    search = Search(8, 1 if whole else 0.01, 40, whole)
+    search = LoadSearch(8, 1 if whole else 0.01, 40, whole)
     while search.next:
         search.record(search.next if search.next <= limit else None)
     if whole:
-        assert search.holds == holds and (search.fails is None) == (limit > 40)
+        assert search.highest_met == holds and (search.lowest_missed is None) == (
+            limit > 40
+        )
     else:
-        assert holds / 1.03 <= search.holds <= holds
+        assert holds / 1.03 <= search.highest_met <= holds
 
 
 @pytest.mark.parametrize("start", [2, 13, 64, 200])
 def test_a_load_past_the_cliff_is_no_capacity_though_it_holds_the_target(start):
-    search = Search(start, 1, 4096, whole=True)
+    search = LoadSearch(start, 1, 4096, is_integer=True)
     while load := search.next:
         search.record(load if load <= 12 else 2 if load <= 100 else None)
-    assert (search.holds, search.fails) == (12, 13)
+    assert (search.highest_met, search.lowest_missed) == (12, 13)
 
 
 def test_a_lighter_load_that_misses_leaves_the_limit_as_it_was():
-    search = Search(8, 1, 40, whole=True)
+    search = LoadSearch(8, 1, 40, is_integer=True)
     while search.next:
         search.record(1 if search.next == 8 else None)
-    assert (search.holds, search.fails) == (8, 9)
+    assert (search.highest_met, search.lowest_missed) == (8, 9)
 
 
 @pytest.mark.slow
@@ -138,5 +140,5 @@ def test_a_target_may_be_on_either_time():
     scenarios = [scenario([request(0, 0, 1, 3)], node=SECOND_A_PASS)]
     (timeline,) = inspect(scenarios, lambda server: server.clients.timeline)
     times = (2, None), (2, 900), (None, 1100), (0.5, 1100)
-    held = [Target(first_s, 100, gap_ms).is_held(timeline) for first_s, gap_ms in times]
+    held = [Target(first_s, 100, gap_ms).is_met(timeline) for first_s, gap_ms in times]
     assert held == [True, False, True, False]

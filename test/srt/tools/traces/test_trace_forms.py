@@ -14,7 +14,7 @@ from sglang_mla_eviction.tools.simulate.sessions import trees_of, waits_of
 from sglang_mla_eviction.tools.traces import kv_cache_tester, tracelab
 from sglang_mla_eviction.tools.traces.conversations import with_sessions
 from sglang_mla_eviction.tools.traces.forms import read_trace
-from sglang_mla_eviction.tools.traces.reading import Reading
+from sglang_mla_eviction.tools.traces.reading import ReadOptions
 from sglang_mla_eviction.tools.traces.tokenizer import tokenize
 
 
@@ -219,7 +219,7 @@ TRACELAB = (
 
 def test_tracelabs_rounds_repeat_their_prefixes(save):
     path = save(TRACELAB + "s,0,2,1000,1,1,0\n", "sessions.csv")
-    trace = read_trace(path, Reading(block_size=1))
+    trace = read_trace(path, ReadOptions(block_size=1))
     turns = [(r.input_length, r.output_length, r.delay_ms) for r in trace.requests]
     assert turns == [(2000, 100, None), (2500, 50, 300), (1001, 1, 0)]
     first, second, third = (set(request.blocks) for request in trace.requests)
@@ -262,7 +262,7 @@ EXPORT = (
 def turns_of(path):
     """Each request's arrival, prompt, delay, and tokens that an earlier one had."""
     turns, seen = [], set()
-    for r in read_trace(path, Reading(block_size=1)).requests:
+    for r in read_trace(path, ReadOptions(block_size=1)).requests:
         turns.append(
             (r.arrival_ms, r.input_length, r.delay_ms, len(seen & {*r.blocks}))
         )
@@ -415,7 +415,7 @@ def test_a_large_tracelab_trace_gets_larger_blocks(save, notes, monkeypatch):
     path = save(EXPORT, "export.csv")
     assert [len(request[3]) for request in read(path)] == [9, 3, 10]
     assert "blocks of 256 tokens" in notes()[0]
-    assert read_trace(path, Reading(block_size=64)).block_size == 64
+    assert read_trace(path, ReadOptions(block_size=64)).block_size == 64
 
 
 def test_a_row_with_no_output_length_has_no_answer(save, notes):

@@ -1,1 +1,5 @@
-"""Commands for operators. The server never imports them."""
+"""The offline tools, which a server never imports.
+
+`cli` parses arguments, and `reports` prints. `replay.run` and `simulate.run` take
+scenarios, and also serve the benchmarks. Both read `traces` and size pools by `sizing`.
+"""

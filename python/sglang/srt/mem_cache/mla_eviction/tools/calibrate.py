@@ -6,7 +6,7 @@ import random
 import time
 import uuid
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .simulate.fitting import Timed
 from .simulate.hardware import Work
@@ -62,8 +62,10 @@ def read_limits(server: HttpServer) -> Limits:
 
 
 class Probe:
+    """Sends requests whose passes are known, and times them."""
+
     def __init__(self, server: HttpServer, limits: Limits):
-        self._server, self._limits, self._draw = server, limits, random.Random(0)
+        self._server, self._limits, self._random = server, limits, random.Random(0)
 
     def samples(self) -> Iterator[Timed]:
         longest, batch = self._limits.prompt_tokens, self._limits.batch
@@ -86,7 +88,7 @@ class Probe:
         return min(self._send([prompt], 1, uuid.uuid4().hex) for _ in range(_REPEATS))
 
     def _decode_s(self, tokens: int, requests: int) -> float:
-        """A pass's, from how much longer cached prompts take with an answer."""
+        """Times a decode pass by how much longer cached prompts take with an answer."""
         prompt, salt = self._fresh(tokens), uuid.uuid4().hex
         self._send([prompt], 1, salt)
         short_s, long_s = (
@@ -96,7 +98,7 @@ class Probe:
         return max((long_s - short_s) / _ANSWER_TOKENS, 1e-6)
 
     def _fresh(self, tokens: int) -> list[int]:
-        return self._draw.choices(_IDS, k=tokens)
+        return self._random.choices(_IDS, k=tokens)
 
     def _send(self, prompts: list[list[int]], answer_tokens: int, salt: str) -> float:
         sampling = {
@@ -104,7 +106,9 @@ class Probe:
             "max_new_tokens": answer_tokens,
             "ignore_eos": True,
         }
-        more: dict[str, Any] = {"routed_dp_rank": 0} if self._limits.has_ranks else {}
+        more: dict[str, object] = (
+            {"routed_dp_rank": 0} if self._limits.has_ranks else {}
+        )
         if salt:
             more["cache_salt"] = [salt] * len(prompts)
         start_s = time.perf_counter()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from sglang.srt.configs.model_config import is_deepseek_v4
 
 from ..model.flops import prefill_cost
@@ -13,7 +11,7 @@ from .sizing.sizes import layout_note, other_layouts, pool_bytes
 DEPTHS = (0, 4096, 32768, 131072)
 
 
-def plan(model_path: str, kv_dtype: str, memory_gib: float) -> dict[str, Any]:
+def plan(model_path: str, kv_dtype: str, memory_gib: float) -> dict[str, object]:
     try:
         layout = pool_bytes(model_path, kv_dtype).layout
     except NotMLA as reason:

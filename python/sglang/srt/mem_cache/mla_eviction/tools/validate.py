@@ -8,14 +8,14 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Protocol
 
 import msgspec
 import requests
 from tqdm import tqdm
 
 from ..config import CONFIG_FLAG, FLAG
-from .reports import JSON_VERSION
+from .reports import JSON_VERSION, Json
 
 # Ordinary tokens in any vocabulary, so that no tokenizer is needed.
 _TOKENS = range(100, 2000)
@@ -38,7 +38,7 @@ class Side(msgspec.Struct, kw_only=True):
     model: str
     sglang_version: str
     # What /server_info says of our cache, after the run. None without the flag.
-    mla_eviction: dict[str, Any] | None
+    mla_eviction: Json | None
     pool_tokens: int
     prompt_tokens: int
     cached_tokens: int
@@ -56,21 +56,29 @@ class Run(msgspec.Struct, kw_only=True):
     answers: list[Answer]
 
 
-class HttpServer:
+class Server(Protocol):
     """The two methods of `sglang.Engine` that a run needs."""
+
+    def get_server_info(self) -> Json: ...
+
+    def generate(self, **body: object) -> list[Json]: ...
+
+
+class HttpServer:
+    """A Server that is reached over HTTP."""
 
     def __init__(self, url: str, api_key: str | None):
         self._url, self._session = url.rstrip("/"), requests.Session()
         if api_key:
             self._session.headers["Authorization"] = f"Bearer {api_key}"
 
-    def get_server_info(self) -> Any:
-        return self._call("GET", "/server_info", None)
+    def get_server_info(self) -> Json:
+        return self._call("GET", "/server_info", None).json()
 
-    def generate(self, **body: Any) -> Any:
-        return self._call("POST", "/generate", body)
+    def generate(self, **body: object) -> list[Json]:
+        return self._call("POST", "/generate", body).json()
 
-    def _call(self, method: str, route: str, body: Any) -> Any:
+    def _call(self, method: str, route: str, body: object) -> requests.Response:
         reply = self._session.request(
             method, self._url + route, json=body, timeout=1800
         )
@@ -78,24 +86,19 @@ class HttpServer:
             raise ValueError(
                 f"{reply.url} answered {reply.status_code}: {reply.text[:300]}"
             )
-        return reply.json()
+        return reply
 
 
 @contextlib.contextmanager
 def start_engine(
     flags: Sequence[str], patched: bool, config: str | None
-) -> Iterator[Any]:
+) -> Iterator[Server]:
     import sglang
     from sglang.srt.plugins import load_plugins
     from sglang.srt.server_args import prepare_server_args
 
     load_plugins()
-    defaults = [
-        "--max-total-tokens",
-        str(_ENGINE_POOL_TOKENS),
-        "--log-level",
-        "warning",
-    ]
+    defaults = [f"--max-total-tokens={_ENGINE_POOL_TOKENS}", "--log-level=warning"]
     ours = [FLAG, *([CONFIG_FLAG, config] if config else [])] if patched else []
     engine = sglang.Engine(server_args=prepare_server_args([*defaults, *flags, *ours]))
     try:
@@ -105,7 +108,7 @@ def start_engine(
 
 
 def make_prompts(pool_tokens: int, count: int | None) -> list[tuple[str, list[int]]]:
-    """By default, enough for their distinct tokens to fill the pool twice.
+    """Draws prompts, by default until their distinct tokens fill the pool twice.
 
     A shared prompt ends on a cue that a trained model completes from the shared part,
     so that its answer depends on cached tokens.
@@ -129,7 +132,7 @@ def make_prompts(pool_tokens: int, count: int | None) -> list[tuple[str, list[in
     return prompts[:count]
 
 
-def run(server: Any, label: str, new_tokens: int, count: int | None) -> Run:
+def run(server: Server, label: str, new_tokens: int, count: int | None) -> Run:
     """Sends each prompt twice. The second pass, reversed, meets hits and evictions."""
     info = server.get_server_info()
     # Decode context parallelism widens the tree's pages. The pool is reported widened.
@@ -190,7 +193,7 @@ def load_run(path: Path) -> Run:
         ) from None
 
 
-def compare(baseline: Run, patched: Run, tie_margin: float) -> dict[str, Any]:
+def compare(baseline: Run, patched: Run, tie_margin: float) -> Json:
     if baseline.digest != patched.digest:
         raise ValueError(
             "The runs sent different requests. Give both servers the same "
@@ -231,8 +234,8 @@ def compare(baseline: Run, patched: Run, tie_margin: float) -> dict[str, Any]:
     }
 
 
-def _first_difference(a: Answer, b: Answer, tie_margin: float) -> dict[str, Any] | None:
-    """Later tokens follow from different text, so only the first difference tells."""
+def _first_difference(a: Answer, b: Answer, tie_margin: float) -> Json | None:
+    """Describes where two answers part. Later tokens follow from different text."""
     if a.tokens == b.tokens:
         return None
     pairs = list(zip(a.tokens, b.tokens, strict=False))

@@ -13,7 +13,7 @@ from typing import TypeVar, cast
 
 import psutil
 
-from .traces.progress import progress_bar
+from .progress import progress_bar
 
 Task = TypeVar("Task")
 Output = TypeVar("Output")

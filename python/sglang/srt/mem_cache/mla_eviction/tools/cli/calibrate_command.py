@@ -12,7 +12,7 @@ import msgspec
 from ...plugin import check_sglang_version
 from ..reports import JSON_VERSION
 from ..simulate.hardware import DEFAULT_NODE, NODES
-from .options import MODEL_HELP, Add, add_kv_dtype, show
+from .options import MODEL_HELP, Add, add_kv_dtype, add_server_url, show
 
 # The probe does not reach these, so `simulate` keeps its node's.
 _UNMEASURED = ("host_gb_s", "draft_ms")
@@ -21,18 +21,14 @@ _UNMEASURED = ("host_gb_s", "draft_ms")
 def add_arguments(add: Add) -> None:
     add("--model-path", required=True, help=MODEL_HELP)
     add_kv_dtype(add)
-    add(
-        "--server-url",
-        default="http://127.0.0.1:30000",
-        help="the running server; $SGLANG_API_KEY is sent if set",
-    )
+    add_server_url(add)
 
 
 def run(options: argparse.Namespace, _: Sequence[str]) -> int:
     check_sglang_version()
     from ..calibrate import Probe, read_limits
     from ..simulate.fitting import fit
-    from ..simulate.run import model_costs
+    from ..sizing.sizes import model_costs
     from ..validate import HttpServer
 
     costs = model_costs(options.model_path, options.kv_dtype)
@@ -47,7 +43,7 @@ def run(options: argparse.Namespace, _: Sequence[str]) -> int:
         for name, value in msgspec.structs.asdict(hardware).items()
         if name not in left_out and value is not None
     }
-    mean, largest = (100 * float(of(abs(errors))) for of in (lambda e: e.mean(), max))
+    mean, largest = 100 * float(abs(errors).mean()), 100 * float(abs(errors).max())
     report = {"version": JSON_VERSION, "hardware": figures}
     report |= {"mean_misfit_pct": mean, "largest_misfit_pct": largest}
     text = (

@@ -7,11 +7,10 @@ import functools
 import importlib.util
 import logging
 from pathlib import Path
-from typing import Any
 
 from ..traces.arrivals import MS_PER_UNIT
 from ..traces.forms import read_trace
-from ..traces.reading import MAX_REQUEST_TOKENS, NoRequests, Reading
+from ..traces.reading import MAX_REQUEST_TOKENS, MS_PER_TOKEN, NoRequests, ReadOptions
 from ..traces.tokenizer import tokenize
 from ..traces.trace import Trace
 from .options import Add, number
@@ -23,7 +22,7 @@ DEFAULT_PAGE_TOKENS = 64
 
 
 def add_trace_arguments(add: Add) -> None:
-    """The files, how to read them, `--pool-tokens` and `--page-size`."""
+    """Adds the files, how to read them, `--pool-tokens` and `--page-size`."""
     add(
         "traces",
         type=Path,
@@ -64,16 +63,22 @@ def add_trace_arguments(add: Add) -> None:
     add("--tokenizer-path", help="for traces that have text; by default the model's")
 
 
-def read_traces(options: argparse.Namespace, **pace: Any) -> list[Trace]:
-    """`pace` has those of `Reading`'s fields that estimate missing arrivals."""
+def read_traces(
+    options: argparse.Namespace,
+    clients: int | None = None,
+    ms_per_token: float = MS_PER_TOKEN,
+) -> list[Trace]:
+    """Reads the traces, and skips empty ones. The last two arguments estimate the
+    arrivals that a file leaves out."""
     tokenizer_path = options.tokenizer_path or options.model_path
-    reading = Reading(
+    reading = ReadOptions(
         block_size=options.block_size,
         time_unit=options.time_unit,
         turns=options.turns,
         page_size=options.page_size or DEFAULT_PAGE_TOKENS,
         tokenize=functools.partial(tokenize, tokenizer_path),
-        **pace,
+        clients=clients,
+        ms_per_token=ms_per_token,
     )
     traces, empty = [], []
     for path in dict.fromkeys(options.traces):
@@ -108,6 +113,10 @@ def pool_sizes(options: argparse.Namespace, trace: Trace) -> list[int]:
 def page_size(options: argparse.Namespace, trace: Trace) -> int:
     recorded = trace.server.page_size if trace.server else DEFAULT_PAGE_TOKENS
     return options.page_size or recorded
+
+
+def kv_dtype(options: argparse.Namespace, trace: Trace) -> str:
+    return options.kv_dtype or (trace.server and trace.server.kv_dtype) or "bf16"
 
 
 def check_plot(options: argparse.Namespace) -> None:

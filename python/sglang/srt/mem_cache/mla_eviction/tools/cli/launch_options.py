@@ -1,4 +1,4 @@
-"""What `simulate` takes from SGLang's flags. It imports SGLang."""
+"""Turns SGLang's flags into `simulate`'s scenarios. This module imports SGLang."""
 
 from __future__ import annotations
 
@@ -6,12 +6,20 @@ import argparse
 import logging
 from collections.abc import Sequence
 
+import msgspec
+
 from ...config import CONFIG_FLAG, parse_config
 from ...observe.recording import RecordedServer
+from ..routing import MAX_RANKS
 from ..simulate.flags import LaunchLine, launch_line
-from ..sizing.sizes import SIZING_FLAGS
+from ..simulate.hardware import NODE_GPUS, NodeType, gpus_per_replica
+from ..simulate.scenario import Scenario
+from ..simulate.speculation import speculation_of
+from ..sizing.host_tier import host_ratio_for
+from ..sizing.sizes import SIZING_FLAGS, kernels_of
 from ..traces.reading import MAX_REQUEST_TOKENS
-from .inputs import MAX_POOL_TOKENS
+from ..traces.trace import Trace
+from .inputs import MAX_POOL_TOKENS, kv_dtype, page_size
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +34,7 @@ _SHARED_OPTIONS = {
 
 
 def read_launch_line(options: argparse.Namespace, words: Sequence[str]) -> LaunchLine:
-    """Also sets each of the `options` that only the line or its file gives."""
+    """Parses SGLang's flags, and fills in the `options` that only they give."""
     files = [word for file in options.config or () for word in ("--config", file)]
     line = launch_line(
         [*(word for word in words if word != "--"), *files], SIZING_FLAGS
@@ -44,7 +52,7 @@ def read_launch_line(options: argparse.Namespace, words: Sequence[str]) -> Launc
             "Ignored, since both sides run with the given pool and pass times: %s.",
             ", ".join(line.ignored),
         )
-    if line.given.tp_size not in (1, 8) and not options.hardware:
+    if line.given.tp_size not in (1, NODE_GPUS) and not options.hardware:
         logger.warning("--node stands for eight GPUs a replica. Pass --hardware.")
     if line.given.speculative_algorithm and not line.given.max_running_requests:
         logger.warning(
@@ -66,17 +74,60 @@ def _fill_in(options: argparse.Namespace, given: argparse.Namespace) -> None:
         options.pool_tokens = [tokens]
 
 
-def host_flags(
+def stock_scenario(
+    options: argparse.Namespace,
+    line: LaunchLine,
+    node: NodeType,
+    trace: Trace,
+    pool_tokens: int,
+) -> Scenario:
+    """Describes the server of a launch line, without our flag and with no load set."""
+    given = line.given
+    host = _host_flags(given, trace.server, pool_tokens)
+    kernels = kernels_of(given, options.node)
+    if host:
+        kernels = msgspec.structs.replace(kernels, has_host_tier=True)
+    speculation = speculation_of(given, options.model_path, options.acceptance_length)
+    _check_ranks(given)
+    method = given.load_balance_method.replace("auto", "round_robin")
+    return Scenario(
+        trace=trace,
+        model_path=options.model_path,
+        pool_tokens=pool_tokens,
+        page_size=page_size(options, trace),
+        kv_dtype=kv_dtype(options, trace),
+        kernels=kernels,
+        # Later flags win.
+        flags=(*host, *line.flags),
+        node=node,
+        replicas=given.dp_size,
+        attn_dp_size=given.attn_dp_size,
+        gpus_per_replica=gpus_per_replica(given.tp_size),
+        routing=options.router or method,
+        speculation=speculation,
+    )
+
+
+def _check_ranks(given: argparse.Namespace) -> None:
+    if given.dp_size * given.attn_dp_size > MAX_RANKS:
+        raise ValueError(f"A simulation has at most {MAX_RANKS} data-parallel ranks.")
+    if (gpus := gpus_per_replica(given.tp_size)) % given.attn_dp_size:
+        raise ValueError(f"--attn-dp-size must divide the {gpus} GPUs of a replica.")
+    if given.load_balance_method == "follow_bootstrap_room":
+        raise ValueError("Cannot simulate follow_bootstrap_room: there are no rooms.")
+
+
+def _host_flags(
     given: argparse.Namespace, server: RecordedServer | None, pool_tokens: int
 ) -> list[str]:
-    """As in `replay`, a size turns the host tier on, and a ratio of 0 turns it off."""
+    """Turns the host tier on if it was recorded or given a size. A ratio of 0 turns it
+    off, as in `replay`."""
     flags = ["--enable-hierarchical-cache"]
     if given.hicache_ratio == 0 and not given.hicache_size:
         return []
     if server is None or server.host_tokens is None:
         return flags if given.hicache_ratio or given.hicache_size else []
-    # SGLang rounds down to a page and adds one, as it did on that server.
-    ratio = max(server.host_tokens - server.page_size / 2, 1) / pool_tokens
+    ratio = host_ratio_for(server.host_tokens, pool_tokens, server.page_size)
     flags.append(f"--hicache-ratio={ratio}")
     if server.write_policy is not None:
         flags.append(f"--hicache-write-policy={server.write_policy}")

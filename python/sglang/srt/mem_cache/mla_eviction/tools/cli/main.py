@@ -15,13 +15,7 @@ from typing import Any
 from ...config import FLAG
 
 # Each has a module NAME_command.
-COMMANDS = (
-    "validate",
-    "plan",
-    "replay",
-    "simulate",
-    "calibrate",
-)
+COMMANDS = ("validate", "plan", "replay", "simulate", "calibrate")
 
 
 def _add(parser: argparse.ArgumentParser, *names: str, help: str, **more: Any) -> None:

@@ -1,4 +1,4 @@
-"""Small pieces of every subcommand."""
+"""The options and the output that the subcommands share."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import argparse
 import json
 import math
 from collections.abc import Callable
-from typing import Any
 
 import msgspec
 
@@ -16,8 +15,12 @@ Add = Callable[..., None]
 MODEL_HELP = "a folder with config.json or params.json, or a hub name"
 
 
-def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
-    def number(text: str) -> Any:
+def number(
+    kind: type[float], low: float, high: float = math.inf
+) -> Callable[[str], float]:
+    """Returns an argparse type for numbers from `low` to below `high`."""
+
+    def number(text: str) -> float:
         if not low <= (value := kind(text)) < high:
             limit = f" and below {high:,}" if high < math.inf else ""
             raise argparse.ArgumentTypeError(f"must be at least {low}{limit}")
@@ -34,6 +37,14 @@ def add_kv_dtype(add: Add) -> None:
     )
 
 
+def add_server_url(add: Add) -> None:
+    add(
+        "--server-url",
+        default="http://127.0.0.1:30000",
+        help="the running server; $SGLANG_API_KEY is sent if set",
+    )
+
+
 def add_jobs(add: Add) -> None:
     add(
         "--jobs",
@@ -43,5 +54,5 @@ def add_jobs(add: Add) -> None:
     )
 
 
-def show(options: argparse.Namespace, data: Any, text: str) -> None:
+def show(options: argparse.Namespace, data: object, text: str) -> None:
     print(json.dumps(msgspec.to_builtins(data), indent=2) if options.json else text)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
-from typing import Any
 
 from ...plugin import check_seams, check_sglang_version
 from ..reports import JSON_VERSION
@@ -26,7 +25,7 @@ def add_arguments(add: Add) -> None:
 
 
 def run(options: argparse.Namespace, _: Sequence[str]) -> int:
-    report: dict[str, Any] = {"version": JSON_VERSION, "model": options.model_path}
+    report: dict[str, object] = {"version": JSON_VERSION, "model": options.model_path}
     try:
         check_sglang_version()
         check_seams()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import itertools
 import logging
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,15 +13,18 @@ from typing import TYPE_CHECKING, get_args
 from ...config import CONFIG_FLAG, FLAG, parse_config
 from ...observe.recording import WritePolicy
 from ...plugin import check_sglang_version
+from ..isolation import hide_gpus
 from ..reports import JSON_VERSION
+from ..routing import MAX_RANKS, ROUTINGS, split_trace
+from ..sizing.host_tier import DEFAULT_HOST_RATIO, HostTier, host_tokens_at
 from ..traces.arrivals import DEFAULT_CLIENTS
 from ..traces.reading import MS_PER_TOKEN
-from ..traces.routing import MAX_REPLICAS, ROUTINGS, deal
 from ..traces.trace import Trace
 from .inputs import (
     MAX_POOL_TOKENS,
     add_trace_arguments,
     check_plot,
+    kv_dtype,
     page_size,
     pool_sizes,
     read_traces,
@@ -30,6 +32,7 @@ from .inputs import (
 from .options import MODEL_HELP, Add, add_jobs, number, show
 
 if TYPE_CHECKING:
+    from ..replay.results import Savings
     from ..replay.scenario import Fleet, ReplayPolicy, ReplayScenario
 
 logger = logging.getLogger(__name__)
@@ -37,8 +40,6 @@ logger = logging.getLogger(__name__)
 DEFAULT_POLICIES = ("ours", "lru", "slru", "lfu", "clairvoyant", "never-evict")
 MORE_POLICIES = ("tlru", "cost-idle", "evict-less")
 WRITE_POLICIES = get_args(WritePolicy)
-# SGLang's.
-DEFAULT_HOST_RATIO = 2
 
 
 def add_arguments(add: Add) -> None:
@@ -62,7 +63,7 @@ def add_arguments(add: Add) -> None:
     )
     add(
         "--replicas",
-        type=number(int, 1, MAX_REPLICAS + 1),
+        type=number(int, 1, MAX_RANKS + 1),
         metavar="N",
         help="deal each trace to this many data-parallel ranks or servers",
     )
@@ -107,7 +108,7 @@ def run(options: argparse.Namespace, _: Sequence[str]) -> int:
     _check_options(options)
     # A forked worker could not use a GPU, and a server may be running on it.
     if "torch" not in sys.modules:
-        os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
+        hide_gpus()
     traces = read_traces(
         options, clients=options.clients, ms_per_token=options.ms_per_token
     )
@@ -132,7 +133,7 @@ def run(options: argparse.Namespace, _: Sequence[str]) -> int:
     show(options, {"version": JSON_VERSION, "results": results}, text)
     if options.plot:
         title = Path(traces[0].name).name if len(traces) == 1 else "All traces"
-        panels: dict[str, list] = {}
+        panels: dict[str, list[Savings]] = {}
         for result in results:
             panel = f"{title}, {result.routing}" if result.routing else title
             panels.setdefault(panel, []).append(result)
@@ -141,7 +142,7 @@ def run(options: argparse.Namespace, _: Sequence[str]) -> int:
 
 
 def _check_options(options: argparse.Namespace) -> None:
-    """Before the long part."""
+    """Refuses bad options before any trace is read."""
     check_plot(options)
     if options.routing and not options.replicas:
         raise ValueError("--routing needs --replicas.")
@@ -171,7 +172,7 @@ def _fleets(options: argparse.Namespace, traces: Sequence[Trace]) -> list[Fleet]
             if routing is None:
                 shares.append((None, trace))
             else:
-                shares += enumerate(deal(trace, options.replicas, routing))
+                shares += enumerate(split_trace(trace, options.replicas, routing))
         sizes = zip(*(pool_sizes(options, trace) for _, trace in shares), strict=True)
         for pools, policy in itertools.product(sizes, _policies(options)):
             caches = [
@@ -190,7 +191,7 @@ def _scenario(
     policy: ReplayPolicy,
 ) -> ReplayScenario:
     """Describes one cache. Flags win over what was recorded."""
-    from ..replay.scenario import HostTier, ReplayScenario
+    from ..replay.scenario import ReplayScenario
 
     server, page = trace.server, page_size(options, trace)
     pool_tokens -= pool_tokens % page
@@ -198,8 +199,7 @@ def _scenario(
     if ratio is None and options.hicache_write_policy and not host_tokens:
         ratio = DEFAULT_HOST_RATIO
     if ratio is not None:
-        # As SGLang sizes it.
-        host_tokens = ratio and (int(ratio * pool_tokens) // page + 1) * page
+        host_tokens = ratio and host_tokens_at(ratio, pool_tokens, page)
     host = None
     if host_tokens:
         if host_tokens >= MAX_POOL_TOKENS:
@@ -209,7 +209,6 @@ def _scenario(
             )
         write_policy = options.hicache_write_policy or (server and server.write_policy)
         host = HostTier(max(host_tokens, page), write_policy or WRITE_POLICIES[0])
-    kv_dtype = options.kv_dtype or (server and server.kv_dtype) or "bf16"
     return ReplayScenario(
         trace=trace,
         model_path=options.model_path,
@@ -218,6 +217,6 @@ def _scenario(
         policy=policy,
         host=host,
         ms_per_token=options.ms_per_token,
-        kv_dtype=kv_dtype,
+        kv_dtype=kv_dtype(options, trace),
         replica=replica,
     )

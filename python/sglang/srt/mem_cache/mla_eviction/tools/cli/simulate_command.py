@@ -5,30 +5,24 @@ from __future__ import annotations
 
 import argparse
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from ...config import CONFIG_FLAG
 from ...plugin import check_sglang_version
+from ..isolation import isolated
 from ..reports import JSON_VERSION
+from ..routing import STICKY_METHODS
 from ..simulate.clients import Load
-from ..simulate.deployment import node_fields
-from ..simulate.hardware import DEFAULT_NODE, NODES, Hardware, NodeType, with_figures
-from ..simulate.isolation import isolated
-from ..simulate.routing import ROUTERS
+from ..simulate.hardware import DEFAULT_NODE, NODES, Hardware, with_figures
 from ..simulate.seams import check_simulator_seams
 from ..simulate.target import Target
 from ..traces.conversations import with_sessions
 from ..traces.trace import Trace
-from .inputs import add_trace_arguments, check_plot, page_size, pool_sizes, read_traces
+from .inputs import add_trace_arguments, check_plot, pool_sizes, read_traces
 from .options import MODEL_HELP, Add, add_jobs, number, show
-
-if TYPE_CHECKING:
-    from ..simulate.flags import LaunchLine
-    from ..simulate.scenario import Scenario
 
 # A week.
 _MAX_SECONDS = 604_800
@@ -67,7 +61,7 @@ def add_arguments(add: Add) -> None:
     _add_load_arguments(add)
     add(
         "--router",
-        choices=ROUTERS,
+        choices=STICKY_METHODS,
         help="keeps each session on the rank that it began on; by default ranks are "
         "chosen by --load-balance-method",
     )
@@ -138,18 +132,21 @@ def run(options: argparse.Namespace, sglang_flags: Sequence[str]) -> int:
         check_simulator_seams()
         from ..reports.simulate_report import describe, plot
         from ..simulate import run as simulate
-        from .launch_options import read_launch_line
+        from .launch_options import read_launch_line, stock_scenario
 
         line = read_launch_line(options, sglang_flags)
         closed = options.clients is not None
-        traces = [_for_loop(trace, closed) for trace in read_traces(options)]
-        pools = [(t, tokens) for t in traces for tokens in pool_sizes(options, t)]
-        pairs = [
-            [stock, stock.with_plugin(options.mla_eviction_config)]
-            for trace, pool_tokens in pools
-            for stock in _stock_scenarios(options, line, node, trace, pool_tokens)
+        traces = [_prepare_trace(trace, closed) for trace in read_traces(options)]
+        servers = [
+            stock_scenario(options, line, node, trace, pool_tokens)
+            for trace in traces
+            for pool_tokens in pool_sizes(options, trace)
         ]
-        speculation = pairs[0][0].speculation
+        stock = [s.replace(load=load) for s in servers for load in _loads(options)]
+        pairs = [
+            [each, each.with_plugin(options.mla_eviction_config)] for each in stock
+        ]
+        speculation = servers[0].speculation
         report = {"version": JSON_VERSION, "simulated": True, "hardware": node.hardware}
         report["speculation"] = speculation
         if not _has_target(options):
@@ -175,7 +172,7 @@ def _has_target(options: argparse.Namespace) -> bool:
 
 
 def _check_options(options: argparse.Namespace) -> None:
-    """Before the long part."""
+    """Refuses bad options before any trace is read."""
     check_plot(options)
     if options.warm_up and options.duration is None:
         raise ValueError("--warm-up needs --duration.")
@@ -189,8 +186,9 @@ def _check_options(options: argparse.Namespace) -> None:
         )
 
 
-def _for_loop(trace: Trace, closed: bool) -> Trace:
-    """Raises ValueError if the trace does not say enough for that kind of loop."""
+def _prepare_trace(trace: Trace, closed: bool) -> Trace:
+    """Gives a trace the sessions that a closed loop needs. Raises ValueError if an open
+    loop has no timestamps."""
     if trace.has_timestamps:
         if closed and all(request.delay_ms is None for request in trace.requests):
             return with_sessions(trace)
@@ -208,50 +206,19 @@ def _for_loop(trace: Trace, closed: bool) -> Trace:
     return msgspec.structs.replace(trace, requests=requests)
 
 
-def _stock_scenarios(
-    options: argparse.Namespace,
-    line: LaunchLine,
-    node: NodeType,
-    trace: Trace,
-    pool_tokens: int,
-) -> Iterator[Scenario]:
-    """One for each load."""
-    from ..simulate.scenario import Scenario
-    from ..simulate.speculation import speculation_of
-    from ..sizing.sizes import kernels_of
-    from .launch_options import host_flags
-
-    given = line.given
-    host = host_flags(given, trace.server, pool_tokens)
-    kernels = kernels_of(given, options.node)
-    if host:
-        kernels = msgspec.structs.replace(kernels, has_host_tier=True)
-    speculation = speculation_of(given, options.model_path, options.acceptance_length)
-    recorded_dtype = trace.server.kv_dtype if trace.server else None
-    for clients in dict.fromkeys(options.clients or [None]):
-        for rate in dict.fromkeys(options.rate):
-            yield Scenario(
-                model_path=options.model_path,
-                kv_dtype=options.kv_dtype or recorded_dtype or "bf16",
-                kernels=kernels,
-                trace=trace,
-                pool_tokens=pool_tokens,
-                page_size=page_size(options, trace),
-                # Later flags win.
-                flags=(*host, *line.flags),
-                load=Load(
-                    rate,
-                    clients,
-                    options.warm_up or 0.0,
-                    options.duration,
-                    math.inf
-                    if options.longest_pause is None
-                    else options.longest_pause,
-                    options.client_timeout or math.inf,
-                    options.tries,
-                    options.seed,
-                ),
-                **node_fields(given, options.router),
-                speculation=speculation,
-                node=node,
-            )
+def _loads(options: argparse.Namespace) -> list[Load]:
+    pause_s = options.longest_pause
+    return [
+        Load(
+            rate=rate,
+            clients=clients,
+            warm_up_s=options.warm_up or 0.0,
+            duration_s=options.duration,
+            longest_pause_s=math.inf if pause_s is None else pause_s,
+            timeout_s=options.client_timeout or math.inf,
+            tries=options.tries,
+            seed=options.seed,
+        )
+        for clients in dict.fromkeys(options.clients or [None])
+        for rate in dict.fromkeys(options.rate)
+    ]

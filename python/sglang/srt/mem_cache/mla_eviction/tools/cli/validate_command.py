@@ -7,14 +7,13 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from ...config import CONFIG_FLAG
 from ...plugin import check_sglang_version
 from ..reports.validate_report import SIDES, describe
-from .options import MODEL_HELP, Add, number, show
+from .options import MODEL_HELP, Add, add_server_url, number, show
 
 TIE_MARGIN = 0.25
 
@@ -34,11 +33,7 @@ def add_arguments(add: Add) -> None:
         help=MODEL_HELP,
     )
     add("--tp", type=number(int, 1), default=1, help="tensor parallel size")
-    add(
-        "--server-url",
-        default="http://127.0.0.1:30000",
-        help="the running server; $SGLANG_API_KEY is sent if set",
-    )
+    add_server_url(add)
     add("--max-new-tokens", type=number(int, 1), default=16, help="tokens an answer")
     add("--num-prompts", type=number(int, 1), help="by default, two pools' worth")
     add(
@@ -69,7 +64,7 @@ def run(options: argparse.Namespace, sglang_flags: Sequence[str]) -> int:
     # An old verdict must not pass for this run's.
     (folder / "report.json").unlink(missing_ok=True)
 
-    def save(side: str, server: Any) -> validate.Run:
+    def save(side: str, server: validate.Server) -> validate.Run:
         done = validate.run(server, side, options.max_new_tokens, options.num_prompts)
         (folder / f"{side}.json").write_bytes(msgspec.json.encode(done))
         return done
@@ -82,13 +77,8 @@ def run(options: argparse.Namespace, sglang_flags: Sequence[str]) -> int:
         return 0
     if mode == "validate":
         check_sglang_version()
-        flags = [
-            "--model-path",
-            options.model,
-            "--tp-size",
-            str(options.tp),
-            *sglang_flags,
-        ]
+        flags = ["--model-path", options.model, f"--tp-size={options.tp}"]
+        flags += sglang_flags
         for side in SIDES:
             config = options.mla_eviction_config
             with validate.start_engine(flags, side == "patched", config) as engine:

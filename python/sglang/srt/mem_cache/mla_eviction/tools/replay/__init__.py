@@ -1,1 +1,4 @@
-"""Drives SGLang's real tree with no model. The server never imports it."""
+"""Replays traces through SGLang's real prefix cache, with no Scheduler or model.
+
+`run.run` takes `scenario.ReplayScenario`s.
+"""

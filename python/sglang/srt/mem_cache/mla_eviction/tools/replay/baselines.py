@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from sglang.srt.mem_cache.base_prefix_cache import EvictParams
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams, EvictResult
+from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
 
 from ...eviction.queued_prefixes import QueuedPrefixes
 from ...eviction.scorer import Scorer
 from ...model.cost import PrefillCost
+from ...radix_cache import MLARadixCache
 from ...reuse.history import AccessRecord
 from ..traces.trace import Trace, count_blocks
 
@@ -25,7 +26,7 @@ class CostOverIdleTime(Scorer):
 
 
 class Clairvoyant(Scorer):
-    """The leaf whose next use is furthest off goes first."""
+    """Evicts first the leaf whose next use is furthest off."""
 
     def __init__(self, trace: Trace):
         self._block_tokens, self._never = trace.block_size, len(trace.requests)
@@ -48,11 +49,11 @@ class Clairvoyant(Scorer):
         return float(self._never - uses[block])
 
 
-def use_cost_over_idle_time(cache: Any, trace: Trace) -> None:
+def use_cost_over_idle_time(cache: MLARadixCache, trace: Trace) -> None:
     cache.use_scorer(CostOverIdleTime(cache.cost), uses_lru_guard=False)
 
 
-def use_clairvoyance(cache: Any, trace: Trace) -> None:
+def use_clairvoyance(cache: MLARadixCache, trace: Trace) -> None:
     cache.use_scorer(
         Clairvoyant(trace),
         queued=QueuedPrefixes(lasts_requests=0),
@@ -60,10 +61,10 @@ def use_clairvoyance(cache: Any, trace: Trace) -> None:
     )
 
 
-def evict_half_the_shortfall(cache: Any, trace: Trace) -> None:
+def evict_half_the_shortfall(cache: MLARadixCache, trace: Trace) -> None:
     """Evicts less "because latents are small", so allocations can fail."""
 
-    def evict_for_alloc(demand: Any) -> Any:
+    def evict_for_alloc(demand: KVDemand) -> EvictResult:
         free = cache.token_to_kv_pool_allocator.available_size()
         return cache.evict(
             EvictParams(num_tokens=max(1, (demand.full_tokens - free) // 2))
@@ -73,7 +74,7 @@ def evict_half_the_shortfall(cache: Any, trace: Trace) -> None:
 
 
 def never_evict_hits(trace: Trace, page: int) -> list[int]:
-    """Each request's cached tokens, had all earlier requests finished and stayed."""
+    """Returns each request's cached tokens, had all earlier requests stayed cached."""
     size, hits = trace.block_size, []
     # For each block, the depth to which some request has filled it.
     reached = np.zeros(count_blocks(trace), np.int32)

@@ -6,7 +6,8 @@ import itertools
 import time
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -15,24 +16,28 @@ from sglang.srt.managers.req import Req
 from sglang.srt.managers.req_types import FINISH_LENGTH
 from sglang.srt.mem_cache import common, registry
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator
+from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
-from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool, ReqToTokenPool
+from sglang.srt.mem_cache.memory_pool import KVCache, MLATokenToKVPool, ReqToTokenPool
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import SpawnRanks, get_memory, get_schedule, publish
 from sglang.srt.sampling.sampling_params import SamplingParams
-from sglang.srt.server_args import prepare_server_args
+from sglang.srt.server_args import ServerArgs, prepare_server_args
 from sglang.srt.utils.common import ceil_align
 
 MAX_RUNNING = 256
 # Very long contexts get fewer rows, so that the request table stays within 512 MiB.
 _MAX_TABLE_SLOTS = 1 << 27
 
+CacheFactory = Callable[[registry.TreeCacheBuildContext], BasePrefixCache]
+_T = TypeVar("_T")
+
 
 class AllocationFailed(Exception):
     pass
 
 
-def publish_server_args(model_path: Any, *flags: Any) -> Any:
+def publish_server_args(model_path: str | Path, *flags: object) -> ServerArgs:
     """Resolves a command line and makes it this process's, as a scheduler does."""
     load_plugins()
     words = ["--model-path", model_path, "--device", "cpu", "--skip-tokenizer-init"]
@@ -42,15 +47,15 @@ def publish_server_args(model_path: Any, *flags: Any) -> Any:
 
 
 def build_cache(
-    args: Any,
+    args: ServerArgs,
     pool_tokens: int,
     context_tokens: int,
-    pool: Any = None,
+    pool: KVCache | None = None,
     model: ModelConfig | None = None,
-    create: Callable[[Any], Any] = registry.create_tree_cache,
-    **overrides: Any,
-) -> Any:
-    """The cache that SGLang's factory builds. By default its pool holds no memory."""
+    create: CacheFactory = registry.create_tree_cache,
+    **overrides: object,
+) -> BasePrefixCache:
+    """Builds a cache with SGLang's factory. By default its pool holds no memory."""
     page = get_schedule().page_size
     pool = pool or MLATokenToKVPool(
         pool_tokens, page, torch.bfloat16, 512, 64, 1, "meta", False
@@ -90,7 +95,7 @@ def build_cache(
 class Driver:
     """Takes requests through their life: waiting, prefill, decode and release."""
 
-    def __init__(self, cache: Any):
+    def __init__(self, cache: BasePrefixCache):
         self.cache = cache
         self.allocator = cache.token_to_kv_pool_allocator
         self.rows = cache.req_to_token_pool
@@ -102,7 +107,7 @@ class Driver:
     def room_tokens(self) -> int:
         return self.allocator.available_size() + self.cache.evictable_size()
 
-    def request(self, prompt: Sequence[int], rid: str = "", **fields: Any) -> Req:
+    def request(self, prompt: Sequence[int], rid: str = "", **fields: object) -> Req:
         rid = rid or str(next(self._ids))
         sampling = SamplingParams(max_new_tokens=1 << 30)
         return Req(rid, "", array("q", prompt), sampling, **fields)
@@ -126,7 +131,7 @@ class Driver:
         self._timed(common.checkpoint_kv_cache, req, self.cache)
 
     def decode(self, req: Req, tokens: Iterable[int]) -> None:
-        """The last token sampled has no KV yet."""
+        """Appends tokens to the answer. The last one has no KV yet."""
         req.output_ids.extend(tokens)
         self._grow(req, len(req.origin_input_ids) + len(req.output_ids) - 1)
 
@@ -142,10 +147,14 @@ class Driver:
         req.reset_for_retract()
 
     def serve(
-        self, prompt: Sequence[int], answer: Sequence[int] = (0,), **fields: Any
+        self,
+        prompt: Sequence[int],
+        answer: Sequence[int] = (0,),
+        rid: str = "",
+        **fields: object,
     ) -> int:
         """Runs one request from start to end, and returns its cached tokens."""
-        req = self.request(prompt, **fields)
+        req = self.request(prompt, rid, **fields)
         cached = self.admit(req)
         self.prefill(req)
         self.decode(req, answer)
@@ -175,7 +184,7 @@ class Driver:
         span = slice(start, start + len(slots))
         self.rows.write((req.kv.req_pool_idx, span), slots.to(torch.int32))
 
-    def _timed(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _timed(self, call: Callable[..., _T], *args: object, **kwargs: object) -> _T:
         start = time.thread_time()
         result = call(*args, **kwargs)
         self.cache_seconds += time.thread_time() - start

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from pathlib import Path
 
 import torch
 
@@ -15,7 +14,8 @@ from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
 from sglang.srt.mem_cache.pool_host import base, common, mamba, mla
 
-from .driver import Driver, build_cache, publish_server_args
+from ..sizing.host_tier import DEFAULT_HOST_RATIO
+from .driver import CacheFactory, Driver, build_cache, publish_server_args
 
 _MAX_CONTEXT_TOKENS = 1 << 18
 
@@ -54,15 +54,15 @@ class HiCacheDriver(Driver):
 
 
 def new_hicache_driver(
-    model_path: Any,
+    model_path: str | Path,
     pool_tokens: int,
     page_size: int,
     write_policy: str,
-    *flags: Any,
-    ratio: float = 2,
+    *flags: object,
+    ratio: float = DEFAULT_HOST_RATIO,
     model: ModelConfig | None = None,
     context_tokens: int | None = None,
-    create: Callable[[Any], Any] = registry.create_tree_cache,
+    create: CacheFactory = registry.create_tree_cache,
 ) -> HiCacheDriver:
     pretend_host_tier()
     args = publish_server_args(
@@ -85,7 +85,7 @@ def new_hicache_driver(
 
 
 def pretend_host_tier() -> None:
-    """These need a GPU, and with no model nothing reads what they would copy."""
+    """Patches out the host tier's copies. They need a GPU, and no model reads them."""
     common._cuda_host_register = nothing = lambda *_, **__: None
     mla.transfer_kv_direct = memory_pool_host.transfer_kv_direct = nothing
     for pools in (mla, mamba):

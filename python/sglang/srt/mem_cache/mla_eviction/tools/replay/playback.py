@@ -6,20 +6,17 @@ import bisect
 import heapq
 from array import array
 from collections.abc import Iterable
-from typing import Any
 
-import numpy as np
-
+from sglang.srt.managers.req import Req
 from sglang.srt.utils.common import ceil_align
 
 from ..traces.reading import MS_PER_TOKEN
+from ..traces.tokens import prompt_and_answer
 from ..traces.trace import Trace, TraceRequest
 from .driver import Driver
 
 # Decode takes its pages in steps of at least this many tokens, to keep replays quick.
 _DECODE_STEP = 64
-# Tokens stay below twice this: SGLang takes ids from a million up for images.
-_IDS = 499_979
 # Under lru the scheduler refreshes the head of its queue every 32 passes.
 _REFRESHED_REQUESTS, _REFRESH_PASSES = 128, 32
 
@@ -29,7 +26,7 @@ def slots_needed(request: TraceRequest, page: int) -> int:
 
 
 class Playback:
-    """Requests are admitted in order, once the pool has room for their whole answer."""
+    """Admits requests in order, once the pool has room for their whole answer."""
 
     def __init__(
         self,
@@ -41,11 +38,11 @@ class Playback:
         self._driver, self._trace = driver, trace
         self._refresh_waiting, self._ms_per_token = refresh_waiting, ms_per_token
         self._arrivals = [request.arrival_ms for request in trace.requests]
-        self._waiting: dict[int, tuple[Any, array]] = {}
+        self._waiting: dict[int, tuple[Req, array]] = {}
         # When each running request next takes pages or ends.
-        self._running: list[tuple[float, int, Any, array]] = []
+        self._running: list[tuple[float, int, Req, array]] = []
         self._now = self._next_refresh = 0.0
-        self._promised_tokens = 0
+        self._reserved_tokens = 0
         # The scheduler evicts as if each request in a batch needed one page more.
         self._spare_tokens = driver.page_size if driver.page_size > 1 else 0
 
@@ -62,7 +59,7 @@ class Playback:
         while self._running and (
             self._running[0][0] <= request.arrival_ms
             or not driver.rows.available_size()
-            or driver.room_tokens() < slots + self._promised_tokens
+            or driver.room_tokens() < slots + self._reserved_tokens
         ):
             self._advance()
         self._now = max(self._now, request.arrival_ms)
@@ -78,45 +75,38 @@ class Playback:
         driver.make_room(request.input_length - cached + self._spare_tokens)
         driver.prefill(req)
         driver.decode(req, answer[:1])
-        self._promised_tokens += slots - self._slots_held(req)
+        self._reserved_tokens += slots - self._slots_held(req)
         self._schedule(index, req, answer)
         return cached
 
-    def _request(self, index: int) -> tuple[Any, array]:
+    def _request(self, index: int) -> tuple[Req, array]:
         if index not in self._waiting:
             request = self._trace.requests[index]
-            prompt, length = request.input_length, max(1, request.output_length)
-            # A block is its id repeated. Tokens with no id are this request's alone.
-            tokens = np.full(prompt + length, _IDS + index % _IDS, np.int64)
-            known = np.repeat(request.blocks % _IDS, self._trace.block_size)[
-                : len(tokens)
-            ]
-            tokens[: len(known)] = known
-            ids = array("q", tokens.tobytes())
-            self._waiting[index] = self._driver.request(ids[:prompt]), ids[prompt:]
+            prompt, answer = prompt_and_answer(request, index, self._trace.block_size)
+            self._waiting[index] = self._driver.request(prompt), answer
         return self._waiting[index]
 
-    def _next_tokens(self, req: Any, answer: array) -> array:
+    def _next_tokens(self, req: Req, answer: array) -> array:
         done = len(req.output_ids)
         return answer[done : done + max(_DECODE_STEP, self._driver.page_size)]
 
-    def _schedule(self, index: int, req: Any, answer: array) -> None:
+    def _schedule(self, index: int, req: Req, answer: array) -> None:
         due = self._now + len(self._next_tokens(req, answer)) * self._ms_per_token
         heapq.heappush(self._running, (due, index, req, answer))
 
     def _advance(self) -> None:
         due, index, req, answer = heapq.heappop(self._running)
         self._now = max(self._now, due)
-        self._promised_tokens += self._slots_held(req)
+        self._reserved_tokens += self._slots_held(req)
         if tokens := self._next_tokens(req, answer):
             self._driver.decode(req, tokens[:-1])
             self._driver.make_room((len(self._running) + 1) * self._spare_tokens)
             self._driver.decode(req, tokens[-1:])
-        self._promised_tokens -= self._slots_held(req)
+        self._reserved_tokens -= self._slots_held(req)
         if len(req.output_ids) < len(answer):
             self._schedule(index, req, answer)
         else:
             self._driver.finish(req)
 
-    def _slots_held(self, req: Any) -> int:
+    def _slots_held(self, req: Req) -> int:
         return ceil_align(req.kv.kv_allocated_len, self._driver.page_size)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...model.cost import PrefillCost
 from ...model.flops import prefill_cost
-from ...observe.lengths import LENGTH_CLASSES, length_class
+from ..prompt_figures import by_prompt_length, prefill_flops
 from ..sizing.model_config import load_mla_model
 from ..sizing.sizes import pool_gib
 from .scenario import Fleet, ReplayScenario
@@ -29,7 +29,7 @@ class CacheHits(msgspec.Struct, kw_only=True):
 
 
 class LengthSavings(msgspec.Struct, kw_only=True):
-    """For the requests in one class of prompt length."""
+    """The savings of the requests in one class of prompt length."""
 
     requests: int
     hit_pct: float
@@ -128,10 +128,7 @@ def _add_figures(
     hits: np.ndarray,
     is_late: np.ndarray,
 ) -> None:
-    saved, whole = (
-        np.array([float(cost.of_prefix(n)) for n in tokens.tolist()])
-        for tokens in (hits, prompts)
-    )
+    saved, whole = prefill_flops(cost, hits), prefill_flops(cost, prompts)
 
     def figures(chosen: np.ndarray) -> LengthSavings:
         return LengthSavings(
@@ -145,9 +142,8 @@ def _add_figures(
     result.flops_saved_pct_by_half = [
         figures(half).flops_saved_pct for half in (~is_late, is_late) if half.any()
     ]
-    classes = np.array([length_class(tokens) for tokens in prompts.tolist()])
     result.by_prompt_length = {
-        name: figures(classes == name) for name in LENGTH_CLASSES if name in classes
+        name: figures(mask) for name, mask in by_prompt_length(prompts).items()
     }
     redone = (whole - saved) / 1e12
     result.redone_tflops_mean = float(redone.mean())

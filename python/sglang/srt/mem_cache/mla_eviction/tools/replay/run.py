@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
 from sglang.srt.mem_cache import registry
+from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
 
 from ... import api
 from ...config import FLAG
 from ...plugin import is_built_in
+from ..sizing.host_tier import host_ratio_for
 from ..sizing.model_config import NO_MODEL, load_mla_model
 from ..sizing.sizes import pool_gib
 from ..traces.trace import Trace, TraceRequest
@@ -37,6 +38,12 @@ def run(
         warm_up(caches[0].model_path)
     done = iter(run_in_workers(_replay, caches, jobs))
     return [summarize(fleet, [next(done) for _ in fleet.caches]) for fleet in fleets]
+
+
+def run_here(scenario: ReplayScenario) -> ReplayResult:
+    """Replays one cache in this process, for a caller that starts its own workers."""
+    _check(fleet := Fleet([scenario]))
+    return summarize(fleet, [_replay(scenario, lambda share: None)])
 
 
 def warm_up(model_path: str) -> None:
@@ -118,16 +125,15 @@ def _new_driver(
         page,
         host.write_policy,
         *flags,
-        # SGLang rounds down to a page, and adds one.
-        ratio=(host.tokens - page / 2) / pool_tokens,
+        ratio=host_ratio_for(host.tokens, pool_tokens, page),
         model=model,
         context_tokens=context_tokens,
         create=_create,
     )
 
 
-def _create(ctx: Any) -> Any:
-    """A patched SGLang would build its own copy, whose events our baselines miss."""
+def _create(ctx: registry.TreeCacheBuildContext) -> BasePrefixCache:
+    """Builds our own cache class even in a patched SGLang, as the baselines need it."""
     if is_built_in() and ctx.server_args.enable_mla_aware_eviction:
         ours = api.cache_class(ctx)
         return registry.create_unified_radix_cache(ctx, cache_class=ours)

@@ -9,6 +9,7 @@ import msgspec
 
 from ...config import FLAG
 from ...radix_cache import MLARadixCache
+from ..sizing.host_tier import HostTier
 from ..traces.reading import MS_PER_TOKEN
 from ..traces.trace import Trace
 from . import baselines
@@ -42,11 +43,6 @@ POLICIES = {
         ReplayPolicy("never-evict", evicts=False),
     )
 }
-
-
-class HostTier(NamedTuple):
-    tokens: int
-    write_policy: str
 
 
 class ReplayScenario(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,11 +1,10 @@
 """The text of `plan`."""
 
-from typing import Any
-
+from . import Json
 from .tables import format_table
 
 
-def describe(report: dict[str, Any]) -> str:
+def describe(report: Json) -> str:
     if not report["active"]:
         return f"The flag would not be active: {report['reason'].rstrip('.')}."
     costs = report["flops_per_token_by_depth"]

@@ -6,10 +6,8 @@ from pathlib import Path
 from ...observe.lengths import LENGTH_CLASSES
 from ..replay.results import CacheResult, ReplayResult, Savings
 from ..replay.scenario import POLICIES
-from .tables import as_cell, format_columns
-
-# A replay is not told how many GPUs a server has, so it shows the usual node.
-_NODE_GPUS = 8
+from ..simulate.hardware import NODE_GPUS
+from .tables import as_cell, format_columns, short_number
 
 
 def describe(results: Sequence[ReplayResult]) -> str:
@@ -32,7 +30,7 @@ def table(results: Sequence[Savings]) -> str:
             "median": result.redone_tflops_median,
             "p99": result.redone_tflops_p99,
         }
-        cells |= {name: _short(x) for name, x in redone.items() if x is not None}
+        cells |= {name: short_number(x) for name, x in redone.items() if x is not None}
         cpu = result.cpu_us_per_request
         return cells | {"CPU us/request": "" if cpu is None else f"{cpu:,}"}
 
@@ -72,11 +70,12 @@ def _name(result: Savings) -> dict[str, str]:
     if isinstance(result, ReplayResult) and result.routing:
         cells["Routing"] = result.routing
     cells["Pool tokens"] = f"{result.pool_tokens:,}"
-    cells["GiB"] = _short(result.pool_gib)
+    cells["GiB"] = short_number(result.pool_gib)
     if result.host_tokens and result.host_gib:
         cells["Host tokens"] = f"{result.host_tokens:,}"
-        cells["Host GiB: a GPU"] = _short(result.host_gib)
-        cells[f"{_NODE_GPUS} GPUs"] = _short(_NODE_GPUS * result.host_gib)
+        cells["Host GiB: a GPU"] = short_number(result.host_gib)
+        # A replay is not told how many GPUs a server has, so it shows the usual node.
+        cells[f"{NODE_GPUS} GPUs"] = short_number(NODE_GPUS * result.host_gib)
     return cells | {"Policy": result.policy}
 
 
@@ -87,10 +86,6 @@ def _savings(result: Savings) -> dict[str, str]:
     if result.host_hit_pct is not None:
         cells["From host"] = f"{result.host_hit_pct:.2f}"
     return cells | {"FLOPs saved %": f"{result.flops_saved_pct:.2f}"}
-
-
-def _short(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def plot(results_by_trace: dict[str, list[Savings]], path: Path) -> None:

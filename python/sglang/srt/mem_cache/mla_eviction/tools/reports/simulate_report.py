@@ -12,7 +12,7 @@ from ..simulate.figures import Figures
 from ..simulate.hardware import Hardware, Speculation
 from ..simulate.run import MaxLoad, SimulationResult
 from ..simulate.target import Target
-from .tables import as_cell, format_table
+from .tables import as_cell, format_table, short_number
 
 _TIMES: dict[str, Callable[[Figures], float]] = {
     "First token, s: mean": lambda figures: figures.first_token_s,
@@ -52,7 +52,7 @@ def describe(
             _length_table(runs),
         ]
     if target is not None:
-        wishes = [
+        limits = [
             text.format(value)
             for text, value in (
                 ("a first token within {:g} s", target.first_token_s),
@@ -62,7 +62,7 @@ def describe(
         ]
         parts += [
             f"The highest simulated load at which {target.percentile:g}% of requests "
-            f"and of clients get {' and '.join(wishes)}, and no client goes unserved:",
+            f"and of clients get {' and '.join(limits)}, and no client goes unserved:",
             _capacity_table(capacities),
         ]
     return "\n\n".join(parts)
@@ -81,9 +81,8 @@ def _by_pool(
 
 def _sizes(run: SimulationResult) -> str:
     def size(tokens: int) -> str:
-        return (
-            f"{tokens:,} tokens ({_short(tokens * run.pool_gib / run.pool_tokens)} GiB)"
-        )
+        gib = tokens * run.pool_gib / run.pool_tokens
+        return f"{tokens:,} tokens ({short_number(gib)} GiB)"
 
     host = f", and {size(run.host_tokens)} on the host" if run.host_tokens else ""
     ranks = "one data-parallel rank"
@@ -97,28 +96,26 @@ def _host_total(run: SimulationResult) -> str:
         return ""
     return (
         f"\nEach GPU has its own copy, so all {run.gpus} take "
-        f"{_short(run.total_host_gib)} GiB of host memory."
+        f"{short_number(run.total_host_gib)} GiB of host memory."
     )
-
-
-def _short(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _name(run: SimulationResult) -> list[str]:
     load = [] if run.clients is None else [f"{run.clients:,} clients"]
     if run.clients is None or run.rate != 1:
-        load.append(f"rate {_short(run.rate)}")
+        load.append(f"rate {short_number(run.rate)}")
     return [", ".join(load), run.policy]
 
 
 def _cells(figures: Figures) -> list[str]:
-    times = (_short(read(figures)) for read in _TIMES.values())
+    times = (short_number(read(figures)) for read in _TIMES.values())
     return [*times, f"{figures.flops_saved_pct:.1f}"]
 
 
 def _main_table(runs: Sequence[SimulationResult]) -> str:
-    rows = ([*_name(run), *_cells(run), _short(run.turns_per_min)] for run in runs)
+    rows = (
+        [*_name(run), *_cells(run), short_number(run.turns_per_min)] for run in runs
+    )
     header = ["Load", "Policy", *_TIMES, "Prefill saved %", "Turns a minute"]
     return format_table(header, rows)
 
@@ -127,9 +124,12 @@ def _throughput_table(runs: Sequence[SimulationResult]) -> str:
     rows = (
         [
             *_name(run),
-            *map(_short, (run.tokens_per_s_per_gpu, run.output_tokens_per_s_per_gpu)),
+            *map(
+                short_number,
+                (run.tokens_per_s_per_gpu, run.output_tokens_per_s_per_gpu),
+            ),
             f"{run.hit_pct:.1f}",
-            "" if run.inter_token_ms is None else _short(run.inter_token_ms),
+            "" if run.inter_token_ms is None else short_number(run.inter_token_ms),
             f"{run.failed_sessions:,}",
             f"{run.broken_sessions:,}",
             f"{run.unserved_clients:,}",
@@ -165,7 +165,7 @@ def _capacity_table(capacities: Sequence[MaxLoad]) -> str:
     def row(found: MaxLoad) -> list[str]:
         def limit(side: str, load: float | None) -> str:
             bound = "at least " if side in found.never_missed else ""
-            return "none" if load is None else bound + _short(load)
+            return "none" if load is None else bound + short_number(load)
 
         return [
             *(as_cell(found.trace), f"{found.pool_tokens:,}", found.load),
@@ -208,7 +208,7 @@ def plot(results: Sequence[SimulationResult], path: Path) -> None:
 def _lines(
     runs: Sequence[SimulationResult],
 ) -> tuple[str, dict[str, list[SimulationResult]]]:
-    """The field that goes on the x axis, and the runs of each line."""
+    """Returns the field that goes on the x axis, and the runs of each line."""
     rates, clients = {run.rate for run in runs}, {run.clients for run in runs}
     by_clients = None not in clients and len(clients) >= len(rates)
     lines: dict[str, list[SimulationResult]] = {}

@@ -13,7 +13,7 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def format_columns(rows: Iterable[Mapping[str, str]]) -> str:
-    """Rows name their columns, and may leave some out."""
+    """Formats rows that name their columns, and may leave some out."""
     rows = list(rows)
     fullest_first = sorted(rows, key=len, reverse=True)
     header = list(dict.fromkeys(name for row in fullest_first for name in row))
@@ -23,6 +23,10 @@ def format_columns(rows: Iterable[Mapping[str, str]]) -> str:
 
 
 def as_cell(text: str) -> str:
-    """A user's text, which must not end its cell or steer the terminal."""
+    """Escapes a user's text, which must not end its cell or control the terminal."""
     shown = (c if c.isprintable() else ascii(c)[1:-1] for c in text)
     return "".join(shown).replace("|", "\\|")
+
+
+def short_number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -1,14 +1,13 @@
 """The text of `validate`."""
 
-from typing import Any
-
+from . import Json
 from .tables import format_table
 
 SIDES = ("baseline", "patched")
 _FIGURES = ("pool_tokens", "prompt_tokens", "cached_tokens", "evicted_tokens")
 
 
-def describe(report: dict[str, Any]) -> str:
+def describe(report: Json) -> str:
     table = format_table(
         ["", *SIDES],
         ([name, *(f"{report[side][name]:,}" for side in SIDES)] for name in _FIGURES),

@@ -22,20 +22,20 @@ _JOINS_AT = 0.25, 0.75
 class Load(msgspec.Struct, frozen=True):
     # Timestamps pass this many times as fast. The pauses within a session do not.
     rate: float = 1.0
-    # Each works through one session after another. With None, sessions begin at their
-    # timestamps.
+    # Each client works through one session after another. With None, sessions begin at
+    # their timestamps.
     clients: int | None = None
-    # The run ends `duration_s` after its warm-up, and clients then play the sessions
+    # The run ends `duration_s` after its warm-up, and clients then send the sessions
     # again if need be. With None it ends with the trace.
     warm_up_s: float = 0.0
     duration_s: float | None = None
     longest_pause_s: float = math.inf
     # A client gives up a try that has no first token after this long.
     timeout_s: float = math.inf
-    # It tries each turn this often, and then gives up the session. With None it tries
-    # once, and goes on with the next turn.
+    # A client tries each turn this often, and then gives up the session. With None it
+    # tries once, and goes on with the next turn.
     tries: int | None = None
-    # Of a timed run: the order of the sessions, and where clients join them.
+    # For a timed run's order of sessions, and where clients join them.
     seed: int = 0
 
 
@@ -45,11 +45,11 @@ class Send(NamedTuple):
     turn: int
     attempt: int
     request: TraceRequest
-    # The same for all turns of a play of a session. None outside any session.
-    play: int | None
-    # A session that is played again shares no tokens with its earlier plays.
-    lap: int
-    is_last: bool
+    # A session gets a new number each time that it is sent. None outside any session.
+    session: int | None = None
+    # How often the trace has been repeated. Repeats share no tokens.
+    lap: int = 0
+    is_last: bool = True
 
 
 class Cancel(NamedTuple):
@@ -57,18 +57,20 @@ class Cancel(NamedTuple):
     attempt: int
 
 
-class _Play(msgspec.Struct, eq=False):
+class _Session(msgspec.Struct, eq=False):
+    """A client's way through one session and its sub-agents."""
+
     number: int
     client: int
     lap: int
-    unended: int
+    turns_left: int
     has_been_served: bool = False
     has_failed: bool = False
 
 
 class _Turn(msgspec.Struct):
     request: TraceRequest
-    play: _Play | None
+    session: _Session | None
     followers: list[int] = []
     awaited: int = 0
     attempt: int = 0
@@ -76,7 +78,7 @@ class _Turn(msgspec.Struct):
 
 
 class Clients:
-    """A turn is named by its number in the timeline."""
+    """The load generator. A turn is named by its number in the timeline."""
 
     def __init__(self, requests: Sequence[TraceRequest], load: Load):
         self.timeline, self._requests, self._load = Timeline(requests), requests, load
@@ -86,25 +88,28 @@ class Clients:
         self._turns: dict[int, _Turn] = {}
         # A turn's next try is due, or the try with that number times out.
         self._due: list[tuple[float, int, int]] = []
-        self._plays, self._draw = itertools.count(), random.Random(load.seed)
+        self._session_numbers, self._random = (
+            itertools.count(),
+            random.Random(load.seed),
+        )
         trees, closed = trees_of(requests), load.clients is not None
         for index, request in enumerate(requests):
             if request.session is None:
                 self._turns[index] = _Turn(request, None)
                 self._send_at(request.arrival_ms / 1e3 / load.rate, index)
-        self._unbegun: Iterator[tuple[int, list[int]]] = iter(())
+        self._backlog: Iterator[tuple[int, list[int]]] = iter(())
         if not closed:
             for client, tree in enumerate(trees):
                 self._begin(client, 0, tree, None)
             return
         is_timed = load.duration_s is not None and bool(trees)
         if is_timed:
-            self._draw.shuffle(trees)
+            self._random.shuffle(trees)
         laps = itertools.count() if is_timed else (0,)
-        self._unbegun = ((lap, tree) for lap in laps for tree in trees)
-        firsts = itertools.islice(self._unbegun, load.clients)
+        self._backlog = ((lap, tree) for lap in laps for tree in trees)
+        firsts = itertools.islice(self._backlog, load.clients)
         for client, (lap, tree) in enumerate(firsts):
-            skipped = is_timed * int(self._draw.uniform(*_JOINS_AT) * len(tree))
+            skipped = is_timed * int(self._random.uniform(*_JOINS_AT) * len(tree))
             self._begin(client, lap, tree[skipped:], 0.0)
 
     @property
@@ -147,11 +152,11 @@ class Clients:
             self._send_at(now_s + 2**turn.attempt, number)
             return
         timeline.ended_s[number], timeline.aborted[number] = now_s, aborted
-        if (play := turn.play) is not None:
-            play.has_been_served |= not aborted
-            if aborted and tries is not None and not play.has_failed:
-                play.has_failed = True
-                timeline.failed_sessions.append(play.has_been_served)
+        if (session := turn.session) is not None:
+            session.has_been_served |= not aborted
+            if aborted and tries is not None and not session.has_failed:
+                session.has_failed = True
+                timeline.failed_sessions.append(session.has_been_served)
         self._retire(number, now_s)
 
     def _awaits_token(self, number: int, attempt: int) -> bool:
@@ -161,16 +166,16 @@ class Clients:
     def _begin(
         self, client: int, lap: int, tree: list[int], at_s: float | None
     ) -> None:
-        """With no `at_s`, a turn that has no delay goes by its timestamp."""
+        """Starts a session. With no `at_s`, turns with no delay go by timestamp."""
         requests = [self._requests[index] for index in tree]
         if lap:
             tree = list(range(first := self.timeline.add(requests), first + len(tree)))
-        play = _Play(next(self._plays), client, lap, len(tree))
+        session = _Session(next(self._session_numbers), client, lap, len(tree))
         self.timeline.client[tree] = client
         for number, request, waits in zip(
             tree, requests, waits_of(requests), strict=True
         ):
-            self._turns[number] = turn = _Turn(request, play)
+            self._turns[number] = turn = _Turn(request, session)
             if at_s is None and (request.delay_ms is None or not waits):
                 self._send_at(request.arrival_ms / 1e3 / self._load.rate, number)
             elif not waits:
@@ -192,28 +197,29 @@ class Clients:
             heapq.heappush(
                 self._due, (at_s + self._load.timeout_s, number, turn.attempt)
             )
-        play = turn.play
-        session, lap = (None, 0) if play is None else (play.number, play.lap)
-        is_last = play is None or play.unended == 1
-        return Send(number, turn.attempt, turn.request, session, lap, is_last)
+        sent = number, turn.attempt, turn.request
+        if (session := turn.session) is None:
+            return Send(*sent)
+        return Send(*sent, session.number, session.lap, session.turns_left == 1)
 
     def _retire(self, number: int, now_s: float) -> None:
-        """Also the turns that a failed session will never send."""
+        """Drops an ended turn, and schedules those that waited for it. If its session
+        has failed, they are dropped too."""
         over = [number]
         while over:
             turn = self._turns.pop(over.pop())
-            if (play := turn.play) is None:
+            if (session := turn.session) is None:
                 return
             for number in turn.followers:
                 follower = self._turns[number]
                 follower.awaited -= 1
-                if not follower.awaited and play.has_failed:
+                if not follower.awaited and session.has_failed:
                     over.append(number)
                 elif not follower.awaited:
                     pause_s = (follower.request.delay_ms or 0) / 1e3
                     self._send_at(
                         now_s + min(pause_s, self._load.longest_pause_s), number
                     )
-            play.unended -= 1
-            if not play.unended and (unbegun := next(self._unbegun, None)):
-                self._begin(play.client, *unbegun, now_s)
+            session.turns_left -= 1
+            if not session.turns_left and (following := next(self._backlog, None)):
+                self._begin(session.client, *following, now_s)

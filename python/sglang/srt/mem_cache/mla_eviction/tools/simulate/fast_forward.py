@@ -18,21 +18,23 @@ _MAX_PASSES_WHILE_HELD = 16
 
 
 def skippable_passes(scheduler: Scheduler, batch: ScheduleBatch, most: int) -> int:
-    """After the current one, if no request arrives or ends. It is fewer if the pool is
-    so full that SGLang may retract."""
+    """Counts the passes after this one that can be skipped, if no request arrives or
+    ends. They are fewer if the pool is so full that SGLang may retract."""
     if (
         scheduler.chunked_req is not None
         or scheduler._prefill_decode_interval_remaining
     ):
         return 0
-    is_held = _ranks_its_queue(scheduler, batch)
+    is_held = _plans_prefills(scheduler, batch)
     passes = min(most, _MAX_PASSES_WHILE_HELD if is_held else MAX_PASSES)
     cache, allocator = scheduler.tree_cache, scheduler.token_to_kv_pool_allocator
-    # SGLang saves a state, or slides a window, as a request gets to such a border.
+    # SGLang saves a state, or slides a window, as a request gets to such a boundary.
     if cache.supports_mamba():
-        passes = min(passes, _to_border(batch, mamba_track_grid(cache.page_size)))
+        passes = min(
+            passes, _passes_to_boundary(batch, mamba_track_grid(cache.page_size))
+        )
     if cache.supports_swa():
-        return min(passes, _to_border(batch, cache.page_size))
+        return min(passes, _passes_to_boundary(batch, cache.page_size))
     # SGLang makes room for a page a request before each pass.
     spare_tokens = scheduler.page_size * len(batch.reqs)
     room_tokens = allocator.available_size() + cache.evictable_size() - spare_tokens
@@ -41,8 +43,8 @@ def skippable_passes(scheduler: Scheduler, batch: ScheduleBatch, most: int) -> i
     return passes
 
 
-def _to_border(batch: ScheduleBatch, grid_tokens: int) -> int:
-    """The passes before any request reaches a multiple of `grid_tokens`."""
+def _passes_to_boundary(batch: ScheduleBatch, grid_tokens: int) -> int:
+    """Counts the passes before any request reaches a multiple of `grid_tokens`."""
     return max(0, int((-_lengths(batch) % grid_tokens).min()) - 1)
 
 
@@ -74,12 +76,14 @@ def skip_passes(scheduler: Scheduler, batch: ScheduleBatch, passes: int) -> int:
     table = scheduler.req_to_token_pool.req_to_token.numpy()
     start = 0
     for req, length, count in zip(batch.reqs, lengths, counts, strict=True):
-        row, border = table[req.kv.req_pool_idx], ceil_align(length, page)
-        row[length:border] = row[length - 1] + (steps := np.arange(border - length) + 1)
+        row, page_end = table[req.kv.req_pool_idx], ceil_align(length, page)
+        row[length:page_end] = row[length - 1] + (
+            steps := np.arange(page_end - length) + 1
+        )
         if scheduler.tree_cache.supports_swa():
             window = allocator.full_to_swa_index_mapping.numpy()
-            window[row[length:border]] = window[row[length - 1]] + steps
-        row[border : border + count] = slots[start : start + count]
+            window[row[length:page_end]] = window[row[length - 1]] + steps
+        row[page_end : page_end + count] = slots[start : start + count]
         start += count
         req.kv.allocate_decode(passes)
         req.decode_batch_idx += passes
@@ -92,21 +96,17 @@ def skip_passes(scheduler: Scheduler, batch: ScheduleBatch, passes: int) -> int:
     return passes
 
 
-def _ranks_its_queue(scheduler: Scheduler, batch: ScheduleBatch) -> bool:
+def _plans_prefills(scheduler: Scheduler, batch: ScheduleBatch) -> bool:
     return bool(len(scheduler.waiting_queue)) and (
         not batch.batch_is_full or scheduler.enable_priority_preemption
     )
 
 
-def _count_passes(
-    scheduler: Scheduler,
-    batch: ScheduleBatch,
-    passes: int,
-) -> None:
+def _count_passes(scheduler: Scheduler, batch: ScheduleBatch, passes: int) -> None:
     scheduler.forward_ct += passes
     ratio = scheduler.new_token_ratio_tracker
     ratio.current = max(ratio.min, ratio.current - passes * ratio.decay)
-    if _ranks_its_queue(scheduler, batch):
+    if _plans_prefills(scheduler, batch):
         # A refresh of the waiting prefixes that was skipped comes with the next pass.
         stock_planner = scheduler.stock_planner
         calls = stock_planner._waiting_prefix_refresh_calls

@@ -1,20 +1,19 @@
-"""What an operator reads from a run's timeline."""
+"""Works out a run's latencies and throughput from its timeline."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import msgspec
 import numpy as np
 
 from ...model.cost import PrefillCost
-from ...observe.lengths import LENGTH_CLASSES, length_class
+from ..prompt_figures import by_prompt_length, prefill_flops
+from .hardware import NODE_GPUS
 from .timeline import Timeline
 
 
 class Figures(msgspec.Struct, kw_only=True):
-    """Of the requests that were served. Times count from when one was sent, and the
-    waits also count those that had no first token when the run ended."""
+    """The figures of the requests that were served. Times count from when one was sent.
+    TTFT also counts those that had no first token when the run ended."""
 
     requests: int
     flops_saved_pct: float
@@ -36,15 +35,15 @@ class Summary(Figures, kw_only=True):
     hit_pct: float
     # The mean over requests. None if no answer has two tokens.
     inter_token_ms: float | None
-    # Their clients gave them up, and of those the ones that had been served a turn.
+    # Sessions that their clients gave up, and those of them that had a turn served.
     failed_sessions: int
     broken_sessions: int
     unserved_clients: int
 
 
-def waits_s(timeline: Timeline) -> np.ndarray:
-    """For a first token, so far. NaN for a turn that does not count: one that was not
-    sent, was aborted, or had its first token in the warm-up."""
+def ttft_s(timeline: Timeline) -> np.ndarray:
+    """Returns each turn's TTFT, or its wait so far. A turn gets NaN if it was not sent,
+    was aborted, or had its first token in the warm-up."""
     # fmin passes over the NaN of a token that has yet to come.
     until_s = np.fmin(timeline.first_token_s, timeline.now_s)
     counts = (until_s >= timeline.start_s) & ~timeline.aborted
@@ -52,24 +51,24 @@ def waits_s(timeline: Timeline) -> np.ndarray:
 
 
 def _inter_token_s(timeline: Timeline) -> np.ndarray:
-    """Of the turns that count, and that had more than one token."""
+    """Returns the TPOT of the measured turns that had more than one token."""
     rows = ended_in_time(timeline) & (timeline.answer_tokens > 1)
     decoding_s = timeline.ended_s - timeline.first_token_s
     return decoding_s[rows] / (timeline.answer_tokens[rows] - 1)
 
 
 def aborts(timeline: Timeline) -> np.ndarray:
-    """Which turns were aborted after the warm-up."""
+    """Marks the turns that were aborted after the warm-up."""
     return timeline.aborted & (timeline.ended_s >= timeline.start_s)
 
 
 def unserved_clients(timeline: Timeline) -> int:
-    """How many got no token in the time measured, though they had a request aborted or
-    waited for at least half of that time. Any other has only just asked."""
+    """Counts the clients that got no token in the time measured, though they had a
+    request aborted or waited for at least half of that time."""
     ended_earlier = timeline.ended_s < timeline.start_s
     got_token = (timeline.first_token_s <= timeline.now_s) & ~ended_earlier
     half_s = (timeline.now_s - timeline.start_s) / 2
-    asked = aborts(timeline) | (waits_s(timeline) >= half_s)
+    asked = aborts(timeline) | (ttft_s(timeline) >= half_s)
     return sum(
         bool(asked[turns].any() and not got_token[turns].any())
         for turns in timeline.turns_by_client()
@@ -77,54 +76,51 @@ def unserved_clients(timeline: Timeline) -> int:
 
 
 def ended_in_time(timeline: Timeline) -> np.ndarray:
-    """Which turns were served to their end in the time measured."""
+    """Marks the turns that were served to their end in the time measured."""
     ended_s = timeline.ended_s
     return (
         (timeline.start_s <= ended_s) & (ended_s <= timeline.now_s) & ~timeline.aborted
     )
 
 
-def summarize(timeline: Timeline, cost: PrefillCost, gpus: int = 8) -> Summary:
-    served, prompts = ended_in_time(timeline), timeline.prompt_tokens.tolist()
+def summarize(timeline: Timeline, cost: PrefillCost, gpus: int = NODE_GPUS) -> Summary:
+    served, prompts = ended_in_time(timeline), timeline.prompt_tokens
     if not served.any():
         raise ValueError(
             "With these flags SGLang aborts every request."
             if timeline.aborted.any()
             else "No request ended in the time measured. Raise --duration."
         )
-    whole_flops = np.array([float(cost.of_prefix(tokens)) for tokens in prompts])
-    all_waits_s = waits_s(timeline)
+    whole_flops = prefill_flops(cost, prompts)
+    all_ttft_s = ttft_s(timeline)
 
-    def figures(rows: np.ndarray) -> dict[str, Any]:
-        waits, rows = all_waits_s[rows & ~np.isnan(all_waits_s)], rows & served
+    def figures(rows: np.ndarray) -> Figures:
+        waits, rows = all_ttft_s[rows & ~np.isnan(all_ttft_s)], rows & served
         if not len(waits):
             waits = (timeline.first_token_s - timeline.sent_s)[rows]
         redone = timeline.prefill_flops[rows].sum() / whole_flops[rows].sum()
-        return {
-            "requests": int(rows.sum()),
-            "flops_saved_pct": float(100 * (1 - redone)),
-            "turn_s": float((timeline.ended_s - timeline.sent_s)[rows].mean()),
-            "first_token_s": float(waits.mean()),
-            "first_token_median_s": float(np.median(waits)),
-            "first_token_p99_s": float(np.percentile(waits, 99)),
-            "first_token_max_s": float(waits.max()),
-        }
+        return Figures(
+            requests=int(rows.sum()),
+            flops_saved_pct=float(100 * (1 - redone)),
+            turn_s=float((timeline.ended_s - timeline.sent_s)[rows].mean()),
+            first_token_s=float(waits.mean()),
+            first_token_median_s=float(np.median(waits)),
+            first_token_p99_s=float(np.percentile(waits, 99)),
+            first_token_max_s=float(waits.max()),
+        )
 
-    classes = np.array([length_class(tokens) for tokens in prompts])
     seconds = timeline.now_s - max(np.nanmin(timeline.sent_s), timeline.start_s)
     prompt_tokens = int(timeline.prompt_tokens[served].sum())
-    answer_tokens, gaps_s = (
-        int(timeline.answer_tokens[served].sum()),
-        _inter_token_s(timeline),
-    )
+    answer_tokens = int(timeline.answer_tokens[served].sum())
+    gaps_s = _inter_token_s(timeline)
     return Summary(
-        **figures(np.ones_like(served)),
+        **msgspec.structs.asdict(figures(np.ones_like(served))),
         aborted=int(timeline.aborted.sum()),
         turns_per_min=float(60 * served.sum() / seconds),
         by_prompt_length={
-            name: Figures(**figures(classes == name))
-            for name in LENGTH_CLASSES
-            if (served & (classes == name)).any()
+            name: figures(mask)
+            for name, mask in by_prompt_length(prompts).items()
+            if (served & mask).any()
         },
         tokens_per_s_per_gpu=float((prompt_tokens + answer_tokens) / seconds / gpus),
         output_tokens_per_s_per_gpu=float(answer_tokens / seconds / gpus),

@@ -28,7 +28,7 @@ def fit(
     relative: bool = True,
     attn_dp_size: int = 1,
 ) -> tuple[Hardware, np.ndarray]:
-    """The figures with the least squared error, and each sample's relative error."""
+    """Returns the least-squares figures, and each sample's relative error."""
     rates = (*_RATES, "indexer_tflops") if costs.prefill.top_k else _RATES
     free = Hardware(
         pass_ms=0, sync_ms=0, host_gb_s=host_gb_s, **dict.fromkeys(rates, np.inf)

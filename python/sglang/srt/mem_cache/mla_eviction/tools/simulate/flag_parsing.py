@@ -32,7 +32,7 @@ class Parsed(NamedTuple):
 
 
 def parse(words: Sequence[str]) -> Parsed:
-    """Raises ValueError if the file of `--config` cannot be read."""
+    """Parses each flag that it can. Raises ValueError if `--config` is unreadable."""
     load_plugins()
     parser = _Parser(add_help=False)
     ServerArgs.add_cli_args(parser)
@@ -55,7 +55,7 @@ def parse(words: Sequence[str]) -> Parsed:
 
 
 def _with_config(parser: argparse.ArgumentParser, words: list[str]) -> list[str]:
-    """The file's flags come first, so the others win."""
+    """Puts the config file's flags first, so that the others win."""
     try:
         return ConfigArgumentMerger(parser).merge_config_with_args(words)
     except AttributeError:
@@ -67,7 +67,7 @@ def _with_config(parser: argparse.ArgumentParser, words: list[str]) -> list[str]
 
 
 def _by_flag(words: Sequence[str]) -> list[list[str]]:
-    """Each flag with its values."""
+    """Groups each flag with its values."""
     flags: list[list[str]] = []
     for word in words:
         if not flags or _FLAG.match(word):

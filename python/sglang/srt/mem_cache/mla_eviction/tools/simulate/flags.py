@@ -1,4 +1,4 @@
-"""Which of SGLang's flags a simulation honours or ignores. It refuses the others."""
+"""Which of SGLang's flags a simulation honours or ignores. The others are refused."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ SIMULATED = frozenset(
         "uniboost_gamma",
     )
 )
-_OF_THE_DRAFT = (
+_DRAFT_SIZES = (
     *("speculative_num_steps", "speculative_eagle_topk"),
     *("speculative_num_draft_tokens", "speculative_dspark_block_size"),
     *("speculative_dflash_block_size", "speculative_dfly_block_size"),
@@ -61,14 +61,14 @@ _AT_LEAST_ONE = (
     "max_mamba_cache_size",
     *("context_length", "max_running_requests", "max_total_tokens"),
     *("tp_size", "dp_size", "attn_dp_size", "page_size"),
-    *_OF_THE_DRAFT,
+    *_DRAFT_SIZES,
 )
 # `simulate` reads these itself, and does not pass them on as they are.
 _READ = frozenset(
     (
         *("model_path", "tokenizer_path", "kv_cache_dtype", "mla_eviction_config"),
         *("tp_size", "dp_size", "attn_dp_size", "load_balance_method"),
-        *("max_total_tokens", "page_size", "speculative_algorithm", *_OF_THE_DRAFT),
+        *("max_total_tokens", "page_size", "speculative_algorithm", *_DRAFT_SIZES),
     )
 )
 # These choose kernels, memory, the API or logging. So they reach a result only through
@@ -131,8 +131,8 @@ class LaunchLine(NamedTuple):
 
 
 def launch_line(flags: Sequence[str], also_read: Collection[str] = ()) -> LaunchLine:
-    """Raises one ValueError for all flags that SGLang refuses or that cannot be
-    simulated. The caller honours the fields in `also_read`."""
+    """Sorts flags into those passed on and those ignored. The caller honours the fields
+    in `also_read`. Raises one ValueError for all that are refused."""
     given, changed, errors = parse(flags)
     problems = [f"SGLang refuses a flag: {error}" for error in errors]
     problems += _bad_values(given)
@@ -160,7 +160,7 @@ def parse_flags(flags: Sequence[str]) -> argparse.Namespace:
 
 
 def _bad_values(given: argparse.Namespace) -> Iterator[str]:
-    """Those that SGLang would crash on, or that we use before it has seen them."""
+    """Checks values that SGLang would crash on, or that we use before it does."""
     if given.log_level.upper() not in logging.getLevelNamesMapping():
         yield "--log-level must be debug, info, warning or error."
     for name in _AT_LEAST_ONE:

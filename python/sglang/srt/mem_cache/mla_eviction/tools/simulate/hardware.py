@@ -44,19 +44,25 @@ def _node(*figures: float, chunk: int) -> NodeType:
     return NodeType(Hardware(**fields), chunk)
 
 
-# Eight GPUs each. The first three are from benchmark/pass_times.py.
+# Eight GPUs each. The first three are from benchmark/calibration.py.
 NODES = {
     "h100": _node(9.13, 1890, 1450, 189, 2970, 51, chunk=8192),
     "h200": _node(7.89, 2090, 1440, 212, 4270, 51, chunk=8192),
     "b200": _node(7.74, 3190, 10800, 426, 5480, 102, chunk=16384),
-    # From published runs of GLM-5.2 in NVFP4; benchmark/agentx.py says what is fitted.
+    # From published runs of GLM-5.2 in NVFP4; benchmark/serving.py says what is fitted.
     "b300": _node(7.2, 2180, 2600, 340, 6400, 50, 2260, chunk=16384),
 }
 DEFAULT_NODE = "h200"
+NODE_GPUS = 8
+
+
+def gpus_per_replica(tp_size: int) -> int:
+    """Takes --tp-size's default of 1 to mean a whole node."""
+    return tp_size if tp_size > 1 else NODE_GPUS
 
 
 def with_figures(node: NodeType, figures: str) -> NodeType:
-    """`figures` is a JSON object with some of Hardware's fields."""
+    """Overrides some of a node's Hardware fields with those of a JSON object."""
     usual = msgspec.structs.asdict(node.hardware)
     try:
         given = msgspec.json.decode(figures, type=dict)
@@ -86,33 +92,23 @@ class ModelCosts(msgspec.Struct, frozen=True):
 class Work(NamedTuple):
     """One rank's pass."""
 
-    # Where each starts and ends.
+    # The positions at which each request's chunk starts and ends.
     prefills: Sequence[tuple[int, int]] = ()
-    # Each one's context.
+    # Each request's context length.
     decodes: Sequence[int] = ()
+    # From the host tier.
     loaded_tokens: int = 0
     # Further decode passes that the rank could take with this one, deciding nothing.
     skippable: int = 0
 
 
 class Speculation(msgspec.Struct, frozen=True):
-    """The default is none."""
+    """Speculative decoding. The defaults stand for none."""
 
     # Tokens that a request gains in a pass, on average.
     acceptance_length: float = 1.0
     draft_steps: int = 0
     verified_tokens: int = 1
-
-
-def pass_seconds(
-    hardware: Hardware,
-    costs: ModelCosts,
-    prefills: Sequence[tuple[int, int]] = (),
-    decodes: Sequence[int] = (),
-    loaded_tokens: int = 0,
-) -> float:
-    work = Work(prefills, decodes, loaded_tokens)
-    return step_seconds(hardware, costs, Speculation(), 1, [work])
 
 
 def step_seconds(
@@ -123,8 +119,8 @@ def step_seconds(
     works: Sequence[Work],
     grown_tokens: int = 0,
 ) -> float:
-    """Of a pass that `attn_dp_size` ranks take together, in which each decoding request
-    gains one token. Their contexts are `grown_tokens` longer than `works` say.
+    """Times a pass that `attn_dp_size` ranks take together, in which each decoding
+    request gains one token. Their contexts are `grown_tokens` longer than `works` say.
 
     All GPUs share the weights' work. A rank attends with its own share of the GPUs,
     and the others wait for the slowest.

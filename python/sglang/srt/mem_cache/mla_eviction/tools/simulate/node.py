@@ -9,15 +9,14 @@ from typing import NamedTuple
 
 import msgspec
 
+from ..routing import Router
 from .clients import Cancel, Clients, Send
 from .hardware import Work
-from .routing import Router
 
 # While requests wait and nothing runs, the clock moves on by this share of the stall.
 _STALL_STEP, _MIN_STALL_STEP_S, _MAX_STALL_S = 0.02, 0.001, 3600
-# Between ranks that are apart, it bounds how late one sees a request that another's
-# answer has set off.
-_MOST_SKIPPED_APART = 16
+# Bounds how late a replica sees a request that follows from another replica's answer.
+_MAX_SKIPPED_WITH_REPLICAS = 16
 
 
 class Prefilled(NamedTuple):
@@ -35,59 +34,63 @@ class Ended(NamedTuple):
     aborted: bool
 
 
-class Report(NamedTuple):
+class RankReady(NamedTuple):
     """A rank is ready for new requests."""
 
-    news: list[Prefilled | Ended]
+    events: list[Prefilled | Ended]
     has_requests: bool
 
 
-class Orders(NamedTuple):
+class Delivery(NamedTuple):
+    """The reply to RankReady."""
+
     now_s: float
     # None ends the run.
-    acts: list[Send | Cancel] | None
+    actions: list[Send | Cancel] | None
 
 
-class Stepped(NamedTuple):
+class PassDone(NamedTuple):
+    """The reply to Work."""
+
     now_s: float
     # Decode passes that are to be taken along with this one.
     skipped: int
 
 
-class _Group(msgspec.Struct, eq=False):
+class _Replica(msgspec.Struct, eq=False):
     """Ranks that take every pass together, as under DP attention."""
 
     ranks: range
     now_s: float = 0.0
     last_pass_s: float = 0.0
     has_run: bool = True
-    # It has no requests, and has been through an idle pass since, in which SGLang
+    # Set once a replica with no requests has been through an idle pass, in which SGLang
     # checks its pools for leaks.
-    is_asleep: bool = False
+    is_idle: bool = False
     awaited: set[int] = set()
     works: dict[int, Work] = {}
 
 
-Replies = list[tuple[int, Orders | Stepped]]
+Replies = list[tuple[int, Delivery | PassDone]]
 # From the ranks' passes, and a number skipped with each, to their time.
-Price = Callable[[list[Work], int], float]
+PassTime = Callable[[list[Work], int], float]
 
 
 class SimulatedNode:
-    """One group is at work at a time: the one whose clock is furthest behind."""
+    """Steps one replica at a time: the one whose clock is furthest behind."""
 
     def __init__(
         self,
         clients: Clients,
         router: Router,
-        groups: int,
+        replicas: int,
         attn_dp_size: int,
-        price: Price,
+        pass_s: PassTime,
     ):
-        self._clients, self._router, self._price = clients, router, price
-        self._attn_dp_size, ranks = attn_dp_size, groups * attn_dp_size
-        self._groups = [
-            _Group(range(r, r + attn_dp_size)) for r in range(0, ranks, attn_dp_size)
+        self._clients, self._router, self._pass_s = clients, router, pass_s
+        self._attn_dp_size, ranks = attn_dp_size, replicas * attn_dp_size
+        self._replicas = [
+            _Replica(range(r, r + attn_dp_size)) for r in range(0, ranks, attn_dp_size)
         ]
         self._inboxes: list[list[Send | Cancel]] = [[] for _ in range(ranks)]
         self._is_busy = [False] * ranks
@@ -96,104 +99,113 @@ class SimulatedNode:
         self._sent: dict[tuple[int, int], tuple[int, Send]] = {}
         self.now_s = 0.0
 
-    def hear(self, rank: int, message: Report | Work) -> Replies:
-        """A rank sends a report, then its pass if it has one, and waits for replies."""
-        group = self._groups[rank // self._attn_dp_size]
-        if isinstance(message, Report):
+    def receive(self, rank: int, message: RankReady | Work) -> Replies:
+        """Takes a rank's message, and returns the replies that are now due. A rank
+        sends RankReady, and then Work if it has a batch."""
+        replica = self._replicas[rank // self._attn_dp_size]
+        if isinstance(message, RankReady):
             self._is_busy[rank] = message.has_requests
-            for news in message.news:
-                self._note(news, group.now_s)
+            for event in message.events:
+                self._record(event, replica.now_s)
         else:
-            group.works[rank] = message
+            replica.works[rank] = message
         if self._unready:
             self._unready.remove(rank)
-            return [] if self._unready else self._go_on()
-        group.awaited.remove(rank)
-        if group.awaited:
+            return [] if self._unready else self._resume()
+        replica.awaited.remove(rank)
+        if replica.awaited:
             return []
-        if group.works:
-            return self._step(group)
-        if not group.has_run:
-            self._rest(group)
-        return self._go_on()
+        if replica.works:
+            return self._step(replica)
+        if not replica.has_run:
+            self._idle(replica)
+        return self._resume()
 
-    def _note(self, news: Prefilled | Ended, now_s: float) -> None:
-        timeline, turn = self._clients.timeline, news.turn
-        is_current = self._clients.is_current(turn, news.attempt)
-        if isinstance(news, Ended):
-            self._router.ended(*self._sent.pop((turn, news.attempt)))
+    def _record(self, event: Prefilled | Ended, now_s: float) -> None:
+        timeline, turn = self._clients.timeline, event.turn
+        is_current = self._clients.is_current(turn, event.attempt)
+        if isinstance(event, Ended):
+            self._router.ended(*self._sent.pop((turn, event.attempt)))
             if is_current:
-                self._clients.end(turn, now_s, news.aborted)
+                self._clients.end(turn, now_s, event.aborted)
             return
-        timeline.prefill_flops[turn] += news.flops
-        if is_current and news.hit_tokens is not None:
-            timeline.hit_tokens[turn] = news.hit_tokens
-        if is_current and news.gives_first_token:
+        timeline.prefill_flops[turn] += event.flops
+        if is_current and event.hit_tokens is not None:
+            timeline.hit_tokens[turn] = event.hit_tokens
+        if is_current and event.gives_first_token:
             timeline.first_token_s[turn] = now_s
 
-    def _step(self, group: _Group) -> Replies:
-        works, start_s = list(group.works.values()), group.now_s
+    def _step(self, replica: _Replica) -> Replies:
+        works, start_s = list(replica.works.values()), replica.now_s
         skipped = min(work.skippable for work in works)
-        if len(self._groups) > 1:
-            skipped = min(skipped, _MOST_SKIPPED_APART)
-        first_s = self._price(works, 0)
-        growth_s = self._price(works, 1) - first_s if skipped else 0.0
+        if len(self._replicas) > 1:
+            skipped = min(skipped, _MAX_SKIPPED_WITH_REPLICAS)
+        first_s = self._pass_s(works, 0)
+        growth_s = self._pass_s(works, 1) - first_s if skipped else 0.0
 
         def end_s(count: int) -> float:
             return start_s + (count + 1) * (first_s + count * growth_s / 2)
 
         # The pass that is under way when a client next acts is the last.
         skipped = bisect.bisect_left(range(skipped), self._clients.next_s, key=end_s)
-        group.now_s = group.last_pass_s = end_s(skipped)
-        group.has_run, group.awaited, group.works = True, set(group.works), {}
-        return [(rank, Stepped(group.now_s, skipped)) for rank in sorted(group.awaited)]
+        replica.now_s = replica.last_pass_s = end_s(skipped)
+        replica.has_run, replica.awaited, replica.works = True, set(replica.works), {}
+        return [
+            (rank, PassDone(replica.now_s, skipped)) for rank in sorted(replica.awaited)
+        ]
 
-    def _rest(self, group: _Group) -> None:
-        if not any(self._is_busy[rank] for rank in group.ranks):
-            group.is_asleep = True
+    def _idle(self, replica: _Replica) -> None:
+        if not any(self._is_busy[rank] for rank in replica.ranks):
+            replica.is_idle = True
             return
-        stalled_s = group.now_s - group.last_pass_s
+        stalled_s = replica.now_s - replica.last_pass_s
         if stalled_s > _MAX_STALL_S:
             raise ValueError(
                 f"With these flags the Scheduler left {self._clients.in_flight:,} "
                 "requests waiting for a simulated hour, and ran nothing."
             )
         step_s = max(_MIN_STALL_STEP_S, _STALL_STEP * stalled_s)
-        group.now_s = max(group.now_s, min(group.now_s + step_s, self._clients.next_s))
+        replica.now_s = max(
+            replica.now_s, min(replica.now_s + step_s, self._clients.next_s)
+        )
 
-    def _go_on(self) -> Replies:
+    def _resume(self) -> Replies:
         clients = self._clients
         while True:
-            awake = (group for group in self._groups if not group.is_asleep)
-            group = min(awake, key=lambda group: group.now_s, default=None)
-            group_s = math.inf if group is None else group.now_s
-            if group is None and clients.is_over(self.now_s):
+            active = (replica for replica in self._replicas if not replica.is_idle)
+            replica = min(active, key=lambda replica: replica.now_s, default=None)
+            replica_s = math.inf if replica is None else replica.now_s
+            if replica is None and clients.is_over(self.now_s):
                 break
-            self.now_s = max(self.now_s, min(group_s, clients.next_s))
+            self.now_s = max(self.now_s, min(replica_s, clients.next_s))
             if self.now_s >= clients.end_s:
                 break
-            if group is None or clients.next_s <= group_s:
+            if replica is None or clients.next_s <= replica_s:
                 self._deliver()
                 continue
-            group.has_run, group.awaited = False, set(group.ranks)
-            return [(rank, self._orders(rank, group.now_s)) for rank in group.ranks]
+            replica.has_run, replica.awaited = False, set(replica.ranks)
+            return [
+                (rank, self._take_inbox(rank, replica.now_s)) for rank in replica.ranks
+            ]
         clients.timeline.now_s = min(self.now_s, clients.end_s)
-        return [(rank, Orders(self.now_s, None)) for rank in range(len(self._inboxes))]
+        return [
+            (rank, Delivery(self.now_s, None)) for rank in range(len(self._inboxes))
+        ]
 
     def _deliver(self) -> None:
-        for act in self._clients.act(self.now_s):
-            if isinstance(act, Send):
-                rank = self._clients.timeline.rank[act.turn] = self._router.choose(
-                    act, self.now_s
+        for action in self._clients.act(self.now_s):
+            if isinstance(action, Send):
+                rank = self._clients.timeline.rank[action.turn] = self._router.choose(
+                    action, self.now_s
                 )
-                self._sent[act.turn, act.attempt] = rank, act
+                self._sent[action.turn, action.attempt] = rank, action
             else:
-                rank = self._sent[act.turn, act.attempt][0]
-            self._inboxes[rank].append(act)
-            if (group := self._groups[rank // self._attn_dp_size]).is_asleep:
-                group.is_asleep = False
-                group.now_s = group.last_pass_s = max(group.now_s, self.now_s)
+                rank = self._sent[action.turn, action.attempt][0]
+            self._inboxes[rank].append(action)
+            if (replica := self._replicas[rank // self._attn_dp_size]).is_idle:
+                replica.is_idle = False
+                replica.now_s = replica.last_pass_s = max(replica.now_s, self.now_s)
 
-    def _orders(self, rank: int, now_s: float) -> Orders:
-        acts, self._inboxes[rank] = self._inboxes[rank], []
-        return Orders(now_s, acts)
+    def _take_inbox(self, rank: int, now_s: float) -> Delivery:
+        actions, self._inboxes[rank] = self._inboxes[rank], []
+        return Delivery(now_s, actions)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import math
+import time
 from array import array
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 from sglang.srt.managers import io_struct
 from sglang.srt.sampling.sampling_params import SamplingParams
 
+from ..traces.tokens import END_OF_TEXT, prompt_and_answer
 from .clients import Send
-from .node import Ended, Prefilled, Report
-from .passes import Passes
-from .simulated_time import SimulatedTime
-from .tokens import prompt_and_answer
+from .model import SimulatedModel
+from .node import Delivery, Ended, PassDone, Prefilled, RankReady
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def request_id(turn: int, attempt: int) -> str:
-    """An abort takes every request whose id starts with its own."""
+    """Ends with a dot, since SGLang aborts every request whose id has that prefix."""
     return f"{turn}.{attempt}."
 
 
@@ -31,48 +32,77 @@ def turn_and_attempt(rid: str) -> tuple[int, int]:
     return int(turn), int(attempt)
 
 
+class SimulatedTime:
+    """Seconds since the first request could be sent."""
+
+    now_s = 0.0
+
+    def replace_real_time(self) -> None:
+        """Patches the `time` module, for SGLang's timeouts and aging. Each clock goes
+        on from where it stood."""
+        for name in ("monotonic", "perf_counter", "time"):
+            self._replace(name, math.ceil(getattr(time, name)()))
+
+    def _replace(self, name: str, start_s: int) -> None:
+        setattr(time, name, lambda: start_s + self.now_s)
+        setattr(time, f"{name}_ns", lambda: start_s * 10**9 + round(self.now_s * 1e9))
+
+
 class Rank:
+    """Stands in for the sockets between a Scheduler and the server's frontend."""
+
     # Sends the node a message, and returns its reply.
-    ask: Callable[[Report | Work], Any]
+    call_node: Callable[[RankReady | Work], Delivery | PassDone]
 
     def __init__(self, block_tokens: int, asked_tokens: int | None):
         """With no `asked_tokens`, clients ask for exactly their answer's length."""
         self._block_tokens, self._asked_tokens = block_tokens, asked_tokens
         self.clock = SimulatedTime()
         self.answers: dict[str, array] = {}
-        self._news: list[Prefilled | Ended] = []
-        self.watch: Callable[[], bool | None] = lambda: None
+        self._events: list[Prefilled | Ended] = []
+        self.should_stop: Callable[[], bool | None] = lambda: None
 
     def attach(
         self, scheduler: Scheduler, costs: ModelCosts, fast_forward: bool
     ) -> None:
-        Passes(
-            scheduler, self.answers, costs.prefill, fast_forward, self._step, self._note
+        SimulatedModel(
+            scheduler,
+            self.answers,
+            costs.prefill,
+            fast_forward,
+            self._step,
+            self._record_prefill,
         )
 
     def _step(self, work: Work) -> int:
-        self.clock.now_s, skipped = self.ask(work)
+        self.clock.now_s, skipped = cast(PassDone, self.call_node(work))
         return skipped
 
-    def _note(self, rid: str, *progress: Any) -> None:
-        self._news.append(Prefilled(*turn_and_attempt(rid), *progress))
+    def _record_prefill(
+        self, rid: str, flops: int, hit_tokens: int | None, gives_first_token: bool
+    ) -> None:
+        turn, attempt = turn_and_attempt(rid)
+        self._events.append(
+            Prefilled(turn, attempt, flops, hit_tokens, gives_first_token)
+        )
 
     # ---- What the Scheduler calls ----
 
     def recv_requests(self, local_reqs: Sequence[object] = ()) -> list[object]:
-        acts = None
-        if not self.watch():
-            news, self._news = self._news, []
-            self.clock.now_s, acts = self.ask(Report(news, bool(self.answers)))
-        if acts is None:
+        actions = None
+        if not self.should_stop():
+            events, self._events = self._events, []
+            reply = self.call_node(RankReady(events, bool(self.answers)))
+            self.clock.now_s, actions = cast(Delivery, reply)
+        if actions is None:
             raise Stopped
         return [
             *local_reqs,
             *(
-                self.request(act)
-                if isinstance(act, Send)
-                else io_struct.AbortReq(rid=request_id(*act))
-                for act in acts
+                self.request(action)
+                if isinstance(action, Send)
+                else io_struct.AbortReq(rid=request_id(*action))
+                for action in actions
             ),
         ]
 
@@ -93,6 +123,7 @@ class Rank:
     def request(self, sent: Send) -> io_struct.TokenizedGenerateReqInput:
         rid = request_id(sent.turn, sent.attempt)
         prompt, answer = prompt_and_answer(sent.request, sent.turn, self._block_tokens)
+        answer[-1] = END_OF_TEXT
         self.answers[rid] = answer
         sampling = SamplingParams(
             max_new_tokens=self._asked_tokens or len(answer),
@@ -116,7 +147,7 @@ class Rank:
 
     def _end(self, rid: str, aborted: bool) -> None:
         if self.answers.pop(rid, None) is not None:
-            self._news.append(Ended(*turn_and_attempt(rid), aborted))
+            self._events.append(Ended(*turn_and_attempt(rid), aborted))
 
 
 class Stopped(Exception):

@@ -9,7 +9,7 @@ import msgspec
 
 from ..workers import Progress, run_in_workers
 from .figures import Summary, summarize
-from .load_search import Search
+from .load_search import LoadSearch
 from .scenario import Scenario
 from .server import SimulatedServer
 from .sessions import trees_of
@@ -17,10 +17,10 @@ from .target import Target
 
 # A search for a rate stays within this factor of where it began.
 _RATE_RANGE = 1024
-# In a timed run, sessions are played again for as many clients as this.
+# In a timed run, sessions are sent again for as many clients as this.
 _MOST_CLIENTS = 4096
 # Progress and the target are looked at once in this many passes.
-_WATCH_PASSES = 64
+_CHECK_EVERY_PASSES = 64
 
 
 class SimulationResult(Summary, kw_only=True):
@@ -40,7 +40,7 @@ class SimulationResult(Summary, kw_only=True):
 
 
 class MaxLoad(msgspec.Struct, kw_only=True):
-    """The highest load at which each side holds the target, or None if none does."""
+    """The highest load at which each side meets the target, or None if none does."""
 
     trace: str
     pool_tokens: int
@@ -48,7 +48,7 @@ class MaxLoad(msgspec.Struct, kw_only=True):
     load: str
     lru: float | None
     ours: float | None
-    # The sides that held at the highest load that could be tried.
+    # The sides that met it at the highest load that could be tried.
     never_missed: list[str]
     # Ours over stock's, if both limits were found.
     ratio: float | None
@@ -83,17 +83,21 @@ def find_max_loads(
 
     def attempt(scenario: Scenario, progress: Progress) -> SimulationResult | None:
         server = _serve(scenario, progress, target)
-        is_met = target.is_held(server.clients.timeline)
+        is_met = target.is_met(server.clients.timeline)
         return _result(scenario, server) if is_met else None
 
-    runs: list[tuple[Search, SimulationResult]] = []
+    runs: list[tuple[LoadSearch, SimulationResult]] = []
     while going := [(_at_load(base, s.next), s) for base, s in searches if s.next]:
         results = run_in_workers(attempt, [trial for trial, _ in going], jobs)
         for (_, search), result in zip(going, results, strict=True):
             search.record(result.turns_per_min if result else None)
             if result:
                 runs.append((search, result))
-    met = [result for search, result in runs if _load_of(result) <= (search.holds or 0)]
+    met = [
+        result
+        for search, result in runs
+        if _load_of(result) <= (search.highest_met or 0)
+    ]
     sides = zip(searches[::2], searches[1::2], strict=True)
     return [_compare(base, lru, ours) for (base, lru), (_, ours) in sides], met
 
@@ -115,7 +119,7 @@ def _serve(
     is_timed = scenario.load.duration_s is not None
 
     def should_stop() -> bool:
-        if next(calls) % _WATCH_PASSES:
+        if next(calls) % _CHECK_EVERY_PASSES:
             return False
         progress(server.clients.share_done(server.node.now_s))
         timeline.now_s = server.node.now_s
@@ -152,14 +156,14 @@ def _result(scenario: Scenario, server: SimulatedServer) -> SimulationResult:
     )
 
 
-def _search_for(scenario: Scenario) -> Search:
+def _search_for(scenario: Scenario) -> LoadSearch:
     load = scenario.load
     if load.clients is None:
         least, most = load.rate / _RATE_RANGE, load.rate * _RATE_RANGE
-        return Search(load.rate, least, most, whole=False)
+        return LoadSearch(load.rate, least, most, is_integer=False)
     sessions = len(trees_of(scenario.trace.requests))
     most = sessions if load.duration_s is None else _MOST_CLIENTS
-    return Search(load.clients, 1, most, whole=True)
+    return LoadSearch(load.clients, 1, most, is_integer=True)
 
 
 def _load_of(result: SimulationResult) -> float:
@@ -172,16 +176,18 @@ def _at_load(scenario: Scenario, value: float) -> Scenario:
     return scenario.replace(load=msgspec.structs.replace(load, **field))
 
 
-def _compare(scenario: Scenario, lru: Search, ours: Search) -> MaxLoad:
-    unbounded = [name for name, s in (("lru", lru), ("ours", ours)) if s.fails is None]
+def _compare(scenario: Scenario, lru: LoadSearch, ours: LoadSearch) -> MaxLoad:
+    unbounded = [
+        name for name, s in (("lru", lru), ("ours", ours)) if s.lowest_missed is None
+    ]
     return MaxLoad(
         trace=scenario.trace.name,
         pool_tokens=scenario.pool_tokens - scenario.pool_tokens % scenario.page_size,
         load="rate" if scenario.load.clients is None else "clients",
-        lru=lru.holds,
-        ours=ours.holds,
+        lru=lru.highest_met,
+        ours=ours.highest_met,
         never_missed=unbounded,
-        ratio=ours.holds / lru.holds
-        if lru.holds and ours.holds and not unbounded
+        ratio=ours.highest_met / lru.highest_met
+        if lru.highest_met and ours.highest_met and not unbounded
         else None,
     )

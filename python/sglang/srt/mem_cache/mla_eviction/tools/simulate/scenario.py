@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import msgspec
 
 from ...config import CONFIG_FLAG, FLAG
+from ..routing import Method
 from ..sizing.sizes import Kernels, model_costs
 from ..traces.trace import Trace
 from .clients import Load
-from .hardware import DEFAULT_NODE, NODES, ModelCosts, NodeType, Speculation
-from .routing import Method
+from .hardware import DEFAULT_NODE, NODE_GPUS, NODES, ModelCosts, NodeType, Speculation
 
 
 class Scenario(msgspec.Struct, frozen=True, kw_only=True):
@@ -34,7 +34,7 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
     # Copies of the model, and in each the ranks of DP attention.
     replicas: int = 1
     attn_dp_size: int = 1
-    gpus_per_replica: int = 8
+    gpus_per_replica: int = NODE_GPUS
     routing: Method = "round_robin"
     speculation: Speculation = Speculation()
 

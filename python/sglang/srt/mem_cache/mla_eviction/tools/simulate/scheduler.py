@@ -5,15 +5,13 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import torch
 
-from sglang.srt import platforms
 from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import bootstrap
@@ -30,10 +28,11 @@ from sglang.srt.runtime_context import SpawnRanks, publish
 from sglang.srt.sampling.sampling_params_pool import SamplingParamsPool
 from sglang.srt.server_args import PortArgs, prepare_server_args
 
+from ..isolation import rebind_platform
 from ..replay.hicache import pretend_host_tier
 from .models.weightless import EntryClass
-from .slots import assign_prefill_slots
-from .smallest import smallest_like
+from .rank import Rank
+from .tiny_config import tiny_config_like
 
 _FIXED_FLAGS = (
     *("--device", "cpu", "--load-format", "dummy", "--skip-tokenizer-init"),
@@ -44,8 +43,10 @@ _FIXED_FLAGS = (
 )
 
 
-def build_scheduler(model: ModelConfig, flags: Sequence[str], frontend: Any) -> Any:
-    """`frontend` takes the place of the sockets to the tokenizer and detokenizer."""
+def build_scheduler(
+    model: ModelConfig, flags: Sequence[str], frontend: Rank
+) -> Scheduler:
+    """Builds a Scheduler that talks to `frontend` in place of its sockets."""
 
     class WithoutSockets(Scheduler):
         def init_ipc_channels(self, port_args: PortArgs) -> None:
@@ -59,17 +60,17 @@ def build_scheduler(model: ModelConfig, flags: Sequence[str], frontend: Any) -> 
 
         def init_schedule_planner(self) -> None:
             super().init_schedule_planner()
-            # Admission stands in for it later.
+            # Admission replaces `schedule_planner` later.
             self.stock_planner = self.schedule_planner
 
         def init_request_receiver(self) -> None:
             self.request_receiver = frontend
 
-    _do_without_a_device()
-    _do_without_weights()
-    _price_the_cache_by(model)
+    _patch_out_the_device()
+    _patch_out_the_weights()
+    _give_cache_the_real_config(model)
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(smallest_like(model)))
+        Path(folder, "config.json").write_text(json.dumps(tiny_config_like(model)))
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/ranks"
         layout = "page_first_direct" if mambaish_config(model) else "layer_first"
         own = "--model-path", folder, "--hicache-mem-layout", layout
@@ -84,11 +85,11 @@ def build_scheduler(model: ModelConfig, flags: Sequence[str], frontend: Any) -> 
             raise ValueError(f"SGLang refuses these flags: {error}") from error
 
 
-def _nothing(*_: Any, **__: Any) -> None:
+def _nothing(*_: object, **__: object) -> None:
     pass
 
 
-def _do_without_a_device() -> None:
+def _patch_out_the_device() -> None:
     torch.set_num_threads(1)
     # Workers would all bind themselves to the same cores.
     bootstrap._bind_threads_if_cpu = bootstrap._init_cpu_threads_env = _nothing
@@ -97,15 +98,12 @@ def _do_without_a_device() -> None:
     # A hybrid's decode pass asks for it whatever the platform says.
     torch.Tensor.pin_memory = lambda tensor: tensor
     ATTENTION_BACKENDS["dsv4"] = ATTENTION_BACKENDS["torch_native"]
-    # Modules keep the platform that they were imported with.
-    for name, module in list(sys.modules.items()):
-        if name.startswith("sglang.") and "current_platform" in vars(module):
-            vars(module)["current_platform"] = platforms.current_platform
+    rebind_platform()
     # So that --max-total-tokens alone sizes the pool.
     KVCacheConfigurator._profile_available_bytes = lambda *_, **__: 1 << 40
 
 
-def _do_without_weights() -> None:
+def _patch_out_the_weights() -> None:
     # Saves importing every model that SGLang has, unless that is done already.
     os.environ["SGLANG_EXTERNAL_MODEL_PACKAGE"] = f"{__package__}.models"
     from sglang.srt.models.registry import ModelRegistry
@@ -115,8 +113,30 @@ def _do_without_weights() -> None:
     SamplingParamsPool.admit = Scheduler._set_sampling_launch_state = _nothing
 
 
-def _price_the_cache_by(model: ModelConfig) -> None:
+def _give_cache_the_real_config(model: ModelConfig) -> None:
     create = kv_cache_builder.create_tree_cache
     kv_cache_builder.create_tree_cache = lambda ctx: create(
         dataclasses.replace(ctx, model_config=model)
     )
+
+
+def assign_prefill_slots(
+    prefix_lens: torch.Tensor,
+    seq_lens: torch.Tensor,
+    last_loc: torch.Tensor,
+    free_pages: torch.Tensor,
+    out_indices: torch.Tensor,
+    page_size: int,
+    device: object,
+) -> None:
+    """Does the work of SGLang's `alloc_extend_naive`, faster. Each request fills its
+    last page, and then takes the next free ones."""
+    out, pages, offsets = out_indices.numpy(), free_pages.numpy(), np.arange(page_size)
+    requests = prefix_lens.tolist(), seq_lens.tolist(), last_loc.tolist()
+    for start, end, last_slot in zip(*requests, strict=True):
+        tokens, left_in_page = end - start, -start % page_size
+        count = max(0, -((left_in_page - tokens) // page_size))
+        fresh = (pages[:count, None] * page_size + offsets).ravel()
+        slots = np.concatenate([last_slot + 1 + offsets[:left_in_page], fresh])
+        out[:tokens] = slots[:tokens]
+        out, pages = out[tokens:], pages[count:]

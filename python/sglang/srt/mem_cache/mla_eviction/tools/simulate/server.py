@@ -16,23 +16,22 @@ from typing import cast
 from sglang.srt.configs.model_config import is_deepseek_v4
 from sglang.srt.utils.common import ceil_align
 
+from ...feature import Status
 from ...radix_cache import MLARadixCache
+from ..isolation import isolate
+from ..routing import PlacingRouter, Router
+from ..sizing.host_tier import DEFAULT_HOST_RATIO
 from ..sizing.model_config import load_mla_model
+from ..traces.tokens import answer_length, ending_at_a_block
 from ..traces.trace import TraceRequest
 from .clients import Clients
 from .flags import parse_flags
-from .hardware import (
-    ModelCosts,
-    step_seconds,
-)
-from .isolation import isolate
-from .node import Orders, SimulatedNode
+from .hardware import ModelCosts, Work, step_seconds
+from .node import Delivery, PassDone, RankReady, SimulatedNode
 from .rank import Rank, Stopped
-from .routing import PlacingRouter, Router
 from .scenario import Scenario
 from .scheduler import build_scheduler
 from .timeline import Timeline
-from .tokens import answer_length, ending_at_a_block
 
 # SGLang reserves room for at most this much of an answer.
 _RESERVED_ANSWER_TOKENS = 4096
@@ -68,7 +67,6 @@ class SimulatedServer:
         self.clock = self.rank.clock
         self.clock.replace_real_time()
         self.rank.attach(self.scheduler, costs, scenario.fast_forward)
-        self._working_parts = self._parts_at_work()
         self._requests = list(filter(self._fits, requests))
         self.too_large = len(requests) - len(self._requests)
         if not self._requests:
@@ -78,26 +76,26 @@ class SimulatedServer:
             )
         self.clients = Clients(self._requests, scenario.load)
         sizes = scenario.replicas, scenario.attn_dp_size
-        price = functools.partial(
+        pass_s = functools.partial(
             step_seconds,
             scenario.node.hardware,
             costs,
             scenario.speculation,
             scenario.attn_dp_size,
         )
-        self.node = SimulatedNode(self.clients, self._router(), *sizes, price)
+        self.node = SimulatedNode(self.clients, self._router(), *sizes, pass_s)
 
-    def run(self, watch: Callable[[], bool | None] = lambda: None) -> Timeline:
-        """Calls `watch` between passes, and stops early if that returns True. With one
-        rank, a second call goes on from there."""
+    def run(self, should_stop: Callable[[], bool | None] = lambda: None) -> Timeline:
+        """Serves the load, and asks `should_stop` between passes. With one rank, a
+        second call goes on from where the first stopped."""
         # Collections would walk all of SGLang, and copy the pages shared by a fork.
         gc.freeze()
         if self._scenario.ranks == 1:
-            self.rank.ask = lambda message: self.node.hear(0, message)[0][1]
-            self.rank.watch = watch
+            self.rank.call_node = lambda message: self.node.receive(0, message)[0][1]
+            self.rank.should_stop = should_stop
             self._run_rank()
         else:
-            self._run_ranks(watch)
+            self._run_ranks(should_stop)
         return self.clients.timeline
 
     def _run_rank(self) -> None:
@@ -105,24 +103,14 @@ class SimulatedServer:
             self.scheduler.run_event_loop()
 
     def check_features(self) -> None:
-        """Raises if a result would pass for ours, though stock's code made it."""
-        if stopped := self._working_parts - self._parts_at_work():
-            raise RuntimeError(
-                f"{' and '.join(sorted(stopped))} hit a bug and fell back; see above."
-            )
+        """Raises RuntimeError if a feature fell back, so the result is not ours."""
+        runtime = getattr(self.scheduler, "mla_eviction", None)
+        features = runtime.features if runtime else {}
+        if failed := [n for n, f in features.items() if f.status is Status.FAILED]:
+            names = " and ".join(failed).capitalize()
+            raise RuntimeError(f"{names} hit a bug and fell back; see above.")
 
-    def _parts_at_work(self) -> set[str]:
-        if (parts := getattr(self.scheduler, "mla_eviction", None)) is None:
-            return set()
-        policy, admission = (
-            self.scheduler.tree_cache.policy_active,
-            parts.features["admission"].is_on,
-        )
-        return {
-            name for name, on in (("Eviction", policy), ("Admission", admission)) if on
-        }
-
-    def _run_ranks(self, watch: Callable[[], bool | None]) -> None:
+    def _run_ranks(self, should_stop: Callable[[], bool | None]) -> None:
         pipes: list[Connection] = []
         for _ in range(self._scenario.ranks):
             ours, theirs = multiprocessing.Pipe()
@@ -131,29 +119,29 @@ class SimulatedServer:
                 # So that each rank sees its pipe close when this process ends.
                 for pipe in pipes:
                     pipe.close()
-                self._serve_node(theirs)
+                self._run_forked_rank(theirs)
             theirs.close()
         running = dict(zip(pipes, range(len(pipes)), strict=True))
-        while running and not watch():
+        while running and not should_stop():
             for pipe in cast(list[Connection], wait(list(running))):
                 if isinstance(message := pipe.recv(), Exception):
                     raise message
                 if message is None:
                     del running[pipe]
                     continue
-                for rank, reply in self.node.hear(running[pipe], message):
+                for rank, reply in self.node.receive(running[pipe], message):
                     pipes[rank].send(reply)
         for pipe in pipes:
             pipe.close()
         for _ in pipes:
             os.wait()
 
-    def _serve_node(self, pipe: Connection) -> None:
-        def ask(message: object) -> Orders:
+    def _run_forked_rank(self, pipe: Connection) -> None:
+        def call_node(message: RankReady | Work) -> Delivery | PassDone:
             pipe.send(message)
             return pipe.recv()
 
-        self.rank.ask = ask
+        self.rank.call_node = call_node
         try:
             self._run_rank()
             self.check_features()
@@ -178,9 +166,8 @@ class SimulatedServer:
         # SGLang keeps a few tokens of the context to itself.
         enough = min(longest, scenario.pool_tokens) + self._asked_tokens + 8
         context = min(given.context_length or enough, enough)
-        defaults = (
-            *("--log-level", "error", "--random-seed", 0, "--hicache-ratio", 2),
-        )
+        defaults = ["--log-level", "error", "--random-seed", 0]
+        defaults += "--hicache-ratio", DEFAULT_HOST_RATIO
         # SGLang shares these two out among the ranks of DP attention.
         chunk = given.chunked_prefill_size or scenario.node.chunked_prefill_size
         running = given.max_running_requests
@@ -210,7 +197,7 @@ class SimulatedServer:
         return [str(word) for word in (*defaults, *scenario.flags, *sizes)]
 
     def _state_slots(self, given: argparse.Namespace, costs: ModelCosts) -> int:
-        """As SGLang sizes them. A rank's GPUs each have a share of every state."""
+        """Sizes the state pool as SGLang does. A rank's GPUs share each state."""
         scenario = self._scenario
         if given.max_mamba_cache_size is not None:
             return given.max_mamba_cache_size // scenario.attn_dp_size
@@ -220,7 +207,7 @@ class SimulatedServer:
         return int(gpus * gpu_bytes / costs.state_bytes)
 
     def _rows(self, max_running: int | None, context: int) -> int:
-        """Of the table that has a slot for each running request's each token."""
+        """Sizes the request table, which has a row of `context` slots a request."""
         usual = max(_MIN_RUNNING, min(_TABLE_SLOTS // context, _MAX_RUNNING))
         most = max(1, _MAX_TABLE_SLOTS // context)
         rows = min(max_running or min(usual, most), self._most_in_flight())
@@ -232,7 +219,7 @@ class SimulatedServer:
         return rows
 
     def _most_in_flight(self) -> int:
-        """A session that is played again, or a second try, may run beside the first."""
+        """Allows for a repeated session, or a retry, running beside the first."""
         load = self._scenario.load
         return (len(self._scenario.trace.requests) + (load.clients or 0)) * (
             load.tries or 1

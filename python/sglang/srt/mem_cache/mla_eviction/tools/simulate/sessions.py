@@ -9,7 +9,7 @@ from ..traces.trace import TraceRequest
 
 
 def trees_of(requests: Sequence[TraceRequest]) -> list[list[int]]:
-    """The indices of each session's turns and its sub-agents', as they begin."""
+    """Groups the indices of each session's turns with those of its sub-agents."""
     trees: dict[int, list[int]] = {}
     for index, request in enumerate(requests):
         root = request.session if request.parent is None else request.parent
@@ -19,7 +19,7 @@ def trees_of(requests: Sequence[TraceRequest]) -> list[list[int]]:
 
 
 def waits_of(tree: Sequence[TraceRequest]) -> list[list[int]]:
-    """For each turn of a tree, the places of those that must end before it is sent.
+    """Returns, for each turn of a tree, the positions of those that must end first.
 
     A sub-agent begins after its parent's last turn before it, and runs beside the
     parent. The parent's first turn after the sub-agent's last one waits for that.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sglang.srt.speculative.dflash_utils import parse_dflash_draft_config
 from sglang.srt.speculative.dspark_components.dspark_config import (
@@ -24,17 +24,17 @@ _EAGLE_STEPS, _NGRAM_TOKENS = 3, 12
 _BEYOND_BLOCK = {"DSPARK": 1, "DFLASH": 0, "DFLY": 0}
 
 
-class _Draft(NamedTuple):
+class _DraftShape(NamedTuple):
     steps: int
     verified_tokens: int
-    # That a request can gain in a pass.
+    # The most that a request can gain in a pass.
     most_tokens: int
 
 
 def speculation_of(
     given: argparse.Namespace, model_path: str, acceptance_length: float | None
 ) -> Speculation:
-    """Raises ValueError, naming a flag, if the launch line does not say enough.
+    """Works out the draft's shape. Raises ValueError, naming a flag, if it cannot.
 
     An acceptance length with no algorithm stands for the model's own MTP layer.
     """
@@ -58,19 +58,19 @@ def speculation_of(
     return Speculation(acceptance_length, steps, verified)
 
 
-def _draft(name: str, given: argparse.Namespace, model_path: str) -> _Draft:
+def _draft(name: str, given: argparse.Namespace, model_path: str) -> _DraftShape:
     if name in _BEYOND_BLOCK:
         return _block_draft(name, given, model_path)
     if name == "NGRAM":
         # It looks its draft up, and runs no model.
         tokens = given.speculative_num_draft_tokens or _NGRAM_TOKENS
-        return _Draft(0, tokens, tokens)
+        return _DraftShape(0, tokens, tokens)
     if name in ("EAGLE", "EAGLE3", "STANDALONE"):
         steps, tokens = _eagle_shape(name, given)
     else:
         steps = _required(name, given, "speculative_num_steps")
         tokens = _required(name, given, "speculative_num_draft_tokens")
-    return _Draft(steps, tokens, min(tokens, steps + 1))
+    return _DraftShape(steps, tokens, min(tokens, steps + 1))
 
 
 def _eagle_shape(name: str, given: argparse.Namespace) -> tuple[int, int]:
@@ -94,7 +94,7 @@ def _required(name: str, given: argparse.Namespace, field: str) -> int:
     return value
 
 
-def _block_draft(name: str, given: argparse.Namespace, model_path: str) -> _Draft:
+def _block_draft(name: str, given: argparse.Namespace, model_path: str) -> _DraftShape:
     flag = f"--speculative-{name.lower()}-block-size"
     if given.speculative_num_steps not in (None, 1):
         raise ValueError(f"{name} drafts in one step. Drop --speculative-num-steps.")
@@ -115,13 +115,13 @@ def _block_draft(name: str, given: argparse.Namespace, model_path: str) -> _Draf
                 f"{verified}."
             )
         tokens = verified
-    return _Draft(1, tokens, tokens)
+    return _DraftShape(1, tokens, tokens)
 
 
 def _checkpoints_block(
     name: str, draft_path: str | None, model_path: str
 ) -> int | None:
-    """The block size that the draft's config states, if that is at hand."""
+    """Returns the block size that the draft's config states, if that is at hand."""
     try:
         if name == "DFLASH":
             config = _local_config(draft_path)
@@ -139,8 +139,8 @@ def _checkpoints_block(
         raise ValueError(f"Cannot read {name}'s draft config: {error}") from None
 
 
-def _local_config(folder: str | None) -> Any:
-    """Empty for a hub name, or for a folder that only the server has."""
+def _local_config(folder: str | None) -> dict[str, object]:
+    """Reads a config.json. Returns {} for a hub name, or a folder that is not here."""
     if folder is None or not (file := Path(folder, "config.json")).is_file():
         return {}
     return json.loads(file.read_bytes())

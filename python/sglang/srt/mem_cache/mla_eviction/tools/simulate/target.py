@@ -1,4 +1,4 @@
-"""Whether a run holds a latency target, for its requests and for its clients."""
+"""Whether a run meets a latency target, for its requests and for its clients."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from .figures import aborts, ended_in_time, unserved_clients, waits_s
+from .figures import aborts, ended_in_time, ttft_s, unserved_clients
 from .timeline import Timeline
 
 
@@ -22,8 +22,8 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True):
     percentile: float
     inter_token_ms: float | None = None
 
-    def is_held(self, timeline: Timeline) -> bool:
-        """At the end of a run. No run holds in which a client was never served."""
+    def is_met(self, timeline: Timeline) -> bool:
+        """Judges a finished run. A run in which a client was never served fails."""
         if unserved_clients(timeline):
             return False
         clients = timeline.turns_by_client()
@@ -49,10 +49,10 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True):
         return bool(part > whole * (100 - self.percentile) / 100 + 1e-9)
 
     def _verdicts(self, timeline: Timeline) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For each time that is set, which turns count and which of those miss it."""
+        """Yields, for each limit that is set, the turns that count and that miss."""
         aborted = aborts(timeline)
         if self.first_token_s is not None:
-            waits = waits_s(timeline)
+            waits = ttft_s(timeline)
             yield ~np.isnan(waits) | aborted, (waits > self.first_token_s) | aborted
         if self.inter_token_ms is not None:
             gaps = timeline.answer_tokens - 1

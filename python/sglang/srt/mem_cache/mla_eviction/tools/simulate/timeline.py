@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..traces.tokens import answer_length
 from ..traces.trace import TraceRequest
 
 # A time is NaN until it has come.
@@ -20,7 +21,7 @@ _EMPTY = {
 
 class Timeline:
     """Arrays with an entry for each turn. The first are the trace's requests, and a
-    session that is played again adds more."""
+    session that is sent again adds more."""
 
     # Of its first try.
     sent_s: np.ndarray
@@ -47,17 +48,17 @@ class Timeline:
         self.add(requests)
 
     def add(self, requests: Sequence[TraceRequest]) -> int:
-        """Returns the number of the first new turn."""
+        """Adds turns, and returns the number of the first."""
         first = len(self.sent_s)
         for name, value in _EMPTY.items():
             more = np.full(len(requests), value)
             setattr(self, name, np.append(getattr(self, name), more))
         self.prompt_tokens[first:] = [request.input_length for request in requests]
-        self.answer_tokens[first:] = [max(1, r.output_length) for r in requests]
+        self.answer_tokens[first:] = [answer_length(r) for r in requests]
         return first
 
     def turns_by_client(self) -> list[np.ndarray]:
-        """The numbers of the turns sent, for each client that has sent any."""
+        """Returns the numbers of the turns sent, for each client that sent any."""
         turns = np.flatnonzero((self.client >= 0) & ~np.isnan(self.sent_s))
         turns = turns[np.argsort(self.client[turns])]
         firsts = np.unique(self.client[turns], return_index=True)[1]

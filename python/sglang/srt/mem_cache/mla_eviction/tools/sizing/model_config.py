@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from transformers.utils import cached_file
@@ -25,7 +25,7 @@ _Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 24)]
 # Each field's spellings, and its type. A config class fills the first two groups in
 # from its namesake model when the file leaves them out.
-_SHAPE_FIELDS: dict[str, Any] = {
+_SHAPE_FIELDS: dict[str, object] = {
     "hidden_size": _Size,
     "num_attention_heads": _Size,
     "kv_lora_rank": _Size | None,
@@ -35,7 +35,7 @@ _SHAPE_FIELDS: dict[str, Any] = {
     "intermediate_size ffn_hidden_size": _Count | None,
 }
 _EXPERTS = "n_routed_experts num_experts"
-_EXPERT_FIELDS: dict[str, Any] = dict.fromkeys(
+_EXPERT_FIELDS: dict[str, object] = dict.fromkeys(
     (
         _EXPERTS,
         "moe_intermediate_size expert_ffn_hidden_size",
@@ -47,7 +47,7 @@ _EXPERT_FIELDS: dict[str, Any] = dict.fromkeys(
     ),
     _Count | None,
 )
-_OPTIONAL_FIELDS: dict[str, Any] = {
+_OPTIONAL_FIELDS: dict[str, object] = {
     "architectures": list[str] | None,
     "moe_layer_freq": _Count | list[_Count | bool] | None,
     "routed_expert_hidden_size": _Size | None,
@@ -57,7 +57,7 @@ _OPTIONAL_FIELDS: dict[str, Any] = {
     "num_heads head_dim": _Count | None,
 }
 # DeepSeek-V4's. Its config class would fill each of them in.
-_COMPRESSED_FIELDS: dict[str, Any] = {
+_COMPRESSED_FIELDS: dict[str, object] = {
     "num_hidden_layers": _Layers,
     "compress_ratios": list[_Count],
     "n_shared_experts": _Count,
@@ -72,7 +72,7 @@ _COMPRESSED_FIELDS: dict[str, Any] = {
     ),
 }
 # V4.1's, which V4 has no need of.
-_SHARING_FIELDS: dict[str, Any] = {
+_SHARING_FIELDS: dict[str, object] = {
     "kv_source_layer_ids index_source_layer_ids engram_layer_ids": list[_Count],
     "candidate_source_layer_id": int,
     "candidate_topk_blocks candidate_block_size": _Count,
@@ -103,7 +103,7 @@ class NotMLA(ValueError):
 
 @functools.cache
 def load_mla_model(model_path: str) -> configs.ModelConfig:
-    """Reads the config of a folder or hub name. It never runs the model's own code."""
+    """Reads the config of a folder or hub name. Never runs the model's own code."""
     file = _config_file(model_path)
     stated, where = _read_fields(file), f"The config of {model_path}"
     renamed = _MISTRAL_NAMES if file.name == _MISTRAL_CONFIG else {}
@@ -115,7 +115,7 @@ def load_mla_model(model_path: str) -> configs.ModelConfig:
     # DeepSeek-VL2 states only what differs from its config class.
     relies_on_defaults = "language_config" in stated
     # Other kinds of model give the same names other types.
-    kinds: dict[str, Any] = {}
+    kinds: dict[str, object] = {}
     if is_compressed := stated.get("architectures") in _COMPRESSED_ARCHITECTURES:
         kinds = _COMPRESSED_FIELDS | _SHARING_FIELDS
         if lacking := [name for name in _COMPRESSED_FIELDS if name not in stated]:
@@ -158,7 +158,7 @@ def load_mla_model(model_path: str) -> configs.ModelConfig:
 
 
 def _config_file(model_path: str) -> Path:
-    """The file that SGLang would read."""
+    """Finds the config file that SGLang would read."""
     path = Path(model_path)
     if path.is_file():
         return path
@@ -170,8 +170,8 @@ def _config_file(model_path: str) -> Path:
     return Path(cached_file(model_path, name))
 
 
-def _read_fields(file: Path) -> dict[str, Any]:
-    """What the file itself states, with its sections flattened."""
+def _read_fields(file: Path) -> dict[str, object]:
+    """Returns what the file itself states, with its sections flattened."""
     try:
         # SGLang's parser, so that a file that the server would refuse is refused.
         fields = json.loads(file.read_text("utf-8"))

@@ -8,13 +8,10 @@ from __future__ import annotations
 
 import logging
 import os
-import sys
-from typing import Any
 
 import msgspec
 import torch
 
-from sglang.srt import platforms
 from sglang.srt.arg_groups import memory_hook
 from sglang.srt.arg_groups.model_override_base import model_config_of
 from sglang.srt.arg_groups.overrides import declare_resolution
@@ -40,13 +37,13 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.srt.utils import device
 
 from ...model.latent import LatentLayout, LatentPool, latent_layout, latent_pool
-from ..simulate.isolation import isolate
+from ..isolation import isolate, rebind_platform
 from ..workers import run_in_workers
 from .model_config import NotMLA
 
 # So many that padding pages add less than a byte to each.
 _TOKENS = 1 << 20
-# It only picks batch sizes.
+# SGLang uses it only to pick batch sizes.
 _GPU_MIB = 140_000
 
 
@@ -55,9 +52,9 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     # The GPU's compute capability.
     capability: tuple[int, int]
     # Fields of ServerArgs that SGLang checks, and derives its defaults from.
-    flags: dict[str, Any]
+    flags: dict[str, object]
     # Fields that are set afterwards, so that no GPU refuses them.
-    unchecked: dict[str, Any]
+    unchecked: dict[str, object]
     # With None, SGLang chooses between bf16 and fp8 by `flags`.
     dtype: torch.dtype | None
 
@@ -71,8 +68,8 @@ class PoolBytes(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def measure_pool(launch: Launch) -> PoolBytes:
-    """Raises ValueError if SGLang would not start, and NotMLA if it would keep the
-    stock cache."""
+    """Builds the pool in a worker. Raises ValueError if SGLang would not start, and
+    NotMLA if it would keep the stock cache."""
     return run_in_workers(lambda each, _: _measure(each), [launch], jobs=1)[0]
 
 
@@ -109,10 +106,7 @@ def _emulate_gpu(major: int, minor: int) -> None:
     for probe in (*vars(device).values(), *vars(unified_kv_gate).values()):
         if hasattr(probe, "cache_clear"):
             probe.cache_clear()
-    # Modules keep the platform that they were imported with.
-    for name, module in list(sys.modules.items()):
-        if name.startswith("sglang.") and "current_platform" in vars(module):
-            vars(module)["current_platform"] = platforms.current_platform
+    rebind_platform()
     is_blackwell = major == 10
     override_platform(
         is_cuda=True,
@@ -152,7 +146,7 @@ def _resolve(launch: Launch) -> ServerArgs:
 def _build_pool(
     args: ServerArgs, model: configs.ModelConfig, dtype: torch.dtype | None
 ) -> KVCache:
-    """For all of the model's layers, as on a server with one pipeline stage."""
+    """Builds it for all layers, as on a server with one pipeline stage."""
     if dtype is None:
         is_fp8 = get_model().kv_cache_dtype == "fp8_e4m3"
         dtype = torch.float8_e4m3fn if is_fp8 else torch.bfloat16

@@ -13,7 +13,7 @@ from sglang.srt.configs import model_config as configs
 from sglang.srt.configs.hybrid_arch import mambaish_config
 
 from ...model.flops import mla_layers, prefill_cost
-from ..simulate.hardware import DEFAULT_NODE, ModelCosts
+from ..simulate.hardware import DEFAULT_NODE, ModelCosts, gpus_per_replica
 from .model_config import load_mla_model
 from .server_pool import Launch, PoolBytes, measure_pool
 
@@ -53,12 +53,10 @@ SIZING_FLAGS = frozenset(Kernels.__struct_fields__[3:])
 
 
 def kernels_of(given: argparse.Namespace, node_name: str) -> Kernels:
-    """From SGLang's parsed flags, and the name of one of `NODES`."""
-    # The default of 1 says nothing, since a node has eight GPUs.
-    gpus = given.tp_size if given.tp_size > 1 else 8
+    """Picks the kernels from SGLang's parsed flags and a name in `NODES`."""
     return Kernels(
         node=node_name,
-        splits_heads=given.attn_dp_size < gpus,
+        splits_heads=given.attn_dp_size < gpus_per_replica(given.tp_size),
         has_host_tier=given.enable_hierarchical_cache,
         **{name: getattr(given, name) for name in SIZING_FLAGS},
     )
@@ -82,7 +80,7 @@ def pool_bytes(
 @functools.cache
 def _pool_bytes(model_path: str, kv_dtype: str, kernels: Kernels) -> PoolBytes:
     model, dtype = load_mla_model(model_path), KV_DTYPES[kv_dtype]
-    # It names a field that is missing or bad, which SGLang's pool would not.
+    # Called for its error, which names a missing or bad field as SGLang's does not.
     prefill_cost(model)
     if not mla_layers(model):
         raise ValueError("The model's config gives it no full attention layers.")
@@ -124,7 +122,7 @@ def _pool_bytes(model_path: str, kv_dtype: str, kernels: Kernels) -> PoolBytes:
 
 
 def _auto_dtype(model: configs.ModelConfig) -> torch.dtype:
-    """As on the server, fp8 if a ModelOpt or fp8 checkpoint declares it."""
+    """Resolves `auto` as the server does: fp8 if the checkpoint declares it."""
     stated = getattr(model.hf_config, "quantization_config", None)
     side_file = Path(model.model_path, "hf_quant_config.json")
     if not stated and side_file.is_file():
@@ -144,12 +142,12 @@ def _auto_dtype(model: configs.ModelConfig) -> torch.dtype:
 def bytes_per_token(
     model_path: str, kv_dtype: str = "bf16", kernels: Kernels = _DEFAULTS
 ) -> int:
-    """Over all layers. Each tensor-parallel GPU of a rank holds all of these bytes."""
+    """Sums over all layers. Each tensor-parallel GPU of a rank holds all of them."""
     return pool_bytes(model_path, kv_dtype, kernels).layout.bytes_per_token
 
 
 def other_layouts(model_path: str, kv_dtype: str) -> dict[str, int]:
-    """Bytes per token on the GPUs where SGLang's default layout is not Hopper's."""
+    """Returns bytes per token on the GPUs whose default layout is not Hopper's."""
     model = load_mla_model(model_path)
     if not prefill_cost(model).top_k:
         return {}
@@ -165,7 +163,7 @@ def other_layouts(model_path: str, kv_dtype: str) -> dict[str, int]:
 
 
 def layout_note(model_path: str, kv_dtype: str) -> str | None:
-    """A sentence for a report that knows no GPU, if its sizes depend on one."""
+    """Returns a sentence for a report that knows no GPU, if sizes depend on one."""
     if not (others := other_layouts(model_path, kv_dtype)):
         return None
     hopper = bytes_per_token(model_path, kv_dtype)
@@ -177,7 +175,7 @@ def layout_note(model_path: str, kv_dtype: str) -> str | None:
 
 
 def has_second_pool(model_path: str) -> bool:
-    """Of recurrent states or a window, without which a prefix cannot be resumed."""
+    """Whether resuming a prefix also takes recurrent states or a sliding window."""
     model = load_mla_model(model_path)
     return bool(model.is_hybrid_swa or mambaish_config(model))
 

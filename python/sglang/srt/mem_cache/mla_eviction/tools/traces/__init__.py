@@ -1,1 +1,1 @@
-"""Request traces: the recording format, and a reader for each form. No SGLang."""
+"""Request traces: a reader for each form, and their tokens. Start at `forms`."""

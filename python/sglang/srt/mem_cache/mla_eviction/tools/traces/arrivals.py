@@ -1,4 +1,4 @@
-"""Puts a reader's drafts in time, and estimates the times that a file leaves out."""
+"""Orders a reader's requests by arrival, and estimates the times that are missing."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import heapq
 import logging
 from collections.abc import Hashable, Sequence
 
-from .reading import Draft, Drafts, NoRequests, Reading
+from .reading import NoRequests, RawRequest, RawTrace, ReadOptions
 from .trace import Trace, TraceRequest
 
 logger = logging.getLogger(__name__)
@@ -17,80 +17,88 @@ DEFAULT_CLIENTS = 16
 _DATES_MS = (1.578e12, 2.208e12)
 
 
-def choose_unit(drafts: Drafts, reading: Reading, usual: str) -> str:
-    """The flag's, or the one that makes the timestamps dates, or the form's."""
-    times = [draft.time for draft in drafts.all if draft.time is not None]
-    if reading.time_unit or not times:
-        return reading.time_unit or usual
+def choose_unit(raw: RawTrace, options: ReadOptions, usual: str) -> str:
+    """Returns the unit given, else one that makes timestamps dates, else `usual`."""
+    times = [request.time for request in raw.requests if request.time is not None]
+    if options.time_unit or not times:
+        return options.time_unit or usual
     first, last = min(times), max(times)
     for unit, ms in MS_PER_UNIT.items():
         if unit != usual and _DATES_MS[0] <= first * ms <= last * ms <= _DATES_MS[1]:
             logger.warning(
                 "%s: timestamps such as %.0f are taken as %s since 1970. --time-unit "
                 "overrides that.",
-                *(drafts.name, first, unit),
+                *(raw.name, first, unit),
             )
             return unit
     return usual
 
 
-def in_order(drafts: Drafts, block_tokens: int, reading: Reading, unit: str) -> Trace:
-    """By arrival, from 0. Ties keep the file's order."""
-    if not drafts.all:
-        raise NoRequests(f"{drafts.name} holds no requests.")
-    sessions: dict[Hashable, list[Draft]] = {}
-    for index, draft in enumerate(drafts.all):
-        key = index if draft.session is None else (draft.session,)
-        sessions.setdefault(key, []).append(draft)
+def build_trace(
+    raw: RawTrace, block_tokens: int, options: ReadOptions, unit: str
+) -> Trace:
+    """Sorts requests by arrival, which starts at 0. Ties keep the file's order."""
+    if not raw.requests:
+        raise NoRequests(f"{raw.name} holds no requests.")
+    sessions: dict[Hashable, list[RawRequest]] = {}
+    for index, request in enumerate(raw.requests):
+        key = index if request.session is None else (request.session,)
+        sessions.setdefault(key, []).append(request)
     untimed = [turns[0] for turns in sessions.values() if turns[0].time is None]
-    if untimed and any(draft.time is not None for draft in drafts.all):
-        number = 1 + next(i for i, d in enumerate(drafts.all) if d is untimed[0])
+    if untimed and any(request.time is not None for request in raw.requests):
+        number = 1 + next(i for i, d in enumerate(raw.requests) if d is untimed[0])
         begun = untimed[0].session
         begins = "" if begun is None else f" begins session {begun!r:.80} and"
         raise ValueError(
-            f"{drafts.name}: request {number}{begins} has no timestamp, though others "
+            f"{raw.name}: request {number}{begins} has no timestamp, though others "
             "do. Only a session's later turns may leave it out."
         )
     if untimed:
-        has_turns = len(sessions) < len(drafts.all)
-        clients = reading.clients or (DEFAULT_CLIENTS if has_turns else 1)
+        has_turns = len(sessions) < len(raw.requests)
+        clients = options.clients or (DEFAULT_CLIENTS if has_turns else 1)
         logger.warning(
             "%s has no timestamps. Where arrivals are needed, its %s go in order, %d "
             "at a time.",
-            *(drafts.name, "sessions" if has_turns else "requests", clients),
+            *(raw.name, "sessions" if has_turns else "requests", clients),
         )
         free_ms = [0.0] * min(clients, len(sessions))
         for turns in sessions.values():
-            heapq.heapreplace(free_ms, _follow(turns, free_ms[0], reading))
+            heapq.heapreplace(free_ms, _fill_in_times(turns, free_ms[0], options))
     else:
-        start = min(draft.time for draft in drafts.all if draft.time is not None)
-        for draft in drafts.all:
-            if draft.time is not None:
-                draft.time = (draft.time - start) * MS_PER_UNIT[unit]
+        start = min(
+            request.time for request in raw.requests if request.time is not None
+        )
+        for request in raw.requests:
+            if request.time is not None:
+                request.time = (request.time - start) * MS_PER_UNIT[unit]
         for turns in sessions.values():
-            _follow(turns, 0.0, reading)
+            _fill_in_times(turns, 0.0, options)
 
     numbers: dict[Hashable, int] = {}
     requests = []
-    for draft in sorted(drafts.all, key=lambda draft: draft.time or 0.0):
+    for request in sorted(raw.requests, key=lambda request: request.time or 0.0):
         session = delay_ms = None
-        if draft.session is not None:
-            delay_ms = draft.delay_ms if draft.session in numbers else None
-            session = numbers.setdefault(draft.session, len(numbers))
-        lengths = draft.input_length, draft.output_length
+        if request.session is not None:
+            delay_ms = request.delay_ms if request.session in numbers else None
+            session = numbers.setdefault(request.session, len(numbers))
+        lengths = request.input_length, request.output_length
         parent = None
-        if draft.parent is not None:
-            parent = numbers.setdefault(draft.parent, len(numbers))
-        turn = session, delay_ms, parent, draft.duration_ms
-        requests.append(TraceRequest(draft.time or 0.0, *lengths, draft.blocks, *turn))
-    return Trace(block_tokens, requests, drafts.name, has_timestamps=not untimed)
+        if request.parent is not None:
+            parent = numbers.setdefault(request.parent, len(numbers))
+        turn = session, delay_ms, parent, request.duration_ms
+        requests.append(
+            TraceRequest(request.time or 0.0, *lengths, request.blocks, *turn)
+        )
+    return Trace(block_tokens, requests, raw.name, has_timestamps=not untimed)
 
 
-def _follow(turns: Sequence[Draft], end_ms: float, reading: Reading) -> float:
+def _fill_in_times(
+    turns: Sequence[RawRequest], end_ms: float, options: ReadOptions
+) -> float:
     """Times each turn that has no time, and returns when the last one ends."""
     for turn in turns:
         if turn.time is None:
             turn.delay_ms = turn.delay_ms or 0.0
             turn.time = end_ms + turn.delay_ms
-        end_ms = turn.time + turn.output_length * reading.ms_per_token
+        end_ms = turn.time + turn.output_length * options.ms_per_token
     return end_ms

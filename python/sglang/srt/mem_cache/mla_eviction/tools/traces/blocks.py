@@ -9,17 +9,18 @@ import numpy as np
 
 
 class BlockIds:
-    """Counts from 0. A radix tree, since a dict of blocks takes 25 times the memory."""
+    """Hands out ids from 0. Uses a radix tree, as a dict takes 25 times the memory."""
 
     def __init__(self) -> None:
         self._count = 0
         # By what precedes a run and its first content: its first id, and its contents.
         self._runs: dict[tuple[Hashable, int], tuple[int, np.ndarray]] = {}
 
-    def chain(self, contents: np.ndarray, namespace: tuple = ()) -> np.ndarray:
-        """`contents` name each block alone, or with all before it. Either will do."""
+    def chain(self, contents: np.ndarray, namespace: Hashable = ()) -> np.ndarray:
+        """Numbers a request's blocks. `contents` may name each block alone, or with
+        all before it."""
         ids, done = np.empty(len(contents), np.int32), 0
-        before: Hashable = namespace
+        before = namespace
         while len(rest := contents[done:]):
             if (key := (before, int(rest[0]))) not in self._runs:
                 self._runs[key] = self._count, rest.copy()
@@ -33,13 +34,13 @@ class BlockIds:
         return ids
 
     def fresh(self, count: int) -> np.ndarray:
-        """Ids that nothing else has."""
+        """Returns ids that nothing else has."""
         self._count += count
         return np.arange(self._count - count, self._count, dtype=np.int32)
 
 
 def as_words(numbers: Sequence[int]) -> np.ndarray:
-    """The low 64 bits of each, since traces have signed, unsigned and wider hashes."""
+    """Keeps the low 64 bits of each, as hashes may be signed, unsigned or wider."""
     try:
         return np.array(numbers, np.int64).view(np.uint64)
     except OverflowError:
@@ -47,7 +48,7 @@ def as_words(numbers: Sequence[int]) -> np.ndarray:
 
 
 def hash_groups(words: np.ndarray, size: int) -> np.ndarray:
-    """One word for each whole group of `size`."""
+    """Hashes each whole group of `size` words into one."""
     groups = words[: len(words) // size * size].reshape(-1, size)
     return groups @ _multipliers(size)
 

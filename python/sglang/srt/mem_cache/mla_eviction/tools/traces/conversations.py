@@ -15,8 +15,8 @@ logger = logging.getLogger(__name__)
 
 
 def with_sessions(trace: Trace) -> Trace:
-    """A request goes on with the latest one that it extends, unless another did that
-    first. Its delay is the time since that one ended."""
+    """Makes each request the next turn of the latest one that it extends, unless
+    another did that first. Its delay is the time since that one ended."""
     last_user = np.full(count_blocks(trace), -1)
     requests: list[TraceRequest] = []
     continued: set[int] = set()

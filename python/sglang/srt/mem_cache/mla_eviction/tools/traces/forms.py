@@ -18,9 +18,8 @@ from . import (
     tracelab_jsonl,
 )
 from .lines import Line, decode_lines, read_lines
-from .reading import NoRequests, Reading
+from .reading import NoRequests, ReadOptions, unknown_form
 from .trace import Trace
-from .unknown import unknown_form
 
 _JSON = re.compile(r"\.json(\.gz)?$", re.IGNORECASE)
 # SGLang adds a date to the name of each hour's log.
@@ -30,36 +29,36 @@ _HEAD_LINES = 100
 # Longer than a table's title or header, and shorter than `csv`'s limit on a cell.
 _HEAD_LINE_CHARS = 100_000
 
-_Reader = Callable[[Iterable[Line], str, Reading], Trace]
+_Reader = Callable[[Iterable[Line], str, ReadOptions], Trace]
 
 
-def read_trace(path: Path, reading: Reading | None = None) -> Trace:
-    """Raises ValueError, with the place, on anything that it cannot be sure of."""
+def read_trace(path: Path, options: ReadOptions | None = None) -> Trace:
+    """Reads a file or folder. Raises ValueError, with the place, if it is unclear."""
     try:
-        return _read(path, reading or Reading())
+        return _read(path, options or ReadOptions())
     except MemoryError:
         raise ValueError(f"{path} does not fit in memory. Pass a part of it.") from None
 
 
-def _read(path: Path, reading: Reading) -> Trace:
+def _read(path: Path, options: ReadOptions) -> Trace:
     files = _files_in(path) if path.is_dir() else [path]
     if _JSON.search(files[0].name) and any(map(_is_conversation, files)):
-        return kv_cache_tester.read(files, str(path), reading)
+        return kv_cache_tester.read(files, str(path), options)
     lines = read_lines(files)
     if (first := next(lines, None)) is None:
         raise NoRequests(f"{path} holds no requests.")
     if not first.text.lstrip().startswith("{"):
-        return _read_text(itertools.chain([first], lines), str(path), reading)
+        return _read_text(itertools.chain([first], lines), str(path), options)
     fields = _fields(first)
     if _CONVERSATION.search(first.text) and _has_conversation(fields):
-        return kv_cache_tester.read_by_line(files, str(path), reading)
+        return kv_cache_tester.read_by_line(files, str(path), options)
     read = _reader(first, fields)
     if read is mooncake.read and len(files) > 1:
         raise ValueError(
             f"The hash ids of the files in {path} may mean different things. To give "
             f"each its own cache, pass them all, as in {path / '*.jsonl'}."
         )
-    return read(itertools.chain([first], lines), str(path), reading)
+    return read(itertools.chain([first], lines), str(path), options)
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -84,7 +83,7 @@ def _is_conversation(path: Path) -> bool:
     return any(_CONVERSATION.search(line.text) for line in head)
 
 
-def _read_text(lines: Iterator[Line], name: str, reading: Reading) -> Trace:
+def _read_text(lines: Iterator[Line], name: str, options: ReadOptions) -> Trace:
     """Reads a table if a header is near the top, and otherwise a server's output."""
     head = []
     read: _Reader = sglang_log.read
@@ -95,7 +94,7 @@ def _read_text(lines: Iterator[Line], name: str, reading: Reading) -> Trace:
         if tracelab_csv.header_in(line):
             read = tracelab_csv.read
             break
-    return read(itertools.chain(head, lines), name, reading)
+    return read(itertools.chain(head, lines), name, options)
 
 
 def _fields(first: Line) -> dict[str, msgspec.Raw]:

@@ -12,10 +12,10 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from .arrivals import in_order
+from .arrivals import build_trace
 from .blocks import as_words, hash_groups
 from .lines import decode, decode_lines, read_lines
-from .reading import BlockTokens, Draft, Drafts, Duration, Reading, Tokens
+from .reading import BlockTokens, Duration, RawRequest, RawTrace, ReadOptions, Tokens
 from .trace import Trace
 
 logger = logging.getLogger(__name__)
@@ -47,24 +47,24 @@ class _Conversation(msgspec.Struct):
     hash_id_scope: Literal["local", "global"] = "local"
 
 
-def read(paths: Sequence[Path], name: str, reading: Reading) -> Trace:
-    """From files that are a conversation each."""
-    return _read(_whole_files(paths), paths, name, reading)
+def read(paths: Sequence[Path], name: str, options: ReadOptions) -> Trace:
+    """Reads files that are a conversation each."""
+    return _read(_whole_files(paths), paths, name, options)
 
 
-def read_by_line(paths: Sequence[Path], name: str, reading: Reading) -> Trace:
-    """From files with a conversation on each line, as AgentX has them."""
+def read_by_line(paths: Sequence[Path], name: str, options: ReadOptions) -> Trace:
+    """Reads files with a conversation on each line, as AgentX has them."""
     decoded = decode_lines(read_lines(paths, MAX_FILE_CHARS), _Conversation)
-    return _read(((str(line), each) for line, each in decoded), paths, name, reading)
+    return _read(((str(line), each) for line, each in decoded), paths, name, options)
 
 
 def _read(
     conversations: Iterator[tuple[str, _Conversation]],
     paths: Sequence[Path],
     name: str,
-    reading: Reading,
+    options: ReadOptions,
 ) -> Trace:
-    drafts, block, dropped = Drafts(name), reading.block_size, 0
+    raw, block, dropped = RawTrace(name), options.block_size, 0
     for (place, conversation), start_s in zip(conversations, _starts_s(), strict=False):
         own = conversation.block_size
         block = block or _choose_block(own, paths, name)
@@ -87,9 +87,9 @@ def _read(
             contents = _merge(as_words(ids[: -(-prompt // own)]), block // own)
             delay_ms = None if call.think_time is None else 1000 * call.think_time
             turn = session, delay_ms, None if session == place else place
-            blocks = drafts.ids.chain(contents, scope)
-            drafts.add(Draft(start_s + at_s, prompt, answer, blocks, *turn))
-    trace = in_order(drafts, block or 1, reading, "s")
+            blocks = raw.ids.chain(contents, scope)
+            raw.add(RawRequest(start_s + at_s, prompt, answer, blocks, *turn))
+    trace = build_trace(raw, block or 1, options, "s")
     logger.warning(
         "%s: conversations start at random over an hour.%s",
         name,
@@ -101,7 +101,7 @@ def _read(
 def _calls(
     calls: Sequence[_Call], place: str, session: str, began_s: float
 ) -> Iterator[tuple[str, str, float, _Call]]:
-    """Each with its place, its session, and its time in the conversation."""
+    """Yields each call with its place, its session and its time in the conversation."""
     # A sub-agent's times count from the conversation's start, or in old files its own.
     offset_s = began_s if calls and calls[0].t + _ROUNDING_S < began_s else 0.0
     for index, call in enumerate(calls):
@@ -117,7 +117,8 @@ def starts_s(count: int) -> list[float]:
 
 
 def _starts_s() -> Iterator[float]:
-    """The files have no common clock. The seed is that of our benchmark's trace."""
+    """Draws start times, as the files have no common clock. The seed is that of our
+    benchmark's trace."""
     draw = random.Random(1)
     while True:
         yield draw.random() * SPREAD_S
@@ -150,6 +151,6 @@ def _choose_block(own: int, paths: Sequence[Path], name: str) -> int:
 
 
 def _merge(words: np.ndarray, size: int) -> np.ndarray:
-    """A last group that is short is a block too, as in Mooncake's traces."""
+    """Merges each `size` blocks into one, and a short last group too."""
     padding = np.full(-len(words) % size, np.iinfo(np.uint64).max, np.uint64)
     return hash_groups(np.append(words, padding), size)

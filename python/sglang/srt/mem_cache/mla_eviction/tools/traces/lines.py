@@ -1,4 +1,4 @@
-"""From files to JSON, within limits that keep a bad file from taking the machine."""
+"""Reads and decodes lines, within limits that keep a bad file from filling memory."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from .progress import progress_bar
-from .unknown import unknown_form
+from ..progress import progress_bar
+from .reading import unknown_form
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Line(NamedTuple):
 def read_lines(
     paths: Sequence[Path], max_chars: int = MAX_LINE_CHARS
 ) -> Iterator[Line]:
-    """Those that are not blank, from one file after another."""
+    """Yields the lines that are not blank, from one file after another."""
     path = paths[0]
     try:
         with progress_bar("Reading", sum(p.stat().st_size for p in paths)) as bar:
@@ -93,7 +93,7 @@ def _lines_of(path: Path, max_chars: int) -> Iterator[tuple[Line, int]]:
 def decode(
     text: str | bytearray | msgspec.Raw, kind: type[Decoded], where: object
 ) -> Decoded:
-    """Numbers may be in strings."""
+    """Decodes JSON, in which numbers may be strings. Errors begin with `where`."""
     try:
         return msgspec.json.decode(text, type=kind, strict=False)
     except msgspec.DecodeError as error:
@@ -105,7 +105,7 @@ def decode(
 def decode_lines(
     lines: Iterable[Line], kind: type[Decoded]
 ) -> Iterator[tuple[Line, Decoded]]:
-    """A file's last line is skipped if a crash, or a copy of a live file, cut it."""
+    """Decodes each line. Skips a file's last one if a crash or a copy cut it short."""
     for line in lines:
         try:
             yield line, decode(line.text, kind, line)

@@ -6,28 +6,28 @@ from collections.abc import Iterable
 
 import msgspec
 
-from .arrivals import choose_unit, in_order
+from .arrivals import build_trace, choose_unit
 from .blocks import as_words, hash_groups
 from .lines import Line, decode_lines
-from .reading import Draft, Drafts, Reading, Time
+from .reading import RawRequest, RawTrace, ReadOptions, Time
 from .trace import Trace
 
 
-class _Row(msgspec.Struct):
+class _TextRow(msgspec.Struct):
     input: str
     output: str | None
     timestamp: Time | None = None
     session_id: int | str | None = None
 
 
-def read(lines: Iterable[Line], name: str, reading: Reading) -> Trace:
-    drafts, block = Drafts(name), reading.hashed_tokens
-    for line, row in decode_lines(lines, _Row):
-        if not (prompt := reading.tokenize(row.input, True)):
+def read(lines: Iterable[Line], name: str, options: ReadOptions) -> Trace:
+    raw, block = RawTrace(name), options.hashed_tokens
+    for line, row in decode_lines(lines, _TextRow):
+        if not (prompt := options.tokenize(row.input, True)):
             raise ValueError(f"{line}: `input` has no tokens.")
-        answer = reading.tokenize(row.output or "", False)
-        blocks = drafts.ids.chain(hash_groups(as_words(prompt + answer), block))
+        answer = options.tokenize(row.output or "", False)
+        blocks = raw.ids.chain(hash_groups(as_words(prompt + answer), block))
         session = None if row.session_id in (None, "") else str(row.session_id)
-        drafts.add(Draft(row.timestamp, len(prompt), len(answer), blocks, session))
-    unit = choose_unit(drafts, reading, "us")
-    return in_order(drafts, block, reading, unit)
+        raw.add(RawRequest(row.timestamp, len(prompt), len(answer), blocks, session))
+    unit = choose_unit(raw, options, "us")
+    return build_trace(raw, block, options, unit)

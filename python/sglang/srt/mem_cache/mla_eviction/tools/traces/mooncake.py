@@ -5,23 +5,32 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Annotated, cast
 
 import msgspec
 
 from ...observe.recording import RECORDING_VERSION, RecordedServer
-from .arrivals import choose_unit, in_order
+from .arrivals import build_trace, choose_unit
 from .blocks import as_words
 from .lines import Line, decode, decode_lines
-from .reading import BlockTokens, Draft, Drafts, Duration, Reading, Time, Tokens
+from .reading import (
+    BlockTokens,
+    Duration,
+    RawRequest,
+    RawTrace,
+    ReadOptions,
+    Time,
+    Tokens,
+)
 from .trace import Trace
 from .turns import with_whole_prompts
 
 logger = logging.getLogger(__name__)
 
 MOONCAKE_BLOCK_TOKENS, BAILIAN_BLOCK_TOKENS = 512, 16
-_Server: Any = RecordedServer | None
-_Took: Any = Duration | None
+# mypy does not take a union for a `type`.
+_Server = cast("type[RecordedServer | None]", RecordedServer | None)
+_Duration = cast("type[float | None]", Duration | None)
 
 
 class MooncakeRow(msgspec.Struct):
@@ -45,28 +54,30 @@ class MooncakeRow(msgspec.Struct):
     duration_ms: msgspec.Raw = msgspec.Raw(b"null")
 
 
-def read(lines: Iterable[Line], name: str, reading: Reading) -> Trace:
-    drafts, fit = Drafts(name), _Fit()
+def read(lines: Iterable[Line], name: str, options: ReadOptions) -> Trace:
+    raw, sizes = RawTrace(name), _BlockSizeCheck()
     servers: dict[bytes, RecordedServer | None] = {}
     block, unit, is_stated, has_ids = MOONCAKE_BLOCK_TOKENS, "ms", False, False
     unanswered = 0
     for line, row in decode_lines(lines, MooncakeRow):
         unanswered += row.output_length < 0
         row.output_length = max(row.output_length, 0)
-        if not drafts.all:
+        if not raw.requests:
             if row.chat_id is not None:
                 block, unit = BAILIAN_BLOCK_TOKENS, "s"
-            is_stated = bool(reading.block_size or row.block_size)
-            block = reading.block_size or row.block_size or block
+            is_stated = bool(options.block_size or row.block_size)
+            block = options.block_size or row.block_size or block
         if problem := _contradiction(row, block):
             raise ValueError(f"{line}: {problem}")
         has_ids |= row.hash_ids is not None
         if row.block_size and (stated := bytes(row.server)) not in servers:
             servers[stated] = decode(row.server, _Server, f"{line}, server")
-        fit.add(line, row, block)
-        draft = _add(drafts, row, block)
+        sizes.add(line, row, block)
+        request = _add(raw, row, block)
         if row.block_size and servers[stated]:
-            draft.duration_ms = decode(row.duration_ms, _Took, f"{line}, duration_ms")
+            request.duration_ms = decode(
+                row.duration_ms, _Duration, f"{line}, duration_ms"
+            )
 
     if unanswered:
         logger.warning(
@@ -74,16 +85,16 @@ def read(lines: Iterable[Line], name: str, reading: Reading) -> Trace:
             *(name, f"{unanswered:,}"),
         )
     if any(servers.values()):
-        unit = reading.time_unit or unit
+        unit = options.time_unit or unit
     else:
-        unit = choose_unit(drafts, reading, unit)
-    trace = in_order(drafts, block, reading, unit)
+        unit = choose_unit(raw, options, unit)
+    trace = build_trace(raw, block, options, unit)
     if not has_ids and all(request.session is None for request in trace.requests):
         raise ValueError(
             f"{name} has no `hash_ids` or `session_id`, so nothing says which prompts "
             "share a prefix."
         )
-    fit.judge(name, block, is_stated)
+    sizes.finish(name, block, is_stated)
     if any(server and server.has_storage for server in servers.values()):
         logger.warning(
             "%s was recorded with a storage backend, which is not modelled. What "
@@ -95,30 +106,30 @@ def read(lines: Iterable[Line], name: str, reading: Reading) -> Trace:
     distinct = set(servers.values())
     return msgspec.structs.replace(
         trace,
-        requests=with_whole_prompts(trace.requests, drafts, block, reading),
+        requests=with_whole_prompts(trace.requests, raw, block, options),
         server=distinct.pop() if len(distinct) == 1 else None,
     )
 
 
 def trace_of(rows: Iterable[MooncakeRow], block_size: int) -> Trace:
-    """For generated rows, with whole prompts and timestamps in milliseconds."""
-    drafts = Drafts("The generated trace")
+    """Builds a trace from rows that have whole prompts, and times in milliseconds."""
+    raw = RawTrace("The generated trace")
     for row in sorted(rows, key=lambda row: row.timestamp or 0.0):
-        _add(drafts, row, block_size)
-    return in_order(drafts, block_size, Reading(), "ms")
+        _add(raw, row, block_size)
+    return build_trace(raw, block_size, ReadOptions(), "ms")
 
 
-def _add(drafts: Drafts, row: MooncakeRow, block: int) -> Draft:
+def _add(raw: RawTrace, row: MooncakeRow, block: int) -> RawRequest:
     contents = as_words((row.hash_ids or [])[: _most_ids(row, block)])
     session = None if row.session_id in (None, "") else str(row.session_id)
     lengths = row.input_length, row.output_length
-    return drafts.add(
-        Draft(row.timestamp, *lengths, drafts.ids.chain(contents), session, row.delay)
+    return raw.add(
+        RawRequest(row.timestamp, *lengths, raw.ids.chain(contents), session, row.delay)
     )
 
 
 def _most_ids(row: MooncakeRow, block: int) -> int:
-    """Ids may run on over the answer."""
+    """Counts the blocks of the prompt and the answer, since ids may cover both."""
     return -(-(row.input_length + row.output_length) // block)
 
 
@@ -132,8 +143,8 @@ def _contradiction(row: MooncakeRow, block: int) -> str | None:
     return None
 
 
-class _Fit:
-    """How well the ids fit the lengths, which is all that shows a wrong block size."""
+class _BlockSizeCheck:
+    """Compares the ids with the lengths, as nothing else shows a wrong block size."""
 
     def __init__(self) -> None:
         self._rows = self._ids = self._tokens = 0
@@ -159,7 +170,7 @@ class _Fit:
                 f"of {row.input_length}",
             )
 
-    def judge(self, name: str, block: int, is_stated: bool) -> None:
+    def finish(self, name: str, block: int, is_stated: bool) -> None:
         too_long = self._long > (self._rows / 2 if is_stated else 0)
         if too_long or (self._short > self._rows / 2 and not is_stated):
             each = self._tokens / self._ids

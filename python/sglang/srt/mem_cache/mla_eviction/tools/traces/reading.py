@@ -1,4 +1,4 @@
-"""What every reader takes, and what it fills in."""
+"""What the readers share: their options, their limits and the trace they build."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from .blocks import BlockIds
 MAX_REQUEST_TOKENS = 1 << 24
 MAX_REQUESTS, MAX_BLOCKS = 4_000_000, 100_000_000
 MS_PER_TOKEN = 20.0
+LOG_FLAGS = "--log-requests --log-requests-level 3 --log-requests-format json"
 
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_REQUEST_TOKENS)]
 BlockTokens = Annotated[int, msgspec.Meta(ge=1, le=MAX_REQUEST_TOKENS)]
@@ -27,11 +28,22 @@ class NoRequests(ValueError):
     pass
 
 
+def unknown_form(place: object, cause: str) -> ValueError:
+    """Returns the error for a file or folder that no reader knows."""
+    return ValueError(
+        f"{place}: {cause}. The forms that are read are our recordings; Mooncake's, "
+        "Bailian's, AIPerf's and LMCache's traces, with one JSON object a line; "
+        "kv-cache-tester's JSON; TraceLab's JSONL, or its CSV as a single file; and "
+        "SGLang's request log. Each is UTF-8 text, gzipped if its name ends in .gz. "
+        f"To get a trace of your own traffic, run SGLang with {LOG_FLAGS}."
+    )
+
+
 def _no_tokenizer(text: str, is_prompt: bool) -> list[int]:
     raise ValueError("The trace has text, and there is no tokenizer.")
 
 
-class Reading(msgspec.Struct, frozen=True, kw_only=True):
+class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
     """How to read a trace. None leaves the choice to its reader."""
 
     block_size: int | None = None
@@ -50,7 +62,7 @@ class Reading(msgspec.Struct, frozen=True, kw_only=True):
         return self.block_size or self.page_size * -(-16 // self.page_size)
 
 
-class Draft(msgspec.Struct, gc=False):
+class RawRequest(msgspec.Struct, gc=False):
     """A request as its file has it."""
 
     # In the file's unit.
@@ -64,27 +76,27 @@ class Draft(msgspec.Struct, gc=False):
     duration_ms: float | None = None
 
 
-class Drafts:
+class RawTrace:
     """A trace's requests so far, in the file's order."""
 
     def __init__(self, name: str):
         self.name, self.ids = name, BlockIds()
-        self.all: list[Draft] = []
+        self.requests: list[RawRequest] = []
         self._blocks = 0
 
-    def add(self, draft: Draft) -> Draft:
-        if len(self.all) == MAX_REQUESTS:
+    def add(self, request: RawRequest) -> RawRequest:
+        if len(self.requests) == MAX_REQUESTS:
             raise ValueError(
                 f"{self.name} has more than the limit of {MAX_REQUESTS:,} requests. "
                 "Pass a part of it."
             )
-        self.all.append(draft)
-        self._count(len(draft.blocks))
-        return draft
+        self.requests.append(request)
+        self._count(len(request.blocks))
+        return request
 
-    def set_blocks(self, draft: Draft, blocks: np.ndarray) -> None:
-        self._count(len(blocks) - len(draft.blocks))
-        draft.blocks = blocks
+    def set_blocks(self, request: RawRequest, blocks: np.ndarray) -> None:
+        self._count(len(blocks) - len(request.blocks))
+        request.blocks = blocks
 
     def _count(self, blocks: int) -> None:
         self._blocks += blocks

@@ -5,19 +5,26 @@ from __future__ import annotations
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
 
-from .arrivals import in_order
+from .arrivals import build_trace
 from .blocks import as_words, hash_groups
 from .lines import Line, decode_lines
-from .reading import Draft, Drafts, Duration, Reading, Tokens
+from .reading import (
+    LOG_FLAGS,
+    Duration,
+    RawRequest,
+    RawTrace,
+    ReadOptions,
+    Tokens,
+    unknown_form,
+)
 from .trace import Trace
-from .unknown import LOG_FLAGS, unknown_form
 
 logger = logging.getLogger(__name__)
 
@@ -27,14 +34,16 @@ _HEALTH_CHECK = "HEALTH_CHECK"
 # Level 2 keeps this much of each end of a prompt, with "..." between.
 _KEPT_AT_LEVEL_2 = 1024
 
+_T = TypeVar("_T")
+
 
 class _Input(msgspec.Struct):
-    """Of one request. In a batch, each field may be a list."""
+    """One request's input. In a batch, each field may be a list."""
 
     rid: str | list[str] | None = None
     text: str | list[str] | None = None
     input_ids: list[int | str | list[int | str]] | None = None
-    sampling_params: dict[str, Any] | list[dict[str, Any]] | None = None
+    sampling_params: dict[str, object] | list[dict[str, object]] | None = None
     # Requests share a prefix only if these are equal.
     cache_salt: str | list[str | None] | None = None
     extra_key: str | list[str | None] | None = None
@@ -52,7 +61,7 @@ class _Output(msgspec.Struct):
     meta_info: _Meta = msgspec.field(default_factory=_Meta)
 
 
-class _Event(msgspec.Struct):
+class _LogEvent(msgspec.Struct):
     event: str
     obj: _Input
     rid: str | list[str] | None = None
@@ -63,13 +72,13 @@ class _Event(msgspec.Struct):
 class _Prompt(NamedTuple):
     rid: str | None
     tokens: list[int]
-    namespace: tuple
+    namespace: tuple[str | None, ...]
     samples: int
 
 
-def read(lines: Iterable[Line], name: str, reading: Reading) -> Trace:
-    log = _Log(name, reading)
-    for line, event in decode_lines(log.events(lines), _Event):
+def read(lines: Iterable[Line], name: str, options: ReadOptions) -> Trace:
+    log = _Log(name, options)
+    for line, event in decode_lines(log.events(lines), _LogEvent):
         log.add(line, event)
     return log.trace()
 
@@ -77,17 +86,17 @@ def read(lines: Iterable[Line], name: str, reading: Reading) -> Trace:
 class _Log:
     """A request has a line as it arrives, and one with its answer as it ends."""
 
-    def __init__(self, name: str, reading: Reading):
-        self._drafts, self._reading = Drafts(name), reading
-        self._unfinished: dict[str, Draft] = {}
+    def __init__(self, name: str, options: ReadOptions):
+        self._raw, self._options = RawTrace(name), options
+        self._unfinished: dict[str, RawRequest] = {}
         self._answered = 0
         # Requests for several samples end under new ids, one for each.
         self._replaced: set[int] = set()
-        self._doubts: Counter[str] = Counter()
+        self._warnings: Counter[str] = Counter()
         self._line_date: str | None = None
 
     def events(self, lines: Iterable[Line]) -> Iterator[Line]:
-        """The JSON of the lines that are request events."""
+        """Yields the JSON of the lines that are request events."""
         first, found = None, False
         for line in lines:
             first = first or str(line)
@@ -105,69 +114,72 @@ class _Log:
                 first, "this is no JSON object, TraceLab header or request log in JSON"
             )
 
-    def add(self, line: Line, event: _Event) -> None:
+    def add(self, line: Line, event: _LogEvent) -> None:
         time_s, finished = self._seconds(line, event), event.event == "request.finished"
         for prompt in self._prompts(line, event):
             if finished:
                 self._finish(prompt, event.out, time_s)
             elif not prompt.tokens:
-                self._doubts["have no text or ids, and are left out"] += 1
+                self._warnings["have no text or ids, and are left out"] += 1
             else:
-                draft = self._start(prompt, time_s)
+                request = self._start(prompt, time_s)
                 if prompt.samples > 1:
-                    self._replaced.add(id(draft))
+                    self._replaced.add(id(request))
                 if prompt.rid is not None:
-                    self._unfinished[prompt.rid] = draft
+                    self._unfinished[prompt.rid] = request
 
     def trace(self) -> Trace:
-        drafts = self._drafts
-        if self._doubts and not drafts.all:
-            raise ValueError(f"{drafts.name} has no prompts. Log with {LOG_FLAGS}.")
+        raw = self._raw
+        if self._warnings and not raw.requests:
+            raise ValueError(f"{raw.name} has no prompts. Log with {LOG_FLAGS}.")
         if self._answered:
-            drafts.all = [d for d in drafts.all if id(d) not in self._replaced]
-        if unanswered := len(drafts.all) - self._answered:
-            self._doubts["never finish, and count with no answer"] = unanswered
-        for doubt, count in self._doubts.items():
-            logger.warning("%s: requests that %s: %d.", drafts.name, doubt, count)
-        return in_order(drafts, self._reading.hashed_tokens, self._reading, "s")
+            raw.requests = [d for d in raw.requests if id(d) not in self._replaced]
+        if unanswered := len(raw.requests) - self._answered:
+            self._warnings["never finish, and count with no answer"] = unanswered
+        for warning, count in self._warnings.items():
+            logger.warning("%s: requests that %s: %d.", raw.name, warning, count)
+        return build_trace(raw, self._options.hashed_tokens, self._options, "s")
 
-    def _start(self, prompt: _Prompt, time_s: float | None) -> Draft:
+    def _start(self, prompt: _Prompt, time_s: float | None) -> RawRequest:
         blocks = self._blocks(prompt, [])
-        return self._drafts.add(Draft(time_s, len(prompt.tokens), 0, blocks))
+        return self._raw.add(RawRequest(time_s, len(prompt.tokens), 0, blocks))
 
     def _finish(self, prompt: _Prompt, out: _Output, time_s: float | None) -> None:
         meta, answer = out.meta_info, out.output_ids or []
-        draft = self._unfinished.pop(prompt.rid or "", None)
-        if draft is None:
+        request = self._unfinished.pop(prompt.rid or "", None)
+        if request is None:
             if not prompt.tokens:
                 return
-            draft = self._start(prompt, time_s and time_s - meta.e2e_latency)
+            request = self._start(prompt, time_s and time_s - meta.e2e_latency)
         self._answered += 1
-        self._replaced.discard(id(draft))
-        draft.output_length = meta.completion_tokens or len(answer)
-        if meta.prompt_tokens and meta.prompt_tokens != draft.input_length:
-            draft.input_length = meta.prompt_tokens
-            self._doubts[
+        self._replaced.discard(id(request))
+        request.output_length = meta.completion_tokens or len(answer)
+        if meta.prompt_tokens and meta.prompt_tokens != request.input_length:
+            request.input_length = meta.prompt_tokens
+            self._warnings[
                 "had another length on the server (media, sessions or another "
                 "tokenizer), and may share less than they did"
             ] += 1
         # A stream may log only its last piece.
         elif (
-            prompt.tokens and len(answer) == draft.output_length and "..." not in answer
+            prompt.tokens
+            and len(answer) == request.output_length
+            and "..." not in answer
         ):
-            self._drafts.set_blocks(draft, self._blocks(prompt, answer))
+            self._raw.set_blocks(request, self._blocks(prompt, answer))
 
     def _blocks(self, prompt: _Prompt, answer: list) -> np.ndarray:
         words = as_words(prompt.tokens + answer)
-        contents = hash_groups(words, self._reading.hashed_tokens)
-        return self._drafts.ids.chain(contents, prompt.namespace)
+        contents = hash_groups(words, self._options.hashed_tokens)
+        return self._raw.ids.chain(contents, prompt.namespace)
 
-    def _prompts(self, line: Line, event: _Event) -> Iterator[_Prompt]:
+    def _prompts(self, line: Line, event: _LogEvent) -> Iterator[_Prompt]:
         obj = event.obj
-        given: Any = obj.input_ids or obj.text or ""
+        given = obj.input_ids or obj.text or ""
         is_batch = isinstance(given[0] if obj.input_ids else given, list)
-        for index, one in enumerate(given if is_batch else [given]):
-            rid = _own(event.rid or obj.rid, index)
+        batch: Sequence[object] = given if is_batch else [given]
+        for index, one in enumerate(batch):
+            rid = _batch_item(event.rid or obj.rid, index)
             if rid and rid.startswith(_HEALTH_CHECK):
                 continue
             if _is_shortened(one):
@@ -175,18 +187,18 @@ class _Log:
                     f"{line}: the prompt is shortened. Log with {LOG_FLAGS}."
                 )
             if isinstance(one, str):
-                one = self._reading.tokenize(one, True) if one else []
+                one = self._options.tokenize(one, True) if one else []
             try:
                 tokens = msgspec.convert(one, list[int], strict=False)
-                sampling = _own(obj.sampling_params, index) or {}
+                sampling = _batch_item(obj.sampling_params, index) or {}
                 samples = msgspec.convert(sampling.get("n") or 1, int, strict=False)
             except msgspec.ValidationError as error:
                 raise ValueError(f"{line}: bad input_ids or n: {error}.") from None
             keys = (obj.cache_salt, obj.extra_key, obj.lora_path)
-            namespace = tuple(_own(key, index) or None for key in keys)
+            namespace = tuple(_batch_item(key, index) or None for key in keys)
             yield _Prompt(rid, tokens, namespace, samples)
 
-    def _seconds(self, line: Line, event: _Event) -> float | None:
+    def _seconds(self, line: Line, event: _LogEvent) -> float | None:
         if (text := event.timestamp or self._line_date) is None:
             return None
         try:
@@ -197,16 +209,16 @@ class _Log:
         return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
 
 
-def _own(field: Any, index: int) -> Any:
-    """One request's value of a field that a batch may share."""
+def _batch_item(field: list[_T] | list[_T | None] | _T | None, index: int) -> _T | None:
+    """Returns one request's value of a field that a batch may share."""
     if not isinstance(field, list):
         return field
     return field[index] if index < len(field) else None
 
 
-def _is_shortened(prompt: Any) -> bool:
+def _is_shortened(prompt: object) -> bool:
     middle = "..." if isinstance(prompt, str) else ["..."]
     return (
-        not isinstance(prompt, int)
+        isinstance(prompt, str | list)
         and prompt[_KEPT_AT_LEVEL_2:-_KEPT_AT_LEVEL_2] == middle
     )

@@ -20,7 +20,7 @@ class Header(NamedTuple):
 
 
 def header_in(line: Line, is_header: Callable[[list[str]], bool]) -> Header | None:
-    """The line as a header, if some delimiter gives names that `is_header` accepts."""
+    """Parses a header, if some delimiter gives names that `is_header` accepts."""
     for delimiter in _DELIMITERS:
         cells = split(line, delimiter)
         names = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in cells]

@@ -1,9 +1,14 @@
 """A model's tokenizer, loaded as the server would, once a trace needs it."""
 
+from __future__ import annotations
+
 import functools
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 def tokenize(tokenizer_path: str, text: str, is_prompt: bool) -> list[int]:
@@ -11,7 +16,7 @@ def tokenize(tokenizer_path: str, text: str, is_prompt: bool) -> list[int]:
 
 
 @functools.cache
-def _load(path: str) -> Any:
+def _load(path: str) -> PreTrainedTokenizerBase:
     # Its threads would not survive the fork of a worker.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     from sglang.srt.hf_transformers.tokenizer import get_tokenizer

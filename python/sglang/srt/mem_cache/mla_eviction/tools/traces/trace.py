@@ -26,12 +26,12 @@ class Trace(msgspec.Struct, frozen=True):
     block_size: int
     requests: list[TraceRequest]
     name: str = ""
-    # Only a recording knows it.
+    # Only a recording has this.
     server: RecordedServer | None = None
     # If not, the arrivals are our estimate for some number of clients.
     has_timestamps: bool = True
 
 
 def count_blocks(trace: Trace) -> int:
-    """One more than the highest id."""
+    """Returns one more than the highest block id."""
     return 1 + max(int(request.blocks.max(initial=0)) for request in trace.requests)

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from .lines import Line
-from .reading import MAX_BLOCKS, MAX_REQUEST_TOKENS, Draft, Drafts, Reading
+from .reading import MAX_BLOCKS, MAX_REQUEST_TOKENS, RawRequest, RawTrace, ReadOptions
 
 logger = logging.getLogger(__name__)
 
@@ -30,12 +30,12 @@ def check_prompt(line: Line, tokens: int) -> None:
         raise ValueError(f"{line}: a prompt has 1 to {MAX_REQUEST_TOKENS:,} tokens.")
 
 
-def drafts_of(
-    sessions: Mapping[str, Sequence[Round]], name: str, reading: Reading
-) -> tuple[Drafts, int]:
-    """Returns a draft for each round, and the tokens of a block."""
-    drafts = Drafts(name)
-    block = reading.block_size or _block_that_fits(sessions, name, reading)
+def raw_trace_of(
+    sessions: Mapping[str, Sequence[Round]], name: str, options: ReadOptions
+) -> tuple[RawTrace, int]:
+    """Makes a request of each round. Also returns the tokens of a block."""
+    raw = RawTrace(name)
+    block = options.block_size or _block_that_fits(sessions, name, options)
     if late := [s for s, rounds in sessions.items() if rounds[0].prefix_tokens]:
         logger.warning(
             "%s: sessions that begin with a cached prefix, which is taken for new "
@@ -50,13 +50,13 @@ def drafts_of(
             if last and each.prefix_tokens < _all_tokens(last):
                 blocks = blocks[: each.prefix_tokens // block]
             missing = -(-_all_tokens(each) // block) - len(blocks)
-            blocks = np.append(blocks, drafts.ids.fresh(missing))
+            blocks = np.append(blocks, raw.ids.fresh(missing))
             time = None if last else each.session_time
             delay_ms = last.wait_after_ms if last else None
             lengths = each.prompt_tokens, each.answer_tokens
-            drafts.add(Draft(time, *lengths, blocks, session, delay_ms))
+            raw.add(RawRequest(time, *lengths, blocks, session, delay_ms))
             last = each
-    return drafts, block
+    return raw, block
 
 
 def _all_tokens(each: Round) -> int:
@@ -64,14 +64,14 @@ def _all_tokens(each: Round) -> int:
 
 
 def _block_that_fits(
-    sessions: Mapping[str, Sequence[Round]], name: str, reading: Reading
+    sessions: Mapping[str, Sequence[Round]], name: str, options: ReadOptions
 ) -> int:
     """Doubles the usual block until the trace is within the limit on blocks."""
     tokens = np.array([_all_tokens(r) for rounds in sessions.values() for r in rounds])
-    block = reading.hashed_tokens
+    block = options.hashed_tokens
     while (-(-tokens // block)).sum() > max(MAX_BLOCKS, len(tokens)):
         block *= 2
-    if block != reading.hashed_tokens:
+    if block != options.hashed_tokens:
         logger.warning(
             "%s is large, so it is read in blocks of %d tokens. For smaller blocks, "
             "pass a part of it.",

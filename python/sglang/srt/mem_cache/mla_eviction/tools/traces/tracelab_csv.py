@@ -9,11 +9,11 @@ from typing import Annotated
 import msgspec
 
 from . import table
-from .arrivals import choose_unit, in_order
+from .arrivals import build_trace, choose_unit
 from .lines import Line
-from .reading import Duration, Reading, Time, Tokens
+from .reading import Duration, ReadOptions, Time, Tokens
 from .trace import Trace
-from .tracelab import Round, check_prompt, drafts_of
+from .tracelab import Round, check_prompt, raw_trace_of
 
 _COUNTS = ("round_idx", "prefix_len", "input_len", "output_len")
 # Each field's columns. Of those that a file has, the first counts.
@@ -27,7 +27,7 @@ _TOTAL = re.compile(r"(.* )?((sub)?totals?|sum|average):?", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 
 
-class _Row(msgspec.Struct):
+class _CsvRow(msgspec.Struct):
     session: str
     round_idx: Annotated[int, msgspec.Meta(ge=0)]
     # The prompt repeats this much of the last one and its answer, and adds `input_len`.
@@ -39,7 +39,7 @@ class _Row(msgspec.Struct):
     arrival_time: Time | None = None
 
 
-_FIELDS = msgspec.structs.fields(_Row)
+_FIELDS = msgspec.structs.fields(_CsvRow)
 
 
 def header_in(line: Line) -> table.Header | None:
@@ -47,11 +47,11 @@ def header_in(line: Line) -> table.Header | None:
 
 
 def _is_header(names: list[str]) -> bool:
-    """Other tables have `input_len` and `output_len` too, so it takes a third name."""
+    """Asks for three of the names, as other tables have the two lengths too."""
     return len(set(names) & set(_COUNTS)) >= 3
 
 
-def read(lines: Iterable[Line], name: str, reading: Reading) -> Trace:
+def read(lines: Iterable[Line], name: str, options: ReadOptions) -> Trace:
     rest = iter(lines)
     header = _skip_to_header(rest)
     rows = list(_rows(header, rest))
@@ -68,11 +68,13 @@ def read(lines: Iterable[Line], name: str, reading: Reading) -> Trace:
         times = row.tool_wait_after_ms, row.arrival_time
         rounds[row.round_idx] = Round(prompt, row.prefix_len, row.output_len, *times)
     sessions = {s: [own[i] for i in sorted(own)] for s, own in by_session.items()}
-    drafts, block = drafts_of(sessions, name, reading)
-    return in_order(drafts, block, reading, choose_unit(drafts, reading, "ms"))
+    raw, block = raw_trace_of(sessions, name, options)
+    return build_trace(raw, block, options, choose_unit(raw, options, "ms"))
 
 
-def _rows(header: table.Header, lines: Iterable[Line]) -> Iterator[tuple[Line, _Row]]:
+def _rows(
+    header: table.Header, lines: Iterable[Line]
+) -> Iterator[tuple[Line, _CsvRow]]:
     columns = _columns(header)
     for line, cells in table.rows(header, lines):
         given = {field: cells[at] for field, at in columns.items() if cells[at]}
@@ -81,7 +83,7 @@ def _rows(header: table.Header, lines: Iterable[Line]) -> Iterator[tuple[Line, _
         if "." in line.text:
             _refuse_thousands(line, given)
         try:
-            row = msgspec.convert(given, _Row, strict=False)
+            row = msgspec.convert(given, _CsvRow, strict=False)
         except msgspec.ValidationError:
             names = {field: header.names[at] for field, at in columns.items()}
             raise ValueError(f"{line}: {_fault(line, given, names)}") from None
@@ -103,7 +105,7 @@ def _skip_to_header(lines: Iterator[Line]) -> table.Header:
 
 
 def _columns(header: table.Header) -> dict[str, int]:
-    """The index of each field's column."""
+    """Returns the index of each field's column."""
     columns = {}
     for field in _FIELDS:
         if found := [name for name in _COLUMNS[field.name] if name in header.names]:
@@ -145,8 +147,8 @@ def _fault(line: Line, given: dict[str, str], names: dict[str, str]) -> str:
     return "it is not a round."
 
 
-def _refuse_labels(rows: list[tuple[Line, _Row]]) -> None:
-    """The exporter's ids are numbers, so a word among them labels a summary."""
+def _refuse_labels(rows: list[tuple[Line, _CsvRow]]) -> None:
+    """Refuses a word among the exporter's numeric ids, as it labels a summary."""
     labels = [(line, row.session) for line, row in rows if not row.session.isdigit()]
     if 0 < len(labels) <= len(rows) / 2:
         line, label = labels[0]
@@ -156,7 +158,7 @@ def _refuse_labels(rows: list[tuple[Line, _Row]]) -> None:
         )
 
 
-def _refuse_sums(rows: list[tuple[Line, _Row]]) -> None:
+def _refuse_sums(rows: list[tuple[Line, _CsvRow]]) -> None:
     """Finds totals that have no label that we know, by adding up the other rows."""
     # With two rows, it would take any two equal rounds for one and its total.
     if len(rows) < 3:

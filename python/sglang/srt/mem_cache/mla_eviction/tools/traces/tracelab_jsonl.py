@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from .arrivals import in_order
+from .arrivals import build_trace
 from .lines import Line, decode_lines
-from .reading import Reading, Time, Tokens
+from .reading import ReadOptions, Time, Tokens
 from .trace import Trace
-from .tracelab import Round, check_prompt, drafts_of
+from .tracelab import Round, check_prompt, raw_trace_of
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _INPUTS = ("user_message", "tool_result")
 _OUTPUTS = ("reasoning", "text", "tool_call")
 
 
-class _Event(msgspec.Struct):
+class _TimingEvent(msgspec.Struct):
     event_type: str
     timestamp: str | None = None
 
@@ -32,17 +32,17 @@ class _Tool(msgspec.Struct):
     tool_wall_latency_ms: Time | None = None
 
 
-class _Row(msgspec.Struct):
+class _JsonRow(msgspec.Struct):
     session_id: int | str
     round_index: int
     prefix_tokens: Tokens
     newly_append_tokens: Tokens
     output_tokens: Tokens
-    timing_events: list[_Event] | None = None
+    timing_events: list[_TimingEvent] | None = None
     tools: list[_Tool] | None = None
 
 
-class _Call(NamedTuple):
+class _TimedRound(NamedTuple):
     """What we keep of a row. Its times are milliseconds since 1970."""
 
     round_index: int
@@ -54,12 +54,12 @@ class _Call(NamedTuple):
     tools_ms: float
 
 
-def read(lines: Iterable[Line], name: str, reading: Reading) -> Trace:
+def read(lines: Iterable[Line], name: str, options: ReadOptions) -> Trace:
     # The inner dicts are sets that keep the file's order.
-    by_session: dict[str, dict[_Call, None]] = {}
+    by_session: dict[str, dict[_TimedRound, None]] = {}
     left_out: Counter[str] = Counter()
-    for line, row in decode_lines(lines, _Row):
-        if not (call := _call(line, row, reading)).prompt_tokens:
+    for line, row in decode_lines(lines, _JsonRow):
+        if not (call := _timed_round(line, row, options)).prompt_tokens:
             left_out["have no prompt"] += 1
             continue
         check_prompt(line, call.prompt_tokens)
@@ -69,11 +69,11 @@ def read(lines: Iterable[Line], name: str, reading: Reading) -> Trace:
     for reason, count in left_out.items():
         logger.warning("%s: rows left out, since they %s: %d.", name, reason, count)
     sessions = {session: _rounds(calls) for session, calls in by_session.items()}
-    return in_order(*drafts_of(sessions, name, reading), reading, "ms")
+    return build_trace(*raw_trace_of(sessions, name, options), options, "ms")
 
 
-def _call(line: Line, row: _Row, reading: Reading) -> _Call:
-    """A round starts at the last input before its answer, and ends with its answer."""
+def _timed_round(line: Line, row: _JsonRow, options: ReadOptions) -> _TimedRound:
+    """Times a round from the last input before its answer to the answer's end."""
     events = [
         (event.event_type, _ms(line, event.timestamp))
         for event in row.timing_events or ()
@@ -87,11 +87,11 @@ def _call(line: Line, row: _Row, reading: Reading) -> _Call:
     start_ms = max(inputs, default=min((ms for _, ms in events), default=None))
     end_ms = max(outputs, default=None)
     if end_ms is None and start_ms is not None:
-        end_ms = start_ms + row.output_tokens * reading.ms_per_token
+        end_ms = start_ms + row.output_tokens * options.ms_per_token
     tools_ms = sum(max(tool.tool_wall_latency_ms or 0, 0) for tool in row.tools or ())
     prompt = row.prefix_tokens + row.newly_append_tokens
     lengths = prompt, row.prefix_tokens, row.output_tokens
-    return _Call(row.round_index, *lengths, start_ms, end_ms, tools_ms)
+    return _TimedRound(row.round_index, *lengths, start_ms, end_ms, tools_ms)
 
 
 def _ms(line: Line, text: str) -> float:
@@ -102,7 +102,7 @@ def _ms(line: Line, text: str) -> float:
     return round(1000 * date.replace(tzinfo=date.tzinfo or UTC).timestamp(), 3)
 
 
-def _rounds(session: Iterable[_Call]) -> list[Round]:
+def _rounds(session: Iterable[_TimedRound]) -> list[Round]:
     # The data set has different rounds with one index, which keep the file's order.
     calls = sorted(session, key=lambda call: call.round_index)
     began_ms = next((c.start_ms for c in calls if c.start_ms is not None), None)
@@ -113,8 +113,8 @@ def _rounds(session: Iterable[_Call]) -> list[Round]:
     ]
 
 
-def _wait_ms(call: _Call, following: _Call) -> float:
-    """Events come first, since the tools' times overlap and leave out the user's."""
+def _wait_ms(call: _TimedRound, following: _TimedRound) -> float:
+    """Prefers the events' times, as the tools' overlap and leave out the user's."""
     if call.end_ms is None or following.start_ms is None:
         return call.tools_ms
     return max(following.start_ms - call.end_ms, 0.0)

@@ -8,7 +8,7 @@ from collections import defaultdict
 import msgspec
 import numpy as np
 
-from .reading import MAX_BLOCKS, MAX_REQUEST_TOKENS, Drafts, Reading
+from .reading import MAX_BLOCKS, MAX_REQUEST_TOKENS, RawTrace, ReadOptions
 from .trace import TraceRequest
 
 logger = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ _MEANINGS = {"whole": "a whole prompt", "new": "only its turn's new tokens"}
 
 
 def with_whole_prompts(
-    requests: list[TraceRequest], drafts: Drafts, block_tokens: int, reading: Reading
+    requests: list[TraceRequest], raw: RawTrace, block_tokens: int, options: ReadOptions
 ) -> list[TraceRequest]:
     by_session = defaultdict(list)
     for index, request in enumerate(requests):
@@ -26,8 +26,8 @@ def with_whole_prompts(
     sessions = [indices for indices in by_session.values() if len(indices) > 1]
     if not sessions:
         return requests
-    turns = reading.turns or _tell_apart(
-        [[requests[index] for index in indices] for indices in sessions], drafts.name
+    turns = options.turns or _guess_row_kind(
+        [[requests[index] for index in indices] for indices in sessions], raw.name
     )
     if turns == "whole":
         return requests
@@ -42,14 +42,14 @@ def with_whole_prompts(
         blocks += int(counts.sum())
         if ends[-1] > MAX_REQUEST_TOKENS or blocks > MAX_BLOCKS:
             raise ValueError(
-                f"{drafts.name}: built up, its turns pass the limit of "
+                f"{raw.name}: built up, its turns pass the limit of "
                 f"{MAX_REQUEST_TOKENS:,} tokens a request or {MAX_BLOCKS:,} blocks in "
                 "all. If its rows hold whole prompts, pass --turns whole."
             )
         # From its first answer on, a session shares nothing with any other.
         first = requests[indices[0]]
         shared = first.blocks[: first.input_length // block_tokens]
-        path = np.append(shared, drafts.ids.fresh(int(counts[-1]) - len(shared)))
+        path = np.append(shared, raw.ids.fresh(int(counts[-1]) - len(shared)))
         for index, end, count in zip(indices, ends.tolist(), counts, strict=True):
             built[index] = msgspec.structs.replace(
                 requests[index],
@@ -59,8 +59,8 @@ def with_whole_prompts(
     return built
 
 
-def _tell_apart(sessions: list[list[TraceRequest]], name: str) -> str:
-    """A whole prompt starts as an earlier one of its session did."""
+def _guess_row_kind(sessions: list[list[TraceRequest]], name: str) -> str:
+    """Tells "whole" from "new": a whole prompt starts as one of its session did."""
     repeats = later = 0
     for turns in sessions:
         starts = [int(turn.blocks[0]) for turn in turns if len(turn.blocks)]

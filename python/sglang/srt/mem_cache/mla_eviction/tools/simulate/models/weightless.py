@@ -1,16 +1,18 @@
-"""The model that the Scheduler loads. `Passes` answers in its place."""
+"""The model that the Scheduler loads. `SimulatedModel` answers in its place."""
 
-from typing import Any
+from typing import NoReturn
 
 import torch
 
 
 class DeepseekV3ForCausalLM(torch.nn.Module):
-    def __init__(self, config: Any, **_: Any):
+    def __init__(self, config: object, **_: object):
         super().__init__()
         self.config = config
 
-    def forward(self, input_ids: Any, positions: Any, forward_batch: Any) -> Any:
+    def forward(
+        self, input_ids: torch.Tensor, positions: torch.Tensor, forward_batch: object
+    ) -> NoReturn:
         raise AssertionError("A simulated server runs no model.")
 
 

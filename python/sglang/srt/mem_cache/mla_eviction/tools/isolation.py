@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 
+_NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 _ENVIRONMENT = {
-    "CUDA_VISIBLE_DEVICES": "",
-    "HIP_VISIBLE_DEVICES": "",
+    **_NO_GPUS,
     "OMP_NUM_THREADS": "1",
     # torch.distributed listens even with one rank.
     "GLOO_SOCKET_IFNAME": "lo",
@@ -16,9 +17,13 @@ _ENVIRONMENT = {
 }
 
 
+def hide_gpus() -> None:
+    os.environ.update(_NO_GPUS)
+
+
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """On a machine with a GPU, enter it before anything imports SGLang."""
+    """Isolates a block. On a machine with a GPU, enter it before importing SGLang."""
     before = {name: os.environ.get(name) for name in _ENVIRONMENT}
     os.environ.update(_ENVIRONMENT)
     from sglang.srt import platforms
@@ -37,7 +42,7 @@ def isolated() -> Iterator[None]:
 
 
 def isolate(in_tree: bool = False) -> None:
-    """For the rest of a worker's life."""
+    """Gives SGLang a platform with no device, for the rest of this process."""
     os.environ.update(_ENVIRONMENT)
     from sglang.srt import platforms
     from sglang.srt.platforms.cpu import CpuDeviceMixin
@@ -59,3 +64,12 @@ def isolate(in_tree: bool = False) -> None:
     # Not an entry point: a server that sets SGLANG_PLATFORM drops the plugins of each
     # package that offers another platform, and would lose our flag.
     platforms._current_platform = NoDevice()
+
+
+def rebind_platform() -> None:
+    """Updates SGLang's modules, which keep the platform they were imported with."""
+    from sglang.srt import platforms
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("sglang.") and "current_platform" in vars(module):
+            vars(module)["current_platform"] = platforms.current_platform

@@ -7,8 +7,9 @@ from array import array
 import msgspec
 import numpy as np
 
-from ..traces.trace import TraceRequest
+from .trace import TraceRequest
 
+# No request has this id, so a simulation can end answers with it.
 END_OF_TEXT = 0
 # Half of the ids name blocks, and half requests. SGLang takes those above for images.
 _IDS = 499_979
@@ -20,8 +21,11 @@ def answer_length(request: TraceRequest) -> int:
 
 
 def ending_at_a_block(request: TraceRequest, block: int) -> TraceRequest:
-    """For models that can resume only where an earlier request ended. A trace cannot
-    repeat a partial last block, so no later turn would reach that end."""
+    """Cuts the prompt just past its last whole block.
+
+    Some models can resume only where an earlier request ended. A trace cannot repeat a
+    partial last block, so no later turn would reach that end.
+    """
     blocks = request.input_length // block
     if not 0 < blocks <= len(request.blocks) <= blocks + 1:
         return request
@@ -32,11 +36,10 @@ def ending_at_a_block(request: TraceRequest, block: int) -> TraceRequest:
 def prompt_and_answer(
     request: TraceRequest, index: int, block: int
 ) -> tuple[array, array]:
-    """What no block covers belongs to this request alone."""
+    """Repeats each block's id as its tokens. The rest are this request's alone."""
     length = request.input_length + answer_length(request)
     ids = np.full(length, 1 + _IDS + index % _IDS, np.int64)
     shared = np.repeat(1 + request.blocks % _IDS, block)[:length]
     ids[: len(shared)] = shared
-    ids[-1] = END_OF_TEXT
     prompt, answer = np.split(ids, [request.input_length])
     return array("q", prompt.tobytes()), array("q", answer.tobytes())

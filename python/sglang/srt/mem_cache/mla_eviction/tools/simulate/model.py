@@ -19,7 +19,7 @@ from .fast_forward import skip_passes, skippable_passes
 from .hardware import Work
 
 
-class Passes:
+class SimulatedModel:
     def __init__(
         self,
         scheduler: Scheduler,
@@ -27,17 +27,25 @@ class Passes:
         cost: PrefillCost,
         fast_forward: bool,
         step: Callable[[Work], int],
-        note_prefill: Callable[[str, int, int | None, bool], None],
+        record_prefill: Callable[[str, int, int | None, bool], None],
     ):
         """`step` lets the time pass, and returns how many more passes it covered."""
         self._scheduler, self._answers, self._cost = scheduler, answers, cost
-        self._strides, self._step, self._note_prefill = fast_forward, step, note_prefill
+        self._fast_forward, self._step, self._record_prefill = (
+            fast_forward,
+            step,
+            record_prefill,
+        )
         self._loaded_tokens, self._chunked_rid = 0, None
         scheduler.model_worker.forward_batch_generation = self._forward
         cache = scheduler.tree_cache
         cache.init_load_back = functools.partial(self._load, cache.init_load_back)
 
-    def _load(self, load_back: Callable, params: InitLoadBackParams) -> tuple[int, int]:
+    def _load(
+        self,
+        load_back: Callable[[InitLoadBackParams], tuple[int, int]],
+        params: InitLoadBackParams,
+    ) -> tuple[int, int]:
         tokens, node = load_back(params)
         self._loaded_tokens += tokens
         return tokens, node
@@ -63,7 +71,7 @@ class Passes:
         flops, chunked = self._cost.of_prefix, self._scheduler.chunked_req
         for req, (start, end) in zip(batch.reqs[:count], spans, strict=True):
             begins = not req.output_ids and req.rid != self._chunked_rid
-            self._note_prefill(
+            self._record_prefill(
                 req.rid,
                 flops(end) - flops(start),
                 start if begins else None,
@@ -73,7 +81,7 @@ class Passes:
 
     def _decode(self, batch: ScheduleBatch) -> None:
         most = 0
-        if self._strides:
+        if self._fast_forward:
             left = min(
                 len(self._answers[r.rid]) - len(r.output_ids) for r in batch.reqs
             )

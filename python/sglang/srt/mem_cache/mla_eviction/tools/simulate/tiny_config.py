@@ -5,14 +5,12 @@ The Scheduler counts tokens and slots, so their widths change none of its decisi
 
 from __future__ import annotations
 
-from typing import Any
-
 from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.configs.model_config import ModelConfig, is_deepseek_v4
 
-from .tokens import END_OF_TEXT, VOCABULARY
+from ..traces.tokens import END_OF_TEXT, VOCABULARY
 
-_LATENTS = {
+_LATENTS: dict[str, object] = {
     "architectures": ["DeepseekV3ForCausalLM"],
     "model_type": "deepseek_v3",
     "dtype": "bfloat16",
@@ -57,7 +55,7 @@ _WITH_SOURCES = _WITH_WINDOW | {
 }
 
 
-def smallest_like(model: ModelConfig) -> dict[str, Any]:
+def tiny_config_like(model: ModelConfig) -> dict[str, object]:
     if is_deepseek_v4(model.hf_config):
         is_v41 = model.hf_config.model_type == _WITH_SOURCES["model_type"]
         kind = _WITH_SOURCES if is_v41 else _WITH_WINDOW

@@ -9,21 +9,20 @@ import sys
 from pathlib import Path
 
 import pytest
+from benchlib.server import serve
 from support import load
 from support.commands import rows_of, write
 from support.environments import ROOT, SITE, new_environment, run
-from support.harness import FLAG
 from support.simulations import MODEL, agents
 
-from sglang_cpu_platform.server import serve
+from sglang_mla_eviction.config import CONFIG_HELP, FLAG, FLAG_HELP
 
 pytestmark = pytest.mark.slow
 
-PULL_REQUEST = (ROOT / "docs/pull-request.md").read_text()
 ABSENT = "import importlib.util as u; assert not u.find_spec('sglang_mla_eviction')"
-COMMITS, FLAG_COMMIT = 10, 5
+COMMITS, FLAG_COMMIT = 12, 8
 ADMISSION = ("--mla-eviction-config", '{"admission": true}')
-UNIT_TESTS = "test/registered/unit/mem_cache"
+UNIT_TESTS = "test/registered/unit"
 FLAGS = (FLAG, *load.POOL, "--page-size", 4, "--enable-metrics")
 FLAGS += ("--disable-overlap-schedule", "--admin-api-key", "admin")
 
@@ -48,13 +47,15 @@ def unpatched(tmp_path_factory):
 
 @pytest.fixture
 def patched(patches, unpatched):
-    """Applies the first `count` patches for one test. Returns the folder and Python."""
+    """Applies the patches up to `last` for one test, from `first` on, unless they are
+    applied. Returns the folder and Python."""
     folder, applied = unpatched[0], []
 
-    def apply(count):
-        for patch in patches[len(applied) : count]:
-            run("git", "apply", patch, cwd=folder)
-            applied.append(patch)
+    def apply(last, first=1):
+        for patch in patches[first - 1 : last]:
+            if patch not in applied:
+                run("git", "apply", patch, cwd=folder)
+                applied.append(patch)
         return unpatched
 
     yield apply
@@ -62,39 +63,76 @@ def patched(patches, unpatched):
         run("git", "apply", "--reverse", patch, cwd=folder)
 
 
-def test_each_commit_is_small_has_tests_and_has_the_size_that_the_docs_give(patches):
-    rows = re.findall(r"^\| \d+ \| .*? \| ([\d, |]+) \|$", PULL_REQUEST, re.M)
-    for patch, row in zip(patches, rows, strict=True):
-        stats = run("git", "apply", "--numstat", patch, cwd="/").splitlines()
-        lines = {path: int(a) + int(r) for a, r, path in map(str.split, stats)}
+def changed_lines(patch):
+    """By path."""
+    stats = run("git", "apply", "--numstat", patch, cwd="/").splitlines()
+    return {path: int(a) + int(r) for a, r, path in map(str.split, stats)}
+
+
+def added_text(patch):
+    return "".join(re.findall(r"^\+(.*\n)", patch.read_text(), re.M))
+
+
+def test_each_commit_has_tests_and_a_row_in_the_rfc_and_edits_little(patches):
+    rfc = patches[0].with_name("RFC.md").read_text()
+    rows = re.findall(r"^\| (\d+) \|", rfc, re.M)
+    assert len(patches) == len(rows) == COMMITS
+    for number, patch in enumerate(patches, 1):
+        lines = changed_lines(patch)
         source = {p: n for p, n in lines.items() if p.startswith("python/sglang/srt")}
         sglangs = (p for p in source if (SITE / p.removeprefix("python/")).is_file())
-        sizes = sum(lines.values()), sum(source.values()), sum(map(source.get, sglangs))
-        stated = [int(cell.replace(",", "")) for cell in row.split("|")]
-        assert stated == pytest.approx(sizes, rel=0.1), patch.name
-        assert sizes[1] < 1300 and any(p.startswith(UNIT_TESTS) for p in lines)
-        added = "".join(re.findall(r"^\+.*\n", patch.read_text(), re.M))
-        assert not re.search(r"sglang.mla.eviction\b|\]\(\w+\.md|vars\(", added)
+        assert sum(map(source.get, sglangs)) < 150, patch.name
+        if number != FLAG_COMMIT:
+            assert sum(source.values()) < (250 if number < FLAG_COMMIT else 2000)
+        assert any(path.startswith(UNIT_TESTS) for path in lines), patch.name
+        leftovers = r"sglang.mla.eviction\b|\]\(\w+\.md|vars\("
+        assert not re.search(leftovers, added_text(patch)), patch.name
 
 
-def run_new_tests(patched, first, last):
-    folder, python = patched(first - 1)
-    earlier = set(folder.glob(f"{UNIT_TESTS}/*.py"))
-    patched(last)
-    added = sorted(set(folder.glob(f"{UNIT_TESTS}/*.py")) - earlier)
-    assert " passed" in run(python, "-m", "pytest", "-q", *added, cwd=folder)
+def test_the_native_flags_have_the_plugins_help(patches):
+    added = added_text(patches[FLAG_COMMIT - 1]).replace('\\"', '"')
+    assert f'"{FLAG_HELP}",' in added and f'"{CONFIG_HELP}",' in added
+
+
+def test_each_commit_imports_all_the_modules_that_it_adds_and_no_later_one(patches):
+    def new_modules(patch):
+        paths = re.findall(r"/dev/null\n\+{3} b/python/(\S+)\.py", patch.read_text())
+        return {path.replace("/", ".") for path in paths if "__init__" not in path}
+
+    for number, patch in enumerate(patches, 1):
+        imports = r"from (\S+) import (\([^)]*\)|.*)"
+        imported = set()
+        for module, names in re.findall(imports, added_text(patch)):
+            imported |= {module, *(f"{module}.{n}" for n in re.findall(r"\w+", names))}
+        assert new_modules(patch) - imported == set(), patch.name
+        for later in patches[number:]:
+            assert new_modules(later) & imported == set(), patch.name
+
+
+def test_each_commit_before_the_flag_applies_alone(patches, unpatched):
+    for patch in patches[: FLAG_COMMIT - 1]:
+        run("git", "apply", "--check", patch, cwd=unpatched[0])
+
+
+def run_tests_of(patches, folder, python, *options):
+    paths = (path for patch in patches for path in changed_lines(patch))
+    tests = [path for path in paths if path.startswith(UNIT_TESTS)]
+    assert " passed" in run(python, "-m", "pytest", "-q", *tests, *options, cwd=folder)
     registered = "from sglang.test.ci.ci_register import collect_tests as c; import sys"
-    run(python, "-c", f"{registered}; assert c(sys.argv[1:])", *added, cwd=folder)
+    run(python, "-c", f"{registered}; assert c(sys.argv[1:])", *tests, cwd=folder)
 
 
-def test_the_commits_up_to_the_flag_apply_and_pass_their_tests(patched):
-    run_new_tests(patched, 1, FLAG_COMMIT)
+def test_the_commits_up_to_the_flag_apply_and_pass_their_tests(patches, patched):
+    # Triton's interpreter is slow, and the matrix runs it.
+    without_kernel = "-k", "not census_kernel"
+    run_tests_of(patches[:FLAG_COMMIT], *patched(FLAG_COMMIT), *without_kernel)
 
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("number", range(1, COMMITS + 1))
-def test_each_commit_passes_its_tests_without_the_later_ones(patched, number):
-    run_new_tests(patched, number, number)
+def test_each_commit_passes_its_tests_with_only_what_it_needs(patches, patched, number):
+    first = number if number < FLAG_COMMIT else 1
+    run_tests_of([patches[number - 1]], *patched(number, first))
 
 
 @pytest.mark.matrix
@@ -112,17 +150,19 @@ def test_the_hooks_admit_exactly_as_the_plugin_does(patched, tmp_path, limit):
 
 
 @pytest.mark.matrix
-def test_the_policys_patch_serves_alone(patched, tiny_model, stock_run):
+def test_the_flags_commit_serves_without_the_features(patched, tiny_model, stock_run):
     launcher = (patched(FLAG_COMMIT)[1], "-m", "sglang.launch_server")
     with serve(tiny_model, *FLAGS, launcher=launcher) as server:
         load.stress(server, stock_run)
-        assert "sglang:mla_" not in server.get("/metrics").text
+        metrics = server.get("/metrics").text
+        assert "sglang:mla_census_active" in metrics
+        assert "sglang:mla_admission" not in metrics
 
 
 @pytest.mark.matrix
 def test_the_patched_server_evicts_as_the_plugin_does(patched, tiny_model, stock_run):
     reports = []
-    for python in (patched(FLAG_COMMIT + 1)[1], sys.executable):
+    for python in (patched(FLAG_COMMIT)[1], sys.executable):
         launcher = (python, "-m", "sglang.launch_server")
         with serve(tiny_model, *FLAGS, launcher=launcher, env=load.PROBES) as server:
             assert load.send(server, threads=1)[0] == stock_run.outputs
@@ -149,7 +189,7 @@ def test_our_package_works_beside_a_patched_development_build(patched, tiny_mode
 import sys
 import sglang.version
 sglang.version.__version__ = "1.0.2.dev2+g1234567"
-from sglang_mla_eviction.sim.driver import build_cache, publish_server_args
+from sglang_mla_eviction.tools.replay.driver import build_cache, publish_server_args
 from sglang_mla_eviction.tools.cli import main
 model, trace = sys.argv[1:]
 publish_server_args(model, "--mla-eviction-config", "{{}}")

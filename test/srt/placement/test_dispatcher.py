@@ -28,7 +28,7 @@ class Node(stock.DataParallelController):
 
     def rank_of(self, prompt, **fields):
         unset = ("input_text", "input_embeds", "mm_inputs", "token_type_ids")
-        self.dispatching(
+        self.dispatching_with_trace(
             io_struct.TokenizedGenerateReqInput(
                 input_ids=array("q", prompt),
                 sampling_params=SamplingParams(),

@@ -1,6 +1,7 @@
-"""All that SGLang calls, from the plugin's hooks or from the upstream patches.
+"""What SGLang calls, from the plugin's hooks or from the upstream patches.
 
-Imports are late, so that nothing more is loaded while the flag is off.
+Imports are late, so that nothing more is loaded while the flag is off. The
+data-parallel controller calls none of this: it is given placement's `Dispatcher`.
 """
 
 from __future__ import annotations
@@ -12,7 +13,6 @@ from .config import config_of, warn_if_config_is_unused
 from .conflicts import check_conflicts
 
 if TYPE_CHECKING:
-    from sglang.srt.managers.data_parallel_controller import DataParallelController
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.mem_cache.registry import TreeCacheBuildContext
     from sglang.srt.server_args import ServerArgs
@@ -40,10 +40,3 @@ def attach(scheduler: Scheduler) -> Runtime:
     from .runtime import Runtime
 
     return Runtime(scheduler)
-
-
-def attach_controller(controller: DataParallelController) -> None:
-    """Starts placement, once the controller has its ranks and its dispatcher."""
-    from .placement.dispatcher import Dispatcher
-
-    controller.set_dispatch_policy(Dispatcher(controller))

@@ -32,8 +32,6 @@ def _uses_rust_server(_: ServerArgs) -> bool:
 
 
 _OWN_CACHE = "builds its own prefix cache"
-_NO_CANARIES = "loads latents back without their canaries"
-_LINKER = "--enable-unified-cache-external-linker"
 CONFLICTS = (
     Conflict(
         FLAG,
@@ -64,7 +62,7 @@ CONFLICTS = (
     ),
     Conflict(
         "admission",
-        _LINKER,
+        "--enable-unified-cache-external-linker",
         lambda args: args.enable_unified_cache_external_linker,
         "keeps what the pools drop, in a store that it asks for each request",
     ),
@@ -102,24 +100,6 @@ CONFLICTS = (
         _uses_rust_server,
         "sends no requests through the data-parallel controller",
         is_error=False,
-    ),
-    Conflict(
-        "canary",
-        "--dcp-size",
-        lambda args: args.dcp_size > 1,
-        "has more slots than a rank's rows",
-    ),
-    Conflict(
-        "canary",
-        "--enable-hierarchical-cache",
-        lambda args: args.enable_hierarchical_cache,
-        _NO_CANARIES,
-    ),
-    Conflict(
-        "canary",
-        _LINKER,
-        lambda args: args.enable_unified_cache_external_linker,
-        _NO_CANARIES,
     ),
 )
 

@@ -1,4 +1,7 @@
-"""The KV canary's adapter for MLA pools, whose one latent stands for K and V."""
+"""The KV canary's adapter for MLA pools, whose one latent stands for K and V.
+
+It belongs to the canary, and so imports nothing of the eviction package.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +18,7 @@ from sglang.srt.mem_cache.memory_pool import (
     MLATokenToKVPool,
     MLATokenToKVPoolFP4,
 )
-from sglang.srt.runtime_context import get_server_args
-
-from ..conflicts import refuse_conflict
+from sglang.srt.runtime_context import get_memory, get_parallel
 
 # The canary looks adapters up by exact type.
 MLA_POOLS = (MLATokenToKVPool, MLATokenToKVPoolFP4, DSATokenToKVPool)
@@ -30,7 +31,7 @@ def attach_mla(
     read_bytes: int,
     kv_token_id_vs_position_offset: int,
 ) -> tuple[CanaryBufferGroup, ...]:
-    refuse_conflict("canary", "--kv-canary on an MLA pool", get_server_args())
+    _refuse_conflicts()
     # A layer that shares another's KV has no rows.
     latents = next(layer for layer in pool.kv_buffer if len(layer))
     group = CanaryBufferGroup(
@@ -52,3 +53,18 @@ def attach_mla(
         page_size=pool.page_size,
     )
     return (group,)
+
+
+def _refuse_conflicts() -> None:
+    memory, loads_back = get_memory(), "loads latents back without their canaries"
+    if get_parallel().dcp_size > 1:
+        conflict = "--dcp-size, which has more slots than a rank's rows"
+    elif memory.enable_hierarchical_cache:
+        conflict = f"--enable-hierarchical-cache, which {loads_back}"
+    elif memory.enable_unified_cache_external_linker:
+        conflict = f"--enable-unified-cache-external-linker, which {loads_back}"
+    else:
+        return
+    raise ValueError(
+        f"--kv-canary on an MLA pool conflicts with {conflict}. Drop one of the two."
+    )

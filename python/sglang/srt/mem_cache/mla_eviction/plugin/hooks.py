@@ -170,8 +170,9 @@ def _attach_controller(
 ) -> None:
     original(controller)
     if _enabled(controller.server_args):
-        controller.set_dispatch_policy = MethodType(set_dispatch_policy, controller)
-        api.attach_controller(controller)
+        from ..placement.dispatcher import Dispatcher
+
+        set_dispatch_policy(controller, Dispatcher(controller))
 
 
 def _on_idle(original: Callable[..., None], scheduler: Scheduler) -> None:

@@ -171,6 +171,40 @@ class TestEviction(CacheTestCase):
         self.assertEqual(stored_answers(returning=True)[1], 100)
 
 
+class TestCheckpoints(CacheTestCase):
+    def test_a_checkpoint_leaves_the_tree_and_the_request_as_stocks_does(self):
+        def states(flags, page):
+            driver, seen = self.driver(4096, page, flags), []
+            # Admitted together, so the second finds its tokens in the tree.
+            reqs = [driver.request(range(50)), driver.request(range(41))]
+            for req in reqs:
+                driver.admit(req)
+            for req, up_to in zip(reqs * 2, (18, 30, 50, 41), strict=True):
+                driver.prefill(req, up_to)
+                kv = req.kv
+                row = driver.rows.req_to_token[kv.req_pool_idx, :up_to].tolist()
+                locked = driver.cache.full_protected_size()
+                seen.append(
+                    (row, kv.cache_protected_len, kv.cache_inserted_len, locked)
+                )
+            for req in reqs:
+                driver.decode(req, range(100, 121))
+                driver.finish(req)
+            return seen, sorted(driver.cache.all_values_flatten().tolist())
+
+        for page in (1, 4):
+            self.assertEqual(states((FLAG,), page), states((), page))
+
+    def test_a_walk_frees_all_its_victims_in_one_call(self):
+        driver = self.driver(64, page=4)
+        for _ in range(8):
+            driver.serve(fresh(8))
+        freed, free = [], driver.allocator.free_page_ids
+        driver.allocator.free_page_ids = lambda ids: freed.append(len(ids)) or free(ids)
+        driver.make_room(24)
+        self.assertEqual((freed, driver.allocator.available_size()), ([6], 24))
+
+
 class TestLearning(CacheTestCase):
     def test_what_was_learned_survives_a_flush(self):
         driver = self.driver(1024, page=4)

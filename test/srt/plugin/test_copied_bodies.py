@@ -21,6 +21,12 @@ BODIES = {
     "radix_cache.py": [
         (CACHE, "touch_prefix", "da46156c"),
         (CACHE, "checkpoint_into_tree", "4f550245"),
+        (CACHE, "_drain_device_frees", "716d5882"),
+        (CACHE, "_evict_components", "f6c0ee36"),
+    ],
+    "cache/checkpoints.py": [
+        (CACHE, "_checkpoint_into_tree", "f239cc48"),
+        ("mem_cache/unified_cache/components/full.py", "FullComponent", "647f7d64"),
     ],
     "extension/victim_choice.py": [
         (CACHE, "_evict_device_walk", "dc4c824c"),

@@ -157,29 +157,38 @@ Event = (
     | CapacityChanged
     | PolicyStopped
 )
-Handlers = Mapping[type[Event], Callable[[Any], None]]
+# Takes the type of event that it is listed under.
+Handler = Callable[[Any], None]
+Handlers = Mapping[type[Event], Handler]
 OnFailure = Callable[[Exception], None]
 
 
 class Events:
     def __init__(self) -> None:
         self._subscribers: dict[OnFailure, Handlers] = {}
+        self._by_type: dict[type[Event], list[tuple[Handler, OnFailure]]] = {}
 
     def subscribe(self, handlers: Handlers, on_failure: OnFailure) -> None:
         """The first handler to raise ends the subscription, unless `on_failure` raises
         in turn. `on_failure` also names the subscription."""
-        self._subscribers = self._subscribers | {on_failure: handlers}
+        self._subscribers[on_failure] = handlers
+        self._index()
 
     def unsubscribe(self, on_failure: OnFailure) -> None:
-        # A new dict, since `publish` may be going through the old one.
-        self._subscribers = self._subscribers.copy()
         self._subscribers.pop(on_failure, None)
+        self._index()
 
     def publish(self, event: Event) -> None:
+        for handle, on_failure in self._by_type.get(type(event), ()):
+            try:
+                handle(event)
+            except Exception as error:
+                on_failure(error)
+                self.unsubscribe(on_failure)
+
+    def _index(self) -> None:
+        # New lists, since `publish` may be going through an old one.
+        self._by_type = {}
         for on_failure, handlers in self._subscribers.items():
-            if (handle := handlers.get(type(event))) is not None:
-                try:
-                    handle(event)
-                except Exception as error:
-                    on_failure(error)
-                    self.unsubscribe(on_failure)
+            for event_type, handle in handlers.items():
+                self._by_type.setdefault(event_type, []).append((handle, on_failure))

@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+import torch
+
 from sglang.srt.mem_cache.base_prefix_cache import (
     InsertParams,
     InsertResult,
@@ -18,6 +20,7 @@ from sglang.srt.mem_cache.unified_cache.component_type import (
 from sglang.srt.utils.rank_consensus_checker import rank_consensus
 
 from . import events
+from .cache.checkpoints import key_tokens, try_fast_checkpoint
 from .cache.guard import PolicyGuard
 from .cache.host import HostLeaves
 from .cache.nodes import NodeReader
@@ -47,12 +50,13 @@ if TYPE_CHECKING:
     from .model.latent import LatentLayout
 
 T = TypeVar("T")
+_Frees = dict["ComponentType", list[torch.Tensor]]
 
 
 class _Checkpoint(NamedTuple):
-    req: Req
+    """The checkpoint in progress. A health check's has no request."""
+
     request: events.Request | None
-    previous_end_tokens: int
 
 
 def _reraise(error: Exception) -> None:
@@ -88,6 +92,8 @@ class MLARadixCache(VictimChoosingCache):
         # parameter that could say what they are working on.
         self._checkpoint: _Checkpoint | None = None
         self._walks_states = False
+        # The victims' slots, while a walk collects them to free them in one call.
+        self._pending_frees: list[torch.Tensor] | None = None
         # What `reset` clears. Stock's constructor calls that before the others exist.
         self._tree_followers: list[RequestLog | NodeReader | Splitter | HostLeaves] = []
         super().__init__(params)
@@ -227,9 +233,10 @@ class MLARadixCache(VictimChoosingCache):
                 events.PrefixStored(req.last_node, request, found_tokens)
             )
             return
-        self._checkpoint = _Checkpoint(req, request, req.kv.cache_inserted_len)
+        self._checkpoint = _Checkpoint(request)
         try:
-            super().checkpoint_into_tree(req, up_to=up_to, **kwargs)
+            if not (self._is_plain and try_fast_checkpoint(self, req, up_to)):
+                super().checkpoint_into_tree(req, up_to=up_to, **kwargs)
         finally:
             self._checkpoint = outer
 
@@ -238,10 +245,8 @@ class MLARadixCache(VictimChoosingCache):
         page, or would go at once, as one that clients never send back does."""
         if not req.finished() or not self._is_plain or self.enable_session_radix_cache:
             return False
-        prompt_tokens, end_tokens = (
-            (tokens - self.tree_core.is_eagle) // self.page_size * self.page_size
-            for tokens in (len(request.prompt), up_to)
-        )
+        prompt_tokens = key_tokens(self, len(request.prompt))
+        end_tokens = key_tokens(self, up_to)
         if not 0 < prompt_tokens == req.kv.cache_inserted_len:
             return False
         return end_tokens == prompt_tokens or bool(
@@ -266,8 +271,6 @@ class MLARadixCache(VictimChoosingCache):
     @rank_consensus(same_params=["len(params.key)"], same_results=["result.prefix_len"])
     def insert(self, params: InsertParams) -> InsertResult:
         key, resident_tokens = params.key, None
-        if self._only_repeats_a_split(key):
-            return InsertResult(prefix_len=len(key))
         if self.cache_controller is not None:
             # The result's prefix_len would count the host-only nodes that it revives.
             resident_tokens = self.tree_core.match_full_device_prefix(key)[0]
@@ -277,18 +280,10 @@ class MLARadixCache(VictimChoosingCache):
             self._after_insert(key, result.last_device_node, start)
         return result
 
-    def _only_repeats_a_split(self, key: RadixKey) -> bool:
-        """A checkpoint's second insert splits the path at the end of the prompt. Mostly
-        the last checkpoint ended just there, and the walk would be for nothing."""
-        if self._checkpoint is None or not self._is_plain:
-            return False
-        req, _, previous_end_tokens = self._checkpoint
-        return previous_end_tokens == len(key) < req.kv.cache_inserted_len
-
     def _after_insert(self, key: RadixKey, node: int, start_tokens: int) -> None:
         end_tokens = start_tokens
-        if start_tokens < len(key):
-            end_tokens = self._publish_chain(node, start_tokens, len(key))
+        if start_tokens < (length := len(key)):
+            end_tokens = self._publish_chain(node, start_tokens, length)
         request = None
         if self._checkpoint is not None:
             request = self._checkpoint.request
@@ -394,9 +389,47 @@ class MLARadixCache(VictimChoosingCache):
         finally:
             self.guard.ask(lambda policy: policy.device.end_walk())
 
-    def _evict_device_walk(self, ct: ComponentType, *walk: Any) -> None:
+    def _evict_device_walk(
+        self,
+        ct: ComponentType,
+        walk_quota: int,
+        request_cnt: int,
+        tracker: Tracker,
+        target_reached: Callable[[ComponentType], bool],
+        demand: Tracker | None,
+        satisfied: Callable[[], bool] | None,
+    ) -> None:
+        def free_and_check(ct: ComponentType) -> bool:
+            # Short of the shortfall, the allocator need not be asked.
+            if tracker[ct] < request_cnt:
+                return False
+            self._free_pending()
+            return target_reached(ct)
+
         self._walks_states = ct != FULL
-        super()._evict_device_walk(ct, *walk)
+        is_reached = target_reached
+        if self._is_plain and satisfied is None:
+            self._pending_frees, is_reached = [], free_and_check
+        try:
+            super()._evict_device_walk(
+                ct, walk_quota, request_cnt, tracker, is_reached, demand, satisfied
+            )
+        finally:
+            self._free_pending()
+            self._pending_frees = None
+
+    def _drain_device_frees(self, device_frees: _Frees) -> None:
+        pending, slots = self._pending_frees, device_frees.get(FULL, ())
+        # Sharded KV tags its slots, which therefore cannot be joined.
+        if pending is not None and all(isinstance(s, torch.Tensor) for s in slots):
+            pending += device_frees.pop(FULL, ())
+        super()._drain_device_frees(device_frees)
+
+    def _free_pending(self) -> None:
+        if pending := self._pending_frees:
+            self._pending_frees = []
+            slots = pending[0] if len(pending) == 1 else torch.cat(pending)
+            super()._drain_device_frees({FULL: [slots]})
 
     def _is_in_session(self, node: int) -> bool:
         return self.enable_session_radix_cache and bool(

@@ -71,7 +71,8 @@ class Splitter:
         """`node` ends the tokens of `key` that were new from `start_tokens` on."""
         if len(key) - start_tokens <= self.slack_tokens:
             return
-        insert = _LongInsert(key, start_tokens)
+        # A key with a limit shares its token ids with the request, which goes on.
+        insert = _LongInsert(key if key.limit is None else key[:], start_tokens)
         if self.key_bytes + insert.key_bytes <= MAX_KEY_BYTES:
             self._keep_key(node, insert)
         else:

@@ -15,4 +15,4 @@ BIN_OF_AGE = np.repeat(np.arange(BINS, dtype=np.int8), WIDTHS)
 
 
 def bin_of(age: float) -> int:
-    return bisect.bisect(EDGE_LIST, min(age, MAX_AGE)) - 1
+    return bisect.bisect(EDGE_LIST, age, 0, BINS) - 1

@@ -28,6 +28,8 @@ _PRIOR_REUSES = 8
 # picture. Later, steps are rare enough to cost tens of microseconds a request.
 _FEWEST_REQUESTS_PER_STEP, _MOST_REQUESTS_PER_STEP = 2, 48
 _REQUESTS_PER_SLOWDOWN = 128
+# As floats, with which Python multiplies floats faster.
+_WIDTH_LIST: list[float] = WIDTHS.astype(float).tolist()
 
 
 class HazardModel:
@@ -56,21 +58,24 @@ class HazardModel:
         curve, new_tokens, answer_tokens = covariates
         by_new, by_answer = self._height_tables
         height = by_new.item(new_tokens) * by_answer.item(answer_tokens)
-        first = 1 + bin_of(age)
+        first = bin_of(age)
         # Past the bins that have data the curve only falls.
-        last = max(first, self._bins_seen)
-        hazards = self._curves[curve, first - 1 : last].tolist()
+        hazards = self._curves[curve, first : max(first + 1, self._bins_seen)].tolist()
         peak = first + hazards.index(max(hazards))
+        # The time left in each bin, of which the first has partly passed.
+        times = _WIDTH_LIST.copy()
+        times[first] = float(max(EDGE_LIST[first + 1] - age, 1))
         still_idle, time_held, best = 1.0, 0.0, 0.0
-        for edge, hazard in enumerate(hazards, first):
-            time, age = max(EDGE_LIST[edge] - age, 1), EDGE_LIST[edge]
+        for age_bin, hazard in enumerate(hazards, first):
+            time = times[age_bin]
             x = hazard * height * time
             # 1 / (1 + x + x^2/2) stands in for exp(-x), the chance of no reuse.
-            still_idle /= 1 + x * (1 + x / 2)
-            time_held += still_idle * time * (1 + x / 2)
-            if 1 - still_idle > best * time_held:
-                best = (1 - still_idle) / time_held
-            elif edge > peak:
+            growth = 1.0 + x * 0.5
+            still_idle /= 1.0 + x * growth
+            time_held += still_idle * time * growth
+            if 1.0 - still_idle > best * time_held:
+                best = (1.0 - still_idle) / time_held
+            elif age_bin > peak:
                 break
         return best
 

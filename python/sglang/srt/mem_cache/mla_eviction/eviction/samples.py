@@ -56,7 +56,8 @@ class Samples:
         row = level * _LEVEL_ROWS + self._written[level] % _LEVEL_ROWS
         self._written[level] += 1
         self._serial[row] = serial = next(self._serials)
-        self._covariates[:, row] = covariates
+        for column, value in enumerate(covariates):
+            self._covariates[column, row] = value
         # Long runs matter more to the cache, but are still a single observation.
         self._weight[row] = math.sqrt(tokens)
         self._idle_from[row], self._idle_until[row] = now, _STILL_IDLE

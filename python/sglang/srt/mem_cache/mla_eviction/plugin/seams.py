@@ -57,7 +57,8 @@ ATTRIBUTES = {
     "rem_total_tokens running_batch waiting_queue_len",
     "managers.prefill_delayer.PrefillDelayer": "_coalesce_params",
     "managers.prefill_delayer.PrefillDelayerSinglePassExecutor": "_waiting_queue_len",
-    "managers.req.Req": "beam_group cached_tokens cached_tokens_host "
+    "managers.req.Req": "beam_group bidir_prefix_len kv_rotation_base session_id "
+    "cached_tokens cached_tokens_host "
     "cached_tokens_storage finished full_untruncated_fill_ids kv kv_hints last_node "
     "lock num_matched_prefix_tokens origin_input_ids output_ids owner_list prefix_len "
     "priority retracted_stain rid sampling_params seqlen session time_stats",
@@ -110,6 +111,10 @@ SEAMS: dict[str, str | None] = {
     "demand satisfied",
     f"{_CACHE}._evict_device_next_node": "component_type tracker",
     f"{_CACHE}._evict_device_leaf": "node_id tracker",
+    f"{_CACHE}._drain_device_frees": "device_frees",
+    f"{_CACHE}.path_device_indices": "node",
+    f"{_CACHE}.lock": "node_id skip_lock_components",
+    f"{_CACHE}.unlock": "lock",
     f"{_CACHE}._demote": "node_id tracker",
     f"{_CACHE}._drop_subtree_no_host": "node_id tracker",
     f"{_CACHE}.init_hicache": "server_args params",

@@ -1,0 +1,72 @@
+"""A cheaper checkpoint, for a tree with one tier whose nodes hold latents alone.
+
+Stock's checkpoint serves every kind of tree. It copies the request's token ids four
+times, inserts twice, and reads the whole path's slots back. With long contexts, that
+takes more CPU time than the eviction policy does.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from sglang.srt.mem_cache.base_prefix_cache import InsertParams
+from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.req import Req
+    from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+
+
+def key_tokens(cache: UnifiedRadixCache, tokens: int) -> int:
+    """Returns the length of the tree's key for this many tokens: whole pages."""
+    return (tokens - cache.tree_core.is_eagle) // cache.page_size * cache.page_size
+
+
+def try_fast_checkpoint(cache: UnifiedRadixCache, req: Req, up_to: int) -> bool:
+    """Does what stock's checkpoint would, or does nothing and returns False."""
+    token_ids, kv = req.full_untruncated_fill_ids, req.kv
+    end = key_tokens(cache, min(up_to, len(token_ids)))
+    prompt_end = key_tokens(cache, len(req.origin_input_ids))
+    # Stock's second insert splits the path at the end of the prompt. Mostly the last
+    # checkpoint ended just there.
+    needs_split = 0 < prompt_end < end and prompt_end != kv.cache_inserted_len
+    if end <= 0 or needs_split or _is_special(cache, req):
+        return False
+
+    is_bigram, start = cache.tree_core.is_eagle, kv.cache_protected_len
+    rows = cache.req_to_token_pool
+    key = RadixKey.from_req(req, token_ids, is_bigram=is_bigram, limit=end + is_bigram)
+    result = cache.insert(
+        InsertParams(
+            key=key,
+            value=rows.req_to_token[kv.req_pool_idx, :end].to(torch.int64, copy=True),
+            prev_prefix_len=start,
+            inserted_len=kv.cache_inserted_len,
+            priority=req.priority or 0,
+            session_id=req.session_id,
+        )
+    )
+    kv.record_insert(end)
+    node = result.last_device_node
+    if result.prefix_len > start:
+        # The tree had some of these tokens already, and has freed the request's slots.
+        slots = cache.path_device_indices(node)[start:]
+        rows.write((kv.req_pool_idx, slice(start, end)), slots)
+    cache.unlock(req.lock)
+    req.lock, req.last_node = cache.lock(node), node
+    kv.protect_prefix(end)
+    return True
+
+
+def _is_special(cache: UnifiedRadixCache, req: Req) -> bool:
+    return (
+        req.bidir_prefix_len >= 0
+        or req.kv_rotation_base is not None
+        or cache.request_mamba_only
+        or cache.enable_session_radix_cache
+        # The Python core may keep the key, whose token ids are the request's own.
+        or isinstance(cache.tree_core, UnifiedTreeCore)
+    )

@@ -1,4 +1,4 @@
-"""What the cache tells its subscribers. It imports neither SGLang nor torch.
+"""The events that the cache publishes. This file imports neither SGLang nor torch.
 
 Subscribers only listen: none of them may change the tree.
 """
@@ -38,13 +38,13 @@ class Span(msgspec.Struct, frozen=True, gc=False):
 
 
 class PrefixWanted(msgspec.Struct, frozen=True):
-    """A waiting request will use the path to `node`. It may be said many times."""
+    """A waiting request will use the path to `node`. May be published many times."""
 
     node: int
 
 
 class HostPrefixWanted(msgspec.Struct, frozen=True):
-    """The same for the end of its path on either tier, if the host is ruled."""
+    """As PrefixWanted, for the path on both tiers, if the policy manages the host."""
 
     node: int
 
@@ -103,7 +103,7 @@ class LeafLeft(msgspec.Struct, frozen=True):
 
     node: int
     parent: Span
-    # Only if the policy rules the host.
+    # Only if the policy manages the host.
     stays_on_host: bool = False
 
 
@@ -164,13 +164,15 @@ OnFailure = Callable[[Exception], None]
 
 
 class Events:
+    """Calls the subscribers' handlers, in the order in which they subscribed."""
+
     def __init__(self) -> None:
         self._subscribers: dict[OnFailure, Handlers] = {}
         self._by_type: dict[type[Event], list[tuple[Handler, OnFailure]]] = {}
 
     def subscribe(self, handlers: Handlers, on_failure: OnFailure) -> None:
-        """The first handler to raise ends the subscription, unless `on_failure` raises
-        in turn. `on_failure` also names the subscription."""
+        """Adds a subscription, which `on_failure` also names. The first handler to
+        raise ends it, unless `on_failure` raises in turn."""
         self._subscribers[on_failure] = handlers
         self._index()
 

@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from sglang.srt.server_args import ServerArgs
 
     from .config import MLAEvictionConfig
+    from .eviction.queued_prefixes import QueuedPrefixes
     from .eviction.scorer import Scorer
     from .model.cost import PrefillCost
     from .model.latent import LatentLayout
@@ -134,7 +135,7 @@ class MLARadixCache(VictimChoosingCache):
                 self.events.publish,
             )
             self._tree_followers.append(host)
-            # Or stock could never free the host pool again.
+            # Otherwise stock could never free the host pool again.
             unlock: events.Handlers = {
                 events.PolicyStopped: lambda _: victims.unlock_all()
             }
@@ -159,18 +160,31 @@ class MLARadixCache(VictimChoosingCache):
         self.capacity.has_storage = bool(self.enable_storage)
         self.events.publish(events.CapacityChanged())
 
-    def use_scorer(self, scorer: Scorer, **options: Any) -> None:
-        """Gives an empty cache a new policy. `options` are EvictionPolicy's."""
+    def use_scorer(
+        self,
+        scorer: Scorer,
+        queued: QueuedPrefixes | None = None,
+        uses_lru_guard: bool = True,
+    ) -> None:
+        """Gives an empty cache a new policy, which evicts by `scorer`."""
         capacity, page, config = self.capacity, self.page_size, self.config
-        options["manages_host"] = self.host is not None
         if self.host is None:
             capacity = Capacity(capacity.cost, capacity.device_tokens)
         reuse = ReuseTracker(PrefixHistory(capacity.tokens, page, config.history_pools))
-        policy = EvictionPolicy(scorer, reuse, capacity, page, config, **options)
+        policy = EvictionPolicy(
+            scorer,
+            reuse,
+            capacity,
+            page,
+            config,
+            queued,
+            uses_lru_guard,
+            self.host is not None,
+        )
         self.guard.install(policy)
 
     def switch_policy(self, on: bool) -> None:
-        """Off, victims are stock's, and the policy only follows the tree and learns."""
+        """Turns the policy on or off. While off, it follows the tree and learns."""
         if on == self.guard.is_switched_on:
             return
         self.guard.is_switched_on = on
@@ -194,15 +208,15 @@ class MLARadixCache(VictimChoosingCache):
         return self.cache_controller is not None or self.linker is not None
 
     @property
-    def _is_plain(self) -> bool:
-        """Whether the policy runs one tier, whose nodes hold latents alone."""
+    def _is_simple_tree(self) -> bool:
+        """Whether the policy runs one tier, whose nodes have latents alone."""
         has_more = len(self.components) > 1 or self.has_lower_tier
         return self.policy_active and not has_more
 
     @property
     def _may_split(self) -> bool:
         # A recurrent state or a window is only valid at the end of its node.
-        return self._is_plain or (self.policy_active and self.host is not None)
+        return self._is_simple_tree or (self.policy_active and self.host is not None)
 
     # ---- Requests ----
 
@@ -221,13 +235,14 @@ class MLARadixCache(VictimChoosingCache):
         self.events.publish(events.PrefixRefreshed(tokens, namespace_hash(key)))
 
     def keep_for_waiting(self, match: MatchResult) -> None:
+        """Tells the policy that a waiting request will use the matched prefix."""
         self.events.publish(events.PrefixWanted(match.last_device_node))
         if self.host is not None:
             self.events.publish(events.HostPrefixWanted(match.best_match_node))
 
     def checkpoint_into_tree(self, req: Req, *, up_to: int, **kwargs: Any) -> None:
         outer, request = self._checkpoint, self.requests.checkpoint(req)
-        if request is not None and self._declines_answer(req, request, up_to):
+        if request is not None and self._skips_answer(req, request, up_to):
             found_tokens = req.kv.cache_inserted_len
             self.events.publish(
                 events.PrefixStored(req.last_node, request, found_tokens)
@@ -235,15 +250,19 @@ class MLARadixCache(VictimChoosingCache):
             return
         self._checkpoint = _Checkpoint(request)
         try:
-            if not (self._is_plain and try_fast_checkpoint(self, req, up_to)):
+            if not (self._is_simple_tree and try_fast_checkpoint(self, req, up_to)):
                 super().checkpoint_into_tree(req, up_to=up_to, **kwargs)
         finally:
             self._checkpoint = outer
 
-    def _declines_answer(self, req: Req, request: events.Request, up_to: int) -> bool:
-        """Storing an answer walks the whole context. That is for nothing if it fills no
-        page, or would go at once, as one that clients never send back does."""
-        if not req.finished() or not self._is_plain or self.enable_session_radix_cache:
+    def _skips_answer(self, req: Req, request: events.Request, up_to: int) -> bool:
+        """Whether to skip storing a finished request's answer, which walks the whole
+        context. That is wasted if it fills no page, or would be evicted at once."""
+        if (
+            not req.finished()
+            or not self._is_simple_tree
+            or self.enable_session_radix_cache
+        ):
             return False
         prompt_tokens = key_tokens(self, len(request.prompt))
         end_tokens = key_tokens(self, up_to)
@@ -320,8 +339,9 @@ class MLARadixCache(VictimChoosingCache):
             self._publish_chain(node_id, loaded[0].path_start, loaded[-1].path_end)
 
     def _publish_chain(self, node: int, start_tokens: int, end_tokens: int) -> int:
-        """Returns where the chain really ends: the tree drops a key's partial page."""
-        if self._checkpoint is not None and self._is_plain:
+        """Announces the new nodes down to `node`, and returns where they really end:
+        the tree drops a key's partial page."""
+        if self._checkpoint is not None and self._is_simple_tree:
             # One node of whole pages, which spares us the walk from the root.
             parent, spans = self.nodes.parent(node), [events.Span(node, end_tokens)]
         elif new := [s for s in self.nodes.path(node) if s.path_start >= start_tokens]:
@@ -339,18 +359,19 @@ class MLARadixCache(VictimChoosingCache):
     # ---- Nodes that leave the device ----
 
     def _evict_device_leaf(self, node_id: int, tracker: Tracker) -> Any:
-        return self._follow(super()._evict_device_leaf, node_id, tracker)
+        return self._run_step(super()._evict_device_leaf, node_id, tracker)
 
     def _demote(self, node_id: int, tracker: Tracker) -> None:
-        self._follow(super()._demote, node_id, tracker)
+        self._run_step(super()._demote, node_id, tracker)
 
     def _drop_subtree_no_host(self, node_id: int, tracker: Tracker) -> bool:
         # Stock declines to drop a subtree that has a host lock in it.
         with self.host.unlocked() if self.host else contextlib.nullcontext():
-            return self._follow(super()._drop_subtree_no_host, node_id, tracker)
+            return self._run_step(super()._drop_subtree_no_host, node_id, tracker)
 
-    def _follow(self, step: Callable[..., T], node: int, tracker: Tracker) -> T:
-        """Goes by what `step` did: a write-back victim may well stay on the device."""
+    def _run_step(self, step: Callable[..., T], node: int, tracker: Tracker) -> T:
+        """Runs an eviction step, and announces the node if it has left the device.
+        A write-back victim may stay until its copy has landed."""
         info, freed_tokens = self.nodes.info(node), tracker[FULL]
         result = step(node, tracker)
         if tracker[FULL] > freed_tokens:
@@ -408,7 +429,7 @@ class MLARadixCache(VictimChoosingCache):
 
         self._walks_states = ct != FULL
         is_reached = target_reached
-        if self._is_plain and satisfied is None:
+        if self._is_simple_tree and satisfied is None:
             self._pending_frees, is_reached = [], free_and_check
         try:
             super()._evict_device_walk(

@@ -16,12 +16,12 @@ T = TypeVar("T")
 
 
 class PolicyGuard:
-    """Holds the policy until it first raises. Without one, stock LRU evicts."""
+    """Keeps the policy until it first raises. Without one, stock LRU evicts."""
 
     def __init__(self, events: Events, is_switched_on: bool):
         self._events, self.is_switched_on = events, is_switched_on
         self.policy: EvictionPolicy | None = None
-        # It outlives a failure of the policy, for admission's sake.
+        # Outlives a failure of the policy, since admission and the metrics read it.
         self.reuse: ReuseTracker | None = None
 
     @property
@@ -30,13 +30,15 @@ class PolicyGuard:
         return self.is_switched_on and self.policy is not None
 
     def install(self, policy: EvictionPolicy) -> None:
-        """The tree must be empty, since a policy knows only the nodes it saw arrive."""
+        """Subscribes a policy and its history. The tree must be empty, since a policy
+        knows only the nodes that it saw arrive."""
         self.policy, self.reuse = policy, policy.reuse
         self._events.subscribe(policy.reuse.handlers(), self._lose_history)
         self._events.subscribe(policy.handlers(), self._fall_back)
 
     def ask(self, question: Callable[[EvictionPolicy], T]) -> T | None:
-        """None without a policy. `question` must leave the tree as it found it."""
+        """Calls `question` on the policy, and returns None if there is none or it
+        raises. `question` must leave the tree as it found it."""
         if self.policy is None:
             return None
         try:

@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 
 
 class HostLeaves:
-    """Takes the tree's word for every node, so a wrong offer evicts nothing."""
+    """Tracks the host-only leaves, and evicts them in the policy's order.
+
+    Each node is checked with the tree, so a wrong offer evicts nothing.
+    """
 
     def __init__(
         self,
@@ -35,7 +38,7 @@ class HostLeaves:
         self._core, self._victims, self._nodes = core, victims, nodes
         self._splitter, self._guard, self._publish = splitter, guard, publish
         self.locks = victims.locks
-        # The host-only nodes that we have met, leaves or not.
+        # The host-only nodes that we have seen, leaves or not.
         self._seen: dict[int, None] = {}
         self._seen_at_last_sweep = 0
         # A load lists its nodes before it makes room, so this one must stay whole.
@@ -54,14 +57,14 @@ class HostLeaves:
         self._seen.pop(node, None)
 
     def clear(self) -> None:
-        """For a tree that was reset, and has forgotten the locks."""
+        """Forgets all nodes and locks, after the tree was reset."""
         self.locks.clear()
         self._seen.clear()
         self._seen_at_last_sweep = 0
 
     @contextlib.contextmanager
     def unlocked(self) -> Iterator[None]:
-        """For stock code that may drop any nodes. It takes a look at each."""
+        """Lifts our locks while stock drops nodes, and then reviews each node."""
         self._victims.unlock_all()
         yield
         if self._guard.is_active:
@@ -72,8 +75,8 @@ class HostLeaves:
             self._review(node)
 
     def forget_dropped(self) -> None:
-        """Stock drops nodes without a word: all while the policy is switched off, and
-        later the heads that were split from them, which we never met."""
+        """Forgets the nodes that stock has dropped unannounced, as it does while the
+        policy is off. Sweeps only when the known nodes have doubled."""
         if len(self._seen) > 2 * self._seen_at_last_sweep:
             for node in [
                 node for node in self._seen if not self._nodes.is_host_only(node)
@@ -82,7 +85,7 @@ class HostLeaves:
             self._seen_at_last_sweep = len(self._seen)
 
     def evict(self, tokens: int) -> int:
-        """Frees at least what stock would, up to `tokens`."""
+        """Frees `tokens` on the host if stock could, and returns how many it freed."""
         freed = 0
         if self._core.is_write_back:
             # First the copies of nodes that are on the device too.

@@ -14,8 +14,11 @@ if TYPE_CHECKING:
 
 
 class NodeReader:
-    """The tree describes a node only with its whole path. Keeping those answers makes
-    the eviction of a long chain linear in its nodes, and not quadratic."""
+    """Describes single nodes, and caches the answers.
+
+    The tree describes a node only with its whole path, which would make the eviction
+    of a long chain quadratic in its nodes.
+    """
 
     def __init__(self, core: UnifiedTreeCoreInterface):
         self._core = core
@@ -25,7 +28,7 @@ class NodeReader:
         self._known.clear()
 
     def exists(self, node: int) -> bool:
-        """On either tier."""
+        """Whether the node is on either tier."""
         return self._is_evicted(node) is not None
 
     def is_host_only(self, node: int) -> bool:
@@ -53,8 +56,8 @@ class NodeReader:
         return info
 
     def unlocked_tokens(self, node: int) -> int:
-        """How much of the path to `node` has no lock. A lock covers all above it, so
-        this is the path's end. Walks the whole path."""
+        """Returns how many tokens at the end of the path to `node` have no lock.
+        Walks the whole path."""
         core, evictable = self._core, self._core.full_evictable_size()
         core.inc_full_pin(node)
         tokens = evictable - core.full_evictable_size()
@@ -62,7 +65,7 @@ class NodeReader:
         return tokens
 
     def locked_tokens(self, node: int) -> int:
-        """How much of the path to `node`, on either tier, has a lock on the device."""
+        """Returns how many tokens of the path to `node` are locked on the device."""
         on_device = [step for step in self.path(node) if step.full_value_len]
         if not on_device:
             return 0

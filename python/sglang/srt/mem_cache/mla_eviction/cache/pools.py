@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 def device_capacity(
     params: CacheInitParams, cost: PrefillCost, ranks: RankGroup
 ) -> Capacity:
-    """The least of any rank. Under unified memory, each pipeline stage has estimates
-    of its own, by its layers."""
+    """Returns the smallest capacity of any rank. Under unified memory, each pipeline
+    stage has its own estimates, which depend on its layers."""
     allocator = params.token_to_kv_pool_allocator
     is_shared = allocator.pools_share_memory
     # Beside a window's pool, `size` is that of the smaller one.

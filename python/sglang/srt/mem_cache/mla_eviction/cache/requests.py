@@ -1,4 +1,4 @@
-"""Works out each request's life from SGLang's calls, and publishes it."""
+"""Turns SGLang's calls into one event for each step of a request's life."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def namespace_hash(key: RadixKey) -> int:
 
 
 class RequestLog:
-    """Health checks are not traffic, and are never published."""
+    """Publishes admissions, releases and finishes, except those of health checks."""
 
     def __init__(self, events: Events):
         self._events = events
@@ -40,7 +40,7 @@ class RequestLog:
         return len(self._admitted)
 
     def checkpoint(self, req: Req) -> Request | None:
-        """A request counts as admitted when its tokens first go into the tree."""
+        """Returns the request, and publishes its admission at its first checkpoint."""
         if is_health_check_request(req.rid):
             return None
         if (request := self._admitted.get(req)) is None:
@@ -53,7 +53,8 @@ class RequestLog:
         return request
 
     def release(self, req: Req) -> None:
-        """An unfinished request is being retracted, and is released again later."""
+        """Publishes the first release, and the finish. A request that is released
+        unfinished is being retracted, and comes here again."""
         if req in self._running:
             self._stop_running(req)
         if req.finished() and not is_health_check_request(req.rid):

@@ -35,7 +35,7 @@ class _LongInsert(NamedTuple):
 
 
 class Splitter:
-    """The tree splits a node where a matched key ends, and the tail keeps its id."""
+    """Splits nodes by matching a key that ends inside them. The tail keeps its id."""
 
     def __init__(
         self,
@@ -68,7 +68,8 @@ class Splitter:
         self._touch(head)
 
     def prepare_trims(self, node: int, key: RadixKey, start_tokens: int) -> None:
-        """`node` ends the tokens of `key` that were new from `start_tokens` on."""
+        """Keeps the key of a long insert, so that `node` can be trimmed later.
+        The insert's new tokens begin at `start_tokens`."""
         if len(key) - start_tokens <= self.slack_tokens:
             return
         # A key with a limit shares its token ids with the request, which goes on.
@@ -90,7 +91,7 @@ class Splitter:
             self.split(insert.key, cut)
 
     def pass_up(self, gone: TreePathNodeInfo) -> None:
-        """The parent may be what a split left of the same insert."""
+        """Hands an evicted node's key to its parent, if both are of one insert."""
         insert = self.forget(gone.node_id)
         if insert and gone.path_start - insert.start_tokens > self.slack_tokens:
             self._keep_key(gone.parent_id, insert)

@@ -6,6 +6,8 @@ logger = logging.getLogger(__name__)
 
 
 class StateAdvice:
+    """Warns once, when state evictions have freed a pool more than the others."""
+
     def __init__(self, pool_tokens: int, applies: bool):
         self._pool_tokens, self._is_due = pool_tokens, applies
         # Of the latents that have left: those that went with a state, less the others.

@@ -17,7 +17,7 @@ def evictable_leaves(
     has_lower_tier: bool,
     is_in_session: Callable[[int], bool],
 ) -> Iterator[int]:
-    """In the policy's order, for one walk."""
+    """Yields the unlocked device leaves in the policy's order, for one walk."""
     # For victims' parents: the depth from which their path has no lock.
     unlocked_from: dict[int, int] = {}
 
@@ -30,8 +30,9 @@ def evictable_leaves(
             unlocked_from[info.parent_id] = depth
         return depth < info.path_end
 
-    def may_go(policy: EvictionPolicy, node: int) -> bool:
-        """Asks the tree, since evicting a wrong node poisons the Rust core for good."""
+    def is_due(policy: EvictionPolicy, node: int) -> bool:
+        """Whether it is the leaf's turn. Raises if the tree says that it is no leaf,
+        since evicting such a node breaks the Rust core for good."""
         info = nodes.info(node)
         childless = info.num_children == 0
         # The tree's count includes children that are only on the host.
@@ -43,7 +44,7 @@ def evictable_leaves(
 
     def next_evictable(policy: EvictionPolicy) -> int | None:
         while (node := policy.device.next_victim()) is not None:
-            if may_go(policy, node) and is_unlocked(node):
+            if is_due(policy, node) and is_unlocked(node):
                 break
         return node
 

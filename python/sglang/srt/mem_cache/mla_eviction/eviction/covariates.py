@@ -40,7 +40,7 @@ class Covariates(NamedTuple):
 def covariates_of(
     kind: SegmentKind, repeats: int, pause: float, new: int, answer: int
 ) -> Covariates:
-    """Lengths count by their octave, so that the model has no scale of its own."""
+    """Bins a segment's properties. Lengths count by octave, so no scale is built in."""
     repeat_class = min(repeats.bit_length(), _REPEAT_CLASSES - 1)
     pause_bin = 1 + bin_of(pause) if repeats else 0
     return Covariates(
@@ -58,7 +58,7 @@ class CurveTable(NamedTuple):
 
 
 def curve_tables() -> list[CurveTable]:
-    """Broad tables come first, so that narrow ones explain only what is left."""
+    """Lists the tables, broad ones first, so that narrow ones explain only the rest."""
     kind, repeats, pause, age = np.indices((*CURVE_SHAPE, BINS)).reshape(4, -1, BINS)
     distance = np.clip(age + 1 - pause, -_BINS_FROM_PAUSE, _BINS_FROM_PAUSE)
     return [

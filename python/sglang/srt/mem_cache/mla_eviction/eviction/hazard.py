@@ -54,7 +54,7 @@ class HazardModel:
             next(self._fitting, False)
 
     def reuse_rate(self, covariates: Covariates, age: int) -> float:
-        """Chance of reuse per unit of time held, at the horizon where that is best."""
+        """Returns the chance of reuse per unit of time cached, at the best horizon."""
         curve, new_tokens, answer_tokens = covariates
         by_new, by_answer = self._height_tables
         height = by_new.item(new_tokens) * by_answer.item(answer_tokens)
@@ -80,7 +80,7 @@ class HazardModel:
         return best
 
     def _fit(self, now: int) -> Iterator[bool]:
-        """One round of updates, which yields between its steps."""
+        """Runs one round of updates, and yields between its steps."""
         if (seen := self.samples.observations(now)) is None:
             return
         (curve, *sizes), weight = seen.covariates, seen.weight
@@ -138,7 +138,8 @@ def _refit(
 
 
 def _with_neighbours(values: np.ndarray) -> np.ndarray:
-    """A leaf has to survive every dip in its curve, so noise costs more than blur."""
+    """Adds each entry's neighbours to it. A leaf has to survive every dip in its
+    curve, so noise costs more than blur."""
     sums = values.copy()
     sums[1:] += values[:-1]
     sums[:-1] += values[1:]

@@ -30,7 +30,7 @@ class LearnedScorer(Scorer):
         record.scorer_state = lay_out(record, known)
         for owner, _, end_tokens in known:
             if not owner.running:
-                self._follow(owner, end_tokens, record.number)
+                self._note_reuse(owner, end_tokens, record.number)
         self.model.learn(record.number)
 
     def end(self, record: AccessRecord) -> None:
@@ -39,7 +39,7 @@ class LearnedScorer(Scorer):
         layout.add_answer(tokens // record.sub_block_tokens * record.sub_block_tokens)
         for segment in layout.segments:
             self._describe_segment(record, segment, record.last_used)
-            # One that was reused while the visit ran is a later visit's to watch.
+            # One that was reused while the request ran is sampled by the later one.
             if not segment.is_reused_by(record.reused_tokens):
                 self._open_sample(record, segment)
         self._mark_abandoned(record, record.last_used)
@@ -76,8 +76,8 @@ class LearnedScorer(Scorer):
         rate: float,
         now: int,
     ) -> float:
-        """Keeping a short tail keeps all that is above it. So its rate is at most the
-        average with the segments above, as far as no later visit has taken them."""
+        """Caps a tail's rate at its average with the segments above, which keeping it
+        keeps too. Segments that a later request has reused do not count."""
         segments = layout_of(record).segments
         tokens = max(end_tokens - tail.start_tokens, 1)
         reuses = rate * tokens
@@ -89,15 +89,15 @@ class LearnedScorer(Scorer):
             rate = min(rate, reuses / tokens)
         return rate
 
-    def _follow(self, owner: AccessRecord, matched_tokens: int, now: int) -> None:
-        """A later prompt repeats this much of the tokens of `owner`."""
+    def _note_reuse(self, owner: AccessRecord, matched_tokens: int, now: int) -> None:
+        """Notes that a later prompt repeats this many of the tokens of `owner`."""
         for segment in layout_of(owner).segments:
             if segment.is_reused_by(matched_tokens):
                 self._close_sample(segment, now, reused=True)
         self._mark_abandoned(owner, now)
 
     def _mark_abandoned(self, record: AccessRecord, now: int) -> None:
-        """What the next turn did not repeat no longer awaits that turn."""
+        """Makes a segment of the tokens that the next turn did not repeat."""
         layout = layout_of(record)
         segments, start = layout.segments, record.reused_tokens
         last = segments[-1]

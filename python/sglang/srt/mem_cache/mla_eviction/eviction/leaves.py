@@ -43,7 +43,7 @@ class LeafScores:
         self._scores[len(self._nodes)] = np.inf
 
     def lowest(self) -> int | None:
-        """A leaf with an infinite score is never returned."""
+        """Returns the leaf with the lowest finite score."""
         row, checked = int(self._floors.argmin()), None
         # A floor rises only here, and its row may then no longer be the lowest.
         while row != checked:
@@ -54,7 +54,7 @@ class LeafScores:
         return self._nodes[slot] if score < np.inf else None
 
     def next_in_turn(self, count: int) -> list[int]:
-        """Up to `count` leaves, going round all of them over successive calls."""
+        """Returns up to `count` leaves, cycling through all over successive calls."""
         start = self._cursor if self._cursor < len(self._nodes) else 0
         self._cursor = start + count
         return self._nodes[start : self._cursor]

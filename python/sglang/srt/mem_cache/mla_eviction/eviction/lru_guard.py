@@ -28,7 +28,7 @@ _MOST_CREDIT = 1.0
 _LEAST_CREDIT = -_FIRST_CREDIT
 # A scorer that may do nothing could never show that it is right again. So it is lent
 # this share of what LRU redoes, which is also all that a wrong one keeps losing. With
-# half of it, a good scorer stayed in the net for much of a chat trace.
+# half of it, a good scorer stayed restricted for much of a chat trace.
 _LOAN_SHARE = 0.02
 # A pool's cost is averaged over about this many pools of prompts.
 _PRICE_POOLS = 2
@@ -49,7 +49,7 @@ class LRUGuard:
         return 1 - min(max(self._credit / _FULL_CREDIT, 0.0), 1.0)
 
     def protects_after(self, now: int) -> float:
-        """Leaves that were used later than this go last, and oldest first."""
+        """Returns the time after which used leaves go last, and oldest first."""
         if not (lru_fraction := self.lru_fraction):
             return math.inf
         return now - lru_fraction * (now + 1 - self.lru.oldest_use(now))
@@ -57,7 +57,7 @@ class LRUGuard:
     def compare_hit(
         self, record: AccessRecord, known: Sequence[KnownSpan], found_tokens: int
     ) -> None:
-        """Compares the request's hit, `found_tokens`, with the one under LRU."""
+        """Credits the request's hit, `found_tokens`, less the one under LRU."""
         lru_tokens = self.lru.admit(record, known, found_tokens)
         if not (prompt_tokens := record.prompt_tokens):
             return

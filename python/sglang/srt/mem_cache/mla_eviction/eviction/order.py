@@ -1,9 +1,9 @@
-"""The classes of leaves, in the order in which they go.
+"""The classes of leaves, in the order in which they are evicted.
 
 1. Scored leaves, lowest first.
-2. Leaves that the net protects, oldest first.
+2. Leaves that the LRU guard protects, oldest first.
 3. The same two for the leaves that a radix session refers to.
-4. Leaves held for a waiting request, the latest hold last.
+4. Leaves that a waiting request will use, the most recently marked last.
 5. Running requests' leaves. They are locked, so there is no use in offering them.
 """
 
@@ -45,7 +45,7 @@ class VictimOrder:
         self._set(node, _RUNNING)
 
     def set_aside(self, node: int) -> None:
-        """`lowest` passes over it until it is set again."""
+        """Makes `lowest` skip the node until it is set again."""
         self._set(node, math.inf)
 
     def discard(self, node: int) -> None:

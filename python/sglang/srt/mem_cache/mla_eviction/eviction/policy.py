@@ -1,4 +1,4 @@
-"""Follows the cache's events, and offers its leaves in the order in which to go."""
+"""Follows the cache's events, and offers its leaves in the order of eviction."""
 
 from __future__ import annotations
 
@@ -19,12 +19,16 @@ from .scorer import Scorer
 if TYPE_CHECKING:
     from ..config import MLAEvictionConfig
 
-# The bar is the highest score among recent victims, and halves in a few requests. An
-# answer at half of it would not outlast those requests either.
-_VICTIM_SCORE_DECAY, _SKIP_BELOW_SHARE = 0.9, 0.5
+# The highest score among recent victims decays by this much with each request, and so
+# halves in a few.
+_VICTIM_SCORE_DECAY = 0.9
+# An answer below this share of that score would not outlast those requests.
+_SKIP_BELOW_SHARE = 0.5
 
 
 class EvictionPolicy:
+    """Connects the scorer, the LRU guard and each tier's ranking to the events."""
+
     def __init__(
         self,
         scorer: Scorer,
@@ -41,10 +45,8 @@ class EvictionPolicy:
         self.scorer = scorer
         self.reuse, self.history = reuse, reuse.history
         lru = LRUEstimate(page_size, self.history.block_tokens)
-        self.lru_guard, self._uses_lru_guard = (
-            LRUGuard(cost, capacity, lru),
-            uses_lru_guard,
-        )
+        self.lru_guard = LRUGuard(cost, capacity, lru)
+        self._uses_lru_guard = uses_lru_guard
 
         def recompute_cost(end_tokens: int) -> float:
             return cost.at_depth(end_tokens // 2) / cost.per_token
@@ -77,12 +79,12 @@ class EvictionPolicy:
         }
 
     def reset_after_switch(self) -> None:
-        """Victims that it did not choose earn it nothing, and set no bar."""
+        """Drops the credit and the victim score, which stock's victims have skewed."""
         self.lru_guard.reset_credit()
         self._recent_victim_score = 0.0
 
     def split_depths(self, request: events.Request | None) -> Sequence[int]:
-        """The depths, in tokens, at which the request's nodes should be split."""
+        """Returns the depths, in tokens, at which to split the request's nodes."""
         return (
             self.scorer.split_depths(self.reuse.access_of(request)[0])
             if request
@@ -132,7 +134,7 @@ class EvictionPolicy:
             self.lru_guard.lru.touch(record, self.history.now)
 
     def _on_refreshed(self, event: events.PrefixRefreshed) -> None:
-        """LRU may hold this prefix, whether or not we do."""
+        """Refreshes the prefix in the estimate of LRU, even if we have evicted it."""
         for record in reversed(self.history.owners(event.tokens, event.namespace)):
             self.lru_guard.lru.touch(record, self.history.now)
 
@@ -227,7 +229,7 @@ class EvictionPolicy:
                 self.device.rescore(node)
 
     def _on_flush(self, _: events.Flushed) -> None:
-        """What was learned about the traffic stays, and so does the net's credit."""
+        """Forgets the tree. What was learned stays, and so does the guard's credit."""
         for tier in self._tiers:
             tier.clear()
         self.lru_guard.lru.clear()

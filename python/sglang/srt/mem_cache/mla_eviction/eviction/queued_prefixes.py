@@ -14,6 +14,8 @@ class _Mark(NamedTuple):
 
 
 class QueuedPrefixes:
+    """Marks the nodes that waiting requests will use, for `lasts_requests` each."""
+
     def __init__(self, lasts_requests: int = QUEUED_FOR_REQUESTS):
         self._lasts_requests = lasts_requests
         self._marks: dict[int, _Mark] = {}
@@ -24,14 +26,17 @@ class QueuedPrefixes:
         self._marks[node] = _Mark(now, self._count)
 
     def rank(self, node: int, last_admitted: int, now: int) -> int | None:
-        """From 1 up, higher for a later mark; None for none. A user of the node that
-        was admitted after the mark, at `last_admitted`, is the one that waited."""
+        """Returns the node's place among the marked ones, from 1 up, or None.
+
+        A mark ends when a request that uses the node is admitted, at `last_admitted`.
+        """
         mark = self._marks.get(node)
         if mark is None or last_admitted > mark.since:
             return None
         return mark.order if now - mark.since < self._lasts_requests else None
 
     def pass_up(self, gone: int, parent: int | None) -> None:
+        """Moves an evicted node's mark to its parent."""
         if (mark := self._marks.pop(gone, None)) is not None and parent is not None:
             self._marks[parent] = max(mark, self._marks.get(parent, mark))
 

@@ -14,7 +14,7 @@ from .scorer import Scorer
 # A request adds about one leaf, so this goes round them all several times in the life
 # of one, at a cost that does not grow with their number.
 _LEAVES_CHECKED_PER_REQUEST = 8
-# When the net lets go of many leaves at once, scoring them all would be a stall.
+# When many leaves lose their protection at once, scoring them all would be a stall.
 _LEAVES_RELEASED_PER_VICTIM = 16
 # A score lasts until its age has grown by a quarter, which is under one age bin.
 _SCORE_LASTS_AGE_DIVISOR = 4
@@ -31,7 +31,7 @@ class Ranking:
         """Each score is divided by `discount` of its leaf's end."""
         self._scorer, self._history, self._discount = scorer, history, discount
         self.queued = queued
-        # The net protects the leaves that were used later than this.
+        # The LRU guard protects the leaves that were used later than this.
         self.protects_after = math.inf
         self._offered: list[int] = []
         self.clear()
@@ -57,18 +57,19 @@ class Ranking:
         return node
 
     def end_walk(self) -> None:
+        """Puts the offered leaves that were not evicted back in the order."""
         for node in self._offered:
             self.rescore(node)
         self._offered.clear()
 
     def rescore_some(self) -> None:
-        """Once for each request."""
+        """Rescores the stale ones among the next few leaves, once for each request."""
         for node in self.order.next_in_turn(_LEAVES_CHECKED_PER_REQUEST):
             if self.nodes[node].stale_at <= self._history.now:
                 self.rescore(node)
 
     def rescore(self, node: int | None) -> None:
-        """Does nothing unless `node` is a leaf of this tier."""
+        """Puts `node` in its place in the order, if it is a leaf of this tier."""
         if node is None or (leaf := self.nodes.leaf(node)) is None:
             return
         record, now = leaf.record, self._history.now
@@ -89,15 +90,18 @@ class Ranking:
             self.order.set_scored(node, leaf.score, leaf.in_session)
 
     def score_of(self, record: AccessRecord, end_tokens: int) -> float:
-        """A branch keeps the prefix that later visits took from it, and is of no use
-        without that. So a prefix that is worth less pulls it down, by its size."""
+        """Returns the score of a leaf that `record` was the last to use.
+
+        A branch is of no use without the prefix that later requests share with it. So
+        a prefix that is worth less lowers the score, in proportion to its size.
+        """
         now = self._history.now
         score = self._scorer.score(record, end_tokens, now - record.last_used)
-        if 0 < (taken := record.reused_tokens) < end_tokens:
+        if 0 < (reused := record.reused_tokens) < end_tokens:
             above = self._history.successor(record)
             if above is not None and not above.running:
-                prefix = self._scorer.score(above, taken, now - above.last_used)
-                score -= max(score - prefix, 0.0) * taken / end_tokens
+                prefix = self._scorer.score(above, reused, now - above.last_used)
+                score -= max(score - prefix, 0.0) * reused / end_tokens
         return score / self._discount(end_tokens) if self._discount else score
 
     def _is_protected(self, leaf: NodeState) -> bool:

@@ -11,10 +11,10 @@ from ..reuse.history import AccessRecord
 
 
 class NodeState(msgspec.Struct, gc=False):
-    # A node that we have not met is the head of a split, and so has one child.
+    # A node that we have not seen is the head of a split, and so has one child.
     children: int = 1
     end_tokens: int = 0
-    # The latest visit to end here or in a descendant that has since left.
+    # The latest request to end here or in a descendant that has since left.
     record: AccessRecord | None = None
     # The request from which on its score is worth working out again.
     stale_at: int = 0
@@ -36,7 +36,7 @@ class Residency:
         return state.record if state else None
 
     def leaf(self, node: int | None) -> NodeState | None:
-        """None unless `node` is on this tier and has no child there."""
+        """Returns the state of `node`, if it is on this tier and has no child there."""
         state = None if node is None else self._nodes.get(node)
         return state if state is not None and not state.children else None
 
@@ -49,6 +49,7 @@ class Residency:
             parent = span.node
 
     def use(self, node: int, record: AccessRecord | None) -> None:
+        """Scores the node by `record`, unless a later request has used it."""
         state = self._node(node)
         if record and (state.record is None or state.record.number < record.number):
             state.record = record

@@ -27,7 +27,7 @@ class Sample(msgspec.Struct, gc=False):
 
 
 class Observations(NamedTuple):
-    """Waits from age 0 on. One of negative weight discounts the start of another."""
+    """Idle periods from age 0 on. A negative weight discounts the start of another."""
 
     covariates: np.ndarray
     weight: np.ndarray

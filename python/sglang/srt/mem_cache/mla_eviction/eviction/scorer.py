@@ -1,4 +1,4 @@
-"""The contract of whatever says how much a leaf is worth."""
+"""The interface of a scorer, which says how much a leaf is worth."""
 
 from __future__ import annotations
 
@@ -15,24 +15,24 @@ class Scorer(abc.ABC):
     """
 
     def begin(self, record: AccessRecord, known: Sequence[KnownSpan]) -> None:
-        """`known` is the start of the prompt, by the visits that last used it."""
+        """Notes an admission. `known` is the part of the prompt used before."""
         return None
 
     def end(self, record: AccessRecord) -> None:
-        """The visit's tokens are idle from here on."""
+        """Notes a release. The request's tokens are idle from here on."""
         return None
 
     def forget(self, record: AccessRecord, now: int) -> None:
-        """A return to the visit's tokens could no longer be recognised."""
+        """Notes that the history can no longer recognise the request's tokens."""
         return None
 
     def split_depths(self, record: AccessRecord) -> Sequence[int]:
-        """The depths, in tokens, at which the prompt is expected to differ in fate."""
+        """Returns the depths, in tokens, at which the chance of reuse changes."""
         return ()
 
     @abc.abstractmethod
     def score(self, record: AccessRecord, end_tokens: int, age: int) -> float:
-        """Of a leaf that ends at `end_tokens`, and that `record` was the last to use.
+        """Scores a leaf that ends at `end_tokens`, and that `record` last used.
 
         The lowest goes first. A score is at least 0 and far below 2^32, and is asked
         for again when the age has grown by about a quarter.

@@ -1,4 +1,4 @@
-"""Divides a request's tokens into the runs that are likely to share their fate."""
+"""Divides a request's tokens into segments, each with its own chance of reuse."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .samples import Sample
 
 
 class Segment(msgspec.Struct, eq=False, gc=False):
-    """A run of one visit's tokens."""
+    """A run of one request's tokens."""
 
     kind: SegmentKind
     start_tokens: int
@@ -22,13 +22,13 @@ class Segment(msgspec.Struct, eq=False, gc=False):
     # How often these tokens or their conversation came back, and the usual pause.
     repeats: int = 0
     pause: float = 0.0
-    # Set once the visit has ended.
+    # Set once the request has ended.
     covariates: Covariates | None = None
     sample: Sample | None = None
     idle_since: int = 0
 
     def again(self, kind: SegmentKind, start: int, end: int, pause: int) -> Segment:
-        """This segment's successor in a later visit."""
+        """Returns this segment's successor in a later request."""
         usual = math.sqrt(pause * self.pause) if self.repeats else pause
         return Segment(kind, start, end, self.repeats + 1, max(usual, 1.0))
 
@@ -39,7 +39,7 @@ class Segment(msgspec.Struct, eq=False, gc=False):
 
 
 class SegmentLayout(msgspec.Struct, eq=False, gc=False):
-    """A visit's segments, from the root down."""
+    """A request's segments, from the root down."""
 
     segments: list[Segment]
     # The prompt's tokens that belong to this conversation and no other.
@@ -50,7 +50,7 @@ class SegmentLayout(msgspec.Struct, eq=False, gc=False):
     turn: Segment
 
     def segment_at(self, depth_tokens: int) -> Segment:
-        """The one with the token just before this depth."""
+        """Returns the segment with the token just before this depth."""
         for segment in self.segments:
             if depth_tokens <= segment.end_tokens:
                 break
@@ -79,8 +79,8 @@ def layout_of(record: AccessRecord) -> SegmentLayout:
 
 
 def lay_out(record: AccessRecord, known: Sequence[KnownSpan]) -> SegmentLayout:
-    """What is known of the prompt makes at most two segments: its deepest run, and
-    all that is above that."""
+    """Divides a prompt into segments. Its known part makes at most two: the deepest
+    span, and all that is above that."""
     length = record.prompt_tokens // record.sub_block_tokens * record.sub_block_tokens
     if not known:
         new = Segment(SegmentKind.NEW, 0, length)

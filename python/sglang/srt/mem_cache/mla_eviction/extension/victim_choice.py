@@ -85,9 +85,11 @@ class VictimChoosingCache(UnifiedRadixCache):
 
 
 class HostVictims:
-    """For an override of `evict_host`. The tree core has no call that evicts a named
-    host node. So each leaf that is only on the host is held by a standing lock, and a
-    victim is released to be the only candidate."""
+    """Lets an override of `evict_host` choose the host's victims.
+
+    The tree core has no call that evicts a named host node. So each host-only leaf
+    stays locked, and a victim is unlocked to be the only candidate.
+    """
 
     def __init__(self, cache: UnifiedRadixCache):
         self._cache = cache
@@ -106,10 +108,10 @@ class HostVictims:
             self.unlock(node)
 
     def evict_unlocked(self, tokens: int) -> int:
-        """In stock's order, among all that is not held. Returns the tokens freed."""
+        """Evicts unlocked nodes in stock's order, and returns the tokens freed."""
         return UnifiedRadixCache.evict_host(self._cache, tokens)
 
     @staticmethod
     def leaves_only() -> contextlib.AbstractContextManager[None]:
-        """Write-back would first drop the copies of nodes that the device has too."""
+        """Keeps write-back from first dropping the copies of nodes on the device."""
         return envs.SGLANG_HICACHE_SKIP_HOST_DUPLICATE_RECLAIM.override(True)

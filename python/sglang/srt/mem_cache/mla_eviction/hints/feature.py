@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Hints(CacheFeature):
-    """It has no switch, since only an empty cache can take another scorer."""
+    """Installs the hinted scorer. There is no switch, as that needs an empty cache."""
 
     name, fallback = "hints", "They are ignored until restart."
 

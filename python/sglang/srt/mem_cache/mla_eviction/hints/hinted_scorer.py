@@ -13,7 +13,7 @@ from ..model.cost import PrefillCost
 from ..reuse.history import AccessRecord, KnownSpan
 from ..reuse.next_turn import is_next_turn
 
-# Kept contexts hold at most this share of the cache, and are at most this many.
+# Kept contexts take at most this share of the cache, and are at most this many.
 KEPT_SHARE, _MOST_KEPT = 0.25, 1024
 # A kept context counts as certain to return with the next request.
 _KEPT_RATE = 1.0
@@ -22,7 +22,7 @@ _KEPT_RATE = 1.0
 class _Keep(msgspec.Struct, gc=False):
     tokens: int
     seconds: float
-    # Set by the first clock reading after the visit has ended.
+    # Set by the first clock reading after the request has ended.
     until_s: float = math.inf
 
 
@@ -54,7 +54,7 @@ class HintedScorer(LearnedScorer):
                 self._drop(owner)
 
     def hint(self, record: AccessRecord, seconds: float) -> bool:
-        """False if the kept contexts have no room for it."""
+        """Applies a hint, or returns False if the kept contexts have no room for it."""
         if not seconds:
             record.wont_return = True
             return True
@@ -78,7 +78,7 @@ class HintedScorer(LearnedScorer):
                 self._drop(record)
 
     def advance(self, now_s: float) -> list[AccessRecord]:
-        """Returns the visits whose hints have expired."""
+        """Returns the requests whose hints have expired."""
         for keep in filter(None, map(self.kept.get, self._ended)):
             keep.until_s = now_s + keep.seconds
             self._next_expiry_s = min(self._next_expiry_s, keep.until_s)

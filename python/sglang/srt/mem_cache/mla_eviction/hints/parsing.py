@@ -17,7 +17,8 @@ _Seconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_SECONDS)]
 
 
 def retain_seconds(req: Req) -> float | None:
-    """0 says that the context won't return. Raises ValueError on a malformed hint."""
+    """Returns the hinted seconds, where 0 says that the context won't return.
+    Raises ValueError on a malformed hint."""
     values = []
     for action in req.kv_hints.actions if req.kv_hints else ():
         if action.action_type == ACTION_TYPE:

@@ -8,7 +8,7 @@ from .cost import PrefillCost
 
 
 class Capacity(msgspec.Struct):
-    """A cache has one, and keeps it up to date. So hold on to it, not to a field."""
+    """The sizes of a cache's tiers. The cache updates them, so do not copy a field."""
 
     # The price of a token that no tier has.
     cost: PrefillCost
@@ -37,8 +37,8 @@ class Capacity(msgspec.Struct):
         return self.has_storage or self.host_is_selective
 
     def filled_tokens(self, tokens: int, running: int, idle: int) -> int:
-        """How full these contexts make the tiers, whichever pool binds. A host tier has
-        tokens and slots in the device's proportion."""
+        """Returns how full these contexts make the tiers, in whichever pool is fuller.
+        A host tier has tokens and slots in the device's proportion."""
         if not self.state_slots:
             return tokens
         slots = running * self.slots_per_request + idle
@@ -48,11 +48,11 @@ class Capacity(msgspec.Struct):
         )
 
     def miss_flops(self, start_tokens: int, end_tokens: int) -> int:
-        """To prefill that part of a context."""
+        """Returns the FLOPs to prefill that part of a context."""
         return self.cost.of_prefix(end_tokens) - self.cost.of_prefix(start_tokens)
 
     def set_host(self, size_tokens: int, write_policy: str) -> None:
-        """For a host pool that is a cache, and not just a buffer for storage."""
+        """Counts a host pool that is a cache, and not just a buffer for storage."""
         self.host_is_selective = write_policy == "write_through_selective"
         self.host_tokens = {
             "write_back": size_tokens,

@@ -16,7 +16,7 @@ class PrefillCost(msgspec.Struct, frozen=True, kw_only=True):
     top_k: int = 0
 
     def weighted(self, weight: float) -> PrefillCost:
-        """With `weight` times the part that grows with depth."""
+        """Returns the cost with `weight` times the part that grows with depth."""
         return msgspec.structs.replace(
             self,
             per_context_token=round(weight * self.per_context_token),
@@ -31,7 +31,7 @@ class PrefillCost(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def of_prefix(self, tokens: int) -> int:
-        """The sum of `at_depth` over the first `tokens` positions."""
+        """Sums `at_depth` over the first `tokens` positions."""
         below = min(tokens, self.top_k)
         selected = below * (below - 1) // 2 + (tokens - below) * self.top_k
         return (

@@ -34,7 +34,7 @@ def why_not_mla(model: configs.ModelConfig) -> str | None:
 
 
 def mla_layers(model: configs.ModelConfig) -> list[int]:
-    """All attention layers, except in a hybrid with linear attention."""
+    """Lists the MLA layers: all, except in a hybrid with linear attention."""
     if hybrid := mambaish_config(model):
         return list(hybrid.full_attention_layer_ids)
     return list(range(model.num_attention_layers))
@@ -45,7 +45,7 @@ def prefill_cost(model: configs.ModelConfig) -> PrefillCost:
     only and looks embeddings up, so neither counts."""
     config = model.hf_text_config
     if configs.is_deepseek_v4(config):
-        return _compressed_cost(config)
+        return _compressed_cost(config, _layers_in_prefill(config))
     layers = mla_layers(model)
     weights = len(layers) * _mla_weights(config) + _mlp_weights(config)
     if linear_layers := model.num_attention_layers - len(layers):
@@ -78,13 +78,22 @@ def prefill_cost(model: configs.ModelConfig) -> PrefillCost:
     )
 
 
-def _compressed_cost(config: PretrainedConfig) -> PrefillCost:
-    """DeepSeek-V4's and V4.1's. Each token is taken to attend to a full window."""
+def decode_flops(model: configs.ModelConfig) -> int:
+    """Returns a decoded token's FLOPs, apart from those that grow with its context.
+    Decode runs every layer, also where prefill skips some."""
+    config = model.hf_text_config
+    if configs.is_deepseek_v4(config):
+        return _compressed_cost(config, _field(config, "num_hidden_layers")).per_token
+    return prefill_cost(model).per_token
+
+
+def _compressed_cost(config: PretrainedConfig, layers: int) -> PrefillCost:
+    """Prices DeepSeek-V4 and V4.1, taking each token to attend to a full window."""
     hidden, width = _field(config, "hidden_size"), _field(config, "head_dim")
     query = _field(config, "num_attention_heads") * width
     query_rank, output_rank = (_field(config, f"{x}_lora_rank") for x in "qo")
     heads, head_dim = _field(config, "index_n_heads"), _field(config, "index_head_dim")
-    ratios = _ratios(config)[: _layers_in_prefill(config)]
+    ratios = _ratios(config)[:layers]
     sparse, dense = ratios.count(_SPARSE_RATIO), ratios.count(_DENSE_RATIO)
     experts = _field(config, "num_experts_per_tok") + _field(config, "n_shared_experts")
     each_layer = (
@@ -151,8 +160,8 @@ def _source_ratios(config: PretrainedConfig, field: str) -> dict[int, int]:
 
 
 def _layers_in_prefill(config: PretrainedConfig) -> int:
-    """With decoder replay, V4.1 runs the layers from its last source of latents on
-    for a prompt's last window only. All ranks have the same flag."""
+    """Counts the layers that every prompt token passes. With decoder replay, V4.1 runs
+    those from its last source of latents on for the last window only."""
     sources = _source_ratios(config, "kv_source_layer_ids")
     # No CPU serves V4.1. Offline tools stand for a GPU, where it is on by default.
     if sources and (
@@ -248,7 +257,7 @@ def _mlp_weights(config: PretrainedConfig) -> int:
 
 
 def _count_sparse_layers(config: PretrainedConfig, layers: int) -> int:
-    """`moe_layer_freq` is a period, or a list with a flag for each layer."""
+    """Counts the MoE layers. `moe_layer_freq` is a period, or a flag for each layer."""
     first = _field(config, "first_k_dense_replace")
     pattern = getattr(config, "moe_layer_freq", None) or 1
     if isinstance(pattern, int):

@@ -57,7 +57,7 @@ def latent_pool(kv_cache: KVCache) -> LatentPool | None:
 
 
 def _has_a_row_per_token(pool: MLATokenToKVPool) -> bool:
-    """A platform's subclass, such as Ascend's, may lay its buffers out in any way."""
+    """Whether the buffers are stock's. A subclass, such as Ascend's, may differ."""
     if not (hasattr(pool, "kv_buffer") and hasattr(pool, "kv_scale_buffer")):
         return False
     # Layers may be empty, even all of one rank's: the ranks must build the same cache.

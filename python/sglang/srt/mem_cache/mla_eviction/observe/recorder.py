@@ -46,7 +46,7 @@ class _Finished(NamedTuple):
 
 
 class Recorder:
-    """A recording that has to stop says why, once. It never has gaps."""
+    """Records finished requests on a thread, and stops rather than leave a gap."""
 
     def __init__(self, cache: MLARadixCache, folder: Path, max_bytes: int, rank: int):
         pages = cache.pool_tokens // cache.page_size

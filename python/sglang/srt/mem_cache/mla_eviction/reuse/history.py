@@ -1,4 +1,4 @@
-"""Remembers which request last used each prefix, for longer than the cache holds it.
+"""Remembers which request last used each prefix, for longer than the cache keeps it.
 
 That tells a returning conversation from a new one, whether or not its tokens were
 still cached when it came back.
@@ -19,9 +19,9 @@ import xxhash
 # The history's resolution. Its memory follows this, and not the pool or page size.
 _BLOCKS_PER_POOL = 2048
 # The end of a prompt or an answer is marked more finely, so that one which fills no
-# block can still be recognised. Each request pays a hash for each grain of one block.
+# block can still be recognised. Each request pays a hash for each sub-block of one.
 _SUB_BLOCKS_PER_BLOCK = 32
-# A visit takes about 1.5 kB, so this bounds the memory under tiny requests.
+# A request takes about 1.5 kB, so this bounds the memory under tiny requests.
 _RECORDS_PER_POOL = 896
 # A waiting prompt is hashed once, and then known by its length and its last tokens.
 # A mix-up would only blur the estimate of LRU.
@@ -30,7 +30,7 @@ _WAITING_PROMPTS = 1024
 
 
 def chain_hashes(tokens: array, block_tokens: int, seed: int) -> list[int]:
-    """A hash for each whole block of `tokens`, which also covers all before it."""
+    """Hashes each whole block of `tokens`, together with all the blocks before it."""
     hashes = []
     with memoryview(tokens) as view:
         for end in range(block_tokens, len(tokens) + 1, block_tokens):
@@ -51,10 +51,10 @@ class AccessRecord(msgspec.Struct, eq=False, gc=False):
     last_hash: int
     unhashed: array | None
     answer_tokens: int = 0
-    # How far later visits have followed this one, and the hash of that prefix.
+    # How much of it later requests have reused, and the hash of that prefix.
     reused_tokens: int = 0
     reused_hash: int = 0
-    # The leaf that was last scored by this visit.
+    # The leaf that was last scored by this request.
     leaf: int | None = None
     # Whatever the scorer keeps about this request. No other code reads it.
     scorer_state: object = None
@@ -77,6 +77,8 @@ class KnownSpan(NamedTuple):
 
 
 class PrefixHistory:
+    """Maps chained block hashes to their last users, and forgets the oldest first."""
+
     def __init__(self, pool_tokens: int, page_size: int, history_pools: int):
         # The clock counts admitted requests, which all ranks see alike.
         self.now = 0
@@ -93,7 +95,7 @@ class PrefixHistory:
     def begin(
         self, prompt: array, namespace: int, hit_tokens: int = 0
     ) -> tuple[AccessRecord, list[KnownSpan]]:
-        """Also returns the start of the prompt that earlier visits have used."""
+        """Records an admission, and returns the known part of its prompt."""
         self.now += 1
         if self._waiting:
             self._waiting.pop(_waiting_key(prompt, namespace), None)
@@ -120,7 +122,7 @@ class PrefixHistory:
         return record, known
 
     def end(self, record: AccessRecord, answer: array) -> None:
-        """The visit's idle time starts here."""
+        """Records a release with its answer. The idle time starts here."""
         assert record.unhashed is not None
         tail = record.unhashed + answer
         hashes = chain_hashes(tail, self.block_tokens, record.last_hash)
@@ -131,7 +133,7 @@ class PrefixHistory:
         record.answer_tokens = len(answer)
 
     def owners(self, prompt: array, namespace: int) -> list[AccessRecord]:
-        """Who last used each part of a waiting prompt, from the root down."""
+        """Returns the last users of a waiting prompt's parts, from the root down."""
         key = _waiting_key(prompt, namespace)
         if (owners := self._waiting.get(key)) is None:
             # Admission removes an entry, but an abort does not.
@@ -142,16 +144,16 @@ class PrefixHistory:
         return owners
 
     def known(self, prompt: array, namespace: int) -> list[KnownSpan]:
-        """The start of a prompt that earlier visits have used. Changes nothing."""
+        """Returns what earlier requests used of the prompt, and changes nothing."""
         hashes = chain_hashes(prompt, self.block_tokens, namespace)
         return self._find(prompt, namespace, hashes)[0]
 
     def successor(self, record: AccessRecord) -> AccessRecord | None:
-        """The last to use the tokens that later visits have taken from `record`."""
+        """Returns the last user of the prefix that others reused from `record`."""
         return self._last_record.get(record.reused_hash)
 
     def drop_excess(self) -> list[AccessRecord]:
-        """Forgets the oldest blocks, and returns the visits that lost any."""
+        """Forgets the oldest blocks, and returns the requests that lost any."""
         entries, lost = self._last_record, {}
         for _ in range(len(entries) - self._capacity_entries):
             lost[entries.popitem(last=False)[1]] = True
@@ -163,12 +165,12 @@ class PrefixHistory:
     def _find(
         self, prompt: array, namespace: int, hashes: list[int]
     ) -> tuple[list[KnownSpan], list[int]]:
-        """The known runs, and the hash of the prefix that each ends."""
+        """Returns the known spans, and the hash of the prefix that each ends."""
         size, lookup = self.block_tokens, self._last_record.get
         owners = cast(Iterator[AccessRecord], takewhile(bool, map(lookup, hashes)))
         last_blocks = dict(zip(owners, count(1)))
         ends = {owner: (n * size, hashes[n - 1]) for owner, n in last_blocks.items()}
-        # The first unknown block may hold the marks of visits that ended in it.
+        # The first unknown block may hold the marks of requests that ended in it.
         blocks = max(last_blocks.values(), default=0)
         rest = prompt[blocks * size : (blocks + 1) * size - 1]
         seed = hashes[blocks - 1] if blocks else namespace
@@ -185,7 +187,7 @@ class PrefixHistory:
         return runs, prefix_hashes
 
     def _end_mark(self, tail: array, seed: int) -> list[int]:
-        """For the tokens past the last whole block, if they fill a grain."""
+        """Hashes the tokens past the last whole block, if they fill a sub-block."""
         return chain_hashes(tail, self._sub_block_tokens, seed)[-1:]
 
     def _remember(self, record: AccessRecord, hashes: list[int]) -> None:

@@ -1,4 +1,4 @@
-"""Counts each token of a cache once, for the visit that was the last to use it."""
+"""Counts each token of a cache once, for the request that was the last to use it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from .history import AccessRecord
 
 
 class Share(msgspec.Struct, gc=False):
-    """One visit's `tokens`, which end at `end_tokens`. Later visits took the rest."""
+    """One request's `tokens`, which end at `end_tokens`. Later ones took the rest."""
 
     tokens: int
     end_tokens: int

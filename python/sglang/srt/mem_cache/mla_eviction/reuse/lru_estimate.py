@@ -1,8 +1,8 @@
 """What LRU would have hit in the same pool, at a few operations a request.
 
-The history knows who last used each prefix. LRU holds the latest of those visits, each
-for the tokens that no later one has taken over, so a queue of visits stands in for it.
-It drops tokens from the tail and not whole nodes, which mostly errs in LRU's favour.
+The history knows who last used each prefix. LRU keeps the latest of those requests,
+each for the tokens that no later one has reused, so a queue of requests models it.
+Tokens are dropped from the tail and not by whole nodes, which errs in LRU's favour.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ class LRUEstimate:
     def admit(
         self, record: AccessRecord, known: Sequence[KnownSpan], found_tokens: int
     ) -> int:
-        """Returns LRU's hit. `found_tokens` is the real cache's."""
+        """Adds a request, and returns LRU's hit. `found_tokens` is the real cache's."""
         hit = taken = 0
         for owner, start, end in known:
             share = self._ledger.share_of(owner)
@@ -35,8 +35,8 @@ class LRUEstimate:
             if hit < end:
                 break
         # What is too fine for the history to tell counts for LRU as well.
-        holds_all = not known or hit == known[-1].end_tokens
-        if holds_all or found_tokens < hit + self._block_tokens:
+        has_all = not known or hit == known[-1].end_tokens
+        if has_all or found_tokens < hit + self._block_tokens:
             hit = max(hit, found_tokens)
         end = max(hit, self._whole_pages(record.prompt_tokens))
         self._ledger.begin(record, taken + end - hit, end)
@@ -54,6 +54,7 @@ class LRUEstimate:
             self._ledger.idle.move_to_end(record)
 
     def shrink(self, room_tokens: int) -> None:
+        """Evicts the oldest idle tokens until all fit `room_tokens`."""
         ledger = self._ledger
         while ledger.tokens > room_tokens and ledger.idle:
             record, share = next(iter(ledger.idle.items()))

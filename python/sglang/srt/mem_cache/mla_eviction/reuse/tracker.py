@@ -9,8 +9,8 @@ from .history import AccessRecord, KnownSpan, PrefixHistory
 
 
 class ReuseTracker:
-    """Subscribes to the cache before eviction and admission, which both read it, and
-    goes on if either of them fails."""
+    """Subscribes to the cache before all that read the history, and goes on if any
+    of them fails."""
 
     def __init__(self, history: PrefixHistory):
         self.history = history
@@ -29,7 +29,7 @@ class ReuseTracker:
     def access_of(
         self, request: events.Request
     ) -> tuple[AccessRecord, list[KnownSpan]]:
-        """An admitted request's record, and what was known of its prompt before."""
+        """Returns a request's record, and what was known of its prompt before."""
         return self._accesses[request]
 
     def _on_admitted(self, event: events.RequestAdmitted) -> None:

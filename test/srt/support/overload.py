@@ -31,14 +31,10 @@ def served(requests, *flag_sets, change=lambda server: None, **options):
         change(server)
 
     def look(server):
-        timeline, parts = (
-            server.clients.timeline,
-            getattr(server.scheduler, "mla_eviction", None),
-        )
-        timeline.holds, timeline.is_on = (
-            len(holds),
-            bool(parts and parts.features["admission"].is_on),
-        )
+        runtime = getattr(server.scheduler, "mla_eviction", None)
+        timeline = server.clients.timeline
+        timeline.holds = len(holds)
+        timeline.is_on = bool(runtime and runtime.features["admission"].is_on)
         timeline.turn_s = np.nanmean(timeline.ended_s - timeline.sent_s)
         timeline.waits_s = timeline.first_token_s - timeline.sent_s
         return timeline

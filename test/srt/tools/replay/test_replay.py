@@ -10,7 +10,7 @@ from benchlib.server import serve
 from support.commands import command, lines
 from support.harness import FLAG, follow, new_driver
 from support.inputs import fresh, model_folder
-from support.models import DEEPSEEK_V4, KIMI_LINEAR
+from support.models import DEEPSEEK_V4, DEEPSEEK_V32, KIMI_LINEAR
 from support.trace_files import row, words
 
 from sglang_mla_eviction.observe.recorder import Recorder
@@ -63,6 +63,16 @@ def test_each_file_has_its_own_cache(replay):
     text = replay(files[:2], "--pool-tokens", 4096, as_json=False)
     assert "one data-parallel rank's" in text and "total of 2 caches" in text
     assert "0\\|.jsonl |       4,096 | 0.268 |" in text
+
+
+def test_the_text_names_the_layout_where_sizes_depend_on_the_gpu(replay):
+    flags = "--pool-tokens", 4096, "--kv-dtype", "fp8"
+    sparse = "--model-path", model_folder(DEEPSEEK_V32)
+    text = replay([prompts("A")], *flags, *sparse, as_json=False)
+    assert f"on Hopper, where a token takes {61 * (656 + 132):,} bytes" in text
+    assert f"{61 * (576 + 132):,} on Blackwell" in text
+    text = replay([prompts("A")], *flags, as_json=False)
+    assert "GiB are in fp8" in text and "Hopper" not in text
 
 
 def test_replicas_show_what_routing_is_worth(replay):

@@ -136,7 +136,7 @@ def test_the_most_clients_within_a_target(command, tmp_path):
 def test_it_needs_no_platform_and_leaves_no_files(chat, tmp_path):
     """A shell that is set up for some other server changes nothing."""
     (scratch := tmp_path / "scratch").mkdir()
-    program = "from sglang_mla_eviction.tools.cli import main; exit(main())"
+    program = "from sglang_mla_eviction.tools.cli.main import main; exit(main())"
     words = ["simulate", chat, "--model-path", MODEL, "--pool-tokens", "8192", "--json"]
     done = subprocess.run(
         [sys.executable, "-c", program, *words],

@@ -66,19 +66,16 @@ def test_the_fit_finds_the_figures_that_made_the_times():
 @pytest.mark.slow
 def test_ranks_in_step_wait_for_each_other_and_ranks_apart_do_not():
     requests = [request(0, 0, 1, 200), request(0.2, 100, 100)]
-    alone, apart, attn_dp_size = timelines(
+    alone, apart, together = timelines(
         scenario(requests[:1]),
         scenario(requests, replicas=2),
         scenario(requests, attn_dp_size=2),
     )
-    assert apart.rank.tolist() == attn_dp_size.rank.tolist() == [0, 1]
+    assert apart.rank.tolist() == together.rank.tolist() == [0, 1]
     assert apart.ended_s[0] == pytest.approx(alone.ended_s[0])
     # Each gets half of the chunk, so the prefill has 13 passes.
     assert (
-        attn_dp_size.ended_s[0]
-        > attn_dp_size.ended_s[1]
-        > apart.ended_s[1]
-        > apart.ended_s[0]
+        together.ended_s[0] > together.ended_s[1] > apart.ended_s[1] > apart.ended_s[0]
     )
 
 
@@ -107,7 +104,7 @@ def test_a_timed_run_plays_sessions_again_and_counts_those_that_never_began():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [{"replicas": 4}, {"in_step": 4}])
+@pytest.mark.parametrize("shape", [{"replicas": 4}, {"attn_dp_size": 4}])
 def test_placement_hits_as_a_sticky_router_does_and_fills_the_ranks_evenly(shape):
     placed = FLAG, CONFIG_FLAG, '{"placement": true}'
     requests, options = agents(11, 5, 20), {"load": Load(clients=11), **shape}

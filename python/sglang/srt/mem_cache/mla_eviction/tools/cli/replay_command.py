@@ -32,7 +32,7 @@ from .inputs import (
 from .options import MODEL_HELP, Add, add_jobs, number, show
 
 if TYPE_CHECKING:
-    from ..replay.results import Savings
+    from ..replay.results import ReplayFigures
     from ..replay.scenario import Fleet, ReplayPolicy, ReplayScenario
 
 logger = logging.getLogger(__name__)
@@ -133,7 +133,7 @@ def run(options: argparse.Namespace, _: Sequence[str]) -> int:
     show(options, {"version": JSON_VERSION, "results": results}, text)
     if options.plot:
         title = Path(traces[0].name).name if len(traces) == 1 else "All traces"
-        panels: dict[str, list[Savings]] = {}
+        panels: dict[str, list[ReplayFigures]] = {}
         for result in results:
             panel = f"{title}, {result.routing}" if result.routing else title
             panels.setdefault(panel, []).append(result)

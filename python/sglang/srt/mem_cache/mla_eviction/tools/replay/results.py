@@ -36,7 +36,7 @@ class LengthSavings(msgspec.Struct, kw_only=True):
     flops_saved_pct: float
 
 
-class Savings(msgspec.Struct, kw_only=True):
+class ReplayFigures(msgspec.Struct, kw_only=True):
     """The figures are None if the policy made an allocation fail, or nothing fits."""
 
     policy: str
@@ -63,12 +63,12 @@ class Savings(msgspec.Struct, kw_only=True):
     write_policy: str | None
 
 
-class CacheResult(Savings, kw_only=True):
+class CacheResult(ReplayFigures, kw_only=True):
     trace: str
     replica: int | None
 
 
-class ReplayResult(Savings, kw_only=True):
+class ReplayResult(ReplayFigures, kw_only=True):
     """The total of a scenario's caches."""
 
     routing: str | None
@@ -88,7 +88,9 @@ def summarize(fleet: Fleet, found: Sequence[CacheHits]) -> ReplayResult:
     return ReplayResult(**total, routing=fleet.routing, caches=caches)
 
 
-def _savings(caches: Sequence[ReplayScenario], found: Sequence[CacheHits]) -> Savings:
+def _savings(
+    caches: Sequence[ReplayScenario], found: Sequence[CacheHits]
+) -> ReplayFigures:
     def mean_gib(tokens: Sequence[int]) -> float:
         pairs = zip(tokens, caches, strict=True)
         return fmean(pool_gib(n, c.model_path, c.kv_dtype) for n, c in pairs)
@@ -97,7 +99,7 @@ def _savings(caches: Sequence[ReplayScenario], found: Sequence[CacheHits]) -> Sa
     pools = [each.pool_tokens for each in found]
     hosts = [cache.host.tokens if cache.host else 0 for cache in caches]
     write_policies = {cache.host.write_policy for cache in caches if cache.host}
-    result = Savings(
+    result = ReplayFigures(
         policy=caches[0].policy.name,
         pool_tokens=sum(pools) // len(pools),
         requests=len(prompts),
@@ -122,7 +124,7 @@ def _savings(caches: Sequence[ReplayScenario], found: Sequence[CacheHits]) -> Sa
 
 
 def _add_figures(
-    result: Savings,
+    result: ReplayFigures,
     cost: PrefillCost,
     prompts: np.ndarray,
     hits: np.ndarray,

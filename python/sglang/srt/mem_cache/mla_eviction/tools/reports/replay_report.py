@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...observe.lengths import LENGTH_CLASSES
-from ..replay.results import CacheResult, ReplayResult, Savings
+from ..replay.results import CacheResult, ReplayFigures, ReplayResult
 from ..replay.scenario import POLICIES
 from ..simulate.hardware import NODE_GPUS
 from .tables import as_cell, format_columns, short_number
@@ -22,8 +22,8 @@ def describe(results: Sequence[ReplayResult]) -> str:
     return "\n\n".join([text, *parts, table(results)])
 
 
-def table(results: Sequence[Savings]) -> str:
-    def row(result: Savings) -> dict[str, str]:
+def table(results: Sequence[ReplayFigures]) -> str:
+    def row(result: ReplayFigures) -> dict[str, str]:
         cells = _name(result) | _savings(result)
         redone = {
             "TFLOPs redone: mean": result.redone_tflops_mean,
@@ -41,8 +41,8 @@ def table(results: Sequence[Savings]) -> str:
     return f"{text}\n\nFLOPs saved %, by prompt tokens:\n\n{length_table(results)}"
 
 
-def length_table(results: Sequence[Savings]) -> str:
-    def row(result: Savings) -> dict[str, str]:
+def length_table(results: Sequence[ReplayFigures]) -> str:
+    def row(result: ReplayFigures) -> dict[str, str]:
         found = result.by_prompt_length or {}
         return _name(result) | {
             n: f"{found[n].flops_saved_pct:.2f}" if n in found else "" for n in names
@@ -65,7 +65,7 @@ def _cache_table(results: Sequence[ReplayResult]) -> str:
     return format_columns(row(f, cache) for f in results for cache in f.caches)
 
 
-def _name(result: Savings) -> dict[str, str]:
+def _name(result: ReplayFigures) -> dict[str, str]:
     cells = {}
     if isinstance(result, ReplayResult) and result.routing:
         cells["Routing"] = result.routing
@@ -79,7 +79,7 @@ def _name(result: Savings) -> dict[str, str]:
     return cells | {"Policy": result.policy}
 
 
-def _savings(result: Savings) -> dict[str, str]:
+def _savings(result: ReplayFigures) -> dict[str, str]:
     if result.hit_pct is None:
         return {"Hit %": "out of memory" if result.requests else ""}
     cells = {"Hit %": f"{result.hit_pct:.2f}"}
@@ -88,7 +88,7 @@ def _savings(result: Savings) -> dict[str, str]:
     return cells | {"FLOPs saved %": f"{result.flops_saved_pct:.2f}"}
 
 
-def plot(results_by_trace: dict[str, list[Savings]], path: Path) -> None:
+def plot(results_by_trace: dict[str, list[ReplayFigures]], path: Path) -> None:
     """Draws saved compute against pool size, with one panel a trace."""
     from matplotlib.figure import Figure
 

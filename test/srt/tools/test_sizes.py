@@ -17,7 +17,12 @@ from support.models import (
 
 from sglang.srt.runtime_context import get_platform, get_server_args
 from sglang.srt.server_args import ServerArgs
-from sglang_mla_eviction.tools.simulate.hardware import NODES
+from sglang_mla_eviction.tools.simulate.hardware import (
+    NODES,
+    Speculation,
+    Work,
+    step_seconds,
+)
 from sglang_mla_eviction.tools.sizing.model_config import NotMLA, load_mla_model
 from sglang_mla_eviction.tools.sizing.server_pool import Launch, measure_pool
 from sglang_mla_eviction.tools.sizing.sizes import (
@@ -101,6 +106,20 @@ def test_decode_reads_the_index_whole_and_selects_among_the_rest():
     assert costs(GLM_53_FLASH, "b200").index_bytes_per_token == 11 * 33
     assert costs(DEEPSEEK_V41, "h200").index_bytes_per_token == 5 * 68 // 2
     assert costs(DEEPSEEK_V3, "h200").index_bytes_per_token == 0
+
+
+def test_v41_decodes_through_the_layers_that_its_prefill_skips():
+    def decode_over_prefill(config):
+        found, hardware = costs(config, "h200"), NODES["h200"].hardware
+        one, two = (
+            step_seconds(hardware, found, Speculation(), 1, [Work(decodes=[0] * n)])
+            for n in (1, 2)
+        )
+        return (two - one) * hardware.decode_tflops * 1e12 / found.prefill.per_token
+
+    assert 1.9 < decode_over_prefill(DEEPSEEK_V41) < 2.1
+    assert decode_over_prefill(DEEPSEEK_V4) == pytest.approx(1)
+    assert decode_over_prefill(DEEPSEEK_V3) == pytest.approx(1)
 
 
 def test_the_ssm_dtype_sizes_the_state():

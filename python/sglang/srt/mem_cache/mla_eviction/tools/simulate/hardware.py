@@ -77,6 +77,8 @@ def with_figures(node: NodeType, figures: str) -> NodeType:
 
 class ModelCosts(msgspec.Struct, frozen=True):
     prefill: PrefillCost
+    # For each decoded or verified token.
+    decode_flops: int
     bytes_per_token: int
     # The part of those that is DSA's index, which decode reads for the whole context.
     index_bytes_per_token: int = 0
@@ -135,7 +137,7 @@ def step_seconds(
             pairs = sum((e - s) * (e + s - 1) // 2 for s, e in prefills)
             attention -= cost.per_context_token * pairs
             indexer_s = cost.per_context_token * pairs / indexer_tflops / 1e12
-        verified = len(decodes) * speculation.verified_tokens * cost.per_token
+        verified = len(decodes) * speculation.verified_tokens * costs.decode_flops
         weights_s += weights / hardware.prefill_tflops / 1e12
         weights_s += verified / hardware.decode_tflops / 1e12
         read = sum(costs.decode_bytes(tokens + grown_tokens) for tokens in decodes)

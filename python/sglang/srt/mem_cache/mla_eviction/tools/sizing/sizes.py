@@ -12,7 +12,7 @@ import torch
 from sglang.srt.configs import model_config as configs
 from sglang.srt.configs.hybrid_arch import mambaish_config
 
-from ...model.flops import mla_layers, prefill_cost
+from ...model.flops import decode_flops, mla_layers, prefill_cost
 from ..simulate.hardware import DEFAULT_NODE, ModelCosts, gpus_per_replica
 from .model_config import load_mla_model
 from .server_pool import Launch, PoolBytes, measure_pool
@@ -188,8 +188,9 @@ def pool_gib(tokens: int, model_path: str, kv_dtype: str = "bf16") -> float:
 def model_costs(
     model_path: str, kv_dtype: str, kernels: Kernels = _DEFAULTS
 ) -> ModelCosts:
-    cost = prefill_cost(load_mla_model(model_path))
+    model = load_mla_model(model_path)
+    cost = prefill_cost(model)
     pool = pool_bytes(model_path, kv_dtype, kernels)
     whole = pool.layout.bytes_per_token
     index = whole - pool.selected_bytes_per_token if cost.top_k else 0
-    return ModelCosts(cost, whole, index, pool.state_bytes)
+    return ModelCosts(cost, decode_flops(model), whole, index, pool.state_bytes)

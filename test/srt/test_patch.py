@@ -190,7 +190,7 @@ import sys
 import sglang.version
 sglang.version.__version__ = "1.0.2.dev2+g1234567"
 from sglang_mla_eviction.tools.replay.driver import build_cache, publish_server_args
-from sglang_mla_eviction.tools.cli import main
+from sglang_mla_eviction.tools.cli.main import main
 model, trace = sys.argv[1:]
 publish_server_args(model, "--mla-eviction-config", "{{}}")
 cache = build_cache(publish_server_args(model, "{FLAG}"), 64, 64)

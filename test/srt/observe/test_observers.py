@@ -5,7 +5,7 @@ import logging
 import shutil
 
 import pytest
-from support.harness import FLAG, follow, new_driver
+from support.harness import FLAG, flush, follow, new_driver
 from support.inputs import fresh
 from support.savings import savings_reader
 
@@ -13,11 +13,33 @@ from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang_mla_eviction.observe.recorder import Recorder
 
 
-def test_the_lru_shadow_drops_whole_nodes_as_stock_does():
+def test_the_estimate_of_lru_drops_the_oldest_tokens_from_their_tail():
     driver, prompt = new_driver(1000), fresh(600)
     series = savings_reader(driver.cache)
-    assert [driver.serve(p) for p in (prompt, fresh(500), prompt)][-1] > 400
-    assert series("saved_tokens_total", cache="lru") == 0
+    for tokens in (prompt, fresh(500), prompt):
+        driver.serve(tokens)
+    assert series("saved_tokens_total", cache="lru") == 500
+    assert series("saved_tokens_total", cache="never_evict") == 599
+
+
+def test_no_estimate_counts_a_hit_on_what_was_flushed():
+    driver, prompt = new_driver(1000), fresh(600)
+    series = savings_reader(driver.cache)
+    driver.serve(prompt)
+    flush(driver)
+    driver.serve(prompt)
+    for name in ("lru", "lru_with_host", "never_evict"):
+        assert series("saved_tokens_total", cache=name) == 0
+
+
+@pytest.mark.falls_back("the prefix history")
+def test_without_the_history_no_gain_is_claimed():
+    driver, prompt = new_driver(1000), fresh(600)
+    series = savings_reader(driver.cache)
+    driver.cache.guard.reuse.history.begin = None
+    assert [driver.serve(prompt) for _ in range(2)] == [0, 599]
+    for name in ("actual", "lru", "never_evict"):
+        assert series("saved_tokens_total", cache=name) == 599
 
 
 @pytest.mark.parametrize("agents, low, high", [(3, 0, 0), (5, 0.5, 1)])

@@ -1,5 +1,4 @@
-"""The LRU shadow against stock's own hits, over a replayed trace."""
-
+"""The estimate of LRU against stock's own hits, over a replayed trace."""
 
 import pytest
 from benchlib.workloads import fixed
@@ -10,7 +9,7 @@ from sglang_mla_eviction.tools.replay.playback import Playback
 
 
 @pytest.mark.slow
-def test_the_lru_policy_keeps_stocks_victims_and_its_shadow_follows_them():
+def test_the_lru_policy_keeps_stocks_victims_and_the_estimate_follows_them():
     trace, victims = fixed.chat(500), []
     for flags in ((), (FLAG, "--mla-eviction-config", '{"policy": "lru"}')):
         driver = new_driver(1_000_000, 64, flags)
@@ -20,5 +19,5 @@ def test_the_lru_policy_keeps_stocks_victims_and_its_shadow_follows_them():
         hits = sum(Playback(driver, trace).run(range(500)))
     assert victims[0] and [v[:2] for v in victims[0]] == [v[:2] for v in victims[1]]
     prompts = sum(request.input_length for request in trace.requests)
-    shadow = series("saved_tokens_total", cache="lru")
-    assert shadow == pytest.approx(hits, abs=prompts / 100)
+    estimate = series("saved_tokens_total", cache="lru")
+    assert estimate == pytest.approx(hits, abs=prompts / 100)

@@ -224,7 +224,7 @@ def test_timeouts_break_fewer_conversations_than_under_stock(whose, monkeypatch)
 
 
 @pytest.mark.slow
-def test_a_slice_of_the_hunt():
+def test_a_slice_of_the_random_sweep():
     ratios = [
         each.ratio("turns_per_min") for each in sweep.against_stock(range(4), 150)
     ]

@@ -107,7 +107,7 @@ def test_abandoned_documents_do_not_crowd_out_the_chats_that_follow():
 
 
 @pytest.mark.slow
-def test_a_slice_of_the_hunt():
+def test_a_slice_of_the_random_sweep():
     gains = [sweep.against_lru(seed, requests=600).points for seed in range(4)]
     # LRU itself would pass the first.
     assert min(gains) > -1 and sum(gains) / len(gains) > 1

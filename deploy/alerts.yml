@@ -31,7 +31,7 @@ groups:
         annotations:
           summary: KV pages have leaked or have two owners. Run the audit.
 
-      # By two points, which is more than the net should allow. Few evictions prove nothing.
+      # By two points, which is more than the LRU guard should allow. Few evictions prove nothing.
       - alert: MLAEvictionBehindLRU
         expr: |
           (

@@ -54,11 +54,11 @@ tests:
       - {series: 'sglang:mla_saved_flops_total{instance="sick", cache="actual_with_host"}', values: 0+47x99}
       - {series: 'sglang:mla_eviction_age_seconds_count{instance="sick"}', values: 0+100x99}
       - {series: 'sglang:mla_eviction_active{instance="sick"}', values: 1x99}
-      - {series: 'sglang:mla_prompt_flops_total{instance="within the net"}', values: 0+100x99}
-      - {series: 'sglang:mla_saved_flops_total{instance="within the net", cache="lru_with_host"}', values: 0+50x99}
-      - {series: 'sglang:mla_saved_flops_total{instance="within the net", cache="actual_with_host"}', values: 0+49x99}
-      - {series: 'sglang:mla_eviction_age_seconds_count{instance="within the net"}', values: 0+100x99}
-      - {series: 'sglang:mla_eviction_active{instance="within the net"}', values: 1x99}
+      - {series: 'sglang:mla_prompt_flops_total{instance="within the guard"}', values: 0+100x99}
+      - {series: 'sglang:mla_saved_flops_total{instance="within the guard", cache="lru_with_host"}', values: 0+50x99}
+      - {series: 'sglang:mla_saved_flops_total{instance="within the guard", cache="actual_with_host"}', values: 0+49x99}
+      - {series: 'sglang:mla_eviction_age_seconds_count{instance="within the guard"}', values: 0+100x99}
+      - {series: 'sglang:mla_eviction_active{instance="within the guard"}', values: 1x99}
       - {series: 'sglang:mla_prompt_flops_total{instance="quiet"}', values: 0+100x99}
       - {series: 'sglang:mla_saved_flops_total{instance="quiet", cache="lru_with_host"}', values: 0+50x99}
       - {series: 'sglang:mla_saved_flops_total{instance="quiet", cache="actual_with_host"}', values: 0+47x99}

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 BUILD_CACHE = """
 import sys
-from sglang_mla_eviction.sim.driver import build_cache, publish_server_args
+from sglang_mla_eviction.tools.replay.driver import build_cache, publish_server_args
 cache = build_cache(publish_server_args(*sys.argv[1:]), 64, 64)
 print(type(cache).__name__, sys.modules["sglang_mla_eviction"].__file__)
 print(sys.modules["sglang"].__file__)

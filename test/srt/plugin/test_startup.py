@@ -224,7 +224,7 @@ args = pickle.load(sys.stdin.buffer)
 from sglang.srt import plugins
 from sglang.srt.runtime_context import SpawnRanks, publish
 publish(args, role="scheduler", ranks=SpawnRanks(world_rank=0))
-from sglang_mla_eviction.sim.driver import build_cache
+from sglang_mla_eviction.tools.replay.driver import build_cache
 print(build_cache(args, 64, 64).policy_active, plugins._plugins_loaded)
 """
     args = pickle.dumps(publish_server_args(model_folder(), FLAG))

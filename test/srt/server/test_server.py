@@ -20,7 +20,7 @@ def saved(server, cache):
     return total(server, "sglang:mla_saved_tokens_total", cache=cache)
 
 
-def test_the_evidence_and_the_recording_are_right(
+def test_the_savings_and_the_recording_are_right(
     server, stock_run, recordings, tiny_model
 ):
     """First, since it needs a server that has served nothing."""

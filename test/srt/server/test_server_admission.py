@@ -143,25 +143,28 @@ def test_switching_on_and_then_all_that_can_happen_to_a_held_request(
         assert "a bug has stopped" in server.log and switches(server) == (False, True)
 
 
-def test_ranks_that_skip_receives_release_a_held_request_by_its_bound(tiny_model):
+def test_ranks_that_skip_receives_release_a_held_request_by_its_bound(
+    tiny_model, stock_run
+):
     """Only the first rank has a waiting timeout, which must bound both."""
 
     def keep_decoding():
         while not held.done():
-            server.generate([7] * 20, 200)
+            server.generate([7] * 20, 60)
 
     flags = "--tp-size", 2, "--scheduler-recv-interval", 30
     env = load.PROBES | TWO_CORES | {"FIRST_RANKS_TIMEOUT": "600"}
     with serve(tiny_model, *COMMON, *ON, *flags, env=env) as server:
-        agents.run(server, 900, agents=2, turns=2)
-        assert load.update(server, max_hold_s=10)
+        with load.flipping(server, "learned", "admission"):
+            assert load.send(server)[0] == stock_run.outputs
+        assert load.update(server, max_hold_s=8)
         with ThreadPoolExecutor(1) as client:
             held = client.submit(server.generate, [8] * 1100, 2, rid="until-due")
             keep_decoding()
         assert len(held.result()["output_ids"]) == 2 and is_on(server)
-        # The digest covers when each request was admitted, and when the head was due.
+        # The digest covers the victims, each admission's time, and the head's deadline.
         first, second = load.probe_reports(server, 2)
-        assert first[1] == second[1]
+        assert first[1] == second[1] and first[2]["victims"] > 20
         for *_, counts in (first, second):
             assert counts["released_by_bound"] == 1 and not counts["missed_ticks"]
         assert first[2]["ticks"] + second[2]["ticks"] > 30

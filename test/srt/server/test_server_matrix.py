@@ -61,13 +61,14 @@ def test_pages_overlap_and_schedule_policies(flags, tiny_model, stock_run):
         stress(server, stock_run)
 
 
+@matrix
 @pytest.mark.parametrize(
     "flags, groups",
     [
         ("--tp-size 2", 1),
-        pytest.param("--pp-size 2", 1, marks=matrix),
-        pytest.param("--dp-size 2", 2, marks=matrix),
-        pytest.param("--tp-size 2 --attn-dp-size 2", 2, marks=matrix),
+        ("--pp-size 2", 1),
+        ("--dp-size 2", 2),
+        ("--tp-size 2 --attn-dp-size 2", 2),
     ],
 )
 def test_ranks_of_a_group_evict_and_switch_alike(flags, groups, tiny_model, stock_run):

@@ -60,6 +60,11 @@ def test_the_released_metrics_and_keys(server):
     (state,) = server.get("/server_info").json()["internal_states"]
     assert state["mla_eviction"]["active"] is True
     assert state["mla_eviction"]["admission"] is False
+    features = state["mla_eviction"]["features"]
+    statuses = {name: entry["status"] for name, entry in features.items()}
+    on = "eviction", "pool_gauges", "census", "savings", "recording"
+    off = "hints", "admission", "placement"
+    assert statuses == dict.fromkeys(on, "on") | dict.fromkeys(off, "off")
     assert state["mla_eviction"]["latent"] == {
         "width": 576,
         "bytes_per_token": BYTES_PER_TOKEN,

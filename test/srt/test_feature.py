@@ -1,0 +1,124 @@
+"""The lifecycle that features share, as the log, /server_info and /metrics show it."""
+
+import logging
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+from support.harness import new_driver, private_metrics
+from support.inputs import fresh
+
+from sglang.srt.managers.scheduler_components.internal_state import UpdateRejected
+from sglang_mla_eviction.feature import Feature, StatusReporter
+from sglang_mla_eviction.observe.feature import Recording
+
+
+class Example(Feature):
+    name, switch_key, state_key = "example", "mla_eviction_example", "example"
+    forever = for_now = None
+
+    def __init__(self, is_wanted):
+        super().__init__(is_wanted)
+        self.calls = []
+
+    def obstacle(self):
+        return self.forever
+
+    def temporary_obstacle(self):
+        return self.for_now
+
+    def start(self):
+        self.calls.append("start")
+
+    def stop(self):
+        self.calls.append("stop")
+
+
+def activated(feature):
+    """Returns a function that gives its status, its reason, and the gauges at 1."""
+    metrics, registry = private_metrics(rank=0)
+    feature.activate(StatusReporter(metrics))
+
+    def shown():
+        feature.add_to_state(state := {})
+        entry = state["mla_eviction"]["features"][feature.name]
+        samples = (sample for family in registry.collect() for sample in family.samples)
+        ones = [s.labels.get("reason", s.name) for s in samples if s.value]
+        return entry["status"], entry["reason"], ones
+
+    return shown
+
+
+def switch(feature, value):
+    handler = feature.update_handlers()[feature.switch_key]
+    handler.validate(feature.switch_key, value)
+    handler.apply(feature.switch_key, value)
+
+
+ON, OFF = ("on", None, ["sglang:mla_example_active"]), ("off", None, [])
+
+
+def test_it_starts_and_stops_once_for_each_change():
+    shown = activated(feature := Example(is_wanted=False))
+    assert shown() == OFF
+    for value, expected in ((1, ON), (1, ON), (0, OFF), (0, OFF)):
+        switch(feature, value)
+        assert shown() == expected
+    assert feature.calls == ["start", "stop"]
+    with pytest.raises(UpdateRejected, match="must be 0 or 1"):
+        switch(feature, 2)
+
+
+def test_it_stands_aside_with_its_reason_until_that_is_gone(caplog):
+    caplog.set_level(logging.INFO, "sglang_mla_eviction")
+    shown = activated(feature := Example(is_wanted=True))
+    feature.for_now = "it rains"
+    feature.refresh()
+    switch(feature, 1)
+    assert shown() == ("standing_aside", "it rains", ["it rains"])
+    assert caplog.text.count("example stands aside: it rains.") == 1
+    feature.for_now = None
+    feature.refresh()
+    assert shown() == ON and feature.calls == ["start", "stop", "start"]
+
+
+def test_a_lasting_obstacle_refuses_the_switch():
+    feature = Example(is_wanted=True)
+    feature.forever = "there is one rank"
+    assert activated(feature)()[:2] == ("standing_aside", "there is one rank")
+    with pytest.raises(UpdateRejected, match="there is one rank"):
+        switch(feature, 1)
+    assert feature.calls == []
+
+
+@pytest.mark.falls_back("example")
+def test_a_bug_stops_it_until_the_next_switch():
+    shown = activated(feature := Example(is_wanted=True))
+    with pytest.raises(MemoryError), feature.guarded():
+        raise MemoryError
+    assert shown() == ON
+    with feature.guarded():
+        raise KeyError("injected")
+    feature.refresh()
+    assert shown() == (
+        "failed",
+        "a bug has stopped it",
+        ["sglang:mla_example_fallback"],
+    )
+    switch(feature, 1)
+    assert shown() == ON
+
+
+def test_a_recording_that_has_stopped_says_why(tmp_path):
+    driver = new_driver(256, page=4)
+    config = msgspec.structs.replace(driver.cache.config, record_dir=str(tmp_path))
+    runtime = SimpleNamespace(
+        cache=driver.cache, config=config, why_stock_cache=None, is_first_rank=True
+    )
+    shown = activated(recording := Recording(runtime))
+    assert shown()[0] == "on"
+    next(tmp_path.iterdir()).unlink()
+    for _ in range(2):
+        driver.serve(fresh(8))
+        recording._recorder.wait()
+    assert shown()[:2] == ("standing_aside", "the file has been removed")

@@ -18,7 +18,7 @@ LAYERS = (
     "eviction",
     "cache",
     "radix_cache",
-    "admission census hints observe placement",
+    "admission census hints host_sharing observe placement",
     "factory features",
     "runtime",
     "api",

@@ -22,6 +22,7 @@ CONFIG_HELP = (
     f"A JSON object that configures {FLAG}. Example: '{{\"history_pools\": 8}}'"
 )
 LONGEST_HOLD_S = 86_400
+HostSharingMode = Literal["socket", "machine", "off"]
 
 
 class MLAEvictionConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -42,6 +43,12 @@ class MLAEvictionConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     max_hold_s: Annotated[float, msgspec.Meta(gt=0, le=LONGEST_HOLD_S)] | None = None
     # Chooses each request's data-parallel rank, by its context and the ranks' room.
     placement: bool = False
+    # Where tensor-parallel ranks keep one host copy. By default the policy decides.
+    host_sharing: HostSharingMode | None = None
+
+    @property
+    def host_sharing_mode(self) -> HostSharingMode:
+        return self.host_sharing or ("off" if self.policy == "lru" else "socket")
 
 
 def config_of(args: ServerArgs) -> MLAEvictionConfig:

@@ -101,6 +101,34 @@ CONFLICTS = (
         "sends no requests through the data-parallel controller",
         is_error=False,
     ),
+    Conflict(
+        "host_sharing",
+        "--disaggregation-mode decode",
+        lambda args: args.disaggregation_mode == "decode",
+        "also keeps retracted and incoming requests in the host pools",
+        is_error=False,
+    ),
+    Conflict(
+        "host_sharing",
+        "--enable-pd-role-switch",
+        lambda args: args.enable_pd_role_switch,
+        "can turn this into a decode server",
+        is_error=False,
+    ),
+    Conflict(
+        "host_sharing",
+        "--hicache-host-memory-mode buffer_only",
+        lambda args: args.hicache_host_memory_mode == "buffer_only",
+        "caches nothing on the host",
+        is_error=False,
+    ),
+    Conflict(
+        "host_sharing",
+        "--enable-unified-memory",
+        lambda args: args.enable_unified_memory,
+        "lets each rank move the pages of its host pools",
+        is_error=False,
+    ),
 )
 
 

@@ -9,6 +9,7 @@ from .admission.feature import Admission
 from .census.feature import Census, PoolGauges
 from .eviction.feature import Eviction
 from .hints.feature import Hints
+from .host_sharing.feature import HostSharing
 from .observe.feature import Recording, Savings
 from .placement.feature import PlacementStatus
 
@@ -20,6 +21,8 @@ FEATURES: tuple[Callable[[Runtime], Feature], ...] = (
     Eviction,
     # Before all that use the prefix history, which it replaces along with the policy.
     Hints,
+    # Before all that read the capacity.
+    HostSharing,
     Admission,
     PlacementStatus,
     PoolGauges,

@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from .config import MLAEvictionConfig
     from .eviction.queued_prefixes import QueuedPrefixes
     from .eviction.scorer import Scorer
+    from .host_sharing.planning import Plan
     from .model.cost import PrefillCost
     from .model.latent import LatentLayout
 
@@ -89,6 +90,8 @@ class MLARadixCache(VictimChoosingCache):
         self.requests = RequestLog(self.events)
         # None unless the policy can choose the host's victims.
         self.host: HostLeaves | None = None
+        # Whether the ranks share their host pools. The cache factory sets it.
+        self.host_sharing: Plan | None = None
         # Stock's checkpoint and stock's walk call back into this class, and have no
         # parameter that could say what they are working on.
         self._checkpoint: _Checkpoint | None = None
@@ -151,6 +154,11 @@ class MLARadixCache(VictimChoosingCache):
         result = super().detach_storage_backend()
         self._measure_capacity()
         return result
+
+    def set_host_growth(self, growth: float) -> None:
+        """The ranks share a host tier with `growth` times stock's tokens."""
+        self.capacity.host_growth = growth
+        self._measure_capacity()
 
     def _measure_capacity(self) -> None:
         if (controller := self.cache_controller) is None:

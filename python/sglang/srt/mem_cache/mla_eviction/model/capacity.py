@@ -15,6 +15,10 @@ class Capacity(msgspec.Struct):
     device_tokens: int
     # The tokens that the host is sure to keep beyond those on the device.
     host_tokens: int = 0
+    # A shared host tier has this many times stock's tokens, and stock's states.
+    host_growth: float = 1.0
+    # What `host_tokens` would be without that.
+    stock_host_tokens: int = 0
     # The host keeps some more, by a rule of its own.
     host_is_selective: bool = False
     # Storage keeps what the pools drop, so a miss there costs a read and no prefill.
@@ -38,11 +42,14 @@ class Capacity(msgspec.Struct):
 
     def filled_tokens(self, tokens: int, running: int, idle: int) -> int:
         """Returns how full these contexts make the tiers, in whichever pool is fuller.
-        A host tier has tokens and slots in the device's proportion."""
+        Stock's host tier has tokens and slots in the device's proportion."""
         if not self.state_slots:
             return tokens
         slots = running * self.slots_per_request + idle
         as_tokens = slots * self.device_tokens // self.state_slots
+        if self.host_growth > 1:
+            stock_tokens = self.device_tokens + self.stock_host_tokens
+            as_tokens = as_tokens * self.tokens // stock_tokens
         return (
             tokens + as_tokens if self.states_share_memory else max(tokens, as_tokens)
         )
@@ -54,7 +61,12 @@ class Capacity(msgspec.Struct):
     def set_host(self, size_tokens: int, write_policy: str) -> None:
         """Counts a host pool that is a cache, and not just a buffer for storage."""
         self.host_is_selective = write_policy == "write_through_selective"
-        self.host_tokens = {
+        self.host_tokens = self._kept_tokens(size_tokens, write_policy)
+        stock_tokens = int(size_tokens / self.host_growth)
+        self.stock_host_tokens = self._kept_tokens(stock_tokens, write_policy)
+
+    def _kept_tokens(self, size_tokens: int, write_policy: str) -> int:
+        return {
             "write_back": size_tokens,
             # The host has a copy of all that is on the device.
             "write_through": max(size_tokens - self.device_tokens, 0),

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-
 from .. import api
+from ..extension.host_pool_sharing import sharing_host_pools
 from . import check_seams
 from .dispatch_hook import set_dispatch_policy
+from .wrapping import wrap
 
 if TYPE_CHECKING:
     from sglang.srt.entrypoints.http_server import ORJSONRequest
@@ -47,28 +47,23 @@ def install_hooks() -> None:
 
     from ..census.canary import MLA_POOLS, attach_mla
 
-    _wrap("mem_cache.registry.create_unified_radix_cache", _create_cache)
-    _wrap(
+    wrap("mem_cache.registry.create_unified_radix_cache", _create_cache)
+    wrap("mem_cache.kv_cache_builder.maybe_register_hicache_draft", _add_draft_pools)
+    wrap(
         "managers.schedule_policies.bounded_lpm.BoundedLpmAdmission._should_start_batch",
         _should_start_lpm_batch,
     )
-    _wrap("kv_canary.radix_cache_walker.walk_radix_cache_for_canary", _walk_for_canary)
-    _wrap(f"{_SCHEDULER}.init_invariant_checker", _attach)
-    _wrap(f"{_SCHEDULER}.on_idle", _on_idle)
-    _wrap(f"{_SCHEDULER}._poll_timeout_aborts", _add_ticks)
-    _wrap(f"{_SCHEDULER}.get_init_info", _get_init_info)
-    _wrap(f"{_STATE}._update_handlers", _update_handlers)
-    _wrap(f"{_STATE}.get_internal_state", _get_internal_state)
-    _wrap("managers.tokenizer_manager.TokenizerManager.__init__", _init_front_end)
-    _wrap(f"{_CONTROLLER}.init_dispatcher", _attach_controller)
+    wrap("kv_canary.radix_cache_walker.walk_radix_cache_for_canary", _walk_for_canary)
+    wrap(f"{_SCHEDULER}.init_invariant_checker", _attach)
+    wrap(f"{_SCHEDULER}.on_idle", _on_idle)
+    wrap(f"{_SCHEDULER}._poll_timeout_aborts", _add_ticks)
+    wrap(f"{_SCHEDULER}.get_init_info", _get_init_info)
+    wrap(f"{_STATE}._update_handlers", _update_handlers)
+    wrap(f"{_STATE}.get_internal_state", _get_internal_state)
+    wrap("managers.tokenizer_manager.TokenizerManager.__init__", _init_front_end)
+    wrap(f"{_CONTROLLER}.init_dispatcher", _attach_controller)
     for pool in MLA_POOLS:
         register_pool_attacher(pool, attach_mla)
-
-
-def _wrap(target: str, hook: Callable[..., Any]) -> None:
-    # Not apply_hooks(): it swallows failures, and skips a target that another plugin
-    # has hooked. Either would leave the server on LRU without a word.
-    HookRegistry._apply_target(f"sglang.srt.{target}", [(HookType.AROUND, hook, None)])
 
 
 def _enabled(server_args: ServerArgs) -> bool:
@@ -86,11 +81,29 @@ def _create_cache(
             "--enable-mla-aware-eviction conflicts with a plugin that selects the "
             f"cache class {options['cache_class']}. Drop one of the two."
         )
-    cache = original(ctx, cache_class=api.cache_class(ctx))
-    if _is_ours(cache):
-        check_seams()
-        _report_host_inserts(cache)
+    if (cache_class := api.cache_class(ctx)) is None:
+        return original(ctx)
+    from .host_pool_hook import hook_host_pools, set_host_pool_sharing
+
+    plan = api.plan_host_sharing(ctx)
+    if plan.tier is not None:
+        hook_host_pools()
+    with sharing_host_pools(plan.tier):
+        cache = original(ctx, cache_class=cache_class)
+    cache.host_sharing = plan
+    check_seams()
+    _report_host_inserts(cache)
+    if plan.tier is not None:
+        set_host_pool_sharing(cache, plan.tier)
     return cache
+
+
+def _add_draft_pools(
+    original: Callable[..., None], *, tree_cache: BasePrefixCache, **options: Any
+) -> None:
+    plan = getattr(tree_cache, "host_sharing", None)
+    with sharing_host_pools(plan and plan.tier):
+        original(tree_cache=tree_cache, **options)
 
 
 def _report_host_inserts(cache: MLARadixCache) -> None:
@@ -209,7 +222,7 @@ def _init_front_end(
     # An Engine has no HTTP server, and should not import one for us.
     if _enabled(manager.server_args) and has_ranks and _HTTP_SERVER in sys.modules:
         check_seams()
-        _wrap("entrypoints.http_server.ORJSONRequest.json", _read_routers_rank)
+        wrap("entrypoints.http_server.ORJSONRequest.json", _read_routers_rank)
 
 
 async def _read_routers_rank(

@@ -27,6 +27,9 @@ _LPM = "managers.schedule_policies.bounded_lpm"
 _PLANNER = "managers.schedule_policies.planner.SchedulePlanner"
 _CANARY = "kv_canary.pool_patcher"
 _COLLECTOR = "observability.metrics_collector.SchedulerMetricsCollector"
+_HOST = "mem_cache.pool_host"
+_ASSEMBLER = "mem_cache.hybrid_cache.hybrid_pool_assembler"
+_HICACHE = "mem_cache.hybrid_cache.hybrid_cache_controller.HybridCacheController"
 _CORE_METHODS = {
     "collect_path_info": "end_node_ids",
     "match_prefix": "params",
@@ -39,7 +42,7 @@ _CORE_METHODS = {
     "insert_host": "node_id key host_value hash_value rotation_base",
     "walk_for_kv_canary": "unlocked_only swa_resident_only",
 }
-# By class, the attributes and methods that we use and need no signature of.
+# By class or module, the attributes and methods that we use and need no signature of.
 ATTRIBUTES = {
     _SCHEDULER: "_request_dispatcher chunked_req "
     "enable_priority_scheduling forward_ct get_num_allocatable_reqs invariant_checker "
@@ -68,7 +71,20 @@ ATTRIBUTES = {
     "extend_num_tokens forward_mode global_num_tokens is_extend_in_batch prefix_lens "
     "reqs",
     "managers.tokenizer_manager.TokenizerManager": "elastic_worker_count server_args",
-    "managers.cache_controller.HiCacheController": "mem_pool_host write_policy",
+    _HICACHE: "ack_load_queue ack_write_queue l2_transfer_engine load_queue "
+    "mem_pool_host write_policy write_queue",
+    f"{_HOST}.base.HostKVCache": "num_release_slots page_num page_size pool_label "
+    "release_slots size",
+    f"{_HOST}.group.HostPoolGroup": "anchor_entry available_size entries get_pool "
+    "logical_size",
+    f"{_HOST}.base": "_host_memory_budget",
+    f"{_HOST}.common": "ALLOC_MEMORY_FUNCS _CUDA_HOST_REGISTERED_RANGES_ATTR "
+    "_cuda_host_unregister device_uses_allocator",
+    f"{_HOST}.dsa": "DSAIndexerPoolHost",
+    f"{_HOST}.mla": "MLATokenToKVPoolHost",
+    "mem_cache.memory_pool_host": "DeepSeekV4PagedHostPool DeepSeekV4StateHostPool",
+    "mem_cache.storage.mmap.mmap_allocator": "HUGEPAGE_MODE_OFF HUGEPAGE_MODE_REQUIRED "
+    "_track_hugepage_tensor hugepage_mode hugepage_size_requested",
     "mem_cache.allocator.base.BaseTokenToKVPoolAllocator": "get_kvcache "
     "has_window_pool owner_available_size pools_share_memory size size_full state",
     "mem_cache.kv.alloc.chain.ChainAllocator": "estimated_state_slots_available "
@@ -179,8 +195,24 @@ SEAMS: dict[str, str | None] = {
     f"{_CANARY}.api.register_pool_attacher": "pool_class attacher",
     "kv_canary.radix_cache_walker.walk_radix_cache_for_canary": "radix_cache "
     "unlocked_only swa_resident_only",
-    # The simulated host tier replaces this one.
-    "mem_cache.pool_host.common._cuda_host_register": None,
+    f"{_HOST}.common._cuda_host_register": None,
+    f"{_HOST}.common.alloc_with_host_register": "dims dtype device pin_memory "
+    "allocator registration_granularity_bytes",
+    f"{_HOST}.base.HostKVCache._allocate_host_buffer": "",
+    f"{_HOST}.base.HostKVCache._merge_release_slots": "",
+    "mem_cache.memory_pool_host.LogicalHostPool._merge_release_slots": "",
+    f"{_ASSEMBLER}._deepseek_v4_num_host_pages": "params kvcache page_size "
+    "swa_page_size c128_attn_allocator",
+    "mem_cache.kv_cache_builder.maybe_register_hicache_draft": "tree_cache draft_plan",
+    "mem_cache.hicache_auto_size._draft_bytes": "target draft",
+    "mem_cache.l2_transfer.L2TransferEngine.submit_device_to_host": "transfers "
+    "after_stream",
+    f"{_HICACHE}.start_writing": "",
+    f"{_HICACHE}.start_loading": "",
+    f"{_HICACHE}.attach_storage_backend": None,
+    f"{_HICACHE}.allocate_storage_hit": None,
+    f"{_CACHE}._alloc_prefetch_aux_staging": "info hit_tokens",
+    "utils.numa_utils._query_numa_node_for_gpu": "device_id",
 }
 
 

@@ -1,0 +1,103 @@
+"""Lets tensor-parallel ranks keep one copy of the host pools that they replicate."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    import torch
+
+    from sglang.srt.managers.cache_controller import CacheOperation, HiCacheAck
+    from sglang.srt.mem_cache.hicache_storage import PoolTransfer
+    from sglang.srt.mem_cache.l2_transfer import L2Transfer
+    from sglang.srt.mem_cache.pool_host.base import HostKVCache
+    from sglang.srt.mem_cache.pool_host.group import HostPoolGroup
+
+
+class HostPoolSharing(Protocol):
+    """All ranks make the same calls in one order, so each may be a collective."""
+
+    def grow(self, pages: int, page_tokens: int) -> int:
+        """Returns the size of a shared pool that would have `pages` on each rank."""
+
+    def building(self, pool: HostKVCache) -> AbstractContextManager[None]:
+        """Surrounds the constructor of a replicated pool."""
+
+    def allocate(
+        self,
+        dims: tuple[int, ...],
+        dtype: torch.dtype,
+        pin_memory: bool,
+        granularity_bytes: int | None,
+    ) -> torch.Tensor:
+        """Stands in for `alloc_with_host_register` within `building`."""
+
+    def attach(self, pools: HostPoolGroup) -> None:
+        """Comes before all the calls below."""
+
+    def check_storage_backend(self, name: str) -> None:
+        """Raises ValueError if this backend may not be attached."""
+
+    def order_released(self, slots: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns a pool's released slots in the order in which to reuse them."""
+
+    def own_writes(self, transfers: list[L2Transfer]) -> list[L2Transfer]:
+        """Returns the copies to the host that this rank has to make."""
+
+    def copying(
+        self,
+        operations: Sequence[CacheOperation],
+        acks: list[HiCacheAck],
+        is_write: bool,
+    ) -> AbstractContextManager[None]:
+        """Surrounds the submission of queued copies, which appends one ack."""
+
+    def before_prefetch(
+        self, host_indices: torch.Tensor, transfers: Iterable[PoolTransfer]
+    ) -> None:
+        """Comes before a storage thread fills these slots."""
+
+
+# While a cache's host pools are being built, and while a replicated one is.
+cache_sharing: ContextVar[HostPoolSharing | None] = ContextVar("cache", default=None)
+pool_sharing: ContextVar[HostPoolSharing | None] = ContextVar("pool", default=None)
+
+
+@contextlib.contextmanager
+def sharing_host_pools(sharing: HostPoolSharing | None) -> Iterator[None]:
+    """The replicated pools that are built in this block are shared, unless None."""
+    token = cache_sharing.set(sharing)
+    try:
+        yield
+    finally:
+        cache_sharing.reset(token)
+
+
+def replicated(init: Callable[..., None]) -> Callable[..., None]:
+    """Marks the constructor of a pool that has the same bytes on every rank."""
+
+    @functools.wraps(init)
+    def build(pool: HostKVCache, *args: Any, **kwargs: Any) -> None:
+        if (sharing := cache_sharing.get()) is None:
+            return init(pool, *args, **kwargs)
+        token = pool_sharing.set(sharing)
+        try:
+            with sharing.building(pool):
+                init(pool, *args, **kwargs)
+        finally:
+            pool_sharing.reset(token)
+
+    return build
+
+
+def grow_if_shared(pool: HostKVCache) -> None:
+    """Enlarges a pool that is about to be allocated. A draft's follows its target's."""
+    sharing = pool_sharing.get()
+    if sharing is not None and not pool.pool_label.startswith("draft"):
+        pool.page_num = sharing.grow(pool.page_num, pool.page_size)
+        pool.size = pool.page_num * pool.page_size

@@ -1,0 +1,55 @@
+"""Reports the shared host tier. It is fixed at start-up, and has no switch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..feature import CacheFeature, State
+
+if TYPE_CHECKING:
+    from ..runtime import Runtime
+
+
+class HostSharing(CacheFeature):
+    name = "host_sharing"
+
+    def __init__(self, runtime: Runtime):
+        self._plan = runtime.cache.host_sharing if runtime.cache is not None else None
+        mode = self._plan.mode if self._plan else runtime.config.host_sharing_mode
+        super().__init__(runtime, mode != "off")
+        self._figures: State | None = None
+
+    def obstacle(self) -> str | None:
+        if self._plan is None:
+            return super().obstacle() or "the server has no host tier"
+        return self._plan.reason
+
+    def start(self) -> None:
+        assert self._plan is not None and self._plan.tier is not None
+        tier = self._plan.tier
+        tokens, stock_tokens = tier.pools.logical_size, tier.stock_tokens
+        self.cache.set_host_growth(tier.growth)
+        self._figures = {
+            "scope": self._plan.mode,
+            "ranks": tier.peers.ranks,
+            "shared_bytes": tier.shared_bytes,
+            "host_tokens": tokens,
+            "stock_host_tokens": stock_tokens,
+        }
+        self.detail = (
+            f"for ranks {tier.peers.ranks}, with one copy for each {self._plan.mode}: "
+            f"{tier.shared_bytes / 1e9:.2f} GB hold {tokens:,} tokens, and stock's "
+            f"copies would hold {stock_tokens:,}"
+        )
+        if (metrics := self.runtime.metrics) is not None:
+            for name, value, text in (
+                ("ranks", len(tier.peers.ranks), "Ranks that share one host copy."),
+                ("bytes", tier.shared_bytes, "Bytes of that copy."),
+                ("tokens", tokens, "Tokens that the shared host tier holds."),
+                ("stock_tokens", stock_tokens, "Tokens that stock's tier would hold."),
+            ):
+                metrics.gauge(f"host_sharing_{name}", text).set(value)
+
+    def add_to_state(self, state: State) -> None:
+        super().add_to_state(state)
+        state["mla_eviction"]["host_sharing"] = self._figures

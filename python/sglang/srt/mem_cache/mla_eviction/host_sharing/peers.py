@@ -1,0 +1,61 @@
+"""The ranks that share one copy, and the ways in which they meet."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+class HostSharingError(RuntimeError):
+    """Raised on every rank of a group."""
+
+
+class Peers:
+    """Each method is a collective. The first rank writes the shared pools."""
+
+    def __init__(self, group: dist.ProcessGroup, timeout_s: float):
+        """`group` is a gloo group that nothing else uses."""
+        self._group, self._timeout_s = group, timeout_s
+        self.ranks: list[int] = dist.get_process_group_ranks(group)
+        self.index: int = dist.get_rank(group)
+
+    @property
+    def is_writer(self) -> bool:
+        return self.index == 0
+
+    def run(self, step: Callable[[], T]) -> T:
+        """Runs a step of start-up on every rank, and waits for the others. If it fails
+        on one, all raise, so that none is left waiting."""
+        failure = None
+        try:
+            result = step()
+        except (OSError, RuntimeError, ValueError) as error:
+            failure = f"rank {self.ranks[self.index]}: {error}"
+        if first := next(filter(None, self.gather(failure)), None):
+            raise HostSharingError(first)
+        return result
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * len(self.ranks)
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def all_have(self, digest: int) -> bool:
+        """Waits for the other ranks, and tells whether they bring the same digest."""
+        bounds = torch.tensor([digest, -digest], device="cpu")
+        work = dist.all_reduce(bounds, dist.ReduceOp.MIN, self._group, async_op=True)
+        try:
+            work.wait(datetime.timedelta(seconds=self._timeout_s))
+        except RuntimeError as error:
+            raise HostSharingError(
+                f"Ranks {self.ranks} share a host pool, and one of them has died, or "
+                f"has not come to the same copy within {self._timeout_s:.0f} s."
+            ) from error
+        lowest, highest_negated = bounds.tolist()
+        return lowest == -highest_negated

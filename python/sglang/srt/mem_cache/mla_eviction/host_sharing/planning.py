@@ -1,0 +1,201 @@
+"""Decides at start-up which ranks share a host tier, and how much larger it gets.
+
+All ranks of the server reach the same verdict, since their tiers must be of one size.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
+from sglang.srt.mem_cache.hicache_auto_size import _draft_bytes
+from sglang.srt.mem_cache.page_interleave_pool import PageInterleaveKVPoolMixin
+from sglang.srt.mem_cache.pool_host.common import device_uses_allocator
+from sglang.srt.runtime_context import get_memory, get_parallel
+from sglang.srt.utils import is_hip
+
+from ..config import HostSharingMode
+from ..conflicts import why_conflicting
+from ..model.latent import LatentLayout, latent_layout, latent_pool
+from .peers import HostSharingError, Peers
+from .pinning import huge_page_bytes, largest_pin_bytes
+from .sizing import host_growth
+from .sockets import local_cpus, sockets_of
+from .tier import STORAGE_BACKENDS, SharedHostTier
+from .trial import PinningCost, free_device_bytes, run_trial
+
+if TYPE_CHECKING:
+    from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+    from sglang.srt.mem_cache.memory_pool import KVCache
+    from sglang.srt.mem_cache.registry import TreeCacheBuildContext
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+# Of the device memory that the KV pool has left free. Activations need the rest.
+DEVICE_SHARE_FOR_PINNING = 0.1
+
+
+class Plan(NamedTuple):
+    mode: HostSharingMode
+    tier: SharedHostTier | None = None
+    # Why there is no tier, unless the mode is "off".
+    reason: str | None = None
+
+
+class Growth(NamedTuple):
+    factor: float
+    # What keeps it below the group's size, other than each rank's own share.
+    limit: str = ""
+
+
+def plan_host_sharing(ctx: TreeCacheBuildContext, mode: HostSharingMode) -> Plan:
+    """A collective of all the server's ranks, just before the host pools are built."""
+    if not ctx.enable_hierarchical_cache:
+        return Plan(mode, reason="the server has no host tier")
+    if get_parallel().attn_tp_size == 1:
+        return Plan(mode, reason="each cache has one tensor-parallel rank")
+    pool = ctx.params.token_to_kv_pool_allocator.get_kvcache()
+    # Each node has a launch line of its own.
+    modes, reasons = zip(*_gather((mode, _obstacle(ctx, pool))), strict=True)
+    if (mode := modes[0]) == "off" or any(reasons):
+        return Plan(mode, reason=next(filter(None, reasons), None))
+
+    device = torch.device(pool.device)
+    cpus = local_cpus(device)
+    groups = rank_groups(_gather(_location(cpus if mode == "socket" else set())))
+    if (ranks := min(map(len, groups))) == 1:
+        return Plan(mode, reason=f"a rank has no tensor-parallel peer on its {mode}")
+    own_group, _ = dist.new_subgroups_by_enumeration(groups, backend="gloo")
+    # Just short of the watchdog, whose message would not name the cause.
+    peers = Peers(own_group, 0.9 * ctx.server_args.watchdog_timeout)
+
+    latents = latent_pool(pool)
+    assert latents is not None
+    layout = latent_layout(latents, ctx.model_config)
+    stock_bytes, cost, failure = _stock_bytes(layout), PinningCost(0, 0), None
+    try:
+        cost = run_trial(peers, min(peers.gather(stock_bytes * ranks)), device, cpus)
+    except HostSharingError as error:
+        failure = f"a trial of shared memory failed on {error}"
+    growth = min(
+        _growth_in_ram(ctx.params, pool, layout, ranks),
+        *growth_limits(stock_bytes, cost, free_device_bytes(device)),
+    )
+    failures, growths = zip(*_gather((failure, growth)), strict=True)
+    if reason := next(filter(None, failures), None) or _too_small(min(growths)):
+        dist.destroy_process_group(own_group)
+        return Plan(mode, reason=reason)
+    if peers.is_writer:
+        _log_trial(cost, min(growths))
+    return Plan(mode, SharedHostTier(peers, min(growths).factor, cpus, cost.seconds))
+
+
+def rank_groups(locations: Sequence[Hashable]) -> list[list[int]]:
+    """The ranks at each location, given every rank's."""
+    groups = defaultdict(list)
+    for rank, location in enumerate(locations):
+        groups[location].append(rank)
+    return list(groups.values())
+
+
+def growth_limits(
+    stock_bytes: int, cost: PinningCost, free_device_bytes: int
+) -> list[Growth]:
+    """What pinning allows, where stock would give each rank `stock_bytes`."""
+    limits = [Growth(float("inf"))]
+    if stock_device_bytes := stock_bytes * cost.device_bytes:
+        # Stock would spend as much on each byte of its own pools.
+        more = DEVICE_SHARE_FOR_PINNING * free_device_bytes / stock_device_bytes
+        limits.append(Growth(1 + more, "the device memory that pinning takes"))
+    if (
+        stock_bytes
+        and huge_page_bytes()
+        and get_memory().hicache_mem_layout == "layer_first"
+    ):
+        # The calls can be split only where a layer and a huge page both end.
+        reason = "the size of one pinning call, with layer_first on huge pages"
+        limits.append(Growth(largest_pin_bytes() / stock_bytes, reason))
+    return limits
+
+
+def _obstacle(ctx: TreeCacheBuildContext, pool: KVCache) -> str | None:
+    if reason := why_conflicting("host_sharing", ctx.server_args):
+        return reason
+    if (backend := get_memory().hicache_storage_backend) not in STORAGE_BACKENDS:
+        return f"of the storage backends only file can use a shared pool, not {backend}"
+    if is_hip():
+        return "ROCm counts each rank's mapping against its limit on pinned memory"
+    if not device_uses_allocator(pool.device):
+        return f"{pool.device} devices allocate their own pinned memory"
+    parallel = get_parallel()
+    if (
+        parallel.dcp_enabled
+        or parallel.attn_cp_size > 1
+        or isinstance(pool, PageInterleaveKVPoolMixin)
+        or getattr(latent_pool(pool), "layer_shard_enabled", False)
+    ):
+        return "the ranks hold different parts of the latents"
+    return None
+
+
+def _location(cpus: set[int]) -> Hashable:
+    """Equal for the ranks that have the same latents, on one machine and socket."""
+    parallel = get_parallel()
+    return tuple(parallel.attn_tp_group.ranks), parallel.node_rank, sockets_of(cpus)
+
+
+def _stock_bytes(layout: LatentLayout) -> int:
+    """Estimates one rank's replicated pools, before SGLang has sized them."""
+    memory = get_memory()
+    return int(memory.hicache_size * 1e9 or memory.hicache_ratio * layout.pool_bytes)
+
+
+def _growth_in_ram(
+    params: CacheInitParams, pool: KVCache, layout: LatentLayout, ranks: int
+) -> Growth:
+    # A draft has a slot for each of the target's. Recurrent states keep their number.
+    draft_bytes = sum(
+        _draft_bytes(pool, draft)
+        for draft in params.sidecar_draft_device_pools
+        if not (isinstance(draft, DeepSeekV4TokenToKVPool) or latent_pool(draft))
+    )
+    if not layout.bytes_per_token and not draft_bytes:
+        # A pipeline stage with no attention layer.
+        return Growth(ranks)
+    private_bytes = draft_bytes / layout.pool_tokens
+    return Growth(host_growth(ranks, layout.bytes_per_token, private_bytes))
+
+
+def _too_small(growth: Growth) -> str | None:
+    if growth.factor > 1:
+        return None
+    return f"{growth.limit or 'what each rank keeps alone'} leaves nothing to gain"
+
+
+def _log_trial(cost: PinningCost, growth: Growth) -> None:
+    logger.info(
+        "Shared host memory passed its trial: a GB takes %.2f s to map and pin, and "
+        "%.1f MB of device memory.",
+        cost.seconds * 1e9,
+        cost.device_bytes * 1e3,
+    )
+    if growth.limit:
+        logger.warning(
+            "The shared host tier is limited to %.1f times stock's tokens by %s.",
+            *growth,
+        )
+
+
+def _gather(value: T) -> list[T]:
+    """Returns the value of every rank of the server."""
+    world = get_parallel().world_group
+    values = [value] * world.world_size
+    dist.all_gather_object(values, value, group=world.cpu_group)
+    return values

@@ -1,0 +1,159 @@
+"""A host tier whose replicated pools are mapped once for a group of ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from sglang.srt.mem_cache.pool_host.base import _host_memory_budget
+
+from .ordering import CopyOrder, Pages
+from .peers import HostSharingError, Peers
+from .pinning import logging_progress, pin, shared_buffer
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.cache_controller import CacheOperation, HiCacheAck
+    from sglang.srt.mem_cache.hicache_storage import PoolTransfer
+    from sglang.srt.mem_cache.l2_transfer import L2Transfer
+    from sglang.srt.mem_cache.pool_host.base import HostKVCache
+    from sglang.srt.mem_cache.pool_host.group import HostPoolGroup
+
+# Others bring their own memory, or read the pool on ranks that have not written it.
+STORAGE_BACKENDS = (None, "file")
+
+
+class SharedHostTier:
+    """Implements `HostPoolSharing`, whose docstrings say when SGLang calls what."""
+
+    def __init__(
+        self, peers: Peers, growth: float, cpus: set[int], seconds_per_byte: float
+    ):
+        self.peers, self.growth = peers, growth
+        self._cpus, self._seconds_per_byte = cpus, seconds_per_byte
+        self._order = CopyOrder(peers.all_have)
+        self._shared_pools: list[HostKVCache] = []
+        self.shared_bytes = 0
+        self.stock_tokens = 0
+
+    # ---- Building the pools ----
+
+    def grow(self, pages: int, page_tokens: int) -> int:
+        # The first pool to be sized is the one that the tree counts in.
+        self.stock_tokens = self.stock_tokens or pages * page_tokens
+        return int(pages * self.growth)
+
+    @contextlib.contextmanager
+    def building(self, pool: HostKVCache) -> Iterator[None]:
+        # SGLang gives each rank its share of the RAM, and this pool is the group's.
+        _scale_budget(len(self.peers.ranks))
+        try:
+            yield
+        finally:
+            _scale_budget(1 / len(self.peers.ranks))
+        self._shared_pools.append(pool)
+
+    def allocate(
+        self,
+        dims: tuple[int, ...],
+        dtype: torch.dtype,
+        pin_memory: bool,
+        granularity_bytes: int | None,
+    ) -> torch.Tensor:
+        size_bytes = math.prod(dims) * dtype.itemsize
+        progress = logging_progress(size_bytes, size_bytes * self._seconds_per_byte)
+        try:
+            if len(set(self.peers.gather((tuple(dims), dtype)))) > 1:
+                raise HostSharingError("its shape differs between them")
+            with progress if self.peers.is_writer else contextlib.nullcontext():
+                buffer = shared_buffer(self.peers, dims, dtype, self._cpus)
+                if pin_memory:
+                    self.peers.run(lambda: pin(buffer, granularity_bytes))
+        except HostSharingError as error:
+            raise HostSharingError(
+                f"Ranks {self.peers.ranks} cannot share a host pool of "
+                f"{size_bytes / 1e9:.2f} GB: {error}. Lower --hicache-size or "
+                '--hicache-ratio, or set {"host_sharing": "off"} in '
+                "--mla-eviction-config."
+            ) from error
+        self.shared_bytes += size_bytes
+        return buffer
+
+    def attach(self, pools: HostPoolGroup) -> None:
+        self.pools = pools
+
+    # ---- Serving ----
+
+    def check_storage_backend(self, name: str) -> None:
+        if name not in STORAGE_BACKENDS:
+            raise ValueError(
+                f"The ranks share their host pools, which the {name} backend cannot "
+                "use. Name it with --hicache-storage-backend at start-up, or set "
+                '{"host_sharing": "off"} in --mla-eviction-config.'
+            )
+
+    def order_released(self, slots: list[torch.Tensor]) -> list[torch.Tensor]:
+        # SGLang may free a subtree's nodes in another order on each rank. The stable
+        # sort merges runs, and each node's slots are a few of them.
+        return [torch.from_numpy(np.sort(torch.cat(slots).numpy(), kind="stable"))]
+
+    def own_writes(self, transfers: list[L2Transfer]) -> list[L2Transfer]:
+        if self.peers.is_writer:
+            return transfers
+        return [t for t in transfers if t.host_pool not in self._shared_pools]
+
+    @contextlib.contextmanager
+    def copying(
+        self,
+        operations: Sequence[CacheOperation],
+        acks: list[HiCacheAck],
+        is_write: bool,
+    ) -> Iterator[None]:
+        pages = self._pages(
+            [operation.host_indices for operation in operations],
+            [t for operation in operations for t in operation.pool_transfers or ()],
+        )
+        self._order.begin(pages, is_write, self.pools.available_size())
+        yield
+        self._order.started(pages, is_write, acks[-1].finish_event)
+
+    def before_prefetch(
+        self, host_indices: torch.Tensor, transfers: Iterable[PoolTransfer]
+    ) -> None:
+        # Every rank writes the same bytes, and SGLang waits for the last of them before
+        # it uses or frees the pages.
+        pages = self._pages([host_indices], transfers)
+        self._order.begin(pages, True, self.pools.available_size())
+
+    def _pages(
+        self, host_indices: list[torch.Tensor], transfers: Iterable[PoolTransfer]
+    ) -> Pages:
+        """A sidecar uses another pool's slots, and so has no pages of its own here."""
+        slots = defaultdict(list, {self.pools.anchor_entry.name: host_indices})
+        for transfer in transfers:
+            if (
+                transfer.indices_from_pool is None
+                and transfer.host_indices is not None
+                and self.pools.get_pool(transfer.name) in self._shared_pools
+            ):
+                slots[transfer.name].append(transfer.host_indices)
+        return {
+            str(name): _page_numbers(parts, self.pools.get_pool(name).page_size)
+            for name, parts in slots.items()
+        }
+
+
+def _page_numbers(slots: list[torch.Tensor], page_tokens: int) -> np.ndarray:
+    numbers = np.concatenate([part.numpy(force=True) for part in slots]) // page_tokens
+    return numbers[np.diff(numbers, prepend=-1) != 0]
+
+
+def _scale_budget(factor: float) -> None:
+    if (budget := _host_memory_budget.get()) is not None:
+        plain_bytes, huge_bytes = budget
+        _host_memory_budget.set((int(plain_bytes * factor), int(huge_bytes * factor)))

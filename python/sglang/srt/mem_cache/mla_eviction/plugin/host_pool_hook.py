@@ -1,0 +1,139 @@
+"""Makes the calls of `HostPoolSharing`, which a stock SGLang does not know."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from sglang.srt.mem_cache.pool_host import common
+
+from ..extension import host_pool_sharing as extension
+from ..extension.host_pool_sharing import HostPoolSharing
+from .wrapping import wrap, wrap_method
+
+if TYPE_CHECKING:
+    import torch
+
+    from sglang.srt.mem_cache.pool_host.base import HostKVCache
+    from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+
+REPLICATED_POOLS = (
+    "pool_host.mla.MLATokenToKVPoolHost",
+    "pool_host.dsa.DSAIndexerPoolHost",
+    "memory_pool_host.DeepSeekV4PagedHostPool",
+    "memory_pool_host.DeepSeekV4StateHostPool",
+)
+
+
+@functools.cache
+def hook_host_pools() -> None:
+    """Patches how pools are built. They differ only within `sharing_host_pools`."""
+    for pool in REPLICATED_POOLS:
+        wrap(f"mem_cache.{pool}.__init__", _build_replicated)
+    wrap("mem_cache.pool_host.base.HostKVCache._allocate_host_buffer", _grow_pool)
+    wrap(
+        "mem_cache.hybrid_cache.hybrid_pool_assembler._deepseek_v4_num_host_pages",
+        _grow_v4_pools,
+    )
+    # The table looks the function up on first use, and may have done so already.
+    stock, table = common.alloc_with_host_register, common.ALLOC_MEMORY_FUNCS
+    wrap("mem_cache.pool_host.common.alloc_with_host_register", _allocate)
+    for device in [device for device in table if table[device] is stock]:
+        del table[device]
+
+
+def set_host_pool_sharing(cache: UnifiedRadixCache, sharing: HostPoolSharing) -> None:
+    """Patches the one controller of a cache whose pools were built to be shared."""
+    controller = cache.cache_controller
+    sharing.attach(controller.mem_pool_host)
+
+    def start_writing(original: Callable[[], None]) -> None:
+        if queue := controller.write_queue:
+            with sharing.copying(queue, controller.ack_write_queue, is_write=True):
+                original()
+
+    def start_loading(original: Callable[[], int]) -> int:
+        if not (queue := controller.load_queue):
+            return original()
+        with sharing.copying(queue, controller.ack_load_queue, is_write=False):
+            return original()
+
+    def submit_device_to_host(
+        original: Callable[..., Any], transfers: list, **options: Any
+    ) -> Any:
+        return original(sharing.own_writes(transfers), **options)
+
+    def attach_storage_backend(
+        original: Callable[..., None], storage_backend: str, **options: Any
+    ) -> None:
+        sharing.check_storage_backend(storage_backend)
+        original(storage_backend, **options)
+
+    wrap_method(controller, "start_writing", start_writing)
+    wrap_method(controller, "start_loading", start_loading)
+    wrap_method(controller, "attach_storage_backend", attach_storage_backend)
+    engine = controller.l2_transfer_engine
+    wrap_method(engine, "submit_device_to_host", submit_device_to_host)
+    _hook_prefetches(cache, sharing)
+    for entry in controller.mem_pool_host.entries:
+        _hook_released_slots(entry.host_pool, sharing)
+
+
+def _hook_prefetches(cache: UnifiedRadixCache, sharing: HostPoolSharing) -> None:
+    """SGLang allocates a prefetch's tokens, then its other slots, then queues it."""
+    host_indices = None
+
+    def allocate_tokens(original: Callable[..., Any], *args: Any, **more: Any) -> Any:
+        nonlocal host_indices
+        host_indices, _ = result = original(*args, **more)
+        return result
+
+    def allocate_others(original: Callable[..., bool], info: Any, tokens: int) -> bool:
+        if is_allocated := original(info, tokens):
+            transfers = [t for part in info.comp_xfers.values() for t in part]
+            sharing.before_prefetch(host_indices, transfers)
+        return is_allocated
+
+    wrap_method(cache.cache_controller, "allocate_storage_hit", allocate_tokens)
+    wrap_method(cache, "_alloc_prefetch_aux_staging", allocate_others)
+
+
+def _hook_released_slots(pool: HostKVCache, sharing: HostPoolSharing) -> None:
+    def merge(original: Callable[[], None]) -> None:
+        if pool.num_release_slots:
+            pool.release_slots = sharing.order_released(pool.release_slots)
+        original()
+
+    wrap_method(pool, "_merge_release_slots", merge)
+
+
+def _build_replicated(original: Callable[..., None], *args: Any, **more: Any) -> None:
+    extension.replicated(original)(*args, **more)
+
+
+def _grow_pool(original: Callable[..., None], pool: HostKVCache) -> None:
+    extension.grow_if_shared(pool)
+    original(pool)
+
+
+def _grow_v4_pools(original: Callable[..., Any], **inputs: Any) -> tuple[int, ...]:
+    counts = original(**inputs)
+    if (sharing := extension.cache_sharing.get()) is None:
+        return counts
+    return tuple(sharing.grow(pages, inputs["page_size"]) for pages in counts)
+
+
+def _allocate(
+    original: Callable[..., torch.Tensor],
+    dims: tuple[int, ...],
+    dtype: torch.dtype,
+    device: str,
+    pin_memory: bool,
+    allocator: common.HostTensorAllocator,
+    registration_granularity_bytes: int | None = None,
+) -> torch.Tensor:
+    granularity_bytes = registration_granularity_bytes
+    if (sharing := extension.pool_sharing.get()) is None:
+        return original(dims, dtype, device, pin_memory, allocator, granularity_bytes)
+    return sharing.allocate(dims, dtype, pin_memory, granularity_bytes)

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from sglang.srt.mem_cache.registry import TreeCacheBuildContext
     from sglang.srt.server_args import ServerArgs
 
-    from .host_sharing.planning import Plan
     from .radix_cache import MLARadixCache
     from .runtime import Runtime
 
@@ -34,13 +33,6 @@ def cache_class(ctx: TreeCacheBuildContext) -> Callable[..., MLARadixCache] | No
     from .factory import select_cache_class
 
     return select_cache_class(ctx, config_of(ctx.server_args))
-
-
-def plan_host_sharing(ctx: TreeCacheBuildContext) -> Plan:
-    """Whether our cache's host pools are to be shared. Every rank must call it."""
-    from .host_sharing.planning import plan_host_sharing
-
-    return plan_host_sharing(ctx, config_of(ctx.server_args).host_sharing_mode)
 
 
 def attach(scheduler: Scheduler) -> Runtime:

@@ -47,7 +47,6 @@ if TYPE_CHECKING:
     from .config import MLAEvictionConfig
     from .eviction.queued_prefixes import QueuedPrefixes
     from .eviction.scorer import Scorer
-    from .host_sharing.planning import Plan
     from .model.cost import PrefillCost
     from .model.latent import LatentLayout
 
@@ -90,8 +89,8 @@ class MLARadixCache(VictimChoosingCache):
         self.requests = RequestLog(self.events)
         # None unless the policy can choose the host's victims.
         self.host: HostLeaves | None = None
-        # Whether the ranks share their host pools. The cache factory sets it.
-        self.host_sharing: Plan | None = None
+        # Host sharing's `Plan`, which the cache factory leaves here for the feature.
+        self.host_sharing: Any = None
         # Stock's checkpoint and stock's walk call back into this class, and have no
         # parameter that could say what they are working on.
         self._checkpoint: _Checkpoint | None = None

@@ -20,7 +20,7 @@ from sglang.srt.mem_cache.pool_host.common import device_uses_allocator
 from sglang.srt.runtime_context import get_memory, get_parallel
 from sglang.srt.utils import is_hip
 
-from ..config import HostSharingMode
+from ..config import HostSharingMode, config_of
 from ..conflicts import why_conflicting
 from ..model.latent import LatentLayout, latent_layout, latent_pool
 from .peers import HostSharingError, Peers
@@ -55,8 +55,9 @@ class Growth(NamedTuple):
     limit: str = ""
 
 
-def plan_host_sharing(ctx: TreeCacheBuildContext, mode: HostSharingMode) -> Plan:
+def plan_host_sharing(ctx: TreeCacheBuildContext) -> Plan:
     """A collective of all the server's ranks, just before the host pools are built."""
+    mode = config_of(ctx.server_args).host_sharing_mode
     if not ctx.enable_hierarchical_cache:
         return Plan(mode, reason="the server has no host tier")
     if get_parallel().attn_tp_size == 1:

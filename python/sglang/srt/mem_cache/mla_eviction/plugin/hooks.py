@@ -83,9 +83,10 @@ def _create_cache(
         )
     if (cache_class := api.cache_class(ctx)) is None:
         return original(ctx)
+    from ..host_sharing.planning import plan_host_sharing
     from .host_pool_hook import hook_host_pools, set_host_pool_sharing
 
-    plan = api.plan_host_sharing(ctx)
+    plan = plan_host_sharing(ctx)
     if plan.tier is not None:
         hook_host_pools()
     with sharing_host_pools(plan.tier):

@@ -37,6 +37,8 @@ class Load(msgspec.Struct, frozen=True):
     tries: int | None = None
     # For a timed run's order of sessions, and where clients join them.
     seed: int = 0
+    # In a closed loop, between one client's start and the next one's.
+    ramp_s: float = 0.0
 
 
 class Send(NamedTuple):
@@ -110,7 +112,7 @@ class Clients:
         firsts = itertools.islice(self._backlog, load.clients)
         for client, (lap, tree) in enumerate(firsts):
             skipped = is_timed * int(self._random.uniform(*_JOINS_AT) * len(tree))
-            self._begin(client, lap, tree[skipped:], 0.0)
+            self._begin(client, lap, tree[skipped:], client * load.ramp_s)
 
     @property
     def next_s(self) -> float:

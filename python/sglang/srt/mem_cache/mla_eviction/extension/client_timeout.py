@@ -1,0 +1,51 @@
+"""Carries a client's timeout from its HTTP header to the scheduler."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
+    from sglang.srt.managers.req import Req
+
+# The `openai` and `anthropic` Python clients send the first, and their other SDKs the
+# second.
+_HEADERS = ("x-stainless-read-timeout", "x-stainless-timeout")
+# As with SGLang's own private keys, `custom_params` takes it to every rank without a
+# change to the wire format.
+_KEY = "__sglang_client_timeout_s"
+
+
+def timeout_in(headers: Mapping[str, str]) -> float | None:
+    """Returns the seconds of silence after which the client says it will hang up."""
+    for name in _HEADERS:
+        try:
+            seconds = float(headers[name])
+        except (KeyError, ValueError):
+            continue
+        if _is_valid(seconds):
+            return seconds
+    return None
+
+
+def set_patience(request: TokenizedGenerateReqInput, seconds: float) -> None:
+    params = request.sampling_params
+    # A custom logit processor can tell no parameters from some.
+    if params.custom_params is not None or request.custom_logit_processor is None:
+        params.custom_params = {**(params.custom_params or {}), _KEY: seconds}
+
+
+def patience_s(req: Req) -> float | None:
+    """Returns the timeout of the request's client, or None if it named none or if
+    keep-alives defeat it. Without streaming, it has to cover the whole answer.
+
+    All ranks get the same value. It is the client's own claim, and may be false."""
+    params = req.sampling_params.custom_params
+    seconds = params.get(_KEY) if isinstance(params, dict) else None
+    return seconds if isinstance(seconds, float) and _is_valid(seconds) else None
+
+
+def _is_valid(seconds: float) -> bool:
+    return 0 < seconds < math.inf

@@ -42,7 +42,8 @@ report: $(if $(MODEL),,$(READY))
 # These two use $(PYTHON) as it is, which needs only torch, triton and pytest.
 test-gpu:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'
-	$(PYTHON) -m pytest test/srt/census/test_census_kernel.py
+	$(PYTHON) -m pytest -s test/srt/census/test_census_kernel.py \
+		test/srt/host_sharing/test_pinning.py
 
 bench-census:
 	$(PYTHON) benchmark/census.py

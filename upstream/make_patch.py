@@ -15,13 +15,8 @@ SERIES = tomllib.loads((HERE / "series.toml").read_text())
 PACKAGE, SUPPORT = "sglang.srt.mem_cache.mla_eviction", "sglang.test.mla_eviction"
 CPU_CI = 'register_cpu_ci(est_time=20, suite="base-a-test-cpu")'
 GPU_CI = 'register_cuda_ci(est_time=60, stage="base-b", runner_config="1-gpu-small")'
-GIT = (
-    "git",
-    "-c",
-    "user.name=sglang-mla-eviction",
-    "-c",
-    "user.email=noreply@localhost",
-)
+AUTHOR = "-c", "user.name=sglang-mla-eviction", "-c", "user.email=noreply@localhost"
+GIT = "git", *AUTHOR, "-c", "commit.gpgsign=false"
 LINK = re.compile(r"\]\((?!https?:|#)([^)#]+)")
 
 
@@ -68,8 +63,12 @@ def as_test(text: str, registration: str) -> str:
     return absolute_imports(text)
 
 
-def as_mdx(text: str, pages: dict[str, str]) -> str:
-    """Leaves out each paragraph that links to a page that SGLang lacks so far."""
+def as_mdx(text: str, pages: dict[str, str], later: list[dict]) -> str:
+    """Leaves out the `later` commits' sections, the lines that link to those, and each
+    paragraph that links to a page that SGLang lacks so far."""
+    for heading in (h for commit in later for h in commit.get("sections", ())):
+        link = rf"^.*\(#{heading.lower().replace(' ', '-')}\).*\n"
+        text = re.sub(rf"^## {heading}\n((?!## ).*\n)*|{link}", "", text, flags=re.M)
     title, *paragraphs = text.removeprefix("# ").split("\n\n")
     body = "\n\n".join(p for p in paragraphs if pages.keys() >= {*LINK.findall(p)})
     body = LINK.sub(lambda link: f"](./{pages[link[1]]}", body)
@@ -96,11 +95,13 @@ def copies(commits: list[dict]) -> dict[str, str]:
             )
         else:
             name = path.name.replace("test_", "mem_cache/test_mla_eviction_", 1)
-            registration = f"{CPU_CI}\n{GPU_CI}" if "kernel" in name else CPU_CI
+            uses_gpu = "cuda.is_available" in text
+            registration = f"{CPU_CI}\n{GPU_CI}" if uses_gpu else CPU_CI
             files[f"test/registered/unit/{name}"] = as_test(text, registration)
     pages = {ours: name for c in commits for ours, name in c.get("docs", {}).items()}
+    later = SERIES["commit"][len(commits) :]
     for ours, name in pages.items():
-        text = as_mdx((ROOT / "docs" / ours).read_text(), pages)
+        text = as_mdx((ROOT / "docs" / ours).read_text(), pages, later)
         files[f"docs/docs/advanced_features/{name}.mdx"] = text
     return files | {f"python/{m.replace('.', '/')}.py": t for m, t in modules.items()}
 
@@ -114,7 +115,7 @@ def write_series(output: Path, tree: Path) -> None:
             (tree / path).parent.mkdir(parents=True, exist_ok=True)
             (tree / path).write_text(text)
         run(*GIT, "add", "--force", ".")
-        run(*GIT, "commit", "--quiet", "--no-gpg-sign", "-m", message)
+        run(*GIT, "commit", "--quiet", "-m", message)
 
     site = Path(importlib.util.find_spec("sglang").origin).parents[1]
     patches = {path.name: path.read_text() for path in HERE.glob("*.patch")}
@@ -131,9 +132,7 @@ def write_series(output: Path, tree: Path) -> None:
             first_party = ("--config", 'lint.isort.known-first-party=["sglang"]')
             run(*ruff, "check", "-n", *first_party, "--select=I,F", "--fix", *code)
             run(*ruff, "format", "-n", *code)
-            run(
-                *GIT, "commit", "--quiet", "--no-gpg-sign", "-a", "--amend", "--no-edit"
-            )
+            run(*GIT, "commit", "--quiet", "-a", "--amend", "--no-edit")
     options = ("--quiet", "--zero-commit", "--no-signature", "-o", output)
     run(*GIT, "format-patch", f"-{len(commits)}", *options)
 

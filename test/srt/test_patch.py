@@ -13,6 +13,7 @@ from benchlib.server import serve
 from support import load
 from support.commands import rows_of, write
 from support.environments import ROOT, SITE, new_environment, run
+from support.server_flags import HICACHE, TWO_CORES
 from support.simulations import MODEL, agents
 
 from sglang_mla_eviction.config import CONFIG_HELP, FLAG, FLAG_HELP
@@ -20,8 +21,9 @@ from sglang_mla_eviction.config import CONFIG_HELP, FLAG, FLAG_HELP
 pytestmark = pytest.mark.slow
 
 ABSENT = "import importlib.util as u; assert not u.find_spec('sglang_mla_eviction')"
-COMMITS, FLAG_COMMIT = 12, 8
+COMMITS, FLAG_COMMIT, SHARING_COMMIT = 14, 9, 10
 ADMISSION = ("--mla-eviction-config", '{"admission": true}')
+HITS = "sglang:cached_tokens_total"
 UNIT_TESTS = "test/registered/unit"
 FLAGS = (FLAG, *load.POOL, "--page-size", 4, "--enable-metrics")
 FLAGS += ("--disable-overlap-schedule", "--admin-api-key", "admin")
@@ -122,10 +124,10 @@ def run_tests_of(patches, folder, python, *options):
     run(python, "-c", f"{registered}; assert c(sys.argv[1:])", *tests, cwd=folder)
 
 
-def test_the_commits_up_to_the_flag_apply_and_pass_their_tests(patches, patched):
-    # Triton's interpreter is slow, and the matrix runs it.
-    without_kernel = "-k", "not census_kernel"
-    run_tests_of(patches[:FLAG_COMMIT], *patched(FLAG_COMMIT), *without_kernel)
+def test_the_commits_up_to_host_sharing_apply_and_pass_their_tests(patches, patched):
+    # These two start processes of their own, and the matrix runs them.
+    quick = "-k", "not census_kernel and not pinning"
+    run_tests_of(patches[:SHARING_COMMIT], *patched(SHARING_COMMIT), *quick)
 
 
 @pytest.mark.matrix
@@ -171,6 +173,33 @@ def test_the_patched_server_evicts_as_the_plugin_does(patched, tiny_model, stock
             reports += load.probe_reports(server)
     assert reports[0] == reports[1]
     assert reports[0][2]["trims"]
+
+
+@pytest.mark.matrix
+def test_the_patched_ranks_share_a_host_pool_as_the_plugins_do(
+    patched, tiny_model, stock_run, tmp_path
+):
+    flags = (*FLAGS, *f"{HICACHE} write_back --tp-size 2 --hicache-ratio 1".split())
+    flags += ("--mla-eviction-config", '{"policy": "lru", "host_sharing": "socket"}')
+    flags += ("--hicache-storage-backend", "file")
+    flags += ("--hicache-storage-backend-extra-config", '{"prefetch_threshold": 16}')
+    figures = []
+    for python in (patched(SHARING_COMMIT)[1], sys.executable):
+        storage = tmp_path / str(len(figures))
+        env = TWO_CORES | {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(storage)}
+        launcher = (python, "-m", "sglang.launch_server")
+        with serve(tiny_model, *flags, launcher=launcher, env=env) as server:
+            # The second time from the host, and the third from storage.
+            for turn in range(3):
+                if turn == 2:
+                    load.flush(server)
+                outputs, _ = load.send(server, prompts=load.PROMPTS[:40])
+                assert outputs == stock_run.outputs[:40]
+            for tier in ("host", "storage"):
+                assert load.total(server, HITS, cache_source=tier) > 0
+            figures.append(load.states(server)[0]["mla_eviction"]["host_sharing"])
+    assert figures[0] == figures[1]
+    assert figures[0]["host_tokens"] > 1.9 * figures[0]["stock_host_tokens"]
 
 
 @pytest.mark.matrix

@@ -50,7 +50,7 @@ def test_the_table_has_each_method_that_the_cache_overrides():
 
 @pytest.mark.parametrize(
     "pattern",
-    [r"core\.(\w+)\(", r"_wrap\(\s*f?\"[^\"]*\.(\w+)\""],
+    [r"core\.(\w+)\(", r"\bwrap\(\s*f?\"[^\"]*\.(\w+)\""],
     ids=["core", "hook"],
 )
 def test_the_table_has_each_core_call_and_hook(pattern):

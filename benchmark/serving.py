@@ -1,6 +1,7 @@
 """Compares the settings' throughput and time to first token under load."""
 
 import itertools
+import json
 import math
 import os
 import tempfile
@@ -18,7 +19,7 @@ from benchlib.traces import read
 from sglang_cpu_platform.model import build_tiny_model
 from sglang_mla_eviction.tools.reports.tables import format_columns, format_table
 from sglang_mla_eviction.tools.simulate.clients import Load
-from sglang_mla_eviction.tools.simulate.hardware import NODES
+from sglang_mla_eviction.tools.simulate.hardware import NODE_GPUS, NODES, with_figures
 from sglang_mla_eviction.tools.simulate.run import run as simulate
 from sglang_mla_eviction.tools.simulate.scenario import Scenario
 from sglang_mla_eviction.tools.traces.forms import read_trace
@@ -29,6 +30,16 @@ from sglang_mla_eviction.tools.traces.trace import Trace
 STRETCH, LONGEST_PAUSE_S = 2, 10
 # Coding agents send a request again after this long with no token, up to ten times.
 TIMEOUT_S, TRIES = 300, 11
+# With pauses as long as AgentX allows since August 2026, far more agents fit the GPUs,
+# and their contexts overflow the host tier.
+LONG_PAUSES = Load(
+    warm_up_s=1200,
+    duration_s=1800,
+    longest_pause_s=300,
+    timeout_s=TIMEOUT_S,
+    tries=5,
+    ramp_s=12,
+)
 
 
 class Layout(NamedTuple):
@@ -85,6 +96,7 @@ def agentx_scenario(trace, layout, resend, agents, setting, seed):
         flags=(chunk, f"--max-running-requests={2 * agents}", *SETTINGS[setting].flags),
         load=Load(1, agents, *timing, *patience, seed),
         node=NODES["b300"],
+        tp_size=NODE_GPUS,
         attn_dp_size=layout.ranks,
         routing="fewest-sessions" if setting == "fewest" else "sticky-random",
     )
@@ -141,6 +153,47 @@ def agentx(
     print(format_table(header, rows))
     if plot:
         draw(layout, lines, plot)
+
+
+def host_sharing(
+    trace,
+    *,
+    agents=(32, 64, 96),
+    settings=("agentx", "agentx-flag"),
+    seeds=(0,),
+    host_gb_s=NODES["b300"].hardware.host_gb_s,
+    jobs=None,
+):
+    """Simulates GLM-5.2 on eight B300s with AgentX's host tier, and coding agents that
+    pause for minutes and send a request again after a timeout."""
+    trace = stretched(read_trace(trace, ReadOptions(turns="whole")))
+    node = with_figures(NODES["b300"], json.dumps({"host_gb_s": host_gb_s}))
+
+    def scenario(count, setting, seed):
+        load = msgspec.structs.replace(LONG_PAUSES, clients=count, seed=seed)
+        base = agentx_scenario(trace, LAYOUTS["tp"], True, count, setting, seed)
+        return base.replace(load=load, node=node)
+
+    runs = list(itertools.product(agents, settings, seeds))
+    results = simulate([scenario(*run) for run in runs], jobs)
+    rows = (
+        {
+            "Agents": str(count),
+            "Setting": SETTINGS[setting].label,
+            "Seed": str(seed),
+            "Host tokens": f"{result.host_tokens:,}",
+            "Host GiB": f"{result.total_host_gib:,.0f}",
+            "Tokens/s/GPU": f"{result.tokens_per_s_per_gpu:,.0f}",
+            "output": f"{result.output_tokens_per_s_per_gpu:.1f}",
+            "Hit %": f"{result.hit_pct:.0f}",
+            "First token, s: median": f"{result.first_token_median_s:.1f}",
+            "p99": f"{result.first_token_p99_s:,.0f}",
+            "longest": f"{result.first_token_max_s:,.0f}",
+            "Failed sessions": str(result.failed_sessions),
+        }
+        for (count, setting, seed), result in zip(runs, results, strict=True)
+    )
+    print(format_columns(rows))
 
 
 def any_trace(
@@ -207,9 +260,10 @@ def cpu_server(*, turns=6, seeds=(0, 1, 2)):
 
 if __name__ == "__main__":
     cli.main(
-        *(agentx, any_trace, cpu_server),
+        *(agentx, host_sharing, any_trace, cpu_server),
         layout={"choices": LAYOUTS},
         settings={"choices": SETTINGS, "nargs": "+"},
         resend={"help": f"after {TIMEOUT_S} s with no token"},
+        host_gb_s={"type": float},
         plot={"type": Path},
     )

@@ -33,6 +33,8 @@ def capped(running: int, attn_dp_size: int = 1) -> Setting:
 
 
 _LPM, _HICACHE = ("--schedule-policy=lpm",), hicache(0.75)
+# AgentX's recipe gives each GPU 270 GB, which is about 1.8 pools.
+_AGENTX_HICACHE = hicache(1.8)
 _RECOMMENDED = ours(admission=True, placement=True, max_hold_s=270)
 SETTINGS = {
     "stock": Setting("Stock"),
@@ -50,5 +52,7 @@ SETTINGS = {
     "both": Setting("Placement and admission", ours(placement=True, admission=True)),
     "recommended": Setting("The README's command", _RECOMMENDED),
     "recommended-hicache": Setting("The same with HiCache", _HICACHE + _RECOMMENDED),
+    "agentx": Setting("Stock, with AgentX's HiCache", _AGENTX_HICACHE),
+    "agentx-flag": Setting("The same with the flag", (*_AGENTX_HICACHE, FLAG)),
 }
 STOCK, ADMISSION = SETTINGS["stock"], SETTINGS["admission"]

@@ -6,11 +6,12 @@ import shutil
 
 import pytest
 from support.harness import FLAG, flush, follow, new_driver
-from support.inputs import fresh
+from support.inputs import fresh, model_folder
 from support.savings import savings_reader
 
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang_mla_eviction.observe.recorder import Recorder
+from sglang_mla_eviction.tools.replay.hicache import new_hicache_driver
 
 
 def test_the_estimate_of_lru_drops_the_oldest_tokens_from_their_tail():
@@ -20,6 +21,18 @@ def test_the_estimate_of_lru_drops_the_oldest_tokens_from_their_tail():
         driver.serve(tokens)
     assert series("saved_tokens_total", cache="lru") == 500
     assert series("saved_tokens_total", cache="never_evict") == 599
+
+
+def test_lru_gets_all_of_a_host_tier_that_sharing_has_enlarged():
+    driver = new_hicache_driver(model_folder(), 256, 4, "write_back", FLAG, ratio=4)
+    driver.cache.set_host_growth(4)
+    series = savings_reader(driver.cache)
+    # Twice what the device and stock's host tier hold.
+    for prompt in [fresh(101) for _ in range(10)] * 2:
+        driver.room_tokens()
+        driver.serve(prompt)
+    for name in ("actual_with_host", "lru_with_host"):
+        assert series("saved_tokens_total", cache=name) == 1000
 
 
 def test_no_estimate_counts_a_hit_on_what_was_flushed():

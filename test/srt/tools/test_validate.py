@@ -183,4 +183,20 @@ def test_the_report_for_gpu_owners(tmp_path):
     subprocess.run(command, cwd=Path(__file__).parents[3], check=True)
     report = (tmp_path / "report.md").read_text()
     assert report.count("PASSED") == 2 and "no GPU" in report
-    assert report.count("With admission") == 5
+    assert report.count("Admission |") == 5 and "host tier" not in report
+
+
+@pytest.mark.matrix
+def test_the_report_compares_host_sharing_on_and_off(tmp_path):
+    flags = f"--pool-tokens 2048 --requests 8 --agents 1 --output {tmp_path}/report.md"
+    flags += " --tp-size 2 --page-size 16 --enable-hierarchical-cache"
+    command = ["make", "report", f"FLAGS={flags}"]
+    subprocess.run(command, cwd=Path(__file__).parents[3], check=True)
+    report = (tmp_path / "report.md").read_text()
+    assert report.count("PASSED") == 3
+    table = report.partition("## The host tier")[2].splitlines()
+    header, _, *rows = ([*map(str.strip, t.split("|"))] for t in table if "|" in t)
+    stock, shared, private = (dict(zip(header, row, strict=True)) for row in rows)
+    assert (shared["Sharing"], private["Sharing"]) == ("2 ranks", "off")
+    assert private["Host tokens"] == stock["Host tokens"] != shared["Host tokens"]
+    assert float(shared["on the host"]) > 1.5 * float(private["on the host"]) > 0

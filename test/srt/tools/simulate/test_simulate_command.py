@@ -51,6 +51,8 @@ def chat(tmp_path):
         (["--", "--page-size", 1 << 40], "--page-size must be below"),
         (["--attn-dp-size", 3], "must divide"),
         (["--dp-size", 1000], "at most 64"),
+        (["--tp-size", 1 << 40], "at most 1,024"),
+        (["--nnodes", 0], "--nnodes must be at least 1"),
         (["--enable-prefill-delayer"], "do not negotiate"),
         (["--warm-up", 5], "needs --duration"),
         (["--hicache-storage-backend", "file"], "no storage tier"),
@@ -228,7 +230,7 @@ def test_flags_that_size_the_pools_reach_the_costs(scenarios):
 
 
 @pytest.mark.slow
-def test_a_blackwell_node_has_its_own_rows_and_a_host_tier_for_each_gpu(command, chat):
+def test_a_blackwell_node_has_its_own_rows_and_each_side_its_host_tier(command, chat):
     line = (
         "--pool-tokens 65536 --kv-dtype fp8 --node b300 --tp-size 8 --hicache-size 100 "
         "--speculative-algorithm DSPARK --speculative-dspark-block-size 5 "
@@ -237,8 +239,9 @@ def test_a_blackwell_node_has_its_own_rows_and_a_host_tier_for_each_gpu(command,
     status, text = command(chat, *line.split(), model=GLM)
     assert status == 0, text
     tokens = (int(100e9 / 47_700) // 64 + 1) * 64
-    assert f"{tokens:,} tokens (93.1 GiB) on the host" in text
-    assert "all 8 take 745 GiB of host memory" in text
+    assert f"lru: {tokens:,} tokens (93.1 GiB) on the host" in text
+    assert "own copy, so all 8 take 745 GiB of host memory" in text
+    assert "(365 GiB) on the host. 4 GPUs share each copy, so all 8 take 731" in text
     assert "draft steps 1, tokens verified 6" in text
 
 

@@ -15,9 +15,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 import torch
 
+from sglang.srt.runtime_context import get_parallel
+
 from ..events import CapacityChanged, Handlers, RequestFinished
 from ..model.latent import latent_pool
-from .recording import RecordedRequest, RecordedServer
+from .recording import RecordedRequest, RecordedServer, RecordedSharing
 
 if TYPE_CHECKING:
     from ..radix_cache import MLARadixCache
@@ -150,6 +152,8 @@ def _describe(cache: MLARadixCache) -> RecordedServer:
     # In its other mode, host memory is only a buffer on the way to storage.
     if host is not None and cache.host_memory_mode != "cache":
         host = None
+    plan, attn_tp_size = cache.host_sharing, get_parallel().attn_tp_size
+    has_copies = host is not None and attn_tp_size > 1
     return RecordedServer(
         pool_tokens=cache.pool_tokens,
         page_size=cache.page_size,
@@ -159,4 +163,18 @@ def _describe(cache: MLARadixCache) -> RecordedServer:
         else None,
         write_policy=host.write_policy if host else None,
         has_storage=cache.capacity.has_storage,
+        attn_tp_size=attn_tp_size,
+        host_sharing=_describe_sharing(cache),
+        can_share_host=not (has_copies and plan is not None and plan.reason),
+    )
+
+
+def _describe_sharing(cache: MLARadixCache) -> RecordedSharing | None:
+    if (plan := cache.host_sharing) is None or (tier := plan.tier) is None:
+        return None
+    assert plan.mode != "off"
+    return RecordedSharing(
+        scope=plan.mode,
+        ranks=len(tier.peers.ranks),
+        stock_host_tokens=tier.stock_tokens,
     )

@@ -9,6 +9,17 @@ RECORDING_VERSION = 1
 
 WritePolicy = Literal["write_through", "write_back", "write_through_selective"]
 _Tokens = Annotated[int, msgspec.Meta(ge=1, le=1 << 32)]
+MAX_TP_SIZE = 1024
+_Ranks = Annotated[int, msgspec.Meta(ge=1, le=MAX_TP_SIZE)]
+
+
+class RecordedSharing(msgspec.Struct, frozen=True, kw_only=True):
+    """A host tier of which `ranks` kept one copy."""
+
+    scope: Literal["socket", "machine"]
+    ranks: _Ranks
+    # What the same launch line would have held without sharing.
+    stock_host_tokens: _Tokens
 
 
 class RecordedServer(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -22,6 +33,24 @@ class RecordedServer(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     host_tokens: _Tokens | None = None
     write_policy: WritePolicy | None = None
     has_storage: bool = False
+    # The ranks that hold the same latents. Early recordings lack it.
+    attn_tp_size: _Ranks | None = None
+    host_sharing: RecordedSharing | None = None
+    # False if those ranks had a host tier, and a reason not to share it.
+    can_share_host: bool = True
+
+    def __post_init__(self) -> None:
+        if (shared := self.host_sharing) is not None:
+            least = shared.stock_host_tokens
+            if not least <= (self.host_tokens or 0) <= shared.ranks * least:
+                raise ValueError(
+                    "`host_tokens` must be from 1 to `ranks` times `stock_host_tokens`"
+                )
+
+    @property
+    def stock_host_tokens(self) -> int | None:
+        shared = self.host_sharing
+        return self.host_tokens if shared is None else shared.stock_host_tokens
 
 
 class RecordedRequest(msgspec.Struct, kw_only=True):

@@ -1,4 +1,8 @@
-"""Counts the prefill saved, beside what LRU and an unbounded cache would save."""
+"""Counts the prefill saved, beside what LRU and an unbounded cache would save.
+
+LRU gets this server's own tiers, so a host tier that sharing has enlarged counts for it
+too, and the difference is eviction's alone.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,11 @@ _AGE_BUCKETS_S = (1, 3, 10, 30, 60, 120, 300, 600, 1800, 3600, 14400, 86400)
 
 class SavingsMetrics:
     def __init__(self, cache: MLARadixCache, metrics: Metrics):
-        whole, saved = "FLOPs with no cache.", "saved, really and by estimate."
+        whole = "FLOPs with no cache."
+        saved = (
+            "saved, really and by estimate. LRU has the same tiers as this server, "
+            "with a shared host tier at its full size, so the gain is eviction's alone."
+        )
         self._tokens = metrics.counter("prompt_tokens", "Prompt tokens.")
         self._flops = metrics.counter("prompt_flops", whole)
         self._saved_tokens, self._saved_flops = (

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import msgspec
 
 from ...config import CONFIG_FLAG, parse_config
-from ...observe.recording import RecordedServer
+from ...observe.recording import MAX_TP_SIZE, RecordedServer
 from ..routing import MAX_RANKS
 from ..simulate.flags import LaunchLine, launch_line
 from ..simulate.hardware import NODE_GPUS, NodeType, gpus_per_replica
@@ -103,6 +103,8 @@ def stock_scenario(
         replicas=given.dp_size,
         attn_dp_size=given.attn_dp_size,
         gpus_per_replica=gpus_per_replica(given.tp_size),
+        tp_size=given.tp_size,
+        nnodes=given.nnodes,
         routing=options.router or method,
         speculation=speculation,
     )
@@ -111,6 +113,8 @@ def stock_scenario(
 def _check_ranks(given: argparse.Namespace) -> None:
     if given.dp_size * given.attn_dp_size > MAX_RANKS:
         raise ValueError(f"A simulation has at most {MAX_RANKS} data-parallel ranks.")
+    if given.tp_size > MAX_TP_SIZE:
+        raise ValueError(f"--tp-size must be at most {MAX_TP_SIZE:,}.")
     if (gpus := gpus_per_replica(given.tp_size)) % given.attn_dp_size:
         raise ValueError(f"--attn-dp-size must divide the {gpus} GPUs of a replica.")
     if given.load_balance_method == "follow_bootstrap_room":
@@ -121,13 +125,13 @@ def _host_flags(
     given: argparse.Namespace, server: RecordedServer | None, pool_tokens: int
 ) -> list[str]:
     """Turns the host tier on if it was recorded or given a size. A ratio of 0 turns it
-    off, as in `replay`."""
+    off, as in `replay`. The size is stock's, which sharing enlarges later."""
     flags = ["--enable-hierarchical-cache"]
     if given.hicache_ratio == 0 and not given.hicache_size:
         return []
-    if server is None or server.host_tokens is None:
+    if server is None or server.stock_host_tokens is None:
         return flags if given.hicache_ratio or given.hicache_size else []
-    ratio = host_ratio_for(server.host_tokens, pool_tokens, server.page_size)
+    ratio = host_ratio_for(server.stock_host_tokens, pool_tokens, server.page_size)
     flags.append(f"--hicache-ratio={ratio}")
     if server.write_policy is not None:
         flags.append(f"--hicache-write-policy={server.write_policy}")

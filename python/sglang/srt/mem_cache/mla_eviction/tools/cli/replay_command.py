@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from ...config import CONFIG_FLAG, FLAG, parse_config
-from ...observe.recording import WritePolicy
+from ...observe.recording import MAX_TP_SIZE, WritePolicy
 from ...plugin import check_sglang_version
 from ..isolation import hide_gpus
 from ..reports import JSON_VERSION
 from ..routing import MAX_RANKS, ROUTINGS, split_trace
-from ..sizing.host_tier import DEFAULT_HOST_RATIO, HostTier, host_tokens_at
+from ..sizing.host_sharing import Parallelism, Sharing, plan_sharing
+from ..sizing.host_tier import DEFAULT_HOST_RATIO, host_tokens_at
 from ..traces.arrivals import DEFAULT_CLIENTS
 from ..traces.reading import MS_PER_TOKEN
 from ..traces.trace import Trace
@@ -33,7 +34,7 @@ from .options import MODEL_HELP, Add, add_jobs, number, show
 
 if TYPE_CHECKING:
     from ..replay.results import ReplayFigures
-    from ..replay.scenario import Fleet, ReplayPolicy, ReplayScenario
+    from ..replay.scenario import Fleet, HostTier, ReplayPolicy, ReplayScenario
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +61,13 @@ def add_arguments(add: Add) -> None:
         choices=WRITE_POLICIES,
         help="of the host tier, which it turns on; by default as recorded, or "
         f"{WRITE_POLICIES[0]}",
+    )
+    add(
+        "--attn-tp-size",
+        type=number(int, 1, MAX_TP_SIZE + 1),
+        metavar="N",
+        help="the server's --tp-size over its --attn-dp-size: the GPUs that can share "
+        "a host tier under `ours`; by default as recorded, or 1",
     )
     add(
         "--replicas",
@@ -193,30 +201,52 @@ def _scenario(
     """Describes one cache. Flags win over what was recorded."""
     from ..replay.scenario import ReplayScenario
 
-    server, page = trace.server, page_size(options, trace)
+    page = page_size(options, trace)
     pool_tokens -= pool_tokens % page
-    ratio, host_tokens = options.hicache_ratio, server and server.host_tokens
-    if ratio is None and options.hicache_write_policy and not host_tokens:
-        ratio = DEFAULT_HOST_RATIO
-    if ratio is not None:
-        host_tokens = ratio and host_tokens_at(ratio, pool_tokens, page)
-    host = None
-    if host_tokens:
-        if host_tokens >= MAX_POOL_TOKENS:
-            raise ValueError(
-                f"A host tier of {host_tokens:,} tokens is past the limit of "
-                f"{MAX_POOL_TOKENS:,}. Lower --hicache-ratio."
-            )
-        write_policy = options.hicache_write_policy or (server and server.write_policy)
-        host = HostTier(max(host_tokens, page), write_policy or WRITE_POLICIES[0])
     return ReplayScenario(
         trace=trace,
         model_path=options.model_path,
         pool_tokens=pool_tokens,
         page_size=page,
         policy=policy,
-        host=host,
+        host=_host_tier(options, trace, pool_tokens, policy),
         ms_per_token=options.ms_per_token,
         kv_dtype=kv_dtype(options, trace),
         replica=replica,
+    )
+
+
+def _host_tier(
+    options: argparse.Namespace, trace: Trace, pool_tokens: int, policy: ReplayPolicy
+) -> HostTier | None:
+    from ..replay.scenario import HostTier
+
+    server, page = trace.server, page_size(options, trace)
+    ratio, stock_tokens = options.hicache_ratio, server and server.stock_host_tokens
+    if ratio is None and options.hicache_write_policy and not stock_tokens:
+        ratio = DEFAULT_HOST_RATIO
+    if ratio is not None:
+        stock_tokens = ratio and host_tokens_at(ratio, pool_tokens, page)
+    if not stock_tokens:
+        return None
+    # The yardsticks that run on our cache get its tier too.
+    sharing = _sharing(options, trace) if FLAG in policy.flags else Sharing()
+    tokens = sharing.grown_tokens(max(stock_tokens, page), page)
+    if tokens >= MAX_POOL_TOKENS:
+        raise ValueError(
+            f"A host tier of {tokens:,} tokens under {policy.name} is past the limit "
+            f"of {MAX_POOL_TOKENS:,}. Lower --hicache-ratio."
+        )
+    write_policy = options.hicache_write_policy or (server and server.write_policy)
+    return HostTier(tokens, write_policy or WRITE_POLICIES[0], sharing)
+
+
+def _sharing(options: argparse.Namespace, trace: Trace) -> Sharing:
+    from ..sizing.sizes import bytes_per_token
+
+    return plan_sharing(
+        parse_config(options.mla_eviction_config),
+        Parallelism(options.attn_tp_size) if options.attn_tp_size else None,
+        trace.server,
+        bytes_per_token(options.model_path, kv_dtype(options, trace)),
     )

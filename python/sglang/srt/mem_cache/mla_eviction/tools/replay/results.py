@@ -59,7 +59,12 @@ class ReplayFigures(msgspec.Struct, kw_only=True):
     kv_dtype: str
     pool_gib: float
     host_tokens: int | None
+    # Of one copy, and of each GPU's share in it.
     host_gib: float | None
+    host_gib_per_gpu: float | None
+    # The GPUs that map each copy, and under the flag why it is only one.
+    host_sharing_ranks: int | None
+    why_host_not_shared: str | None
     write_policy: str | None
 
 
@@ -91,7 +96,7 @@ def summarize(fleet: Fleet, found: Sequence[CacheHits]) -> ReplayResult:
 def _savings(
     caches: Sequence[ReplayScenario], found: Sequence[CacheHits]
 ) -> ReplayFigures:
-    def mean_gib(tokens: Sequence[int]) -> float:
+    def mean_gib(tokens: Sequence[float]) -> float:
         pairs = zip(tokens, caches, strict=True)
         return fmean(pool_gib(n, c.model_path, c.kv_dtype) for n, c in pairs)
 
@@ -99,6 +104,9 @@ def _savings(
     pools = [each.pool_tokens for each in found]
     hosts = [cache.host.tokens if cache.host else 0 for cache in caches]
     write_policies = {cache.host.write_policy for cache in caches if cache.host}
+    sharings = [cache.host.sharing for cache in caches if cache.host]
+    shares = [c.host.tokens / c.host.sharing.ranks if c.host else 0 for c in caches]
+    reasons = {sharing.reason for sharing in sharings if sharing.reason}
     result = ReplayFigures(
         policy=caches[0].policy.name,
         pool_tokens=sum(pools) // len(pools),
@@ -108,6 +116,9 @@ def _savings(
         pool_gib=mean_gib(pools),
         host_tokens=sum(hosts) // len(hosts) or None,
         host_gib=mean_gib(hosts) or None,
+        host_gib_per_gpu=mean_gib(shares) or None,
+        host_sharing_ranks=max((sharing.ranks for sharing in sharings), default=None),
+        why_host_not_shared=", or ".join(sorted(reasons)) or None,
         write_policy=", ".join(sorted(write_policies)) or None,
     )
     hits = [each.hits for each in found if each.hits is not None]

@@ -9,7 +9,7 @@ import msgspec
 
 from ...config import FLAG
 from ...radix_cache import MLARadixCache
-from ..sizing.host_tier import HostTier
+from ..sizing.host_sharing import Sharing
 from ..traces.reading import MS_PER_TOKEN
 from ..traces.trace import Trace
 from . import baselines
@@ -43,6 +43,13 @@ POLICIES = {
         ReplayPolicy("never-evict", evicts=False),
     )
 }
+
+
+class HostTier(NamedTuple):
+    tokens: int
+    write_policy: str
+    # `tokens` includes its growth.
+    sharing: Sharing = Sharing()
 
 
 class ReplayScenario(msgspec.Struct, frozen=True, kw_only=True):

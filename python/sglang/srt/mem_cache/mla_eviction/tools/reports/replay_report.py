@@ -15,11 +15,21 @@ def describe(results: Sequence[ReplayResult]) -> str:
     text = f"The pool is one data-parallel rank's. GiB are in {first.kv_dtype}."
     if first.write_policy:
         text += f" Hits count both tiers, and the host's is {first.write_policy}."
-        text += " Each GPU keeps its own copy of its rank's host tier."
+        text += f" {_host_copies(results)}"
     if len(first.caches) > 1:
         parts += ["Each cache:", _cache_table(results)]
         parts += [f"The total of {len(first.caches)} caches, with their mean size:"]
     return "\n\n".join([text, *parts, table(results)])
+
+
+def _host_copies(results: Sequence[ReplayResult]) -> str:
+    text = "Each GPU keeps its own copy of its rank's host tier"
+    if shared := {r.policy: r for r in results if (r.host_sharing_ranks or 1) > 1}:
+        ranks = max(result.host_sharing_ranks or 1 for result in shared.values())
+        text += f", but under {' and '.join(shared)} up to {ranks} GPUs share one"
+    if reason := next(filter(None, (r.why_host_not_shared for r in results)), None):
+        text += f". {'Some' if shared else 'They'} do not share, as {reason}"
+    return f"{text}."
 
 
 def table(results: Sequence[ReplayFigures]) -> str:
@@ -71,11 +81,11 @@ def _name(result: ReplayFigures) -> dict[str, str]:
         cells["Routing"] = result.routing
     cells["Pool tokens"] = f"{result.pool_tokens:,}"
     cells["GiB"] = short_number(result.pool_gib)
-    if result.host_tokens and result.host_gib:
+    if result.host_tokens and (gib := result.host_gib_per_gpu):
         cells["Host tokens"] = f"{result.host_tokens:,}"
-        cells["Host GiB: a GPU"] = short_number(result.host_gib)
+        cells["Host GiB: a GPU"] = short_number(gib)
         # A replay is not told how many GPUs a server has, so it shows the usual node.
-        cells[f"{NODE_GPUS} GPUs"] = short_number(NODE_GPUS * result.host_gib)
+        cells[f"{NODE_GPUS} GPUs"] = short_number(NODE_GPUS * gib)
     return cells | {"Policy": result.policy}
 
 

@@ -45,7 +45,7 @@ def describe(
         )
     for (trace, _), runs in _by_pool(results).items():
         parts += [
-            f"{as_cell(trace)}: {_sizes(runs[0])}{_host_total(runs[0])}",
+            f"{as_cell(trace)}: {_pools(runs[0])}" + "".join(_host_tiers(runs)),
             _main_table(runs) + "".join(dict.fromkeys(_remarks(runs))),
             _throughput_table(runs),
             "By prompt tokens:",
@@ -79,25 +79,29 @@ def _by_pool(
     return groups
 
 
-def _sizes(run: SimulationResult) -> str:
-    def size(tokens: int) -> str:
-        gib = tokens * run.pool_gib / run.pool_tokens
-        return f"{tokens:,} tokens ({short_number(gib)} GiB)"
+def _size(tokens: int, run: SimulationResult) -> str:
+    gib = tokens * run.pool_gib / run.pool_tokens
+    return f"{tokens:,} tokens ({short_number(gib)} GiB)"
 
-    host = f", and {size(run.host_tokens)} on the host" if run.host_tokens else ""
+
+def _pools(run: SimulationResult) -> str:
     ranks = "one data-parallel rank"
     if run.ranks > 1:
         ranks = f"{run.ranks} data-parallel ranks, each"
-    return f"{ranks} with a pool of {size(run.pool_tokens)}{host}"
+    return f"{ranks} with a pool of {_size(run.pool_tokens, run)}"
 
 
-def _host_total(run: SimulationResult) -> str:
-    if not run.host_tokens:
-        return ""
-    return (
-        f"\nEach GPU has its own copy, so all {run.gpus} take "
-        f"{short_number(run.total_host_gib)} GiB of host memory."
-    )
+def _host_tiers(runs: Sequence[SimulationResult]) -> Iterable[str]:
+    for run in {run.policy: run for run in runs if run.host_tokens}.values():
+        copies = "Each GPU has its own copy"
+        if run.host_sharing_ranks > 1:
+            copies = f"{run.host_sharing_ranks} GPUs share each copy"
+        yield (
+            f"\n{run.policy}: {_size(run.host_tokens, run)} on the host. {copies}, so "
+            f"all {run.gpus} take {short_number(run.total_host_gib)} GiB of host memory."
+        )
+        if run.why_host_not_shared:
+            yield f" They do not share, as {run.why_host_not_shared}."
 
 
 def _name(run: SimulationResult) -> list[str]:
@@ -193,7 +197,7 @@ def plot(results: Sequence[SimulationResult], path: Path) -> None:
     }
     for row, ((trace, _), runs) in zip(rows, groups.items(), strict=True):
         row.suptitle(
-            f"Simulated. {as_cell(trace)}: {_sizes(runs[0])}", parse_math=False
+            f"Simulated. {as_cell(trace)}: {_pools(runs[0])}", parse_math=False
         )
         load, lines = _lines(runs)
         for panel, (time, read) in zip(row.subplots(1, 3), times.items(), strict=True):

@@ -60,14 +60,14 @@ _DRAFT_SIZES = (
 _AT_LEAST_ONE = (
     "max_mamba_cache_size",
     *("context_length", "max_running_requests", "max_total_tokens"),
-    *("tp_size", "dp_size", "attn_dp_size", "page_size"),
+    *("tp_size", "dp_size", "attn_dp_size", "nnodes", "page_size"),
     *_DRAFT_SIZES,
 )
 # `simulate` reads these itself, and does not pass them on as they are.
 _READ = frozenset(
     (
         *("model_path", "tokenizer_path", "kv_cache_dtype", "mla_eviction_config"),
-        *("tp_size", "dp_size", "attn_dp_size", "load_balance_method"),
+        *("tp_size", "dp_size", "attn_dp_size", "nnodes", "load_balance_method"),
         *("max_total_tokens", "page_size", "speculative_algorithm", *_DRAFT_SIZES),
     )
 )
@@ -79,7 +79,7 @@ _IGNORED = re.compile(
     r"|(speculative|quantiz|modelopt|moe|deepep|ep|eplb|dsa|flashinfer|log|ssl|gc)_?.*"
     r"|(bucket|otlp|enable_(flashinfer|aiter|fused|dp|eplb|nccl|symm|torch|dsa))_.*"
     r"|(disable|enforce)_(flashinfer|custom|shared|chunked_prefix).*"
-    r"|host|port|nnodes|node_rank|dist_init_addr|nccl_port|base_gpu_id|numa_node|dtype"
+    r"|host|port|node_rank|dist_init_addr|nccl_port|base_gpu_id|numa_node|dtype"
     r"|(admin_)?api_key|served_model_name|trust_remote_code|revision|download_dir"
     r"|load_format|mem_fraction_static|stream_interval|decode_log_interval|warmups"
     r"|skip_server_warmup|sleep_on_idle|scheduler_recv_interval|kv_events_config"

@@ -53,7 +53,7 @@ NODES = {
     "b300": _node(7.2, 2180, 2600, 340, 6400, 50, 2260, chunk=16384),
 }
 DEFAULT_NODE = "h200"
-NODE_GPUS = 8
+NODE_GPUS, NODE_SOCKETS = 8, 2
 
 
 def gpus_per_replica(tp_size: int) -> int:

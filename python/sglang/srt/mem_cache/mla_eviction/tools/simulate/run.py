@@ -29,7 +29,10 @@ class SimulationResult(Summary, kw_only=True):
     pool_tokens: int
     pool_gib: float
     host_tokens: int
-    # Over all GPUs, each of which keeps its own copy of its rank's host tier.
+    # The GPUs that map each copy of that tier, and under the flag why it is only one.
+    host_sharing_ranks: int
+    why_host_not_shared: str | None
+    # Over all copies.
     total_host_gib: float
     rate: float
     clients: int | None
@@ -140,6 +143,7 @@ def _result(scenario: Scenario, server: SimulatedServer) -> SimulationResult:
     pool_tokens = server.scheduler.max_total_num_tokens
     host = server.scheduler.tree_cache.cache_controller
     host_tokens = host.mem_pool_host.size if host else 0
+    host_copies = gpus / server.sharing.ranks
     return SimulationResult(
         **msgspec.structs.asdict(summary),
         trace=scenario.trace.name,
@@ -147,7 +151,9 @@ def _result(scenario: Scenario, server: SimulatedServer) -> SimulationResult:
         pool_tokens=pool_tokens,
         pool_gib=pool_tokens * costs.bytes_per_token / 2**30,
         host_tokens=host_tokens,
-        total_host_gib=gpus * host_tokens * costs.bytes_per_token / 2**30,
+        host_sharing_ranks=server.sharing.ranks,
+        why_host_not_shared=server.sharing.reason,
+        total_host_gib=host_copies * host_tokens * costs.bytes_per_token / 2**30,
         rate=scenario.load.rate,
         clients=scenario.load.clients,
         ranks=scenario.ranks,

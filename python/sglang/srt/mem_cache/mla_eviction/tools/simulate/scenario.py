@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ...config import CONFIG_FLAG, FLAG
+from ...config import CONFIG_FLAG, FLAG, MLAEvictionConfig
 from ..routing import Method
+from ..sizing.host_sharing import Parallelism, Sharing, plan_sharing
 from ..sizing.sizes import Kernels, model_costs
 from ..traces.trace import Trace
 from .clients import Load
@@ -35,6 +36,9 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
     replicas: int = 1
     attn_dp_size: int = 1
     gpus_per_replica: int = NODE_GPUS
+    # Only for sharing the host tier. A `tp_size` of 1 leaves that to a recording.
+    tp_size: int = 1
+    nnodes: int = 1
     routing: Method = "round_robin"
     speculation: Speculation = Speculation()
 
@@ -48,6 +52,15 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
 
     def costs(self) -> ModelCosts:
         return model_costs(self.model_path, self.kv_dtype, self.kernels)
+
+    def host_sharing(self, config: MLAEvictionConfig) -> Sharing:
+        """How the host tier is shared under our flag and `config`."""
+        given = None
+        if self.tp_size > 1:
+            given = Parallelism(self.tp_size, self.attn_dp_size, self.nnodes)
+        # DP attention deals the GPUs out anew, so the recorded ranks do not apply.
+        recorded = self.trace.server if self.attn_dp_size == 1 else None
+        return plan_sharing(config, given, recorded, self.costs().bytes_per_token)
 
     def replace(self, **fields: object) -> Scenario:
         return msgspec.structs.replace(self, **fields)

@@ -21,6 +21,7 @@ from sglang.srt.managers.scheduler_components.ipc_channels import SchedulerIpcCh
 from sglang.srt.mem_cache import kv_cache_builder
 from sglang.srt.mem_cache.allocator import paged
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
+from sglang.srt.mem_cache.pool_host import rocm_budget
 
 # The Scheduler imports it late, which would cost each worker a second.
 from sglang.srt.model_executor import model_runner  # noqa: F401
@@ -83,6 +84,11 @@ def build_scheduler(
         # SGLang checks many of its flags with assertions.
         except AssertionError as error:
             raise ValueError(f"SGLang refuses these flags: {error}") from error
+
+
+def size_host_states(ratio: float) -> None:
+    """Sizes a hybrid's host states by `ratio`, whatever --hicache-ratio says."""
+    rocm_budget.mamba_host_ratio = lambda hicache_ratio: ratio
 
 
 def _nothing(*_: object, **__: object) -> None:

@@ -17,6 +17,7 @@ SIMULATOR_SEAMS: dict[str, str | None] = {
     "distributed.bootstrap._init_cpu_threads_env": "local_omp_cpuid dist_init_method",
     "mem_cache.pool_host.base.HICACHE_HOST_MEMORY_RESERVE_BYTES": None,
     "mem_cache.pool_host.common._cuda_host_register": None,
+    "mem_cache.pool_host.rocm_budget.mamba_host_ratio": "hicache_ratio",
     "mem_cache.allocator.paged.alloc_extend_naive": "prefix_lens seq_lens last_loc "
     "free_pages out_indices page_size device",
     "mem_cache.kv_cache_configurator.KVCacheConfigurator._profile_available_bytes": (

@@ -16,11 +16,13 @@ from typing import cast
 from sglang.srt.configs.model_config import is_deepseek_v4
 from sglang.srt.utils.common import ceil_align
 
+from ...config import parse_config
 from ...feature import Status
 from ...radix_cache import MLARadixCache
 from ..isolation import isolate
 from ..routing import PlacingRouter, Router
-from ..sizing.host_tier import DEFAULT_HOST_RATIO
+from ..sizing.host_sharing import Sharing
+from ..sizing.host_tier import DEFAULT_HOST_RATIO, host_ratio_for, host_tokens_at
 from ..sizing.model_config import load_mla_model
 from ..traces.tokens import answer_length, ending_at_a_block
 from ..traces.trace import TraceRequest
@@ -30,7 +32,7 @@ from .hardware import ModelCosts, Work, step_seconds
 from .node import Delivery, PassDone, RankReady, SimulatedNode
 from .rank import Rank, Stopped
 from .scenario import Scenario
-from .scheduler import build_scheduler
+from .scheduler import build_scheduler, size_host_states
 from .timeline import Timeline
 
 # SGLang reserves room for at most this much of an answer.
@@ -63,7 +65,16 @@ class SimulatedServer:
         self._asked_tokens = max(_RESERVED_ANSWER_TOKENS, *map(answer_length, requests))
         asked_tokens = None if scenario.exact_lengths else self._asked_tokens
         self.rank = Rank(scenario.trace.block_size, asked_tokens)
-        self.scheduler = build_scheduler(model, self._flags(costs), self.rank)
+        given, self.sharing = parse_flags(scenario.flags), Sharing()
+        if given.enable_mla_aware_eviction and given.enable_hierarchical_cache:
+            config = parse_config(given.mla_eviction_config)
+            self.sharing = scenario.host_sharing(config)
+        # The ranks of a group decide alike, so one with a larger tier stands for all.
+        if is_shared := self.sharing.ranks > 1:
+            size_host_states(self._stock_host_ratio(given, costs))
+        self.scheduler = build_scheduler(model, self._flags(given, costs), self.rank)
+        if is_shared:
+            self.scheduler.tree_cache.set_host_growth(self.sharing.growth)
         self.clock = self.rank.clock
         self.clock.replace_real_time()
         self.rank.attach(self.scheduler, costs, scenario.fast_forward)
@@ -160,14 +171,13 @@ class SimulatedServer:
             )
         return Router(scenario.routing, scenario.ranks, scenario.load.seed)
 
-    def _flags(self, costs: ModelCosts) -> list[str]:
-        scenario, given = self._scenario, parse_flags(self._scenario.flags)
+    def _flags(self, given: argparse.Namespace, costs: ModelCosts) -> list[str]:
+        scenario = self._scenario
         longest = max(request.input_length for request in scenario.trace.requests)
         # SGLang keeps a few tokens of the context to itself.
         enough = min(longest, scenario.pool_tokens) + self._asked_tokens + 8
         context = min(given.context_length or enough, enough)
         defaults = ["--log-level", "error", "--random-seed", 0]
-        defaults += "--hicache-ratio", DEFAULT_HOST_RATIO
         # SGLang shares these two out among the ranks of DP attention.
         chunk = given.chunked_prefill_size or scenario.node.chunked_prefill_size
         running = given.max_running_requests
@@ -185,16 +195,25 @@ class SimulatedServer:
         ]
         if costs.state_bytes:
             sizes += "--max-mamba-cache-size", self._state_slots(given, costs)
+        sizes += "--hicache-size", 0, "--hicache-ratio", self._host_ratio(given, costs)
+        return [str(word) for word in (*defaults, *scenario.flags, *sizes)]
+
+    def _stock_host_ratio(self, given: argparse.Namespace, costs: ModelCosts) -> float:
         if given.hicache_size > 0:
             # Gigabytes of the real model's latents.
             tokens = given.hicache_size * 1e9 / costs.bytes_per_token
-            sizes += (
-                "--hicache-size",
-                0,
-                "--hicache-ratio",
-                tokens / scenario.pool_tokens,
-            )
-        return [str(word) for word in (*defaults, *scenario.flags, *sizes)]
+            return tokens / self._scenario.pool_tokens
+        ratio = given.hicache_ratio
+        return DEFAULT_HOST_RATIO if ratio is None else ratio
+
+    def _host_ratio(self, given: argparse.Namespace, costs: ModelCosts) -> float:
+        ratio, page = self._stock_host_ratio(given, costs), self._scenario.page_size
+        if self.sharing.ranks == 1:
+            return ratio
+        pool_tokens = self._scenario.pool_tokens // page * page
+        stock_tokens = host_tokens_at(ratio, pool_tokens, page)
+        tokens = self.sharing.grown_tokens(stock_tokens, page)
+        return host_ratio_for(tokens, pool_tokens, page)
 
     def _state_slots(self, given: argparse.Namespace, costs: ModelCosts) -> int:
         """Sizes the state pool as SGLang does. A rank's GPUs share each state."""

@@ -1,14 +1,7 @@
 """Converts between a host tier's tokens and SGLang's --hicache-ratio."""
 
-from typing import NamedTuple
-
 # SGLang's.
 DEFAULT_HOST_RATIO = 2
-
-
-class HostTier(NamedTuple):
-    tokens: int
-    write_policy: str
 
 
 def host_tokens_at(ratio: float, pool_tokens: int, page: int) -> int:

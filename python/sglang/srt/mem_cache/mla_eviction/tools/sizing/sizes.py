@@ -180,7 +180,7 @@ def has_second_pool(model_path: str) -> bool:
     return bool(model.is_hybrid_swa or mambaish_config(model))
 
 
-def pool_gib(tokens: int, model_path: str, kv_dtype: str = "bf16") -> float:
+def pool_gib(tokens: float, model_path: str, kv_dtype: str = "bf16") -> float:
     return tokens * bytes_per_token(model_path, kv_dtype) / 2**30
 
 

@@ -96,9 +96,10 @@ def _host_tiers(runs: Sequence[SimulationResult]) -> Iterable[str]:
         copies = "Each GPU has its own copy"
         if run.host_sharing_ranks > 1:
             copies = f"{run.host_sharing_ranks} GPUs share each copy"
+        gib = short_number(run.total_host_gib)
         yield (
             f"\n{run.policy}: {_size(run.host_tokens, run)} on the host. {copies}, so "
-            f"all {run.gpus} take {short_number(run.total_host_gib)} GiB of host memory."
+            f"all {run.gpus} take {gib} GiB of host memory."
         )
         if run.why_host_not_shared:
             yield f" They do not share, as {run.why_host_not_shared}."

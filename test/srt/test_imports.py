@@ -18,7 +18,7 @@ LAYERS = (
     "eviction",
     "cache",
     "radix_cache",
-    "admission census hints host_sharing observe placement",
+    "admission census hints host_sharing keep_alive observe placement",
     "factory features",
     "runtime",
     "api",

@@ -75,7 +75,9 @@ def syntax(is_offline):
 def our_names():
     for node in (*syntax(True), *syntax(False)):
         match node:
-            case ast.FunctionDef(name) | ast.AnnAssign(ast.Name(name)):
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name):
+                yield name
+            case ast.AnnAssign(ast.Name(name)):
                 yield name
             case ast.Attribute(ast.Name("self"), name, ast.Store()):
                 yield name

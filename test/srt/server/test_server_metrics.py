@@ -62,7 +62,7 @@ def test_the_released_metrics_and_keys(server):
     assert state["mla_eviction"]["admission"] is False
     features = state["mla_eviction"]["features"]
     statuses = {name: entry["status"] for name, entry in features.items()}
-    on = "eviction", "pool_gauges", "census", "savings", "recording"
+    on = "eviction", "keep_alive", "pool_gauges", "census", "savings", "recording"
     off = "hints", "admission", "placement"
     assert statuses == dict.fromkeys(on, "on") | dict.fromkeys(off, "off")
     assert state["mla_eviction"]["latent"] == {

@@ -22,6 +22,8 @@ CONFIG_HELP = (
     f"A JSON object that configures {FLAG}. Example: '{{\"history_pools\": 8}}'"
 )
 LONGEST_HOLD_S = 86_400
+# As late as keeps any silence under 10 s, since an error after it has no HTTP status.
+KEEP_ALIVE_S = 9.5
 HostSharingMode = Literal["socket", "machine", "off"]
 
 
@@ -39,12 +41,22 @@ class MLAEvictionConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     record_max_mb: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] = 1024
     # Lets clients say how long their contexts are worth keeping.
     hints: bool = False
-    # Admission paces held requests so that none waits longer for its first token.
-    max_hold_s: Annotated[float, msgspec.Meta(gt=0, le=LONGEST_HOLD_S)] | None = None
+    # Admission paces held requests so that none waits longer for its first token. With
+    # 0 there is no bound, and without a value the load sets one.
+    max_hold_s: Annotated[float, msgspec.Meta(ge=0, le=LONGEST_HOLD_S)] | None = None
     # Chooses each request's data-parallel rank, by its context and the ranks' room.
     placement: bool = False
     # Where tensor-parallel ranks keep one host copy. By default the policy decides.
     host_sharing: HostSharingMode | None = None
+    # The silence after which a stream gets a keep-alive. 0 sends none.
+    keep_alive_s: Annotated[float, msgspec.Meta(ge=0, le=LONGEST_HOLD_S)] | None = None
+
+    @property
+    def keep_alive_interval_s(self) -> float:
+        if self.keep_alive_s is not None:
+            return self.keep_alive_s
+        only_observes = self.policy == "lru" and not self.admission
+        return 0 if only_observes else KEEP_ALIVE_S
 
     @property
     def host_sharing_mode(self) -> HostSharingMode:

@@ -74,6 +74,13 @@ CONFLICTS = (
         is_error=False,
     ),
     Conflict(
+        "keep_alive",
+        "SGLANG_RUST_SERVER",
+        _uses_rust_server,
+        "replaces the Python HTTP server",
+        is_error=False,
+    ),
+    Conflict(
         "placement",
         "--load-balance-method follow_bootstrap_room",
         lambda args: args.load_balance_method == "follow_bootstrap_room",

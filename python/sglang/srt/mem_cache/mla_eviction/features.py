@@ -10,6 +10,7 @@ from .census.feature import Census, PoolGauges
 from .eviction.feature import Eviction
 from .hints.feature import Hints
 from .host_sharing.feature import HostSharing
+from .keep_alive.feature import KeepAliveStatus
 from .observe.feature import Recording, Savings
 from .placement.feature import PlacementStatus
 
@@ -24,6 +25,7 @@ FEATURES: tuple[Callable[[Runtime], Feature], ...] = (
     # Before all that read the capacity.
     HostSharing,
     Admission,
+    KeepAliveStatus,
     PlacementStatus,
     PoolGauges,
     Census,

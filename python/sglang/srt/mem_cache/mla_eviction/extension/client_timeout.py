@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -16,6 +17,8 @@ _HEADERS = ("x-stainless-read-timeout", "x-stainless-timeout")
 # As with SGLang's own private keys, `custom_params` takes it to every rank without a
 # change to the wire format.
 _KEY = "__sglang_client_timeout_s"
+# The HTTP server sets it for the task that handles a request.
+PATIENCE_S: ContextVar[float | None] = ContextVar("patience_s", default=None)
 
 
 def timeout_in(headers: Mapping[str, str]) -> float | None:
@@ -30,7 +33,10 @@ def timeout_in(headers: Mapping[str, str]) -> float | None:
     return None
 
 
-def set_patience(request: TokenizedGenerateReqInput, seconds: float) -> None:
+def add_patience(request: TokenizedGenerateReqInput) -> None:
+    """Writes `PATIENCE_S` into a request that is about to go to the scheduler."""
+    if (seconds := PATIENCE_S.get()) is None:
+        return
     params = request.sampling_params
     # A custom logit processor can tell no parameters from some.
     if params.custom_params is not None or request.custom_logit_processor is None:

@@ -9,10 +9,12 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from .. import api
+from ..config import config_of
+from ..extension.client_timeout import add_patience
 from ..extension.host_pool_sharing import sharing_host_pools
 from . import check_seams
 from .dispatch_hook import set_dispatch_policy
-from .wrapping import wrap
+from .wrapping import wrap, wrap_method
 
 if TYPE_CHECKING:
     from sglang.srt.entrypoints.http_server import ORJSONRequest
@@ -219,11 +221,22 @@ def _init_front_end(
     original: Callable[..., None], manager: TokenizerManager, *args: Any, **more: Any
 ) -> None:
     original(manager, *args, **more)
-    has_ranks = manager.elastic_worker_count > 1
     # An Engine has no HTTP server, and should not import one for us.
-    if _enabled(manager.server_args) and has_ranks and _HTTP_SERVER in sys.modules:
-        check_seams()
+    if not _enabled(manager.server_args) or _HTTP_SERVER not in sys.modules:
+        return
+    from ..keep_alive.middleware import add_keep_alives
+
+    check_seams()
+    interval_s = config_of(manager.server_args).keep_alive_interval_s
+    add_keep_alives(sys.modules[_HTTP_SERVER].app, interval_s)
+    wrap_method(manager, "_create_tokenized_object", _add_patience)
+    if manager.elastic_worker_count > 1:
         wrap("entrypoints.http_server.ORJSONRequest.json", _read_routers_rank)
+
+
+def _add_patience(original: Callable[..., Any], *args: Any, **more: Any) -> Any:
+    add_patience(request := original(*args, **more))
+    return request
 
 
 async def _read_routers_rank(

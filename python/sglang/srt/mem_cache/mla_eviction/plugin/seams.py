@@ -66,11 +66,12 @@ ATTRIBUTES = {
     "lock num_matched_prefix_tokens origin_input_ids output_ids owner_list prefix_len "
     "priority retracted_stain rid sampling_params seqlen session time_stats",
     "managers.io_struct.TokenizedGenerateReqInput": "cache_salt extra_key input_ids "
-    "lora_id routed_dp_rank sampling_params session_params",
+    "custom_logit_processor lora_id routed_dp_rank sampling_params session_params",
     "managers.schedule_batch.ScheduleBatch": "batch_is_full decoding_reqs extend_lens "
     "extend_num_tokens forward_mode global_num_tokens is_extend_in_batch prefix_lens "
     "reqs",
-    "managers.tokenizer_manager.TokenizerManager": "elastic_worker_count server_args",
+    "managers.tokenizer_manager.TokenizerManager": "_create_tokenized_object "
+    "elastic_worker_count server_args",
     _HICACHE: "ack_load_queue ack_write_queue l2_transfer_engine load_queue "
     "mem_pool_host write_policy write_queue",
     f"{_HOST}.base.HostKVCache": "num_release_slots page_num page_size pool_label "
@@ -169,6 +170,7 @@ SEAMS: dict[str, str | None] = {
     f"{_SCHEDULER}._poll_timeout_aborts": "",
     "managers.tokenizer_manager.TokenizerManager.__init__": "server_args port_args",
     "entrypoints.http_server.ORJSONRequest.json": "",
+    "entrypoints.http_server.app": None,
     f"{_CHECKER}.register": "check",
     f"{_CHECKER}._requests_owning_rows": "",
     f"{_PARTS}.internal_state._UpdateHandler": "validate apply accepts_none",

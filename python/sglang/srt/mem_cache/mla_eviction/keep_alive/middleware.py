@@ -1,0 +1,135 @@
+"""Watches the client's connection while a generation route works on its request."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+from typing import TYPE_CHECKING
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from ..extension.client_timeout import PATIENCE_S, timeout_in
+from .protocols import PROTOCOLS, Protocol
+from .reply import Reply
+
+if TYPE_CHECKING:
+    from starlette.applications import Starlette
+    from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+# A client's timeout can shorten the interval, but not make us flood it.
+SHORTEST_INTERVAL_S = 0.25
+# nginx's status for a client that has hung up. Only the HTTP metrics see it.
+_CLIENT_CLOSED = 499
+
+
+def add_keep_alives(app: Starlette, interval_s: float) -> None:
+    """Wraps the generation routes. With an interval of 0 no keep-alive is sent, and
+    they only note the client's timeout and its hanging up.
+
+    Not `add_middleware`, which a tokenizer worker's app refuses by the time that the
+    worker has its arguments. This way, early headers also pass through CORS."""
+    for route in app.routes:
+        if isinstance(route, Route) and route.path in PROTOCOLS:
+            inner = route.app.app if isinstance(route.app, KeepAlive) else route.app
+            route.app = KeepAlive(inner, PROTOCOLS[route.path], interval_s)
+
+
+class KeepAlive:
+    """ASGI middleware for one route."""
+
+    def __init__(self, app: ASGIApp, protocol: Protocol, interval_s: float):
+        self.app, self._protocol, self._interval_s = app, protocol, interval_s
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            client = _Client(b"".join([c async for c in request.stream()]), receive)
+        except ClientDisconnect:
+            return await _note_hang_up(scope, receive, send)
+        timeout_s, interval_s = timeout_in(request.headers), None
+        context = contextvars.copy_context()
+        if client.mode.stream and self._interval_s:
+            interval_s = self._interval_for(timeout_s)
+        elif not client.mode.is_detached:
+            context.run(PATIENCE_S.set, timeout_s)
+        reply = Reply(send, self._protocol, interval_s)
+        work = context.run(
+            asyncio.ensure_future, self.app(scope, client.receive, reply.send)
+        )
+        try:
+            await _attend(work, client, reply)
+        finally:
+            work.cancel()
+            client.hang_up.cancel()
+        if work.cancelled():
+            if not reply.has_headers:
+                await _note_hang_up(scope, receive, send)
+        elif (error := work.exception()) is not None:
+            await reply.end_after_crash()
+            raise error
+
+    def _interval_for(self, timeout_s: float | None) -> float:
+        if timeout_s is None:
+            return self._interval_s
+        return min(self._interval_s, max(timeout_s / 2, SHORTEST_INTERVAL_S))
+
+
+class _Mode(msgspec.Struct):
+    """What we read of a request's body."""
+
+    stream: bool | None = None
+    background: bool | None = None
+
+    @property
+    def is_detached(self) -> bool:
+        """Whether the request is meant to outlive its connection."""
+        return bool(self.background and not self.stream)
+
+
+class _Client:
+    """Hands the route a body that has been read, and then the news of a hang-up."""
+
+    def __init__(self, body: bytes, receive: Receive):
+        try:
+            self.mode = msgspec.json.decode(body, type=_Mode, strict=False)
+        except (ValueError, RecursionError):
+            # The route says what is wrong with it.
+            self.mode = _Mode()
+        self._unread: list[Message] = [{"type": "http.request", "body": body}]
+        # After the body, the only message is `http.disconnect`.
+        self.hang_up = asyncio.ensure_future(receive())
+
+    async def receive(self) -> Message:
+        return (
+            self._unread.pop() if self._unread else await asyncio.shield(self.hang_up)
+        )
+
+
+async def _attend(work: asyncio.Future, client: _Client, reply: Reply) -> None:
+    """Sends keep-alives until the route has ended or the client has hung up, and then
+    waits for the route."""
+    # Some servers raise this from a write after a hang-up.
+    with contextlib.suppress(OSError):
+        while not await _any_done(work, client.hang_up, timeout_s=reply.due_in_s()):
+            await reply.keep_alive()
+    # Until a stream begins, SGLang looks for a hang-up only every few seconds, and a
+    # retry would arrive before the abort. Cancelling makes it abort the request.
+    if not (reply.has_route_begun or client.mode.is_detached):
+        work.cancel()
+    await asyncio.wait([work])
+
+
+async def _any_done(*futures: asyncio.Future, timeout_s: float | None) -> bool:
+    done, _ = await asyncio.wait(
+        futures, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED
+    )
+    return bool(done)
+
+
+async def _note_hang_up(scope: Scope, receive: Receive, send: Send) -> None:
+    with contextlib.suppress(OSError):
+        await Response(status_code=_CLIENT_CLOSED)(scope, receive, send)

@@ -65,19 +65,27 @@ groups:
         annotations:
           summary: Most prefill is redone, and requests queue. Switch admission on where it is supported, or add memory.
 
-      # For servers without max_hold_s. Set the 300 s below your clients' timeout.
+      # For servers whose max_hold_s is 0. Set the 300 s below your clients' timeout.
       - alert: MLALongHolds
         expr: |
-          histogram_quantile(
-            0.9, sum by (instance, le) (rate(sglang:mla_admission_hold_seconds_bucket[30m]))
-          ) > 300
-          and max by (instance) (sglang:mla_admission_active) == 1
+          max by (instance) (avg_over_time(sglang:mla_admission_oldest_wait_seconds[5m])) > 300
           and max by (instance) (sglang:mla_admission_max_hold_seconds) == 0
         for: 15m
         labels:
           severity: warning
         annotations:
           summary: New contexts wait over five minutes. Set max_hold_s, or add ranks or a host tier.
+
+      # The warning before an overrun, which comes when the queue's prefill takes the whole bound.
+      - alert: MLAPrefillBacklog
+        expr: |
+          max by (instance) (avg_over_time(sglang:mla_admission_queued_prefill_seconds[10m]))
+          / (max by (instance) (sglang:mla_admission_max_hold_seconds) > 0) > 0.5
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Prefilling the queue would take over half of the bound on a wait. Add replicas or a host tier.
 
       - alert: MLAHoldBoundOverrun
         expr: max by (instance) (avg_over_time(sglang:mla_admission_overrun[10m])) > 0.25

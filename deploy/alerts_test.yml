@@ -124,21 +124,12 @@ tests:
   - name: long holds
     interval: 1m
     input_series:
-      - {series: 'sglang:mla_admission_hold_seconds_bucket{instance="sick", le="300.0"}', values: 0+16x40}
-      - {series: 'sglang:mla_admission_hold_seconds_bucket{instance="sick", le="600.0"}', values: 0+20x40}
-      - {series: 'sglang:mla_admission_hold_seconds_bucket{instance="sick", le="+Inf"}', values: 0+20x40}
-      - {series: 'sglang:mla_admission_active{instance="sick"}', values: 1x40}
+      - {series: 'sglang:mla_admission_oldest_wait_seconds{instance="sick"}', values: 0+60x40}
       - {series: 'sglang:mla_admission_max_hold_seconds{instance="sick"}', values: 0x40}
-      - {series: 'sglang:mla_admission_max_hold_seconds{instance="a few long"}', values: 0x40}
-      - {series: 'sglang:mla_admission_max_hold_seconds{instance="switched off"}', values: 0x40}
-      - {series: 'sglang:mla_admission_hold_seconds_bucket{instance="a few long", le="300.0"}', values: 0+19x40}
-      - {series: 'sglang:mla_admission_hold_seconds_bucket{instance="a few long", le="600.0"}', values: 0+20x40}
-      - {series: 'sglang:mla_admission_hold_seconds_bucket{instance="a few long", le="+Inf"}', values: 0+20x40}
-      - {series: 'sglang:mla_admission_active{instance="a few long"}', values: 1x40}
-      - {series: 'sglang:mla_admission_hold_seconds_bucket{instance="switched off", le="300.0"}', values: 0+16x40}
-      - {series: 'sglang:mla_admission_hold_seconds_bucket{instance="switched off", le="600.0"}', values: 0+20x40}
-      - {series: 'sglang:mla_admission_hold_seconds_bucket{instance="switched off", le="+Inf"}', values: 0+20x40}
-      - {series: 'sglang:mla_admission_active{instance="switched off"}', values: 0x40}
+      - {series: 'sglang:mla_admission_oldest_wait_seconds{instance="one burst"}', values: 0x20 0+60x8 0x11}
+      - {series: 'sglang:mla_admission_max_hold_seconds{instance="one burst"}', values: 0x40}
+      - {series: 'sglang:mla_admission_oldest_wait_seconds{instance="within its bound"}', values: 400x40}
+      - {series: 'sglang:mla_admission_max_hold_seconds{instance="within its bound"}', values: 600x40}
     alert_rule_test:
       - {eval_time: 10m, alertname: MLALongHolds}
       - eval_time: 30m
@@ -147,6 +138,26 @@ tests:
           - exp_labels: {instance: sick, severity: warning}
             exp_annotations:
               summary: New contexts wait over five minutes. Set max_hold_s, or add ranks or a host tier.
+
+  - name: a backlog of prefill
+    interval: 1m
+    input_series:
+      - {series: 'sglang:mla_admission_queued_prefill_seconds{instance="sick"}', values: 0x10 150x29}
+      - {series: 'sglang:mla_admission_max_hold_seconds{instance="sick"}', values: 270x40}
+      - {series: 'sglang:mla_admission_queued_prefill_seconds{instance="one burst"}', values: 0x25 250 150 0x12}
+      - {series: 'sglang:mla_admission_max_hold_seconds{instance="one burst"}', values: 270x40}
+      - {series: 'sglang:mla_admission_queued_prefill_seconds{instance="long bound"}', values: 150x40}
+      - {series: 'sglang:mla_admission_max_hold_seconds{instance="long bound"}', values: 600x40}
+      - {series: 'sglang:mla_admission_queued_prefill_seconds{instance="no bound"}', values: 1x40}
+      - {series: 'sglang:mla_admission_max_hold_seconds{instance="no bound"}', values: 0x40}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: MLAPrefillBacklog}
+      - eval_time: 30m
+        alertname: MLAPrefillBacklog
+        exp_alerts:
+          - exp_labels: {instance: sick, severity: warning}
+            exp_annotations:
+              summary: Prefilling the queue would take over half of the bound on a wait. Add replicas or a host tier.
 
   - name: an overrun bound, and placement's fallback
     interval: 1m

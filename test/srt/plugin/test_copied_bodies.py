@@ -6,6 +6,7 @@ new digest.
 
 import ast
 import hashlib
+import re
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,9 @@ import sglang.srt
 SCHEDULER = "managers/scheduler.py"
 CACHE = "mem_cache/unified_radix_cache.py"
 CONTROLLER = "managers/data_parallel_controller.py"
+HICACHE = "managers/cache_controller.py"
+HYBRID = "mem_cache/hybrid_cache/hybrid_cache_controller.py"
+HOST_POOL = "mem_cache/pool_host/base.py"
 PARTS = "managers/scheduler_components"
 # By our file: SGLang's file and function, and the digest of its code.
 BODIES = {
@@ -49,6 +53,24 @@ BODIES = {
     "admission/chunk_sharing.py": [
         (f"{PARTS}/prefill_admission.py", "add_one_req", "9d55950f"),
     ],
+    "plugin/host_pool_hook.py": [
+        (HICACHE, "start_writing", "1acdfafd"),
+        (HICACHE, "start_loading", "010db929"),
+        (CACHE, "_try_alloc_storage_hit", "3de9dbb7"),
+        (HOST_POOL, "_allocate_host_buffer", "34358fc3"),
+        (HOST_POOL, "_merge_release_slots", "999f597e"),
+        ("mem_cache/memory_pool_host.py", "_merge_release_slots", "999f597e"),
+        ("mem_cache/pool_host/common.py", "alloc_with_host_register", "0930b932"),
+    ],
+    "host_sharing/tier.py": [
+        (HOST_POOL, "host_memory_preflight", "54bf39be"),
+        ("mem_cache/hicache_auto_size.py", "auto_size_hicache", "a6f6d39b"),
+        (HYBRID, "_l2_transfers", "da176190"),
+        (HYBRID, "should_backup", "aabf06fa"),
+        ("mem_cache/hicache_storage.py", "is_storage_writer", "58083e08"),
+        (HYBRID, "_reduce_prefetch_ack", "09e0803e"),
+        (CACHE, "_drain_ack_prefetch", "27113d83"),
+    ],
     "clock.py": [
         (SCHEDULER, "ingest_requests", "3661eb87"),
         (f"{PARTS}/request_receiver.py", "_broadcast_reqs_across_ranks", "dc50146f"),
@@ -75,3 +97,18 @@ def digest(file, function):
 @pytest.mark.parametrize("ours", BODIES)
 def test_what_we_copy_has_not_changed(ours):
     assert [(*place, digest(*place)) for *place, _ in BODIES[ours]] == BODIES[ours]
+
+
+def test_no_new_copy_goes_round_the_order_of_a_shared_host_pool():
+    call = r"\.submit_(device_to_host|host_to_device)\("
+    callers = {
+        node.name
+        for path in Path(sglang.srt.__path__[0]).rglob("*.py")
+        if re.search(call, text := path.read_text())
+        for node in ast.walk(ast.parse(text))
+        if isinstance(node, ast.FunctionDef) and re.search(call, ast.unparse(node))
+    }
+    ordered = {"start_writing", "start_loading"}
+    # A decode server does not share, and recurrent states are each rank's own.
+    others = {"_submit_backup_copy", "start_restore_kv_cache", "_backup_mamba_slot"}
+    assert callers == ordered | others

@@ -1,0 +1,119 @@
+"""Who shares with whom, how large the tier gets, and when the ranks do not share."""
+
+import os
+
+import pytest
+import torch
+from support.harness import FLAG
+from support.inputs import model_folder
+
+from sglang.srt.environ import envs
+from sglang.srt.mem_cache.pool_host import common
+from sglang_mla_eviction.config import parse_config
+from sglang_mla_eviction.conflicts import why_conflicting
+from sglang_mla_eviction.host_sharing import pinning, sizing, sockets
+from sglang_mla_eviction.host_sharing.planning import growth_limits, rank_groups
+from sglang_mla_eviction.host_sharing.trial import PinningCost
+from sglang_mla_eviction.model.capacity import Capacity
+from sglang_mla_eviction.tools.replay.driver import publish_server_args
+
+GB = 10**9
+
+
+def test_the_default_follows_the_policy():
+    def mode(**keys):
+        return parse_config(keys).host_sharing_mode
+
+    assert (mode(), mode(policy="lru")) == ("socket", "off")
+    assert mode(policy="lru", host_sharing="machine") == "machine"
+    with pytest.raises(ValueError, match="host_sharing"):
+        mode(host_sharing=True)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4, 8])
+@pytest.mark.parametrize("shared, private", [(47_700, 0), (3_899, 0), (35_136, 4_096)])
+def test_the_group_takes_the_ram_that_stock_would(ranks, shared, private):
+    overhead = sizing.BOOKKEEPING_BYTES + (shared + private) * 24 / 4096
+    stock = ranks * (shared + private + overhead)
+    growth = sizing.host_growth(ranks, shared, private)
+    assert growth * (shared + ranks * (private + overhead)) == pytest.approx(stock)
+    assert growth > 0.9 * ranks or private
+
+
+def test_ranks_are_grouped_by_location_whatever_their_order():
+    assert rank_groups("abbaab") == [[0, 3, 4], [1, 2, 5]]
+
+
+def test_a_gpus_socket_is_its_numa_nodes(tmp_path, monkeypatch):
+    for cpu in range(8):
+        (tmp_path / f"node/node{cpu // 2}/cpu{cpu}").mkdir(parents=True)
+        (topology := tmp_path / f"cpu/cpu{cpu}/topology").mkdir(parents=True)
+        (topology / "physical_package_id").write_text(f"{cpu // 4}\n")
+    monkeypatch.setattr(sockets, "_SYSTEM", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(1, 7)))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+
+    def near(*nodes):
+        query = "_query_numa_node_for_gpu"
+        monkeypatch.setattr(sockets.numa_utils, query, lambda _: nodes)
+        cpus = sockets.local_cpus(torch.device("cuda"))
+        return cpus, sockets.sockets_of(cpus)
+
+    assert [near(0), near(1), near(3)] == [({1}, (0,)), ({2, 3}, (0,)), ({6}, (1,))]
+    assert near() == (set(range(1, 7)), (0, 1))
+
+
+def test_pinning_may_take_a_tenth_of_the_free_device_memory():
+    publish_server_args(model_folder())
+    two_mb_a_gb = PinningCost(0, 2e6 / GB)
+    growth = min(growth_limits(300 * GB, two_mb_a_gb, 12 * GB))
+    assert growth.factor == pytest.approx(3) and "device memory" in growth.limit
+    assert min(growth_limits(300 * GB, PinningCost(0, 0), 0)).factor == float("inf")
+
+
+def test_layers_on_huge_pages_must_fit_one_pinning_call():
+    flags = "--hicache-mem-layout=layer_first", "--hicache-io-backend=direct"
+    publish_server_args(model_folder(), *flags)
+    with envs.SGLANG_HUGEPAGE_SIZE.override("2MB"):
+        assert min(growth_limits(128 << 30, PinningCost(0, 0), 0)).factor == 2
+
+
+def test_a_large_layer_first_pool_is_pinned_by_whole_layers(monkeypatch):
+    asked = []
+    monkeypatch.setattr(common, "_cuda_host_register", lambda _, n: asked.append(n))
+    for tokens, granularity in ((1 << 20, None), (1 << 25, None), (1 << 25, 4096)):
+        shape = 78, tokens, 1, 576
+        pinning.pin(torch.empty(shape, dtype=torch.uint8, device="meta"), granularity)
+    assert asked == [None, 576 << 25, 4096]
+
+
+def test_a_long_pinning_is_logged_as_it_goes(monkeypatch, caplog):
+    monkeypatch.setattr(pinning, "PROGRESS_INTERVAL_S", 0.001)
+    caplog.set_level("INFO", pinning.logger.name)
+    pinning.logger.addHandler(caplog.handler)
+    with pinning.logging_progress(1340 * GB, 134):
+        for _ in range(10**6):
+            if caplog.messages:
+                break
+            os.sched_yield()
+    pinning.logger.removeHandler(caplog.handler)
+    assert "1340.0 GB" in caplog.messages[0] and "about 134" in caplog.messages[0]
+
+
+def test_a_staging_buffer_is_not_shared():
+    flags = FLAG, "--enable-hierarchical-cache", "--hicache-storage-backend=file"
+    args = publish_server_args(model_folder(), *flags)
+    assert why_conflicting("host_sharing", args) is None
+    mode = "--hicache-host-memory-mode=buffer_only"
+    args = publish_server_args(model_folder(), *flags, mode)
+    assert "buffer_only" in why_conflicting("host_sharing", args)
+
+
+def test_a_hybrids_states_fill_a_shared_tier_as_soon_as_stocks():
+    def share_filled(growth, tokens, idle):
+        capacity = Capacity(None, 1000, state_slots=10, host_growth=growth)
+        capacity.set_host(2000 * growth, "write_back")
+        return capacity.filled_tokens(tokens, 0, idle) / capacity.tokens
+
+    assert share_filled(4, 100, 30) == share_filled(1, 100, 30) == 1
+    assert share_filled(4, 3000, 1) == share_filled(1, 3000, 1) / 3

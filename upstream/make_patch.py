@@ -35,6 +35,8 @@ def absolute_imports(text: str, package: str = PACKAGE) -> str:
     text = re.sub(r"from (sglang_)?mla_eviction\b", f"from {PACKAGE}", text)
     for ours, theirs in SERIES["moved"].items():
         text = text.replace(f"from {PACKAGE}.{ours} ", f"from {theirs} ")
+        whole = (" import ".join(n.rsplit(".", 1)) for n in (ours, theirs))
+        text = text.replace(f"from {PACKAGE}.{next(whole)}\n", f"from {next(whole)}\n")
     return text.replace("from support.", f"from {SUPPORT}.")
 
 

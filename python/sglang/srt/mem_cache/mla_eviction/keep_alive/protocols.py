@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 # Timers that count bytes take blank lines for life, and SSE parsers skip them. Not a
-# comment, since SGLang's benchmark reads every other line as JSON. Not an empty chunk,
-# whose id would differ from the answer's, and which a client may time as a token.
+# comment, since SGLang's benchmark reads any line with text as JSON. Not an empty
+# chunk, whose id would not be the answer's, and which a client may time as a token.
 _BLANK = b"\n\n"
 _PING = b'event: ping\ndata: {"type":"ping"}\n\n'
 _IN_PROGRESS = b"event: response.in_progress\n"

@@ -22,6 +22,8 @@ class Reply(NamedTuple):
     output: list[int]
     first_token_s: float
     seconds: float
+    # Of the cached tokens, those that were loaded from the host.
+    host_tokens: int
 
 
 def send(server, prompt, new_tokens, **fields):
@@ -35,8 +37,10 @@ def send(server, prompt, new_tokens, **fields):
     reply = json.loads(last.removeprefix(b"data: "))
     if "error" in reply:
         raise RuntimeError(f"A request failed: {reply['error']}")
-    cached, output = reply["meta_info"]["cached_tokens"], reply["output_ids"]
-    return Reply(len(prompt), cached, output, stamps[0], stamps[-1])
+    meta, output = reply["meta_info"], reply["output_ids"]
+    host = (meta.get("cached_tokens_details") or {}).get("host", 0)
+    cached = meta["cached_tokens"]
+    return Reply(len(prompt), cached, output, stamps[0], stamps[-1], host)
 
 
 def run(

@@ -48,7 +48,7 @@ def greedy(prompt: list[int], new_tokens: int) -> dict:
 class Server:
     def __init__(self, url: str, log_path: Path):
         self.url = url
-        self._log_path = log_path
+        self.folder, self._log_path = log_path.parent, log_path
 
     @property
     def log(self) -> str:
@@ -101,13 +101,14 @@ def running(command, port, is_ready, env=None, timeout_s=300):
             )
         server.pid = process.pid
         try:
-            deadline = time.monotonic() + timeout_s
+            start = time.monotonic()
             while not is_ready(server):
-                if process.poll() is not None or time.monotonic() > deadline:
+                if process.poll() is not None or time.monotonic() > start + timeout_s:
                     raise RuntimeError(
                         f"The server did not start:\n{server.log[-6000:]}"
                     )
                 time.sleep(0.2)
+            server.start_up_s = time.monotonic() - start
             yield server
         finally:
             if "Traceback" in server.log:

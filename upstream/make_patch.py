@@ -54,10 +54,8 @@ def as_test(text: str, registration: str) -> str:
     text = text.replace("unittest.TestCase", "CustomTestCase")
     *_, last = re.finditer(r"^(from \S+ )?import (\([^)]*\)|.*)\n", text, re.M)
     # Ruff sorts these, and drops the ones that are unused.
-    imports = "import sys\nimport pytest\n"
-    imports += (
-        "from sglang.test.ci.ci_register import register_cpu_ci, register_cuda_ci\n"
-    )
+    imports = "import sys\nimport pytest\nfrom sglang.test.ci.ci_register import "
+    imports += "register_cpu_ci, register_cuda_ci\n"
     imports += "from sglang.test.test_utils import CustomTestCase\n"
     text = f"{text[: last.end()]}{imports}\n{registration}\n{text[last.end() :]}"
     if registration and "__main__" not in text:
@@ -145,6 +143,5 @@ if __name__ == "__main__":
         stale.unlink()
     with tempfile.TemporaryDirectory() as folder:
         write_series(output, Path(folder))
-    print(
-        shutil.copy(HERE / "RFC.md", output), *sorted(output.glob("*.patch")), sep="\n"
-    )
+    rfc = shutil.copy(HERE / "RFC.md", output)
+    print(rfc, *sorted(output.glob("*.patch")), sep="\n")

@@ -222,6 +222,12 @@ def test_a_config_file_gives_the_commands_own_options_too(scenarios, tmp_path):
     assert (stock.page_size, stock.ranks) == (64, 4)
 
 
+def test_each_timeout_reaches_the_clients_of_both_sides(scenarios):
+    words = "--pool-tokens", 8192, "--idle-timeout", 60, "--client-timeout", 600
+    timeouts = [(s.load.idle_timeout_s, s.load.timeout_s) for s in scenarios(*words)]
+    assert timeouts == [(60, 600)] * 2
+
+
 def test_flags_that_size_the_pools_reach_the_costs(scenarios):
     words = "--pool-tokens", 8192, "--enable-deepseek-v4-fp4-indexer"
     stock, _ = scenarios(*words, "--mamba-ssm-dtype", "float32", "--hicache-ratio", 2)

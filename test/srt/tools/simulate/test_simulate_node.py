@@ -18,6 +18,8 @@ from sglang_mla_eviction.tools.simulate.hardware import (
 from sglang_mla_eviction.tools.simulate.run import run as simulate
 from sglang_mla_eviction.tools.sizing.sizes import model_costs
 
+ONE_AT_A_TIME = "--max-running-requests=1"
+
 
 def timelines(*scenarios):
     return inspect(scenarios, lambda server: server.clients.timeline)
@@ -46,6 +48,49 @@ def test_a_client_times_out_tries_again_and_then_gives_its_session_up():
         ]
     assert acts[:5] == [(0, 0, 0), (10, 1, 0), (12, 0, 0), (22, 1, 0), (22, 0, 2)]
     assert clients.timeline.failed_sessions == [False, False]
+
+
+@pytest.mark.slow
+def test_a_retry_is_an_abort_and_then_the_same_prompt_under_a_new_id():
+    def listen(server):
+        server.heard, receive = [], server.rank.recv_requests
+
+        def recv_requests(*args, **kwargs):
+            server.heard += (messages := receive(*args, **kwargs))
+            return messages
+
+        server.rank.recv_requests = recv_requests
+
+    def look(server):
+        return [(m.rid, getattr(m, "input_ids", None)) for m in server.heard[1:]]
+
+    # The last of its blocks is its own.
+    waits = msgspec.structs.replace(request(1, 100, 1), input_length=700)
+    options = {"load": Load(idle_timeout_s=20, tries=2), "node": SECOND_A_PASS}
+    queue = scenario([request(0, 0, 1, 30), waits], ONE_AT_A_TIME, **options)
+    ((first, abort, second),) = inspect([queue], look, listen)
+    assert abort == (first[0], None) and not second[0].startswith(first[0])
+    assert second[1] == first[1] and len(first[1]) == 700
+
+
+@pytest.mark.slow
+def test_keep_alives_defeat_an_idle_timeout_and_not_a_deadline():
+    def queue(**timeouts):
+        requests = [request(0, 0, 1, 30), request(1, 100, 1)]
+        load = Load(**timeouts)
+        return scenario(requests, ONE_AT_A_TIME, load=load, node=SECOND_A_PASS)
+
+    idle = queue(idle_timeout_s=20)
+    ends = [
+        (idle, 21),
+        (idle.with_plugin(), 31),
+        (idle.with_plugin('{"policy": "lru"}'), 21),
+        (queue(idle_timeout_s=5).with_plugin(), 6),
+        (queue(idle_timeout_s=20, timeout_s=25).with_plugin(), 26),
+    ]
+    found = timelines(*(each for each, _ in ends))
+    assert [t.ended_s[1] for t in found] == pytest.approx([s for _, s in ends], abs=1.1)
+    assert [t.aborted[1] for t in found] == [True, False, True, True, True]
 
 
 def test_the_fit_finds_the_figures_that_made_the_times():
@@ -91,7 +136,7 @@ def test_a_timed_run_plays_sessions_again_and_counts_those_that_never_began():
     requests = [request(0, 100 * n, 4, 5, n, 0) for n in range(3)]
     load = Load(clients=1, warm_up_s=10, duration_s=50)
     never_ends = [request(0, 100 * n, 1, 4000, n, 0) for n in range(1, 3)]
-    queue = ([request(0, 0, 1, 1), *never_ends], "--max-running-requests=1")
+    queue = ([request(0, 0, 1, 1), *never_ends], ONE_AT_A_TIME)
     again, stuck = simulate(
         [
             scenario(requests, load=load, node=SECOND_A_PASS),

@@ -112,6 +112,11 @@ def _add_load_arguments(add: Add) -> None:
     seconds(
         "--client-timeout", 0.001, "for a first token, after which a try is given up"
     )
+    seconds(
+        "--idle-timeout",
+        0.001,
+        "as --client-timeout, but of silence, which the flag's keep-alives break",
+    )
     add(
         "--tries",
         type=number(int, 1, 20),
@@ -216,6 +221,7 @@ def _loads(options: argparse.Namespace) -> list[Load]:
             duration_s=options.duration,
             longest_pause_s=math.inf if pause_s is None else pause_s,
             timeout_s=options.client_timeout or math.inf,
+            idle_timeout_s=options.idle_timeout or math.inf,
             tries=options.tries,
             seed=options.seed,
         )

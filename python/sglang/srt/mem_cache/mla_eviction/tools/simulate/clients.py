@@ -39,6 +39,15 @@ class Load(msgspec.Struct, frozen=True):
     seed: int = 0
     # In a closed loop, between one client's start and the next one's.
     ramp_s: float = 0.0
+    # As `timeout_s`, but for silence, which a server's keep-alives can break.
+    idle_timeout_s: float = math.inf
+
+    def patience_s(self, keep_alive_s: float) -> float:
+        """Returns how long a try waits for its first token, on a server that sends
+        keep-alives at that interval. With 0 it sends none."""
+        if 0 < keep_alive_s < self.idle_timeout_s:
+            return self.timeout_s
+        return min(self.timeout_s, self.idle_timeout_s)
 
 
 class Send(NamedTuple):
@@ -82,7 +91,10 @@ class _Turn(msgspec.Struct):
 class Clients:
     """The load generator. A turn is named by its number in the timeline."""
 
-    def __init__(self, requests: Sequence[TraceRequest], load: Load):
+    def __init__(
+        self, requests: Sequence[TraceRequest], load: Load, keep_alive_s: float = 0
+    ):
+        self._patience_s = load.patience_s(keep_alive_s)
         self.timeline, self._requests, self._load = Timeline(requests), requests, load
         self.timeline.start_s = load.warm_up_s
         self.end_s = load.warm_up_s + (load.duration_s or math.inf)
@@ -195,10 +207,8 @@ class Clients:
             self.timeline.sent_s[number] = at_s
         turn.is_in_flight = True
         self.in_flight += 1
-        if self._load.timeout_s < math.inf:
-            heapq.heappush(
-                self._due, (at_s + self._load.timeout_s, number, turn.attempt)
-            )
+        if self._patience_s < math.inf:
+            heapq.heappush(self._due, (at_s + self._patience_s, number, turn.attempt))
         sent = number, turn.attempt, turn.request
         if (session := turn.session) is None:
             return Send(*sent)

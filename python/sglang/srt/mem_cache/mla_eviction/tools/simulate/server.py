@@ -65,10 +65,12 @@ class SimulatedServer:
         self._asked_tokens = max(_RESERVED_ANSWER_TOKENS, *map(answer_length, requests))
         asked_tokens = None if scenario.exact_lengths else self._asked_tokens
         self.rank = Rank(scenario.trace.block_size, asked_tokens)
-        given, self.sharing = parse_flags(scenario.flags), Sharing()
-        if given.enable_mla_aware_eviction and given.enable_hierarchical_cache:
+        given, self.sharing, keep_alive_s = parse_flags(scenario.flags), Sharing(), 0.0
+        if given.enable_mla_aware_eviction:
             config = parse_config(given.mla_eviction_config)
-            self.sharing = scenario.host_sharing(config)
+            keep_alive_s = config.keep_alive_interval_s
+            if given.enable_hierarchical_cache:
+                self.sharing = scenario.host_sharing(config)
         # The ranks of a group decide alike, so one with a larger tier stands for all.
         if is_shared := self.sharing.ranks > 1:
             size_host_states(self._stock_host_ratio(given, costs))
@@ -85,7 +87,7 @@ class SimulatedServer:
                 f"No request fits a pool of {scenario.pool_tokens:,} tokens and a "
                 f"context of {self.scheduler.max_req_len:,}."
             )
-        self.clients = Clients(self._requests, scenario.load)
+        self.clients = Clients(self._requests, scenario.load, keep_alive_s)
         sizes = scenario.replicas, scenario.attn_dp_size
         pass_s = functools.partial(
             step_seconds,

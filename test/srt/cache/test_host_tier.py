@@ -61,6 +61,45 @@ def test_a_host_victim_is_trimmed_to_the_shortfall(write):
     assert driver.serve(prompt) == 760
 
 
+@both_policies
+def test_a_long_conversation_leaves_both_tiers_without_a_walk_for_each_turn(write):
+    driver, context, reads = new(write), [], []
+    for _ in range(50):
+        # No later turn repeats an answer, so each is a leaf.
+        driver.serve(context := context + fresh(8), fresh(5))
+    driver.settle()
+    cache, path = driver.cache, driver.cache.nodes.path
+    cache.nodes.path = lambda node: reads.append(node) or path(node)
+    assert cache.evict(EvictParams(num_tokens=POOL_TOKENS)).num_tokens_evicted == 600
+    assert cache.evict_host(600) == 600 and len(reads) < 5
+    assert free_host_tokens(driver) >= 2 * POOL_TOKENS
+
+
+@both_policies
+def test_a_checkpoint_revives_host_nodes_as_stocks_does(write):
+    def states(flags):
+        driver, seen = new(write, flags), []
+        # Admitted first, so it computes what the host then gets from the other.
+        driver.admit(req := driver.request(range(90)))
+        driver.serve(range(60))
+        driver.settle()
+        driver.cache.evict(EvictParams(num_tokens=POOL_TOKENS))
+        for up_to in (18, 70, 90):
+            driver.prefill(req, up_to)
+            driver.settle()
+            row = driver.rows.req_to_token[req.kv.req_pool_idx].tolist()
+            in_tree = driver.cache.path_device_indices(req.last_node).tolist()
+            assert row[: len(in_tree)] == in_tree
+            seen.append((len(in_tree), free_host_tokens(driver)))
+        driver.decode(req, range(100, 121))
+        driver.finish(req)
+        driver.settle()
+        audit(driver)
+        return seen, driver.cache.evictable_size(), free_host_tokens(driver)
+
+    assert states((FLAG,)) == states(())
+
+
 def test_a_node_is_not_trimmed_while_its_load_makes_room():
     driver = new_hicache_driver(
         model_folder(), POOL_TOKENS, 4, "write_back", FLAG, ratio=0.8

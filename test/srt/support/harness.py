@@ -131,8 +131,12 @@ def audit_host(cache, was_switched=False):
     assert set(iter(ranking.next_victim, None)) == locked
     ranking.end_walk()
     for node in locked:
-        info = cache.nodes.path(node)[-1]
+        *above, info = cache.nodes.path(node)
         assert info.full_value_len is None and not info.num_children
+        # These cached counts will tell when each parent has become a leaf.
+        for step in above:
+            cached = cache.nodes._known.get(step.node_id, step)
+            assert cached.num_children == step.num_children, (cached, step)
     # Stock would find any other. Only its own time in charge may leave one behind.
     with envs.SGLANG_HICACHE_SKIP_HOST_DUPLICATE_RECLAIM.override(True):
         assert was_switched or UnifiedRadixCache.evict_host(cache, 1) == 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
@@ -64,6 +64,15 @@ def _reraise(error: Exception) -> None:
     raise error
 
 
+def _set_aside(frees: _Frees, pending: list[torch.Tensor] | None) -> None:
+    """Moves the latents' slots to `pending`, if there is such a list."""
+    # Sharded KV tags its slots, which therefore cannot be joined.
+    if pending is not None and all(
+        isinstance(slots, torch.Tensor) for slots in frees.get(FULL, ())
+    ):
+        pending += frees.pop(FULL, ())
+
+
 class MLARadixCache(VictimChoosingCache):
     """Evicts the leaf that saves the least prefill per page and unit of time held.
 
@@ -97,6 +106,7 @@ class MLARadixCache(VictimChoosingCache):
         self._walks_states = False
         # The victims' slots, while a walk collects them to free them in one call.
         self._pending_frees: list[torch.Tensor] | None = None
+        self._pending_host_frees: list[torch.Tensor] | None = None
         # What `reset` clears. Stock's constructor calls that before the others exist.
         self._tree_followers: list[RequestLog | NodeReader | Splitter | HostLeaves] = []
         super().__init__(params)
@@ -221,8 +231,9 @@ class MLARadixCache(VictimChoosingCache):
         return self.policy_active and not has_more
 
     @property
-    def _may_split(self) -> bool:
-        # A recurrent state or a window is only valid at the end of its node.
+    def _runs_plain_nodes(self) -> bool:
+        """Whether the policy runs all tiers of a tree whose nodes have latents alone.
+        A recurrent state or a window is only valid at the end of its node."""
         return self._is_simple_tree or (self.policy_active and self.host is not None)
 
     # ---- Requests ----
@@ -257,7 +268,7 @@ class MLARadixCache(VictimChoosingCache):
             return
         self._checkpoint = _Checkpoint(request)
         try:
-            if not (self._is_simple_tree and try_fast_checkpoint(self, req, up_to)):
+            if not (self._runs_plain_nodes and try_fast_checkpoint(self, req, up_to)):
                 super().checkpoint_into_tree(req, up_to=up_to, **kwargs)
         finally:
             self._checkpoint = outer
@@ -296,15 +307,26 @@ class MLARadixCache(VictimChoosingCache):
 
     @rank_consensus(same_params=["len(params.key)"], same_results=["result.prefix_len"])
     def insert(self, params: InsertParams) -> InsertResult:
-        key, resident_tokens = params.key, None
-        if self.cache_controller is not None:
-            # The result's prefix_len would count the host-only nodes that it revives.
+        # With a host tier, prefix_len also counts the host-only nodes that are revived.
+        key = params.key
+        if self.cache_controller is None:
+            result = super().insert(params)
+            resident_tokens = result.prefix_len
+        elif self._checkpoint is not None and self._runs_plain_nodes:
+            # The key is of whole pages, and nothing leaves the device. So no match is
+            # needed, which would read the whole context again.
+            before_tokens = self._device_tokens()
+            result = super().insert(params)
+            resident_tokens = len(key) - (self._device_tokens() - before_tokens)
+        else:
             resident_tokens = self.tree_core.match_full_device_prefix(key)[0]
-        result = super().insert(params)
+            result = super().insert(params)
         if result.last_device_node is not None and not result.rotation_tail_declined:
-            start = result.prefix_len if resident_tokens is None else resident_tokens
-            self._after_insert(key, result.last_device_node, start)
+            self._after_insert(key, result.last_device_node, resident_tokens)
         return result
+
+    def _device_tokens(self) -> int:
+        return self.full_evictable_size() + self.full_protected_size()
 
     def _after_insert(self, key: RadixKey, node: int, start_tokens: int) -> None:
         end_tokens = start_tokens
@@ -318,7 +340,7 @@ class MLARadixCache(VictimChoosingCache):
             request = self.requests.direct_insert(key)
         self.events.publish(events.PrefixStored(node, request, start_tokens))
 
-        if start_tokens < end_tokens and self._may_split:
+        if start_tokens < end_tokens and self._runs_plain_nodes:
             for depth in (
                 self.guard.ask(lambda policy: policy.split_depths(request)) or ()
             ):
@@ -348,16 +370,19 @@ class MLARadixCache(VictimChoosingCache):
     def _publish_chain(self, node: int, start_tokens: int, end_tokens: int) -> int:
         """Announces the new nodes down to `node`, and returns where they really end:
         the tree drops a key's partial page."""
+        # Caching the path now spares each of its nodes a walk as it leaves either tier.
+        path = self.nodes.path if self.host is None else self.nodes.read
         if self._checkpoint is not None and self._is_simple_tree:
             # One node of whole pages, which spares us the walk from the root.
             parent, spans = self.nodes.parent(node), [events.Span(node, end_tokens)]
-        elif new := [s for s in self.nodes.path(node) if s.path_start >= start_tokens]:
+        elif new := [s for s in path(node) if s.path_start >= start_tokens]:
             parent = new[0].parent_id
             spans = [events.Span(step.node_id, step.path_end) for step in new]
         else:
             return start_tokens
-        self.nodes.child_arrived(parent)
-        if self.host is not None:
+        if self.host is None:
+            self.nodes.forget(parent)
+        else:
             for span in spans:
                 self.host.revived(span.node)
         self.events.publish(events.ChainArrived(parent, spans, start_tokens))
@@ -382,13 +407,13 @@ class MLARadixCache(VictimChoosingCache):
         info, freed_tokens = self.nodes.info(node), tracker[FULL]
         result = step(node, tracker)
         if tracker[FULL] > freed_tokens:
-            self.nodes.leaf_left(info)
             self._state_advice.count(tracker[FULL] - freed_tokens, self._walks_states)
             parent = events.Span(info.parent_id, info.path_start)
             if self.host is not None and self.nodes.is_host_only(node):
                 self.events.publish(events.LeafLeft(node, parent, stays_on_host=True))
                 self.host.demoted(node)
             else:
+                self.nodes.leaf_left(info)
                 self.splitter.pass_up(info)
                 self.events.publish(events.LeafLeft(node, parent))
         return result
@@ -435,22 +460,30 @@ class MLARadixCache(VictimChoosingCache):
             return target_reached(ct)
 
         self._walks_states = ct != FULL
-        is_reached = target_reached
-        if self._is_simple_tree and satisfied is None:
-            self._pending_frees, is_reached = [], free_and_check
-        try:
+        # Write-back sizes its batches by the free slots, so it joins only within one.
+        joins = self._runs_plain_nodes and satisfied is None and not self.is_write_back
+        is_reached = free_and_check if joins else target_reached
+        with self._joined_frees() if joins else contextlib.nullcontext():
             super()._evict_device_walk(
                 ct, walk_quota, request_cnt, tracker, is_reached, demand, satisfied
             )
+
+    def _demote_backed_up(self, node_ids: list[int], tracker: Tracker) -> None:
+        joins = self._runs_plain_nodes and self._pending_frees is None
+        with self._joined_frees() if joins else contextlib.nullcontext():
+            super()._demote_backed_up(node_ids, tracker)
+
+    @contextlib.contextmanager
+    def _joined_frees(self) -> Iterator[None]:
+        self._pending_frees = []
+        try:
+            yield
         finally:
             self._free_pending()
             self._pending_frees = None
 
     def _drain_device_frees(self, device_frees: _Frees) -> None:
-        pending, slots = self._pending_frees, device_frees.get(FULL, ())
-        # Sharded KV tags its slots, which therefore cannot be joined.
-        if pending is not None and all(isinstance(s, torch.Tensor) for s in slots):
-            pending += device_frees.pop(FULL, ())
+        _set_aside(device_frees, self._pending_frees)
         super()._drain_device_frees(device_frees)
 
     def _free_pending(self) -> None:
@@ -467,6 +500,16 @@ class MLARadixCache(VictimChoosingCache):
     def evict_host(self, num_tokens: int, component_type: ComponentType = FULL) -> int:
         if self.host is not None:
             self.host.forget_dropped()
-            if self.policy_active:
-                return self.host.evict(num_tokens)
-        return super().evict_host(num_tokens, component_type)
+        if self.host is None or not self.policy_active:
+            return super().evict_host(num_tokens, component_type)
+        pending = self._pending_host_frees = []
+        try:
+            return self.host.evict(num_tokens)
+        finally:
+            self._pending_host_frees = None
+            if pending:
+                super()._drain_host_frees({FULL: [torch.cat(pending)]})
+
+    def _drain_host_frees(self, host_frees: _Frees) -> None:
+        _set_aside(host_frees, self._pending_host_frees)
+        super()._drain_host_frees(host_frees)

@@ -1,4 +1,4 @@
-"""A cheaper checkpoint, for a tree with one tier whose nodes hold latents alone.
+"""A cheaper checkpoint, for a tree whose nodes hold latents alone.
 
 Stock's checkpoint serves every kind of tree. It copies the request's token ids four
 times, inserts twice, and reads the whole path's slots back. With long contexts, that
@@ -66,6 +66,7 @@ def _is_special(cache: UnifiedRadixCache, req: Req) -> bool:
         req.bidir_prefix_len >= 0
         or req.kv_rotation_base is not None
         or cache.request_mamba_only
+        or cache.linker is not None
         or cache.enable_session_radix_cache
         # The Python core may keep the key, whose token ids are the request's own.
         or isinstance(cache.tree_core, UnifiedTreeCore)

@@ -49,7 +49,7 @@ class HostLeaves:
 
     def prefetched(self, node: int) -> None:
         self._publish(events.HostPrefixWanted(node))
-        self._review_parent(self._info(node))
+        self._review_parent(self._nodes.read(node)[-1])
         self._review(node)
 
     def revived(self, node: int) -> None:
@@ -71,6 +71,8 @@ class HostLeaves:
             self.review_all()
 
     def review_all(self) -> None:
+        """Catches up after stock may have dropped nodes unannounced."""
+        self._nodes.clear()
         for node in list(self._seen):
             self._review(node)
 
@@ -78,9 +80,10 @@ class HostLeaves:
         """Forgets the nodes that stock has dropped unannounced, as it does while the
         policy is off. Sweeps only when the known nodes have doubled."""
         if len(self._seen) > 2 * self._seen_at_last_sweep:
-            for node in [
-                node for node in self._seen if not self._nodes.is_host_only(node)
-            ]:
+            dropped = [n for n in self._seen if not self._nodes.is_host_only(n)]
+            if dropped:
+                self._nodes.clear()
+            for node in dropped:
                 self._review(node)
             self._seen_at_last_sweep = len(self._seen)
 
@@ -106,13 +109,14 @@ class HostLeaves:
         if node not in self.locks or node == self.loading:
             return 0
         self._victims.unlock(node)
-        self._splitter.trim(self._info(node), missing_tokens)
-        victim = self._info(node)
+        self._splitter.trim(self._nodes.info(node), missing_tokens)
+        victim = self._nodes.info(node)
         freed = self._victims.evict_unlocked(1)
         if self._nodes.is_host_only(node):
             # A copy under way has its own lock on it.
             self._lock(node)
             return freed
+        self._nodes.leaf_left(victim)
         self._left(node, victim.parent_id)
         self._splitter.pass_up(victim)
         self._review_parent(victim)
@@ -125,13 +129,13 @@ class HostLeaves:
     def _review(self, node: int) -> None:
         """Brings a node's lock, and the policy, in line with the tree."""
         if self._guard.policy is None:
-            return
-        if not self._nodes.is_host_only(node):
+            self._nodes.forget(node)
+        elif not self._nodes.is_host_only(node):
             if node in self._seen:
                 self._left(node, None)
                 self._splitter.forget(node)
         else:
-            info = self._info(node)
+            info = self._nodes.info(node)
             self._seen[node], is_leaf = None, not info.num_children
             stays = is_leaf and self._guard.is_active
             (self._lock if stays else self._victims.unlock)(node)
@@ -142,9 +146,6 @@ class HostLeaves:
         self._seen.pop(node, None)
         on_host = parent is not None and self._nodes.is_host_only(parent)
         self._publish(events.HostNodeLeft(node, parent, on_host))
-
-    def _info(self, node: int) -> TreePathNodeInfo:
-        return self._nodes.path(node)[-1]
 
     def _lock(self, node: int) -> None:
         if self._guard.is_active:

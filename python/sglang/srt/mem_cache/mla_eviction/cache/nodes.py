@@ -17,7 +17,8 @@ class NodeReader:
     """Describes single nodes, and caches the answers.
 
     The tree describes a node only with its whole path, which would make the eviction
-    of a long chain quadratic in its nodes.
+    of a long chain quadratic in its nodes. A cached `full_value_len` may be stale, and
+    so may `num_children` with a lower tier whose victims stock chooses.
     """
 
     def __init__(self, core: UnifiedTreeCoreInterface):
@@ -50,10 +51,14 @@ class NodeReader:
         info = self._known.get(node)
         # A split gives the node a new parent.
         if info is None or info.parent_id != self.parent(node):
-            path = self.path(node)
-            self._known |= {step.node_id: step for step in path}
-            info = path[-1]
+            info = self.read(node)[-1]
         return info
+
+    def read(self, node: int) -> tuple[TreePathNodeInfo, ...]:
+        """Returns the path to `node`, and caches each of its nodes anew."""
+        path = self.path(node)
+        self._known |= {step.node_id: step for step in path}
+        return path
 
     def unlocked_tokens(self, node: int) -> int:
         """Returns how many tokens at the end of the path to `node` have no lock.
@@ -71,11 +76,11 @@ class NodeReader:
             return 0
         return on_device[-1].path_end - self.unlocked_tokens(on_device[-1].node_id)
 
-    def child_arrived(self, parent: int) -> None:
-        self._known.pop(parent, None)
+    def forget(self, node: int) -> None:
+        self._known.pop(node, None)
 
     def leaf_left(self, gone: TreePathNodeInfo) -> None:
-        del self._known[gone.node_id]
+        self.forget(gone.node_id)
         if (parent := self._known.get(gone.parent_id)) is not None:
             self._known[gone.parent_id] = msgspec.structs.replace(
                 parent, num_children=parent.num_children - 1

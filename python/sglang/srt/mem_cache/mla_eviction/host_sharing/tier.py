@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from sglang.srt.mem_cache.l2_transfer import L2Transfer
     from sglang.srt.mem_cache.pool_host.base import HostKVCache
     from sglang.srt.mem_cache.pool_host.group import HostPoolGroup
+
+logger = logging.getLogger(__name__)
 
 # Others bring their own memory, or read the pool on ranks that have not written it.
 STORAGE_BACKENDS = (None, "file")
@@ -118,7 +121,7 @@ class SharedHostTier:
             [operation.host_indices for operation in operations],
             [t for operation in operations for t in operation.pool_transfers or ()],
         )
-        self._order.begin(pages, is_write, self.pools.available_size())
+        self._begin(pages, is_write)
         yield
         self._order.started(pages, is_write, acks[-1].finish_event)
 
@@ -127,8 +130,15 @@ class SharedHostTier:
     ) -> None:
         # Every rank writes the same bytes, and SGLang waits for the last of them before
         # it uses or frees the pages.
-        pages = self._pages([host_indices], transfers)
-        self._order.begin(pages, True, self.pools.available_size())
+        self._begin(self._pages([host_indices], transfers), is_write=True)
+
+    def _begin(self, pages: Pages, is_write: bool) -> None:
+        try:
+            self._order.begin(pages, is_write, self.pools.available_size())
+        except HostSharingError as error:
+            # If this ends an eviction, the tree's own error will end the traceback.
+            logger.critical("%s", error)
+            raise
 
     def _pages(
         self, host_indices: list[torch.Tensor], transfers: Iterable[PoolTransfer]

@@ -10,6 +10,8 @@ from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 from sglang.srt.runtime_context import get_observability
 
+from . import host_copies, streams
+
 
 class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
     _enum = PlatformEnum.OOT
@@ -20,10 +22,17 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
     def is_pin_memory_available(self, device=None) -> bool:
         return False
 
+    def init_backend(self) -> None:
+        # With this variable, HiCache's copies finish that late, in the background.
+        if delay_s := os.environ.get("CPU_PLATFORM_COPY_DELAY_S"):
+            streams.install(float(delay_s))
+
     def post_load_model(self, model: torch.nn.Module) -> None:
         _always_attend_to_latents()
         _attend_from_new_tokens_only()
         _shim_hicache()
+        if streams.is_installed():
+            _attend_in_stream_order()
         _shim_dp_attention()
         _skip_linear_attention(model)
         if get_observability().kv_canary != "none":
@@ -80,17 +89,34 @@ def _skip_linear_attention(model: torch.nn.Module) -> None:
 
 
 def _shim_hicache() -> None:
-    from sglang.srt.mem_cache.pool_host import common, mla
-
-    def copy_by_index(src_layers, dst_layers, src_indices, dst_indices, page_size):
-        for source, target in zip(src_layers, dst_layers, strict=True):
-            target[dst_indices] = source[src_indices]
+    from sglang.srt.mem_cache.pool_host import common, mamba, mla
 
     common._cuda_host_register = lambda *args, **kwargs: None
-    mla.transfer_kv_direct = copy_by_index
+    mla.transfer_kv_direct = host_copies.transfer_kv_direct
+    for pool in (mla, mamba):
+        for name in ("all_layer_direct_lf_pf", "per_layer_direct_pf_lf"):
+            copy = getattr(host_copies, f"transfer_kv_{name}")
+            setattr(pool, copy.__name__, copy)
     # Each read from storage asks for a pinned page, and only a GPU can pin.
     zeros = torch.zeros
     torch.zeros = lambda *args, pin_memory=False, **kwargs: zeros(*args, **kwargs)
+
+
+def _attend_in_stream_order() -> None:
+    """Attention stores its new latents, waits for its layer's load, and then reads."""
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+
+    def in_order(step):
+        def run(*args, **kwargs):
+            streams.finish_earlier_work()
+            return step(*args, **kwargs)
+
+        return run
+
+    for mode in ("extend", "decode"):
+        for name in (f"forward_{mode}", f"_run_sdpa_forward_{mode}"):
+            step = getattr(TorchNativeAttnBackend, name)
+            setattr(TorchNativeAttnBackend, name, in_order(step))
 
 
 def _shim_canary() -> None:

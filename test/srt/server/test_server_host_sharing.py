@@ -1,0 +1,373 @@
+"""Real ranks that share a host pool, with copies that finish late.
+
+Servers are slow to start and the last step often breaks one, so each test has several
+steps. Besides the outputs, each rank checks every token that it loads against what it
+would have written itself.
+"""
+
+import contextlib
+import json
+import random
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import requests
+from benchlib.server import greedy
+from support import load
+from support.harness import FLAG
+from support.host_servers import (
+    change_storage,
+    counts,
+    pools,
+    probe,
+    set_write_policy,
+    slow_down,
+    start,
+    start_two_nodes,
+)
+from support.server_flags import SERIAL
+
+from sglang_cpu_platform.model import VOCAB, build_tiny_hybrid
+from sglang_mla_eviction.host_sharing.mapping import FILE_NAME
+
+pytestmark = pytest.mark.slow
+matrix = pytest.mark.matrix
+
+PAGE = 16
+# Two layers of 576 floats.
+TOKEN_BYTES = 4608
+# What stock gives each rank at --hicache-ratio 0.75, with its spare page.
+STOCK_TOKENS = load.POOL_TOKENS * 3 // 4 + PAGE
+SHARED = f"--hicache-ratio 0.75 {FLAG}"
+BY_PAGE = "--hicache-mem-layout page_first_direct"
+# The longest two of the prompts that share no prefix.
+PAIR = sorted(range(1, 96, 2), key=lambda index: -len(load.PROMPTS[index]))[:2]
+
+
+def test_two_ranks_under_write_back(tiny_model, stock_run):
+    with start(tiny_model, f"write_back --tp-size 2 {SHARED}") as server:
+        check_figures(server, [[0, 1]], STOCK_TOKENS)
+        slow_down(server, writes=[0], loads=[1])
+        with checking_copies(server, writers=[0]) as seen:
+            load.stress(server, stock_run)
+        assert seen[0]["writes_left_running"] and seen[0]["rewritten"]
+        assert "Testing retraction" in server.log
+        check_a_load_waits_for_the_write_of_its_pass(server, stock_run, writers=[0])
+        # Without all of the fence, and with its meeting of the ranks alone.
+        for part in ("begin", "_wait_for_conflicts"):
+            probe(server, "remove_from_fence", part)
+            outputs, (writer, reader) = load_in_the_pass_that_writes(server, [0])
+            assert reader["wrong"] and not writer["wrong"]
+            assert outputs != [stock_run.outputs[index] for index in PAIR]
+        probe(server, "remove_from_fence")
+        check_a_drift_stops_the_server(server, stock_run)
+
+
+@matrix
+@pytest.mark.falls_back("eviction")
+def test_four_ranks_sized_automatically_under_each_write_policy(tiny_model, stock_run):
+    # So little RAM that SGLang lowers the ratio, and one rank's share is too small.
+    env = {"SPARE_BYTES": str(3 * load.POOL_TOKENS * TOKEN_BYTES)}
+    flags = f"write_through --tp-size 4 {BY_PAGE} {FLAG}"
+    with start(tiny_model, flags, ranks=4, **env) as server:
+        ratio = float(re.search(r"auto-sizing: ratio \S+ -> ([\d.]+)", server.log)[1])
+        assert ratio < 1
+        stock_tokens = pytest.approx(ratio * load.POOL_TOKENS + PAGE / 2, abs=PAGE)
+        check_figures(server, [[0, 1, 2, 3]], stock_tokens)
+        check_under_stress(server, stock_run, writers=[0])
+        check_selective_writes(server, stock_run)
+        set_write_policy(server, "write_back")
+        check_a_load_waits_for_the_write_of_its_pass(server, stock_run, writers=[0])
+        check_after_the_policy_falls_back(server, stock_run, writers=[0])
+
+
+@matrix
+def test_each_pipeline_stage_has_its_own_copy(tiny_model, stock_run):
+    flags = f"write_back --tp-size 2 --pp-size 2 {SHARED}"
+    with start(tiny_model, flags, ranks=4) as server:
+        check_figures(server, [[0, 1], [2, 3]], STOCK_TOKENS, TOKEN_BYTES // 2)
+        # The second stage follows the first one's count of finished copies.
+        check_under_stress(server, stock_run, writers=[0, 2])
+        check_a_load_waits_for_the_write_of_its_pass(server, stock_run, writers=[2])
+
+
+@matrix
+def test_each_group_of_dp_attention_has_its_own_copy(tiny_model, stock_run):
+    # Each cache gets half of the load.
+    flags = f"write_back --tp-size 4 --attn-dp-size 2 {FLAG} --hicache-ratio 1.5"
+    flags += f" --max-total-tokens {load.POOL_TOKENS // 2}"
+    with start(tiny_model, flags, ranks=4, caches=2) as server:
+        check_figures(server, [[0, 1], [2, 3]], STOCK_TOKENS)
+        check_under_stress(server, stock_run, writers=[0, 2])
+
+
+@matrix
+def test_each_node_has_its_own_copy(tiny_model, stock_run):
+    flags = f"write_back --tp-size 4 {SERIAL} {SHARED}"
+    with start_two_nodes(tiny_model, flags, ranks=4) as server:
+        check_figures(server, [[0, 1], [2, 3]], STOCK_TOKENS)
+        slow_down(server, writes=[2], loads=[1])
+        with checking_copies(server, writers=[0, 2]):
+            overfill_and_return(server, stock_run)
+        check_a_load_waits_for_the_write_of_its_pass(server, stock_run, writers=[2])
+
+
+@matrix
+@pytest.mark.falls_back("eviction")
+def test_file_storage_and_two_ranks_under_each_write_policy(tiny_model, stock_run):
+    # By default nothing under 256 tokens is read back.
+    flags = f"write_back --tp-size 2 {SHARED} --hicache-storage-backend file"
+    flags += ' --hicache-storage-backend-extra-config {"prefetch_threshold":16}'
+    with start(tiny_model, flags) as server:
+        check_figures(server, [[0, 1]], STOCK_TOKENS)
+        seen = check_under_stress(server, stock_run, writers=[0])
+        assert all(each["prefetched"] for each in seen)
+        # With storage, stock blocks on its write-backs.
+        assert not seen[0]["writes_left_running"]
+
+        assert change_storage(server, "DELETE").ok
+        refusal = change_storage(server, "PUT", hicache_storage_backend="shm")
+        assert not refusal.ok and "the shm backend cannot use" in refusal.text
+
+        check_selective_writes(server, stock_run)
+        set_write_policy(server, "write_through")
+        check_after_the_policy_falls_back(server, stock_run, writers=[0])
+
+
+@matrix
+def test_a_failed_trial_leaves_stocks_pools(tiny_model, stock_run):
+    flags = f"write_back --tp-size 2 {SHARED}"
+    with start(tiny_model, flags, RANK_THAT_CANNOT_SHARE="1") as server:
+        reason = load.why_standing_aside(server, "host_sharing")
+        assert "trial" in reason and "rank 1: the driver refused" in reason
+        assert [pool["slots"] for pool in pools(server)] == [STOCK_TOKENS] * 2
+        assert not ranks_that_hold_a_shared_pool(server)
+        slow_down(server, writes=[0], loads=[1])
+        with checking_copies(server, writers=[0, 1]):
+            overfill_and_return(server, stock_run)
+        # Stock's own fence is enough for pools that are not shared.
+        check_a_load_waits_for_the_write_of_its_pass(server, stock_run, writers=[0, 1])
+
+
+@matrix
+def test_a_hybrid_of_a_fixed_size_beside_stock_until_both_are_killed(tmp_path):
+    path = build_tiny_hybrid(tmp_path) / "config.json"
+    config = json.loads(path.read_text())
+    config["linear_attn_config"]["num_heads"] = 2
+    path.write_text(json.dumps(config))
+    flags = f"write_back --tp-size 2 --hicache-size 1 {BY_PAGE} --load-format dummy"
+    flags += f" --mamba-radix-cache-strategy no_buffer {SERIAL} --page-size 1"
+    flags += " --max-mamba-cache-size 128"
+
+    def two_turns(server, writers):
+        """A recurrent state is reused only by a prompt that extends a whole turn."""
+        slow_down(server, writes=[0], loads=[1])
+        with checking_copies(server, writers) as seen:
+            prompts = load.PROMPTS[1:64:2]
+            answers, _ = load.send(server, prompts=prompts)
+            prompts = [[*p, *a, 9] for p, a in zip(prompts, answers, strict=True)]
+            outputs, _ = load.send(server, prompts=prompts)
+        assert seen[0]["states_written"] == seen[1]["states_written"] > 0
+        return [tuple(output) for output in answers + outputs]
+
+    with start(tmp_path, flags) as server:
+        stock_outputs = two_turns(server, writers=[0, 1])
+        stock_latents, stock_states = pools(server), pools(server, 1)
+        stock_leftovers = kill(server)
+    assert len(set(stock_outputs)) > len(stock_outputs) / 2
+
+    with start(tmp_path, f"{flags} {FLAG}") as server:
+        check_figures(server, [[0, 1]], stock_latents[0]["slots"], TOKEN_BYTES // 2)
+        assert two_turns(server, writers=[0]) == stock_outputs
+        latents, states = pools(server), pools(server, 1)
+        assert 0.95 < pss_bytes(latents) / sum(p["bytes"] for p in stock_latents) <= 1
+        assert [pool["slots"] for pool in states] == [stock_states[0]["slots"]] * 2
+        assert not any(FILE_NAME in pool["path"] for pool in states)
+
+        assert len(ranks_that_hold_a_shared_pool(server)) == 2
+        # The machine's other processes move this figure too, by far less.
+        without_pool = psutil.virtual_memory().shared - 0.9 * latents[0]["bytes"]
+        assert kill(server) <= stock_leftovers
+        load.eventually(lambda: psutil.virtual_memory().shared < without_pool)
+
+
+def overfill_and_return(server, stock_run, uses=1):
+    """Sends more than the device holds, and then the first of it again."""
+    unrelated = list(range(1, 49, 2))
+    for order in (sorted(unrelated * uses), unrelated[:8]):
+        outputs, _ = load.send(server, prompts=[load.PROMPTS[i] for i in order])
+        assert outputs == [stock_run.outputs[i] for i in order]
+
+
+def pss_bytes(mappings):
+    return sum(mapping["pss_bytes"] for mapping in mappings)
+
+
+def check_figures(server, groups, stock_tokens, token_bytes=TOKEN_BYTES):
+    """The kernel's figures, and then those of /server_info, the log and the gauges."""
+    mapped, size = pools(server), len(groups[0])
+    (tokens,) = {pool["slots"] for pool in mapped}
+    shared_bytes = tokens * token_bytes
+    assert len({pool["inode"] for pool in mapped}) == len(groups)
+    for ranks in groups:
+        group = [mapped[rank] for rank in ranks]
+        assert len({pool["inode"] for pool in group}) == 1
+        assert pss_bytes(group) == pytest.approx(shared_bytes, rel=0.01)
+
+    ours = load.states(server)[0]["mla_eviction"]
+    assert ours["features"]["host_sharing"]["status"] == "on"
+    assert ours["host_sharing"] == {
+        "scope": "socket",
+        "ranks": groups[0],
+        "shared_bytes": shared_bytes,
+        "host_tokens": tokens,
+        "stock_host_tokens": stock_tokens,
+    }
+    stock_tokens = ours["host_sharing"]["stock_host_tokens"]
+    assert 0.95 * size < tokens / stock_tokens < size
+    assert (
+        f"for ranks {groups[0]}, with one copy for each socket: "
+        f"{shared_bytes / 1e9:.2f} GB hold {tokens:,} tokens, "
+        f"and stock's copies would hold {stock_tokens:,}"
+    ) in server.log
+    gauges = {"active": 1, "ranks": size, "bytes": shared_bytes, "tokens": tokens}
+    for name, value in (gauges | {"stock_tokens": stock_tokens}).items():
+        found = load.samples(server, f"sglang:mla_host_sharing_{name}")
+        assert {each for _, each in found} == {value}
+
+
+@contextlib.contextmanager
+def checking_copies(server, writers):
+    """Within the block only `writers` write, and all load, with no wrong byte. The list
+    then has each rank's counts."""
+    seen = []
+    counts(server)
+    yield seen
+    seen += counts(server)
+    print(seen)
+    assert [rank for rank, each in enumerate(seen) if each["written"]] == writers
+    assert all(each["loaded"] and not each["wrong"] for each in seen), seen
+
+
+def check_under_stress(server, stock_run, writers):
+    """With aborts, retraction and a flush. Returns each rank's counts."""
+    assert load.update(server, learned=1)
+    slow_down(server, writes=writers[-1:], loads=[1])
+    with checking_copies(server, writers) as seen:
+        load.stress(server, stock_run)
+    assert seen[0]["rewritten"] and "Testing retraction" in server.log
+    assert all(result["ok"] for result in load.audit(server))
+    return seen
+
+
+def check_selective_writes(server, stock_run):
+    """With a slow reader, and the eviction policy switched off."""
+    set_write_policy(server, "write_through_selective")
+    assert load.update(server, learned=0)
+    slow_down(server, loads=[server.ranks - 1])
+    with checking_copies(server, writers=[0]):
+        # Only what is used twice is written.
+        overfill_and_return(server, stock_run, uses=2)
+
+
+def check_after_the_policy_falls_back(server, stock_run, writers):
+    assert load.update(server, learned=1)
+    slow_down(server, writes=writers, loads=[1])
+    load.inject(server, "break_policy")
+    with checking_copies(server, writers):
+        overfill_and_return(server, stock_run)
+    assert not load.is_active(server)
+    assert all(result["ok"] for result in load.audit(server))
+
+
+def load_in_the_pass_that_writes(server, writers):
+    """Returns the outputs for PAIR, and each rank's counts.
+
+    The first prompt is on the host, and the second is the oldest in a full pool. They
+    arrive together, so loading the first evicts the second, which is then loaded too.
+    """
+    # The policy would keep a prefix that a waiting request needs.
+    assert load.update(server, learned=0)
+    load.flush(server)
+    slow_down(server)
+    probe(server, "erase")
+    prompts, draw = [load.PROMPTS[index] for index in PAIR], random.Random(0)
+    for prompt in prompts:
+        server.generate(prompt, 1)
+    free_pages = load.POOL_TOKENS // PAGE - len(prompts[1]) // PAGE - 2
+    for done in range(0, free_pages, 7):
+        pages = min(7, free_pages - done)
+        server.generate(draw.choices(range(8, VOCAB), k=pages * PAGE + 1), 1)
+
+    slow_down(server, writes=writers, delay_s=1)
+    replies = server.post("/generate", greedy(prompts, load.NEW_TOKENS)).json()
+    seen = counts(server)
+    print(seen)
+    assert all(each["loaded_in_same_pass"] for each in seen), seen
+    return [reply["output_ids"] for reply in replies], seen
+
+
+def check_a_load_waits_for_the_write_of_its_pass(server, stock_run, writers):
+    outputs, seen = load_in_the_pass_that_writes(server, writers)
+    assert not any(each["wrong"] for each in seen), seen
+    assert outputs == [stock_run.outputs[index] for index in PAIR]
+
+
+def check_a_drift_stops_the_server(server, stock_run):
+    def send_until_it_stops():
+        with pytest.raises(requests.ConnectionError):
+            for prompt, output in zip(load.PROMPTS, stock_run.outputs, strict=True):
+                assert server.generate(prompt, load.NEW_TOKENS)["output_ids"] == output
+
+    load.flush(server)
+    probe(server, "drift", 1)
+    with ThreadPoolExecutor(1) as background:
+        client = background.submit(send_until_it_stops)
+        error = "] The ranks that share a host pool have allocated different pages"
+        try:
+            load.eventually(lambda: error in server.log or client.done(), 120)
+        finally:
+            server.kill()
+    client.result()
+    assert error in server.log
+
+
+def processes(server):
+    parent = psutil.Process(server.pid)
+    return [parent, *parent.children(recursive=True)]
+
+
+def files_of(process):
+    """Those that it maps or has open."""
+    paths = {mapping.path for mapping in process.memory_maps()}
+    for link in Path(f"/proc/{process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            paths.add(str(link.readlink()))
+    return paths
+
+
+def ranks_that_hold_a_shared_pool(server):
+    return [p for p in processes(server) if FILE_NAME in " ".join(files_of(p))]
+
+
+def kill(server):
+    """Sends SIGKILL, and waits for all of the server's processes to end. Returns the
+    sizes of the files that they leave in /dev/shm, where SGLang has a few."""
+
+    def has_ended(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    family = processes(server)
+    used = {Path(path) for process in family for path in files_of(process)}
+    server.kill()
+    load.eventually(lambda: all(map(has_ended, family)))
+    left = [path for path in used if path.is_relative_to("/dev/shm") and path.exists()]
+    sizes = {path.stat().st_size for path in left}
+    for path in left:
+        path.unlink()
+    return sizes

@@ -9,6 +9,7 @@ import multiprocessing
 import random
 from functools import partial
 from pathlib import Path
+from traceback import format_exception
 
 import pytest
 import torch
@@ -173,8 +174,10 @@ def test_a_drift_in_v4s_window_pool_alone_stops_both_ranks():
         server, cache = start_v4(peers)
         pool = pools_with_bytes(cache)["swa"]
         pool.free_slots = pool.free_slots.roll(peers.index * pool.page_size)
-        with pytest.raises(HostSharingError, match="allocated different pages"):
+        with pytest.raises(RuntimeError) as raised:
             serve_with_numbered_writes(server, cache)
+        # The tree adds an error of its own, as its eviction is cut short.
+        assert "allocated different pages" in "".join(format_exception(raised.value))
 
     on_two_ranks(work)
 

@@ -135,6 +135,7 @@ def test_file_storage_and_two_ranks_under_each_write_policy(tiny_model, stock_ru
         check_selective_writes(server, stock_run)
         set_write_policy(server, "write_through")
         check_after_the_policy_falls_back(server, stock_run, writers=[0])
+        check_a_drift_stops_the_server(server, stock_run)
 
 
 @matrix

@@ -1,5 +1,5 @@
-"""Validates a model's outputs, times chat and agents under each setting, and writes one
-report to post. Unknown flags are passed to SGLang."""
+"""Validates a model's outputs, times chat, agents and any host tier under each
+setting, and writes one report to post. Unknown flags are passed to SGLang."""
 
 import argparse
 import asyncio
@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from benchlib import agents
+from benchlib import agents, host_tier
 from benchlib.server import serve
-from benchlib.settings import ADMISSION, SETTINGS, STOCK, capped
+from benchlib.settings import ADMISSION, SETTINGS, STOCK, Setting, capped, ours
 from benchlib.workloads import fixed
 from transformers import AutoTokenizer
 
@@ -35,7 +35,11 @@ GPU_POOL_TOKENS, CPU_POOL_TOKENS = 131_072, 8192
 CHAT_POOL_TOKENS, CHAT_CLIENTS = 1 << 20, 8
 # For each data-parallel rank.
 AGENTS, CONTEXTS_THAT_FIT, TURNS = (4, 8, 16), 8, 6
-PLACED = SETTINGS["both"]
+ALONE, PLACED = SETTINGS["flag"], SETTINGS["both"]
+UNSHARED = Setting("The flag, host sharing off", ours(host_sharing="off"))
+HICACHE = "--enable-hierarchical-cache"
+# Bounds the time that it takes to fill a large host tier.
+MOST_POOLS_REVISITED = 32
 PASSED, CONTROL = "PASSED", "(control)"
 
 
@@ -45,10 +49,19 @@ class Measured(NamedTuple):
     agents: dict[int, dict[str, str]]
 
 
+class HostTier(NamedTuple):
+    host_tokens: int
+    sent_tokens: int
+    row: dict[str, str]
+
+
 def settings(cap, info):
-    """Reads `info` only after the first server has filled it in."""
+    """Reads `info` only after the servers so far have filled it in."""
     yield STOCK
-    yield from (capped(cap, info["attn_dp_size"] or 1), SETTINGS["flag"], ADMISSION)
+    yield from (capped(cap, info["attn_dp_size"] or 1), ALONE)
+    if info["internal_states"][0]["mla_eviction"]["host_sharing"]:
+        yield UNSHARED
+    yield ADMISSION
     if len(info["internal_states"]) > 1:
         yield PLACED
 
@@ -83,6 +96,32 @@ def check_sizes(server, pool_tokens, rows):
         )
 
 
+def measure_host(server, pool_tokens, stock):
+    """Every setting gets the contexts that stock's pool and twice its host would hold.
+    `stock` is None for stock itself."""
+    own_tokens = host_tier.host_tokens(server)
+    stock_tokens = stock.host_tokens if stock else own_tokens
+    total = min(pool_tokens + 2 * stock_tokens, MOST_POOLS_REVISITED * pool_tokens)
+    route = {"routed_dp_rank": 0} if len(states(server)) > 1 else {}
+    figures = host_tier.revisit(server, pool_tokens, total, **route).figures
+    ram_bytes = host_tier.ram_bytes(server)
+    row = {
+        "Start-up, s": f"{server.start_up_s:.0f}",
+        "RAM, GB": f"{ram_bytes / 1e9:.2f}" if ram_bytes else "unknown",
+        "Host tokens": f"{own_tokens:,}",
+        "Sharing": sharing_status(server),
+    }
+    return HostTier(own_tokens, total, row | figures)
+
+
+def sharing_status(server):
+    if (state := states(server)[0].get("mla_eviction")) is None:
+        return ""
+    if figures := state["host_sharing"]:
+        return f"{len(figures['ranks'])} ranks"
+    return state["features"]["host_sharing"]["reason"] or "off"
+
+
 def measure(server, setting, rows, tokenizer, pool_tokens, loads):
     name, flags = setting
     check_sizes(server, pool_tokens, rows)
@@ -106,8 +145,9 @@ def measure(server, setting, rows, tokenizer, pool_tokens, loads):
         for load in loads
     }
     if FLAG in flags:
-        ours = states(server)[0]["mla_eviction"]
-        if not ours["active"] or ours["admission"] != (CONFIG_FLAG in flags):
+        state = states(server)[0]["mla_eviction"]
+        lacks_admission = setting in (ADMISSION, PLACED) and not state["admission"]
+        if not state["active"] or lacks_admission:
             raise RuntimeError(f"{name} was not in effect:\n{server.log[-3000:]}")
     return Measured(outputs, chat, sweep)
 
@@ -127,6 +167,22 @@ def verdicts(runs, tie_margin):
             "Differ": str(found["mismatches"]),
             "Verdict": CONTROL if name.startswith(STOCK.label) else verdict,
         }
+
+
+def describe_hosts(hosts):
+    if not hosts:
+        return ""
+    rows = ({"Setting": name, **host.row} for name, host in hosts.items())
+    tokens = hosts[STOCK.label].sent_tokens
+    return f"""
+## The host tier
+
+These servers then cached contexts of {tokens:,} tokens in all, and were asked for each
+again. RAM is the PSS of their processes on this machine. The first server may start
+more slowly than the others, which find its weights and kernels cached.
+
+{format_columns(rows)}
+"""
 
 
 def describe(options, flags, chat_requests, checks, runs, info):
@@ -192,9 +248,9 @@ def parse_arguments():
     add("--output", type=Path, default=Path("mla-report.md"))
     options, flags = parser.parse_known_args()
     taken = "--max-total-tokens", "--log-level", "--api-key", "--admin-api-key"
-    for ours in (FLAG, CONFIG_FLAG, *taken):
-        if any(flag.startswith(ours) for flag in flags):
-            parser.error(f"it starts its own servers, so leave out {ours}")
+    for name in (FLAG, CONFIG_FLAG, *taken):
+        if any(flag.startswith(name) for flag in flags):
+            parser.error(f"it starts its own servers, so leave out {name}")
     if options.model and not torch.cuda.is_available():
         parser.error("--model needs a GPU, and torch finds none")
     return options, flags
@@ -205,7 +261,11 @@ def main():
     pool = options.pool_tokens or (
         GPU_POOL_TOKENS if options.model else CPU_POOL_TOKENS
     )
-    flags = ["--max-total-tokens", str(pool), *flags]
+    has_host, env = HICACHE in flags, None
+    if has_host and not options.model:
+        flags, env = [*host_tier.CPU_FLAGS, *flags], host_tier.one_core_a_rank()
+    metrics = ["--enable-metrics"] if has_host else []
+    flags = ["--max-total-tokens", str(pool), *metrics, *flags]
     trace = read_trace(options.trace) if options.trace else fixed.chat()
     block = MOONCAKE_BLOCK_TOKENS * pool // CHAT_POOL_TOKENS
     traffic = agents.shrink(trace, options.requests, block, pool)
@@ -213,7 +273,7 @@ def main():
     # Fails now if it cannot be written, and no old verdict passes for this run's.
     options.output.write_text("The run has not finished.\n")
 
-    runs, info = {}, {}
+    runs, hosts, info = {}, {}, {}
     with tempfile.TemporaryDirectory() as folder:
         if not (model := options.model):
             # A machine with a GPU need not have the CPU platform.
@@ -227,14 +287,18 @@ def main():
         for setting in settings(options.cap, info):
             name, own = setting
             print(f"Starting SGLang: {name}", file=sys.stderr, flush=True)
-            with serve(model, *flags, *own, on_cpu=not options.model) as server:
+            on_cpu = not options.model
+            with serve(model, *flags, *own, env=env, on_cpu=on_cpu) as server:
                 runs[name] = measure(
                     server, setting, rows, tokenizer, pool, options.agents
                 )
+                if has_host and setting in (STOCK, ALONE, UNSHARED):
+                    hosts[name] = measure_host(server, pool, hosts.get(STOCK.label))
                 info |= server.get("/server_info").json()
             # After each, so that a later failure loses nothing.
             checks = list(verdicts(runs, options.tie_margin))
             report = describe(options, flags, len(rows), checks, runs, info)
+            report += describe_hosts(hosts)
             options.output.write_text(report, "utf-8")
     print(f"{report}\nWritten to {options.output}")
     return any(check["Verdict"] not in (PASSED, CONTROL) for check in checks)

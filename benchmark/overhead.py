@@ -8,8 +8,10 @@ import time
 from array import array
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple, get_args
 
 import numpy as np
+import psutil
 import torch
 from benchlib import cli
 from benchlib.settings import DEEPSEEK_V3, GLM, ours
@@ -24,18 +26,25 @@ from sglang_mla_eviction.admission.queue_tracker import QueueTracker
 from sglang_mla_eviction.config import FLAG
 from sglang_mla_eviction.metrics import Metrics
 from sglang_mla_eviction.observe.recorder import Recorder
+from sglang_mla_eviction.observe.recording import WritePolicy
 from sglang_mla_eviction.observe.savings import SavingsMetrics
+from sglang_mla_eviction.tools.cli import options
 from sglang_mla_eviction.tools.replay.driver import (
     Driver,
     build_cache,
     publish_server_args,
 )
+from sglang_mla_eviction.tools.replay.hicache import new_hicache_driver
+from sglang_mla_eviction.tools.replay.playback import Playback, slots_needed
 from sglang_mla_eviction.tools.replay.run import run_here
 from sglang_mla_eviction.tools.replay.scenario import POLICIES, ReplayScenario
-from sglang_mla_eviction.tools.reports.tables import format_table
+from sglang_mla_eviction.tools.reports.tables import format_columns, format_table
 from sglang_mla_eviction.tools.simulate.clients import Load
 from sglang_mla_eviction.tools.simulate.run import start
 from sglang_mla_eviction.tools.simulate.scenario import Scenario
+from sglang_mla_eviction.tools.sizing.host_tier import host_ratio_for
+from sglang_mla_eviction.tools.traces.forms import read_trace
+from sglang_mla_eviction.tools.traces.reading import ReadOptions
 from sglang_mla_eviction.tools.traces.trace import Trace, TraceRequest
 from sglang_mla_eviction.tools.workers import run_in_workers
 
@@ -127,6 +136,91 @@ def eviction():
     ]
     header = ["Page", "MB, long prompts", "After 30,000 short ones"]
     print(f"\n{format_table(header, rows)}")
+
+
+class HostRun(NamedTuple):
+    hit_pct: float
+    # The cache's CPU time before each request, and at the end.
+    seconds: list[float]
+    # The request at which the host first had to evict.
+    full_at: int | None
+    longest_call_s: float
+    grown_bytes: int
+
+
+def replay_with_host(trace, pool_tokens, host_tokens, write_policy, flags, progress):
+    torch.set_num_threads(1)
+    page, process, seconds, evictions = 64, psutil.Process(), [], []
+    pool_tokens -= pool_tokens % page
+    requests = [r for r in trace.requests if slots_needed(r, page) <= pool_tokens]
+    driver = new_hicache_driver(
+        *(DEEPSEEK_V3, pool_tokens, page, write_policy, "--log-level=error", *flags),
+        ratio=host_ratio_for(host_tokens, pool_tokens, page),
+        context_tokens=max(slots_needed(request, page) for request in requests),
+    )
+    evict_host = driver.cache.evict_host
+
+    def note_eviction(*args):
+        evictions.append(len(seconds))
+        return evict_host(*args)
+
+    def indices():
+        for index in range(len(requests)):
+            progress(index / len(requests))
+            seconds.append(driver.cache_seconds)
+            yield index
+
+    driver.cache.evict_host = note_eviction
+    playback = Playback(driver, Trace(trace.block_size, requests))
+    # Or a collection of all SGLang's modules would be either side's longest call.
+    gc.freeze()
+    start_bytes = process.memory_info().rss
+    hits = playback.run(indices())
+    if flags and not driver.cache.policy_active:
+        raise RuntimeError("The policy hit a bug and fell back to LRU; see above.")
+    return HostRun(
+        100 * sum(hits) / sum(request.input_length for request in requests),
+        [*seconds, driver.cache_seconds],
+        min(evictions, default=None),
+        driver.longest_call_s,
+        process.memory_info().rss - start_bytes,
+    )
+
+
+def host_tier(
+    trace,
+    *,
+    pool_tokens=3_300_000,
+    host_tokens=48_000_000,
+    write_policy="write_back",
+    clients=24,
+    requests=12_000,
+):
+    """The cache's CPU time and memory with a host tier as large as sharing makes it.
+    Stock gets the same tier. A trace with no timestamps has `clients` at a time."""
+    whole = read_trace(trace, ReadOptions(clients=clients))
+    trace = Trace(whole.block_size, whole.requests[:requests])
+    replay = functools.partial(
+        replay_with_host, trace, pool_tokens, host_tokens, write_policy
+    )
+    runs = run_in_workers(replay, [(), (FLAG,)], 1)
+    if any(run.full_at is None for run in runs):
+        raise ValueError("The host tier never filled. Lower --host-tokens.")
+    full_at, count = max(run.full_at for run in runs), len(runs[0].seconds) - 1
+
+    def row(name, run):
+        full_s = (run.seconds[-1] - run.seconds[full_at - 1]) / (count - full_at + 1)
+        return {
+            "Cache": name,
+            "Hit %": f"{run.hit_pct:.2f}",
+            "CPU ms a request": f"{1e3 * run.seconds[-1] / count:.2f}",
+            "once full": f"{1e3 * full_s:.2f}",
+            "Longest call, ms": f"{1e3 * run.longest_call_s:.0f}",
+            "Memory gained, MB": f"{run.grown_bytes / 1e6:,.0f}",
+        }
+
+    print(f"The host tier was full from request {full_at:,} of {count:,}.\n")
+    print(format_columns(map(row, ("Stock", "Ours"), runs)))
 
 
 def time_observers(trace, pool_tokens):
@@ -222,4 +316,8 @@ def admission(*, contexts=512, jobs=None):
 
 
 if __name__ == "__main__":
-    cli.main(eviction, observers, admission)
+    cli.main(
+        *(eviction, host_tier, observers, admission),
+        **dict.fromkeys(("host_tokens", "clients"), {"type": options.number(int, 1)}),
+        write_policy={"choices": get_args(WritePolicy)},
+    )

@@ -100,8 +100,8 @@ class Driver:
         self.allocator = cache.token_to_kv_pool_allocator
         self.rows = cache.req_to_token_pool
         self.page_size = cache.page_size
-        # CPU time spent inside the cache.
-        self.cache_seconds = 0.0
+        # CPU time spent inside the cache, in all and in its longest call.
+        self.cache_seconds = self.longest_call_s = 0.0
         self._ids = itertools.count()
 
     def room_tokens(self) -> int:
@@ -187,5 +187,6 @@ class Driver:
     def _timed(self, call: Callable[..., _T], *args: object, **kwargs: object) -> _T:
         start = time.thread_time()
         result = call(*args, **kwargs)
-        self.cache_seconds += time.thread_time() - start
+        self.cache_seconds += (spent_s := time.thread_time() - start)
+        self.longest_call_s = max(self.longest_call_s, spent_s)
         return result

@@ -29,28 +29,31 @@ class HiCacheDriver(Driver):
         self.settle()
         super()._match(req)
         if req.host_hit_length:
-            lock = self.cache.lock(req.last_node)
-            loaded, req.last_node = self.cache.init_load_back(
-                InitLoadBackParams(
-                    best_match_node=req.best_match_node,
-                    host_hit_length=req.host_hit_length,
-                    req=req,
-                )
+            self._timed(self._load, req)
+
+    def _load(self, req: Req) -> None:
+        lock = self.cache.lock(req.last_node)
+        loaded, req.last_node = self.cache.init_load_back(
+            InitLoadBackParams(
+                best_match_node=req.best_match_node,
+                host_hit_length=req.host_hit_length,
+                req=req,
             )
-            self.cache.unlock(lock)
-            self.cache.ready_to_load_host_cache()
-            self.host_hit_tokens += loaded
-            req.cached_tokens_host = loaded
-            req.prefix_len += loaded
-            req.kv.protect_prefix(req.prefix_len)
+        )
+        self.cache.unlock(lock)
+        self.cache.ready_to_load_host_cache()
+        self.host_hit_tokens += loaded
+        req.cached_tokens_host = loaded
+        req.prefix_len += loaded
+        req.kv.protect_prefix(req.prefix_len)
 
     def room_tokens(self) -> int:
         self.settle()
         return super().room_tokens()
 
     def settle(self) -> None:
-        self.cache.flush_pending_backups()
-        self.cache.check_hicache_events()
+        self._timed(self.cache.flush_pending_backups)
+        self._timed(self.cache.check_hicache_events)
 
 
 def new_hicache_driver(

@@ -26,6 +26,8 @@ BODIES = {
         (CACHE, "touch_prefix", "da46156c"),
         (CACHE, "checkpoint_into_tree", "4f550245"),
         (CACHE, "_drain_device_frees", "716d5882"),
+        (CACHE, "_drain_host_frees", "edaf269f"),
+        (CACHE, "_demote_backed_up", "36b601fb"),
         (CACHE, "_evict_components", "f6c0ee36"),
     ],
     "cache/checkpoints.py": [

@@ -8,7 +8,7 @@ from benchlib import cli
 from benchlib.settings import ADMISSION, DEEPSEEK_V3
 from benchlib.workloads import closed_loop, open_loop
 
-from sglang_mla_eviction.admission import controller, reuse_intervals
+from sglang_mla_eviction.admission import controller, reuse_intervals, working_set
 from sglang_mla_eviction.tools.replay import run as replay
 from sglang_mla_eviction.tools.replay.playback import slots_needed
 from sglang_mla_eviction.tools.replay.scenario import POLICIES, HostTier, ReplayScenario
@@ -19,19 +19,16 @@ from sglang_mla_eviction.tools.workers import run_in_workers
 WORST_SHOWN, PAGE, ADMISSION_CONFIG = 5, 64, ADMISSION.flags[-1]
 CONSTANT_RANGES = {
     (controller, "_WARM_SHARE"): (0.6, 0.875),
-    (controller, "_PARTLY_WARM_SHARE"): (0.125, 0.5),
     (controller, "_SMALL_SHARE"): (0.0625, 0.25),
     (controller, "_ONE_OFF_SHARE"): (0.5, 1),
     (controller, "_MIN_RETURNING_SHARE"): (0.125, 0.5),
-    (controller, "_MAX_DELAYED_REQUESTS"): (4, 16),
+    (working_set, "_MAX_DELAYED_REQUESTS"): (4, 16),
     (controller, "_HEADROOM_SHARE"): (0.0625, 0.25),
-    (controller, "_CACHES_REMEMBERED"): (1, 4),
     (reuse_intervals, "_CONTEXTS_REMEMBERED"): (8, 32),
     (reuse_intervals, "_RETURNING_SHARE"): (0.35, 0.65),
     (reuse_intervals, "_STILL_EXPECTED_SHARE"): (0.0625, 0.25),
     (reuse_intervals, "_PRIOR_ABSENCES"): (1, 4),
     (reuse_intervals, "_TRIAL_SHARE"): (0.0625, 0.25),
-    (reuse_intervals, "_ABSENCES_TO_END_TRIAL"): (1, 4),
 }
 
 

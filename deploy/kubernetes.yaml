@@ -29,7 +29,7 @@ spec:
     spec:
       # Or the Service below sets SGLANG_PORT to a URL, on which SGLang stops.
       enableServiceLinks: false
-      # Longer than max_hold_s, so that held requests are served before the pod stops.
+      # Longer than the bound on holds, so that held requests are served before the pod stops.
       terminationGracePeriodSeconds: 600
       containers:
         - name: sglang
@@ -45,7 +45,7 @@ spec:
             - --admin-api-key=$(ADMIN_KEY)
             - --enable-metrics
             - --enable-mla-aware-eviction
-            - '--mla-eviction-config={"admission": true, "placement": true, "max_hold_s": 270}'
+            - '--mla-eviction-config={"admission": true, "placement": true}'
           env:
             - {name: HF_HOME, value: /weights}
             - name: ADMIN_KEY

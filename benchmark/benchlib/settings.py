@@ -35,7 +35,7 @@ def capped(running: int, attn_dp_size: int = 1) -> Setting:
 _LPM, _HICACHE = ("--schedule-policy=lpm",), hicache(0.75)
 # AgentX's recipe gives each GPU 270 GB, which is about 1.8 pools.
 _AGENTX_HICACHE = hicache(1.8)
-_RECOMMENDED = ours(admission=True, placement=True, max_hold_s=270)
+_RECOMMENDED = ours(admission=True, placement=True)
 SETTINGS = {
     "stock": Setting("Stock"),
     "hicache": Setting("Stock with HiCache", _HICACHE),
@@ -45,9 +45,7 @@ SETTINGS = {
     "fewest": Setting("Stock, fewest sessions"),
     "flag": Setting("The flag alone", (FLAG,)),
     "admission": Setting("Admission", ours(admission=True)),
-    "admission-hicache": Setting(
-        "Admission with HiCache", _HICACHE + ours(admission=True)
-    ),
+    "unbounded": Setting("Admission with no bound", ours(admission=True, max_hold_s=0)),
     "placement": Setting("Placement", ours(placement=True)),
     "both": Setting("Placement and admission", ours(placement=True, admission=True)),
     "recommended": Setting("The README's command", _RECOMMENDED),

@@ -205,7 +205,7 @@ def test_a_tighter_bound_costs_throughput_and_an_impossible_one_is_as_stock():
     def bound(seconds):
         return FLAG, CONFIG_FLAG, f'{{"admission": true, "max_hold_s": {seconds}}}'
 
-    runs = served(agents(turns=24), (), bound(1), bound(25), bound(40), ON)
+    runs = served(agents(turns=24), (), bound(1), bound(25), bound(40), bound(0))
     stock, impossible, tight, loose, free = runs
     assert tight.waits_s.max() < 25 < loose.waits_s.max() < 40 < free.waits_s.max()
     assert free.turn_s < loose.turn_s < tight.turn_s < stock.turn_s

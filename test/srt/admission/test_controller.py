@@ -1,5 +1,6 @@
 """Admission's decision, beside a real cache and with a clock that the test moves."""
 
+import math
 import random
 import sys
 import unittest
@@ -15,9 +16,10 @@ from support.inputs import fresh
 
 from sglang_mla_eviction.admission.controller import Verdict
 from sglang_mla_eviction.admission.prefill_time import PrefillTimeEstimator
+from sglang_mla_eviction.reuse.hang_ups import RecentHangUps
 
 
-class GateTest(unittest.TestCase):
+class ControllerCase(unittest.TestCase):
     def setUp(self):
         self.server = AdmissionDriver(new_driver(POOL_TOKENS, page=64))
         self.controller = self.server.controller
@@ -47,6 +49,19 @@ class GateTest(unittest.TestCase):
             self.take_turns(pause_s=0.02)
         return self.server.now_s - start_s
 
+    def order(self):
+        return [waiting.key for waiting in self.controller.held.in_order()]
+
+    def wait(self, seconds):
+        self.server.now_s += seconds
+        self.controller.prefill_time.count_idle()
+        self.controller.time_passed(self.server.now_s, 3)
+
+    def due_in_s(self):
+        return self.controller.held.head_due_s - self.server.now_s
+
+
+class HoldTest(ControllerCase):
     def test_as_many_go_as_there_is_room_for(self):
         self.run_agents(4)
         self.line_up(8)
@@ -157,22 +172,26 @@ class GateTest(unittest.TestCase):
         flush(self.server.driver)
         new = self.line_up(20)
         turn = self.server.arrive(self.contexts[0] + fresh(64))
-        self.assertIs(self.controller.held.in_order()[0].key, new[0])
+        self.assertIs(self.order()[0], new[0])
         self.controller.held.set_bounds(None, timeout_s=10)
-        self.assertIs(self.controller.held.in_order()[0].key, turn)
+        self.assertIs(self.order()[0], turn)
         self.assertIs(self.controller.held.newest().key, new[-1])
 
-    def test_clients_that_give_up_alike_have_a_timeout_and_others_do_not(self):
+    def test_a_conversation_under_way_passes_new_ones_but_not_for_ever(self):
         self.run_agents(9)
-        for waits_s, has_timeout in (((1, 3, 2), False), ((2, 2, 2), True)):
-            for wait_s in waits_s:
-                (req,) = self.line_up(1)
-                self.server.decode(wait_s)
-                self.controller.left(req, gave_up=True)
-            (req,) = self.line_up(1)
-            due_in_s = self.controller.held.head_due_s - self.server.now_s
-            self.assertEqual(due_in_s < 2, has_timeout)
-            self.controller.left(req)
+        flush(self.server.driver)
+        (old,) = self.line_up(1)
+        self.server.decode(4)
+        (new,) = self.line_up(1)
+        self.server.decode(0.5)
+        turn = self.server.arrive(self.contexts[0] + fresh(64))
+        self.server.decode(2)
+        self.assertEqual(self.order(), [old, turn, new])
+        # That would take the first of them past this bound.
+        self.server.decode(4)
+        self.assertEqual(self.order(), [turn, old, new])
+        self.controller.held.set_bounds(1.5, None)
+        self.assertEqual(self.order(), [old, new, turn])
 
     def test_nothing_is_left_over(self):
         draw, sent = random.Random(0), [[]]
@@ -185,6 +204,7 @@ class GateTest(unittest.TestCase):
         self.controller.time_passed(self.server.now_s + 1e4, 0)
         room = self.controller._working_set
         self.assertFalse(self.controller.requests or self.controller.launched)
+        self.assertFalse(self.controller.prefilling or self.controller._retries._newest)
         self.assertFalse(self.controller._reserved_tokens or room._running_tokens)
         self.assertFalse(room._contexts or room._cohorts or room._ledger.tokens)
 
@@ -201,13 +221,171 @@ class GateTest(unittest.TestCase):
             return len(seen)
 
         self.run_agents(9)
+        self.controller.held.set_bounds(0, None)
         prompt = self.server.driver.request(fresh(CONTEXT_TOKENS)).origin_input_ids
         self.assertEqual(steps(10), steps(1000))
 
 
-class MeterTest(unittest.TestCase):
+class RetryTest(ControllerCase):
+    def setUp(self):
+        super().setUp()
+        self.run_agents(9)
+        self.controller.held.set_bounds(270, None)
+        self.prompt = fresh(CONTEXT_TOKENS)
+
+    def queue_behind(self):
+        """Returns a first try, and a request that came a second later."""
+        first = self.server.arrive(self.prompt)
+        self.server.decode(1)
+        return first, *self.line_up(1)
+
+    def test_a_retry_keeps_its_place_and_its_wait(self):
+        first, other = self.queue_behind()
+        self.controller.left(first, hung_up=True)
+        self.server.decode(2)
+        retry = self.server.arrive(self.prompt)
+        self.assertEqual(self.order(), [retry, other])
+        oldest_s, prefill_s = self.controller.backlog()
+        self.assertAlmostEqual(oldest_s, 3)
+        self.assertAlmostEqual(prefill_s, 2, delta=0.2)
+
+    def test_a_retry_may_come_before_its_hang_up_is_noticed(self):
+        first, other = self.queue_behind()
+        self.server.decode(3)
+        retry = self.server.arrive(self.prompt)
+        self.server.decode(1)
+        self.assertEqual(self.order(), [first, other, retry])
+        self.controller.left(first, hung_up=True)
+        self.assertEqual(self.order(), [retry, other])
+
+    def test_a_hang_up_during_the_prefill_counts_too(self):
+        first, other = self.queue_behind()
+        self.controller.admitted(first)
+        self.controller.left(first, hung_up=True)
+        self.assertEqual([self.server.arrive(self.prompt), other], self.order())
+
+    def test_a_ready_retry_keeps_its_place_among_the_ready(self):
+        self.prompt = fresh(256)
+        first = self.server.arrive(self.prompt)
+        self.server.decode(1)
+        other = self.server.arrive(fresh(256))
+        self.controller.left(first, hung_up=True)
+        retry = self.server.arrive(self.prompt)
+        self.assertEqual(list(self.controller.ready), [retry, other])
+
+    def test_live_requests_with_one_prompt_are_no_retries(self):
+        first = self.server.arrive(self.prompt)
+        twin = self.server.arrive(self.prompt)
+        self.server.decode(1)
+        (other,), late = self.line_up(1), self.server.arrive(self.prompt)
+        self.assertEqual(self.order(), [first, twin, other, late])
+        self.server.decode(2)
+        self.controller.left(first, hung_up=True)
+        retry, second = (self.server.arrive(self.prompt) for _ in range(2))
+        self.assertEqual(self.order(), [twin, retry, other, late, second])
+
+    def test_another_namespace_a_refusal_or_a_long_absence_is_no_retry(self):
+        for hung_up, away_s, fields in (
+            (True, 0, {"cache_salt": "another tenant"}),
+            (False, 0, {}),
+            (True, 61, {}),
+        ):
+            self.prompt = fresh(CONTEXT_TOKENS)
+            first, _ = self.queue_behind()
+            self.controller.left(first, hung_up)
+            self.wait(away_s)
+            again = self.server.arrive(self.prompt, **fields)
+            self.assertEqual(
+                self.controller.requests[again].arrival_s, self.server.now_s
+            )
+
+    def test_hang_ups_take_bounded_memory(self):
+        hang_ups = RecentHangUps()
+        for key in range(20_000):
+            hang_ups.add(key, 0.0, key)
+        kept = [key for key in range(20_000) if hang_ups.take(key, 1.0) is not None]
+        self.assertEqual(kept, list(range(20_000 - 8192, 20_000)))
+
+    def test_a_retry_is_due_before_it_would_time_out_again(self):
+        first = self.server.arrive(self.prompt)
+        self.server.decode(3)
+        self.assertGreater(self.due_in_s(), 200)
+        self.controller.left(first, hung_up=True)
+        retry = self.server.arrive(self.prompt)
+        self.assertLess(self.due_in_s(), 2)
+        # Its timeout was its own.
+        self.controller.left(retry, hung_up=True)
+        self.line_up(1)
+        self.assertGreater(self.due_in_s(), 200)
+
+    def test_haste_speeds_the_queue_up_and_passes_nobody(self):
+        patient = self.line_up(3)
+        (hasty,) = self.line_up(1, patience_s=10)
+        self.assertEqual(self.order(), [*patient, hasty])
+        # Four prefills of a second share 9 s.
+        self.assertAlmostEqual(self.due_in_s(), 1.25, delta=0.2)
+
+    def test_haste_that_is_not_paid_for_by_waiting_changes_nothing(self):
+        patient = self.line_up(3)
+        due_in_s = self.due_in_s()
+        (hasty,) = self.line_up(1, patience_s=0.001)
+        self.assertEqual(self.order(), [*patient, hasty])
+        self.assertGreater(self.due_in_s(), 0.7 * due_in_s)
+
+
+class DefaultBoundTest(ControllerCase):
+    def overload(self, requests=300):
+        """Returns requests that have waited for over 300 s."""
+        self.run_agents(9)
+        reqs = self.line_up(requests)
+        self.wait(301)
+        return reqs
+
+    def test_it_is_under_an_agents_timeout_until_clients_outlast_that(self):
+        reqs = self.overload()
+        self.assertEqual(self.controller.held.bound_s, 270)
+        self.server.run(reqs[0])
+        self.wait(1)
+        self.assertEqual(self.controller.held.bound_s, 570)
+
+    def test_it_is_short_again_once_more_clients_are_lost_than_served(self):
+        reqs = self.overload()
+        self.server.run(reqs[0])
+        for req in reqs[1:3]:
+            self.controller.left(req, hung_up=True)
+        self.assertEqual(self.controller.held.bound_s, 270)
+        for req in reqs[1:3]:
+            self.server.arrive(list(req.origin_input_ids))
+        self.assertEqual(self.controller.held.bound_s, 570)
+
+    def test_it_stays_short_under_a_load_that_needs_no_more(self):
+        self.server.run(self.overload(20)[0])
+        self.wait(1)
+        self.assertEqual(self.controller.held.bound_s, 270)
+
+    def test_a_hold_lasts_a_round_and_longer_by_what_warm_turns_save(self):
+        self.run_agents(7)
+        self.wait(2000)
+        self.controller.held.set_next_start(self.server.now_s)
+        self.line_up(1)
+        # A round is its own second and the pool's eight. It has to begin within eight.
+        self.assertAlmostEqual(self.due_in_s(), 8, delta=1)
+        due_s = self.controller.held.head_due_s
+        for context in self.contexts[-4:]:
+            self.server.serve(context + fresh(8))
+        self.wait(1)
+        self.assertAlmostEqual(self.controller.held.head_due_s - due_s, 3, delta=0.7)
+
+    def test_an_explicit_bound_is_exact_and_0_is_none(self):
+        self.server.run(self.overload()[0])
+        for given, bound_s in ((100, 100), (1000, 1000), (0, math.inf)):
+            self.controller.held.set_bounds(given, None)
+            self.assertEqual(self.controller.held.bound_s, bound_s)
+
+
+class PrefillTimeTest(unittest.TestCase):
     def run_passes(self, passes, late_by=0):
-        """Each has its seconds and FLOPs. Returns the meter and its own time."""
+        """Each has its seconds and FLOPs. Returns the estimator and its own time."""
         prefill_time, now_s, own_s = PrefillTimeEstimator(10**6, 0.0), 0.0, 0.0
         times_s = [PASS_S] * late_by + [seconds for seconds, _ in passes]
         for (_, flops), seconds in zip(passes, times_s, strict=False):

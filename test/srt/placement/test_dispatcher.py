@@ -63,6 +63,18 @@ def node():
         each.context.destroy(linger=0)
 
 
+def test_a_retry_goes_to_the_rank_of_its_last_try_and_a_twin_does_not(node):
+    controller, prompt = node(), fresh(3000)
+    home = controller.rank_of(prompt, rid="first")
+    for _ in range(3):
+        controller.rank_of(fresh(20_000), routed_dp_rank=home)
+    controller._request_dispatcher(io_struct.AbortReq(rid="first"))
+    for inbox in controller.inboxes:
+        assert inbox.poll(10_000) and inbox.recv_multipart()
+    assert controller.rank_of(prompt, rid="second") == home
+    assert controller.rank_of(prompt, rid="twin") != home
+
+
 def test_a_rank_that_leaves_gets_nothing_and_comes_back_empty(node):
     node, prompt = node(), fresh(9000)
     home = node.rank_of(prompt)

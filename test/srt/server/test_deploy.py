@@ -16,6 +16,7 @@ from benchlib.server import free_port, running, serve
 from support import load
 from support.server_flags import COMMON, OFF, TWO_CORES
 
+from sglang_mla_eviction.admission.default_bound import LONG_BOUND_S
 from sglang_mla_eviction.config import parse_config
 from sglang_mla_eviction.tools.simulate.flags import parse_flags
 
@@ -153,7 +154,9 @@ def test_the_kubernetes_example_has_sglangs_flags_and_is_scraped():
     assert (endpoint["port"], given.port) == (port["name"], port["containerPort"])
     config = parse_config(given.mla_eviction_config)
     assert given.enable_metrics and config.admission
-    assert config.max_hold_s < POD["spec"]["terminationGracePeriodSeconds"]
+    assert (config.max_hold_s or LONG_BOUND_S) < POD["spec"][
+        "terminationGracePeriodSeconds"
+    ]
 
 
 def test_the_kubernetes_example_has_its_image_its_weights_and_no_service_links():

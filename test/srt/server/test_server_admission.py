@@ -25,6 +25,7 @@ from sglang_mla_eviction.config import CONFIG_FLAG
 pytestmark = pytest.mark.slow
 ON = (FLAG, CONFIG_FLAG, '{"admission": true, "hints": true}', "--enable-metrics")
 HELD = "sglang:mla_admission_held_requests"
+OLDEST_WAIT = "sglang:mla_admission_oldest_wait_seconds"
 
 
 def is_on(server):
@@ -71,14 +72,29 @@ def check_the_bound(server):
         shown = load.total(server, "sglang:mla_admission_max_hold_seconds")
         return state["mla_eviction"]["max_hold_s"], shown
 
-    assert not load.update(server, max_hold_s=-1) and bound() == (None, 0)
+    assert not load.update(server, max_hold_s=-1) and bound() == (None, 270)
+    assert load.update(server, max_hold_s=0) and bound() == (0, 0)
     assert load.update(server, max_hold_s=0.5) and bound() == (0.5, 0.5)
     with ThreadPoolExecutor(1) as background:
         busy = background.submit(agents.run, server, 900, agents=8, turns=1, seed=2)
         load.eventually(lambda: load.total(server, "sglang:mla_admission_overrun"))
         busy.result()
     assert load.total(server, "sglang:mla_admission_overrun") == 0
-    assert load.update(server, max_hold_s=None) and bound() == (None, 0)
+    assert load.update(server, max_hold_s=None) and bound() == (None, 270)
+
+
+def check_a_retry(server):
+    """With no bound, only the patience that its first try showed can release it."""
+    assert load.update(server, max_hold_s=0)
+    with ThreadPoolExecutor(1) as client:
+        first = client.submit(server.generate, [6] * 900, 2, rid="until-due-1")
+        load.eventually(lambda: load.total(server, OLDEST_WAIT) > 1)
+        assert load.total(server, "sglang:mla_admission_queued_prefill_seconds") > 0
+        server.post("/abort_request", {"rid": "until-due-1"}, headers=load.ADMIN)
+    assert first.result()["meta_info"]["finish_reason"]["type"] == "abort"
+    assert len(server.generate([6] * 900, 2, rid="until-due-2")["output_ids"]) == 2
+    load.eventually(lambda: load.total(server, OLDEST_WAIT) == 0)
+    assert load.update(server, max_hold_s=None)
 
 
 def check_hints(server):
@@ -127,6 +143,7 @@ def test_switching_on_and_then_all_that_can_happen_to_a_held_request(
             assert load.update(server, admission=1)
             busy.result()
         check_the_bound(server)
+        check_a_retry(server)
 
         with load.flipping(server, "learned", "admission"):
             load.stress(server, stock_run)

@@ -1,5 +1,7 @@
 """Admission's decision beside a real cache, with a clock that a test moves."""
 
+import math
+
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang_mla_eviction.admission.controller import AdmissionController
 from sglang_mla_eviction.cache.requests import namespace_hash
@@ -12,7 +14,7 @@ def fail(error):
 
 
 class AdmissionDriver:
-    """Tells a gate what a scheduler would. An eighth of the pool prefills in 1 s."""
+    """Tells a controller what a scheduler would. An eighth of the pool prefills in 1 s."""
 
     def __init__(self, driver, max_overtaken=None):
         self.driver, self.cache, self.now_s = driver, driver.cache, 0.0
@@ -22,12 +24,18 @@ class AdmissionDriver:
         self.cache.events.subscribe(self.controller.handlers(), fail)
         self._flops_a_second = self.cache.cost.of_prefix(self.cache.pool_tokens // 8)
 
-    def arrive(self, prompt, priority=0, **fields):
+    def arrive(self, prompt, priority=0, patience_s=math.inf, **fields):
         req = self.driver.request(prompt, **fields)
         req.init_next_round_input(self.cache)
         namespace = namespace_hash(RadixKey.from_req(req, req.origin_input_ids))
         self.controller.arrived(
-            req, req.origin_input_ids, namespace, req.prefix_len, priority
+            req,
+            req.origin_input_ids,
+            namespace,
+            req.prefix_len,
+            priority,
+            False,
+            patience_s,
         )
         return req
 
@@ -38,6 +46,7 @@ class AdmissionDriver:
         self.controller.prefill_time.count(1, flops)
         self._pass(PASS_S + flops / self._flops_a_second, 3)
         self.driver.prefill(req)
+        self.controller.served(req)
         self.driver.decode(req, [0])
         self.driver.finish(req)
 

@@ -122,7 +122,7 @@ class SchedulerAdapter(AdmissionPolicy):
             for req in reqs:
                 if req in self._controller.held:
                     self._retries = 0
-                self._queue.remove(req, gave_up=True)
+                self._queue.remove(req, hung_up=True)
 
     def displaced_by(self, recv_req: Req) -> Req | None:
         """Names the newest held request, so that a full queue refuses no warm turn."""
@@ -132,7 +132,7 @@ class SchedulerAdapter(AdmissionPolicy):
             last = self._controller.held.newest()
             priority = self._queue.priority_of(recv_req)
             leaves = last.key if last and last.priority <= priority else recv_req
-            self._queue.remove(leaves, gave_up=False)
+            self._queue.remove(leaves, hung_up=False)
             if leaves is not recv_req:
                 return leaves
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from array import array
 from collections import Counter
 from collections.abc import Iterator
@@ -10,31 +11,27 @@ from typing import Generic
 
 from .. import events
 from ..model.capacity import Capacity
+from ..reuse.hang_ups import fingerprint
 from ..reuse.next_turn import is_next_turn
 from ..reuse.tracker import ReuseTracker
-from .held_queue import HeldQueue, Key, WaitingRequest
+from .held_queue import HeldQueue
 from .prefill_time import PrefillTimeEstimator
-from .working_set import ContextClass, WorkingSet, add, at_or_above
+from .retries import HangUp, RetryTracker
+from .waiting_request import Key, WaitingRequest
+from .working_set import ContextClass, WorkingSet, add, at_or_above, delayed_requests
 
-# Halving or doubling one of these cost at most 3.3% of throughput in our benchmarks.
 # A turn is warm with this much of it cached. Holding it would put more at risk than its
-# missing tokens displace. With this much it still goes first if there is room.
-_WARM_SHARE, _PARTLY_WARM_SHARE = 0.75, 0.25
+# missing tokens displace. With the rest of it, a turn goes first if there is room.
+_WARM_SHARE = 0.75
 # This share of a usual context is too little to wait for.
 _SMALL_SHARE = 0.125
 # A request that is not expected back frees its room as it ends, so it may take more.
 _ONE_OFF_SHARE = 0.75
 # With less of the traffic expected back, there is nothing for such a request to harm.
 _MIN_RETURNING_SHARE = 0.25
-# The head waits as long as its prefill would delay the running requests and itself,
-# added up, for at most this many. Forced prefills then take a ninth of the time, and a
-# longer wait could win back no more than that.
-_MAX_DELAYED_REQUESTS = 8
 # Held requests leave this share of the cache free, since contexts grow with every turn
 # and some come back unexpected. The head may take more of it the longer it has waited.
 _HEADROOM_SHARE = 0.125
-# The usual context is averaged over about this many caches' worth of tokens.
-_CACHES_REMEMBERED = 2
 
 
 class Verdict(enum.Enum):
@@ -67,12 +64,15 @@ class AdmissionController(Generic[Key]):
         pool_flops = capacity.miss_flops(0, 1) * capacity.device_tokens
         self.prefill_time = PrefillTimeEstimator(pool_flops, now_s, has_overlap)
         self._working_set = WorkingSet(capacity.miss_flops, self.prefill_time.seconds)
-        self.held: HeldQueue[Key] = HeldQueue(self._prefill_s)
+        self.held: HeldQueue[Key] = HeldQueue(self._prefill_s, capacity, now_s)
+        self._retries: RetryTracker[Key] = RetryTracker()
         self.requests: dict[Key, WaitingRequest[Key]] = {}
         # In the order of their arrival.
         self.ready: dict[Key, None] = {}
         # Admitted, and not in the cache yet.
         self.launched: dict[Key, WaitingRequest[Key]] = {}
+        # Admitted, and with no first token yet.
+        self.prefilling: dict[Key, WaitingRequest[Key]] = {}
         # By priority, the tokens and the number of the ready and launched requests.
         self._reserved_tokens: Counter[int] = Counter()
         self._reserved_requests: Counter[int] = Counter()
@@ -81,7 +81,7 @@ class AdmissionController(Generic[Key]):
         self._wait_credit_s = 0.0
         # What is left of the last released request's prefill, which earns no credit.
         self._prefill_backlog_s = 0.0
-        # Decaying sums over admitted contexts.
+        # Sums over admitted contexts, which decay over a cache's worth of tokens.
         self._tokens = self._returning_tokens = self._returning_squares = 0.0
 
     def handlers(self) -> events.Handlers:
@@ -100,12 +100,13 @@ class AdmissionController(Generic[Key]):
         paid_s = min(own_s, self._prefill_backlog_s)
         self._prefill_backlog_s -= paid_s
         if self.held:
-            delayed = min(self._running_requests + 1, _MAX_DELAYED_REQUESTS)
+            delayed = delayed_requests(self._running_requests)
             self._wait_credit_s += (own_s - paid_s) / delayed
         else:
             self._wait_credit_s = 0.0
         self._now_s, self._running_requests = now_s, running_requests
         self._working_set.advance(now_s)
+        self.held.time_passed(now_s)
 
     def arrived(
         self,
@@ -115,6 +116,7 @@ class AdmissionController(Generic[Key]):
         hit_tokens: int,
         priority: int = 0,
         is_exempt: bool = False,
+        patience_s: float = math.inf,
     ) -> None:
         """Takes in a new waiting request, as ready or as held."""
         known = self._reuse.history.known(prompt, namespace)
@@ -125,10 +127,22 @@ class AdmissionController(Generic[Key]):
         )
         shared_tokens = max(hit_tokens - self._working_set.claim(known), 0)
         self.requests[key] = waiting = WaitingRequest(
-            *(key, priority, self._now_s, len(prompt), hit_tokens),
-            *(shared_tokens, is_under_way, is_exempt),
+            key=key,
+            fingerprint=fingerprint(prompt, namespace),
+            priority=priority,
+            arrival_s=self._now_s,
+            try_start_s=self._now_s,
+            patience_s=patience_s,
+            prompt_tokens=len(prompt),
+            hit_tokens=hit_tokens,
+            shared_tokens=shared_tokens,
+            is_under_way=is_under_way,
+            is_exempt=is_exempt,
         )
-        self._enqueue(waiting, self._is_ready(waiting))
+        if (hang_up := self._retries.arrived(waiting)) is not None:
+            self._enqueue_retry(waiting, hang_up)
+        else:
+            self._enqueue(waiting, self._is_ready(waiting))
 
     def rematched(self, key: Key, hit_tokens: int) -> None:
         """Classifies a waiting request again, after its cached prefix has changed."""
@@ -146,24 +160,49 @@ class AdmissionController(Generic[Key]):
 
     def admitted(self, key: Key) -> None:
         """Notes that the scheduler has put the request in a batch."""
-        waiting = self.launched[key] = self.requests.pop(key)
+        waiting = self.launched[key] = self.prefilling[key] = self.requests.pop(key)
+        self._retries.left_queue(waiting)
         if key in self.held:
             self._wait_credit_s = 0.0
             self._prefill_backlog_s += self._prefill_s(waiting)
             self.held.set_next_start(self._now_s + self._prefill_backlog_s)
+        else:
+            flops = self._capacity.miss_flops(waiting.shared_tokens, waiting.hit_tokens)
+            self.held.default_bound.saved(self.prefill_time.seconds(flops))
         self._dequeue(waiting)
         self._reserve(waiting, 1)
 
-    def left(self, key: Key, gave_up: bool = False) -> None:
-        """Forgets a request that will not reach the cache. The next held request
+    def served(self, key: Key) -> None:
+        """Notes an admitted request's first token."""
+        self.held.default_bound.served(self.prefilling.pop(key).waited_s(self._now_s))
+
+    def left(self, key: Key, hung_up: bool = False) -> None:
+        """Forgets a request that will get no first token. The next held request
         inherits the head's wait credit."""
+        if (waiting := self.prefilling.pop(key, None)) is not None:
+            self.end_launch(key)
+        else:
+            waiting = self.requests.pop(key)
+            self._retries.left_queue(waiting)
+            self._dequeue(waiting)
+        if not hung_up:
+            return
+        self.held.default_bound.hung_up(hang_up := HangUp.of(waiting, self._now_s))
+        if (retry := self._retries.hung_up(waiting, hang_up)) is not None:
+            self._dequeue(retry)
+            self._enqueue_retry(retry, hang_up)
+
+    def end_launch(self, key: Key) -> None:
+        """Frees the room that was reserved for an admitted request, if any still is."""
         if (waiting := self.launched.pop(key, None)) is not None:
             self._reserve(waiting, -1)
-            return
-        waiting = self.requests.pop(key)
-        if gave_up and key in self.held:
-            self.held.note_given_up(waiting, self._now_s)
-        self._dequeue(waiting)
+
+    def backlog(self) -> tuple[float, float]:
+        """Returns the oldest wait, and the seconds that all waiting prefills take."""
+        waiting, miss = self.requests.values(), self._capacity.miss_flops
+        oldest_s = min((w.arrival_s for w in waiting), default=self._now_s)
+        flops = sum(miss(w.hit_tokens, w.prompt_tokens) for w in waiting)
+        return self._now_s - oldest_s, self.prefill_time.seconds(flops)
 
     # ---- Verdicts ----
 
@@ -180,8 +219,7 @@ class AdmissionController(Generic[Key]):
 
     @property
     def is_head_due(self) -> bool:
-        """Whether a bound on waits, or a timeout, leaves the first held request no more
-        time."""
+        """Whether a deadline leaves the first held request no more time."""
         return self._now_s >= self.held.head_due_s
 
     def _verdict(
@@ -241,7 +279,7 @@ class AdmissionController(Generic[Key]):
         # If held, it would lose its cached part too, so it gets any room first.
         if (
             waiting.is_under_way
-            and waiting.hit_tokens > _PARTLY_WARM_SHARE * waiting.prompt_tokens
+            and waiting.hit_tokens > (1 - _WARM_SHARE) * waiting.prompt_tokens
             and self._filled_tokens_with(waiting) <= self._capacity.tokens
         ):
             return True
@@ -268,7 +306,17 @@ class AdmissionController(Generic[Key]):
             self.ready[waiting.key] = None
             self._reserve(waiting, 1)
         else:
-            self.held.join(waiting, self._now_s)
+            self.held.join(waiting)
+
+    def _enqueue_retry(self, retry: WaitingRequest[Key], hang_up: HangUp) -> None:
+        """Gives a retry the place of its first try."""
+        hang_up.pass_to(retry)
+        self.held.default_bound.came_back(hang_up)
+        self._enqueue(retry, self._is_ready(retry))
+        if retry.key in self.ready:
+            for key in list(self.ready):
+                if self.requests[key].arrival_s > retry.arrival_s:
+                    self.ready[key] = self.ready.pop(key)
 
     def _dequeue(self, waiting: WaitingRequest[Key]) -> None:
         if waiting.key in self.held:
@@ -287,12 +335,12 @@ class AdmissionController(Generic[Key]):
         # It is unknown if it was admitted before admission was switched on.
         if (waiting := self.launched.get(event.req)) is None:
             return
-        self.left(waiting.key)
+        self.end_launch(waiting.key)
         record, known = self._reuse.access_of(event.request)
         kind = ContextClass.of(tokens := waiting.prompt_tokens, waiting.is_under_way)
         hit_tokens = event.request.hit_tokens
         self._working_set.begin(record, known, hit_tokens, kind, waiting.priority)
-        kept = 1 / (1 + tokens / (_CACHES_REMEMBERED * self._capacity.tokens))
+        kept = 1 / (1 + tokens / self._capacity.tokens)
         returning = tokens * self._is_expected_back(waiting)
         self._tokens = self._tokens * kept + tokens
         self._returning_tokens = self._returning_tokens * kept + returning

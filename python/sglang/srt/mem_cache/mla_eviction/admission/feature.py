@@ -16,6 +16,7 @@ from ..config import LONGEST_HOLD_S
 from ..conflicts import why_conflicting
 from ..feature import CacheFeature, State, UpdateHandlers
 from .adapter import SchedulerAdapter
+from .default_bound import SHORT_BOUND_S
 from .hold_metrics import HoldMetrics
 from .queue_tracker import QueueTracker, ServerLimits
 
@@ -83,11 +84,12 @@ class Admission(CacheFeature):
             self._metrics.end_all(self.runtime.clock.now_s())
 
     def set_max_hold(self, seconds: float | None) -> None:
+        """None is the default bound, and 0 is no bound."""
         self._max_hold_s = seconds
         if self.queue is not None:
             self.queue.set_max_hold(seconds)
         if self._metrics is not None:
-            self._metrics.set_bound(seconds)
+            self._metrics.set_bound(SHORT_BOUND_S if seconds is None else seconds)
 
     def add_to_state(self, state: State) -> None:
         super().add_to_state(state)
@@ -95,8 +97,8 @@ class Admission(CacheFeature):
 
     def update_handlers(self) -> UpdateHandlers:
         def set_max_hold(key: str, seconds: float | None) -> None:
-            self.set_max_hold(seconds or None)
-            logger.info("%s is now %s.", key, seconds or "unset")
+            self.set_max_hold(seconds)
+            logger.info("%s is now %s.", key, "unset" if seconds is None else seconds)
 
         handler = _UpdateHandler(_check_hold, set_max_hold, accepts_none=True)
         return super().update_handlers() | {MAX_HOLD_KEY: handler}

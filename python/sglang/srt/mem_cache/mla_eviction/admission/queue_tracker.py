@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from sglang.srt.constants import is_health_check_request
 from sglang.srt.environ import envs
+from sglang.srt.managers.req_types import FINISH_ABORT
 from sglang.srt.runtime_context import get_schedule
 
 from .. import events
+from ..extension import client_timeout
 from .controller import AdmissionController
 from .prefixes import WaitingPrefixes
 
@@ -114,15 +117,21 @@ class QueueTracker:
         controller.time_passed(self._clock.now_s(), running_requests)
         for req in list(controller.launched):
             if req.finished() or req.owner_list in (None, scheduler.waiting_queue):
-                controller.left(req)
+                controller.end_launch(req)
+        if controller.prefilling:
+            self._report_evicted_prefixes()
+        for req in list(controller.prefilling):
+            if req.output_ids:
+                controller.served(req)
+            elif req.finished() or req.owner_list is None:
+                controller.left(req, isinstance(req.finished_reason, FINISH_ABORT))
         self.catch_up()
         # Not after each chunk of a long prompt.
         if self._stored and scheduler.chunked_req is None:
             self._rematch_stored_prefixes()
+        controller.held.plan()
         if self._metrics is not None:
-            self._metrics.set_overrun(
-                bool(controller.held.in_order()) and controller.held.is_overrun
-            )
+            self._metrics.refresh(controller, self._clock.now_s())
 
     def catch_up(self) -> None:
         """Adds the requests that have joined the waiting queue since the last call."""
@@ -139,8 +148,8 @@ class QueueTracker:
             or req.session is not None
             or is_health_check_request(req.rid)
         )
-        if req in self.controller.launched:
-            self.controller.left(req)
+        self.controller.end_launch(req)
+        self.controller.prefilling.pop(req, None)
         prefix = self.prefixes.match(req)
         self.controller.arrived(
             req,
@@ -149,16 +158,17 @@ class QueueTracker:
             prefix.hit_tokens,
             self.priority_of(req),
             is_exempt,
+            _patience_s(req),
         )
         self._after_enqueue(req)
 
-    def remove(self, req: Req, gave_up: bool) -> None:
+    def remove(self, req: Req, hung_up: bool) -> None:
         if req not in self.controller.requests:
             return
         if req.lock is not None:
             self.controller.admitted(req)
         else:
-            self.controller.left(req, gave_up)
+            self.controller.left(req, hung_up)
         self.prefixes.forget(req)
         if self._metrics is not None:
             self._metrics.left(req, self._clock.now_s())
@@ -202,6 +212,13 @@ class QueueTracker:
             self._rematch(req)
         self._stored.clear()
 
+    def _report_evicted_prefixes(self) -> None:
+        """Keeps the load report true after a prefill, which may have evicted a part of
+        a held request's prefix."""
+        for waiting in self.controller.held.in_order():
+            if self.prefixes.has_shrunk(waiting.key):
+                self.prefixes.match(waiting.key)
+
     def _rematch(self, req: Req) -> None:
         self.controller.rematched(req, self.prefixes.match(req).hit_tokens)
         self._after_enqueue(req)
@@ -213,3 +230,9 @@ class QueueTracker:
                 self._metrics.left(req, self._clock.now_s())
         elif self._metrics is not None:
             self._metrics.joined(req, self._clock.now_s())
+
+
+def _patience_s(req: Req) -> float:
+    """Returns how long the client says it waits for a first token. Without streaming,
+    half of its timeout is left for the answer."""
+    return (client_timeout.patience_s(req) or math.inf) / (1 if req.stream else 2)

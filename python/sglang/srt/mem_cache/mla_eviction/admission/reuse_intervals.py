@@ -21,9 +21,9 @@ _RETURNING_SHARE = 0.5
 _STILL_EXPECTED_SHARE = 0.125
 # Each bin counts as if this many more had stayed away, so one return proves little.
 _PRIOR_ABSENCES = 2
-# Until a few have stayed away for this share of their prefill's time, contexts are
+# Until as many have stayed away for this share of their prefill's time, contexts are
 # expected back for that long. Without that, a new server would have to thrash to learn.
-_TRIAL_SHARE, _ABSENCES_TO_END_TRIAL = 0.125, 2
+_TRIAL_SHARE = 0.125
 
 
 class ReuseIntervalHistogram:
@@ -49,7 +49,7 @@ class ReuseIntervalHistogram:
         """Whether a context in the bin `age` is likely to be back `within_s`."""
         if _STARTS_S[age] < (trial_s := _TRIAL_SHARE * prefill_s):
             last = min(bisect.bisect(AGE_EDGES_S, trial_s), len(AGE_EDGES_S) - 1)
-            if self._absences[last] < _ABSENCES_TO_END_TRIAL:
+            if self._absences[last] < _PRIOR_ABSENCES:
                 return True
         return (
             max(

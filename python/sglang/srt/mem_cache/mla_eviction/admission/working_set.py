@@ -1,7 +1,7 @@
 """The working set: the contexts that are running, or are expected back soon.
 
-Soon is as long as prefilling the context again would delay its own request and all
-those running, added up. Whatever else the cache holds is room.
+Soon is as long as a request of that size would be held at the head of the queue.
+Whatever else the cache holds is room.
 """
 
 from __future__ import annotations
@@ -19,6 +19,10 @@ from .reuse_intervals import AGE_EDGES_S, ReuseIntervalHistogram
 
 # Idle contexts are watched after their eviction too. This bounds the memory for that.
 _MAX_IDLE_CONTEXTS = 8192
+# The head waits as long as its prefill would delay the running requests and itself,
+# added up, for at most this many. Forced prefills then take a ninth of the time, and a
+# longer wait could win back no more than that.
+_MAX_DELAYED_REQUESTS = 8
 
 
 class ContextClass(NamedTuple):
@@ -60,6 +64,11 @@ class _Cohort(msgspec.Struct, gc=False):
     open_contexts: int = 0
     tokens: int = 0
     flops: int = 0
+
+
+def delayed_requests(running_requests: int) -> int:
+    """Returns how many requests a prefill counts as delaying, its own among them."""
+    return min(running_requests + 1, _MAX_DELAYED_REQUESTS)
 
 
 def add(by_priority: Counter[int], priority: int, amount: int) -> None:
@@ -119,10 +128,9 @@ class WorkingSet:
     def expects(
         self, kind: ContextClass, flops: float, running_requests: int, age: int = 0
     ) -> bool:
-        """Whether such a context is likely to return before recomputing it would have
-        cost the running requests as much time."""
+        """Whether such a context is likely to return soon."""
         prefill_s = self._seconds(flops)
-        within_s = prefill_s * (running_requests + 1)
+        within_s = prefill_s * delayed_requests(running_requests)
         return self._histograms[kind].is_expected(age, prefill_s, within_s)
 
     def claim(self, known: Sequence[KnownSpan]) -> int:

@@ -18,4 +18,4 @@ class DispatchPolicy(ABC):
 
     @abstractmethod
     def on_control_message(self, message: BaseReq) -> None:
-        """Sees a message, such as a flush, before the ranks do."""
+        """Sees a message, such as a flush or an abort, before the ranks do."""

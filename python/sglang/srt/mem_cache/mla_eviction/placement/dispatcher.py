@@ -84,6 +84,7 @@ class Dispatcher(Placement, DispatchPolicy):
             time.monotonic(),
             named,
             dict(enumerate(self._controller.dp_budget.total_tokens)),
+            req.rid,
         )
         if self._gauges is not None:
             self._gauges.count(outcome, self.placer)
@@ -95,6 +96,8 @@ class Dispatcher(Placement, DispatchPolicy):
                 self._follow_flush()
             elif isinstance(message, io_struct.SetInternalStateReq):
                 self._follow_update(message.server_args)
+            elif isinstance(message, io_struct.AbortReq) and self.placer is not None:
+                self.placer.aborted(message.rid, time.monotonic())
 
     def _follow_flush(self) -> None:
         """Forgets the idle ranks. One that has requests refuses to flush."""

@@ -17,6 +17,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 import xxhash
 
+from ..reuse.hang_ups import RecentHangUps, fingerprint
 from ..reuse.next_turn import is_next_turn
 
 # Each block is a 32nd of its depth, so that a long prompt takes only a few hundred.
@@ -32,10 +33,12 @@ _HEADROOM_SHARE = 0.125
 _ANSWER_TOKENS = 256
 # Bounds on memory: in caches' worth of tokens, and in blocks of about 250 bytes.
 _MAX_CACHES, _MAX_BLOCKS = 4, 1 << 18
+# An abort names only an id, which is kept for ten minutes at 100 requests a second.
+_MAX_REQUEST_IDS = 1 << 16
 
 
 class PlacementOutcome(enum.StrEnum):
-    # To the rank that has its context.
+    # To the rank that has its context, or had its last try.
     CONTINUED = enum.auto()
     # To the most room, counting what each rank has of it.
     NEW = enum.auto()
@@ -64,6 +67,9 @@ class Placer:
         self._gaps_s: deque[float] = deque(maxlen=_RETURNS_REMEMBERED)
         self._live_s = math.inf
         self._numbers = itertools.count(-1, -1)
+        # By id, the fingerprints and ranks of the latest requests.
+        self._placed: OrderedDict[str, tuple[int, int]] = OrderedDict()
+        self._hang_ups: RecentHangUps[int] = RecentHangUps()
 
     def place(
         self,
@@ -74,6 +80,7 @@ class Placer:
         now_s: float,
         named: int | None = None,
         busy_tokens: Mapping[int, int] | None = None,
+        request_id: str = "",
     ) -> tuple[int, PlacementOutcome]:
         """Chooses one of `ranks`, which is `named` if that is given, and remembers the
         prompt there. `busy_tokens` are each rank's running and waiting tokens."""
@@ -89,8 +96,13 @@ class Placer:
             return load[rank] + len(prompt) - _BLOCK_ENDS[found[rank]]
 
         rank, outcome = min(ranks, key=tokens_with_it), PlacementOutcome.NEW
+        key = fingerprint(prompt, namespace)
+        last_rank = self._hang_ups.take(key, now_s)
         if named is not None:
             rank, outcome = named, PlacementOutcome.NAMED
+        elif last_rank is not None and last_rank in ranks:
+            # Only there does a retry keep its place in the queue.
+            rank, outcome = last_rank, PlacementOutcome.CONTINUED
         elif home is not None:
             # A rank that overflows has to prefill some context again in any case.
             overflows = load[home] > self._capacity_tokens
@@ -106,7 +118,15 @@ class Placer:
                 self._drop((home, block_hash))
         answer_tokens = min(max_new_tokens or _ANSWER_TOKENS, _ANSWER_TOKENS)
         self._remember(rank, hashes, len(prompt), answer_tokens, now_s)
+        self._placed[request_id] = key, rank
+        if len(self._placed) > _MAX_REQUEST_IDS:
+            self._placed.popitem(last=False)
         return rank, outcome
+
+    def aborted(self, request_id: str, now_s: float) -> None:
+        if (placed := self._placed.pop(request_id, None)) is not None:
+            key, rank = placed
+            self._hang_ups.add(key, now_s, rank)
 
     def forget(self, rank: int) -> None:
         """Drops all of a rank's blocks, after a flush or once the rank is gone."""

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 def set_dispatch_policy(
     controller: DataParallelController, policy: DispatchPolicy
 ) -> None:
+    from sglang.srt.managers.io_struct import AbortReq
+    from sglang.srt.utils.common import TypeBasedDispatcher
+
     stock = controller.dispatching
 
     def dispatch(req: BaseReq) -> None:
@@ -26,5 +29,13 @@ def set_dispatch_policy(
         policy.on_control_message(message)
         controller.send_control_message(message)
 
+    def send_abort(message: AbortReq) -> None:
+        policy.on_control_message(message)
+        controller.send_to_all_workers(message)
+
     controller.dispatch_policy, controller.dispatching = policy, dispatch
-    controller._request_dispatcher.add_fallback_fn(send_control_message)
+    # Of two handlers for one type, the first stays.
+    handlers = TypeBasedDispatcher([(AbortReq, send_abort)])
+    handlers += controller._request_dispatcher
+    handlers.add_fallback_fn(send_control_message)
+    controller._request_dispatcher = handlers

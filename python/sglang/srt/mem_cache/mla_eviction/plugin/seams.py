@@ -61,7 +61,7 @@ ATTRIBUTES = {
     "managers.prefill_delayer.PrefillDelayer": "_coalesce_params",
     "managers.prefill_delayer.PrefillDelayerSinglePassExecutor": "_waiting_queue_len",
     "managers.req.Req": "beam_group bidir_prefix_len kv_rotation_base session_id "
-    "cached_tokens cached_tokens_host "
+    "cached_tokens cached_tokens_host finished_reason stream "
     "cached_tokens_storage finished full_untruncated_fill_ids kv kv_hints last_node "
     "lock num_matched_prefix_tokens origin_input_ids output_ids owner_list prefix_len "
     "priority retracted_stain rid sampling_params seqlen session time_stats",

@@ -49,6 +49,9 @@ class Router:
         self._tokens[rank] += sent.request.input_length
         return rank
 
+    def aborted(self, sent: Send, now_s: float) -> None:
+        """Notes that the client has hung up. The rank ends the request later."""
+
     def ended(self, rank: int, sent: Send) -> None:
         self._requests[rank] -= 1
         self._tokens[rank] -= sent.request.input_length
@@ -84,8 +87,15 @@ class PlacingRouter(Router):
         prompt, _ = prompt_and_answer(sent.request, sent.turn, self._block_tokens)
         busy = dict(enumerate(self._tokens))
         return self._placer.place(
-            prompt, sent.lap, None, self._ranks, now_s, None, busy
+            prompt, sent.lap, None, self._ranks, now_s, None, busy, _id_of(sent)
         )[0]
+
+    def aborted(self, sent: Send, now_s: float) -> None:
+        self._placer.aborted(_id_of(sent), now_s)
+
+
+def _id_of(sent: Send) -> str:
+    return f"{sent.turn}.{sent.attempt}"
 
 
 class PrefixRouter(Router):

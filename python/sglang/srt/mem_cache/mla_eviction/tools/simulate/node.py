@@ -200,7 +200,8 @@ class SimulatedNode:
                 )
                 self._sent[action.turn, action.attempt] = rank, action
             else:
-                rank = self._sent[action.turn, action.attempt][0]
+                rank, sent = self._sent[action.turn, action.attempt]
+                self._router.aborted(sent, self.now_s)
             self._inboxes[rank].append(action)
             if (replica := self._replicas[rank // self._attn_dp_size]).is_idle:
                 replica.is_idle = False

@@ -1,0 +1,43 @@
+"""What admission knows of a request that has no first token yet."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+import msgspec
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class WaitingRequest(msgspec.Struct, Generic[Key], eq=False, kw_only=True):
+    key: Key
+    # Of its prompt and cache namespace.
+    fingerprint: int
+    # A higher one goes first.
+    priority: int
+    # When its first try came, and when this one did.
+    arrival_s: float
+    try_start_s: float
+    # How long its earlier tries lasted, added up.
+    earlier_tries_s: float = 0.0
+    # How long its client is thought to wait for each try.
+    patience_s: float = math.inf
+    prompt_tokens: int
+    # On the device or the host.
+    hit_tokens: int
+    # The part of the hit that others keep in the working set.
+    shared_tokens: int
+    # It continues a conversation, which would break if the request failed.
+    is_under_way: bool
+    is_exempt: bool
+
+    @property
+    def need_tokens(self) -> int:
+        """The tokens that it adds to the working set."""
+        return self.prompt_tokens - self.shared_tokens
+
+    def waited_s(self, now_s: float) -> float:
+        """Returns its time on the server, without the pauses between its tries."""
+        return self.earlier_tries_s + now_s - self.try_start_s

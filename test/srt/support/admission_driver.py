@@ -14,7 +14,7 @@ def fail(error):
 
 
 class AdmissionDriver:
-    """Tells a controller what a scheduler would. An eighth of the pool prefills in 1 s."""
+    """Stands in for a scheduler, on which an eighth of the pool prefills in 1 s."""
 
     def __init__(self, driver, max_overtaken=None):
         self.driver, self.cache, self.now_s = driver, driver.cache, 0.0

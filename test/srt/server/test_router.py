@@ -2,47 +2,24 @@
 
 import contextlib
 import random
-import re
-import shlex
-import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
-from benchlib.server import free_port, running, serve
-from support import load
+from benchlib.server import serve
+from support import clients, load
 from support.harness import FLAG
+from support.routers import router
 from support.server_flags import TWO_CORES
 
 from sglang_cpu_platform.model import VOCAB
 
 pytestmark = pytest.mark.matrix
-DOCS = Path(__file__).parents[3] / "docs"
-CONVERSATIONS, TURNS, PAGE = 15, 6, 16
+CONVERSATIONS, TURNS, PAGE, HELD = 15, 6, 16, 12
 # One pool holds all the conversations, so only routing loses hits.
 FLAGS = (FLAG, "--max-total-tokens", 8192, "--page-size", PAGE, "--enable-cache-report")
 FLAGS += ("--served-model-name", "tiny", "--enable-metrics")
-
-
-@contextlib.contextmanager
-def router(servers, ranks, flags=("--dp-aware",)):
-    """The guide's command, with our own workers and ports."""
-    (typed,) = re.findall(
-        r"\nsmg (.*?)--worker-urls", (DOCS / "guide.md").read_text(), flags=re.S
-    )
-    port = free_port()
-    command = [Path(sys.executable).with_name("smg")]
-    command += shlex.split(typed.replace("\\\n", " "))
-    command += [*flags, "--port", port, "--prometheus-port", free_port()]
-    command += ["--worker-urls", *(server.url for server in servers)]
-    assert command.count("127.0.0.1") == 2
-
-    def has_all_ranks(server):
-        workers = server.answers("/readiness") and server.get("/workers").json()
-        return workers and sum(w["is_healthy"] for w in workers["workers"]) == ranks
-
-    with running(command, port, has_all_ranks) as server:
-        yield server
+DP_AWARE = ("--dp-aware",)
 
 
 def converse(choose_server, after_turn=lambda: None):
@@ -84,7 +61,7 @@ def check_router(name, servers):
     for server in servers:
         load.flush(server)
     before = prompt_tokens()
-    with router(servers, ranks=2) as front:
+    with router(servers, 2, DP_AWARE) as front:
         routed, hits, _ = converse(lambda: front)
     shares = [b - a for a, b in zip(before, prompt_tokens(), strict=True)]
     print(
@@ -106,9 +83,59 @@ def test_two_replicas_and_the_loss_of_one(tiny_model):
             if next(turns) == 2 * CONVERSATIONS:
                 second.kill()
 
-        with router([first, second], ranks=2) as front:
+        with router([first, second], 2, DP_AWARE) as front:
             assert converse(lambda: front, kill_midway)[0] == answers
         assert not second.answers("/health") and load.is_active(first)
+
+
+def check_overload(first, second):
+    """Admission holds a dozen new contexts on one replica, and then on both."""
+    draw = random.Random(1)
+
+    def words(count):
+        return "".join(f"w{w} " for w in draw.choices(range(8, VOCAB), k=count))
+
+    def send(server, text, **fields):
+        body = {"model": "tiny", "text": text, "sampling_params": {"max_new_tokens": 1}}
+        return server.post("/generate", body | fields, stream="stream" in fields)
+
+    def next_turns(texts):
+        """Returns the replica that answers each."""
+        texts[:] = (text + words(10) for text in texts)
+        replies = (send(front, text).json() for text in texts)
+        return [reply["meta_info"]["weight_version"] for reply in replies]
+
+    def overload(replica):
+        for number in range(HELD):
+            reply = send(
+                replica, words(1500), rid=f"until-due-{number:02}", stream=True
+            )
+            connections.enter_context(reply)
+        load.eventually(lambda: clients.waiting(replica) == HELD)
+        (report,) = clients.loads(replica)
+        assert report["num_waiting_uncached_tokens"] == HELD * 1500
+        # Two of the router's polls.
+        time.sleep(2.5)
+
+    with router([first, second], 2) as front, contextlib.ExitStack() as connections:
+        under_way = [words(100) for _ in range(12)]
+        homes = next_turns(under_way)
+        assert set(homes) == {"first", "second"}
+        overload(first)
+        assert next_turns([words(100) for _ in range(8)]) == ["second"] * 8
+        assert next_turns(under_way) == homes
+        overload(second)
+        assert next_turns(under_way) == homes
+
+
+def test_new_conversations_avoid_an_overloaded_replica_and_others_stay(tiny_model):
+    config = '{"admission": true, "max_hold_s": 0}'
+    flags = (*FLAGS, "--mla-eviction-config", config, "--weight-version")
+    with (
+        serve(tiny_model, *flags, "first", env=load.PROBES) as first,
+        serve(tiny_model, *flags, "second", env=load.PROBES) as second,
+    ):
+        check_overload(first, second)
 
 
 @pytest.mark.parametrize("flags", ["--dp-size 2", "--tp-size 2 --attn-dp-size 2"])
@@ -121,7 +148,7 @@ def test_the_router_picks_the_server_and_placement_the_rank(tiny_model):
     flags = (*FLAGS, "--dp-size", 2, "--mla-eviction-config", '{"placement": true}')
     with (
         serve(tiny_model, *flags, env=TWO_CORES) as server,
-        router([server], ranks=1, flags=()) as front,
+        router([server], ranks=1) as front,
     ):
         _, hits, possible = converse(lambda: front)
         placed = load.samples(server, "sglang:mla_placement_requests_total")

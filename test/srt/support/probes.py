@@ -6,6 +6,7 @@ A request whose id is "inject-NAME-..." has the fault NAME applied as it is rele
 import hashlib
 import logging
 import os
+import time
 import weakref
 from importlib import import_module
 from importlib.util import find_spec
@@ -15,6 +16,7 @@ from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.managers.schedule_policies import lpm_opportunity
 from sglang.srt.managers.schedule_policies.bounded_lpm import BoundedLpmAdmission
+from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache import kv_cache_configurator
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.models.deepseek_common import attention_backend_handler
@@ -115,7 +117,7 @@ def report(cache):
 def wrap(cls, name):
     def decorate(probe):
         original = getattr(cls, name)
-        setattr(cls, name, lambda *args: probe(original, *args))
+        setattr(cls, name, lambda *args, **more: probe(original, *args, **more))
 
     return decorate
 
@@ -161,12 +163,16 @@ def _admitted(original, controller, req):
 
 
 def _verdict(original, controller, waiting, *ahead):
-    """Nothing but its bound releases a request whose id is "until-due"."""
+    """Nothing but its bound releases a request whose id begins with "until-due"."""
     verdict = original(controller, waiting, *ahead)
-    if waiting.key.rid == "until-due" and not controller.is_head_due:
+    if waiting.key.rid.startswith("until-due") and not controller.is_head_due:
         made_to_wait.add(waiting.key)
         return type(verdict).HOLD
     return verdict
+
+
+def _is_ready(original, controller, waiting):
+    return not waiting.key.rid.startswith("until-due") and original(controller, waiting)
 
 
 def _due_ticks(original, clock):
@@ -184,6 +190,7 @@ if find_spec(f"{PACKAGE}.admission"):
     ).AdmissionController
     wrap(AdmissionController, "admitted")(_admitted)
     wrap(AdmissionController, "_verdict")(_verdict)
+    wrap(AdmissionController, "_is_ready")(_is_ready)
     wrap(clocks.Clock, "due_ticks")(_due_ticks)
 
 
@@ -205,6 +212,26 @@ def _release(original, cache, req):
     if req.rid.startswith("inject-"):
         globals()[req.rid.split("-")[1]](cache)
     return original(cache, req)
+
+
+@wrap(Scheduler, "_get_new_batch_prefill_raw")
+def _plan_prefill(original, scheduler, prefill_delayer_single_pass, running_batch):
+    """Admits nothing while the server's folder has a file named "stall"."""
+    if scheduler.waiting_queue and os.path.exists("stall"):
+        time.sleep(0.02)
+        return None, running_batch
+    return original(scheduler, prefill_delayer_single_pass, running_batch)
+
+
+def _note_patience(original, scheduler, req, *more, **options):
+    if (seconds := import_module(TIMEOUTS).patience_s(req)) is not None:
+        logger.info("probe patience %s", seconds)
+    return original(scheduler, req, *more, **options)
+
+
+TIMEOUTS = f"{PACKAGE}.extension" if IS_PLUGIN else "sglang.srt.managers"
+if find_spec(TIMEOUTS := f"{TIMEOUTS}.client_timeout"):
+    wrap(Scheduler, "_add_request_to_queue")(_note_patience)
 
 
 @wrap(BoundedLpmAdmission, "refresh")

@@ -64,6 +64,7 @@ def test_the_released_metrics_and_keys(server):
     statuses = {name: entry["status"] for name, entry in features.items()}
     on = "eviction", "keep_alive", "pool_gauges", "census", "savings", "recording"
     off = "hints", "admission", "placement"
+    assert statuses.pop("host_sharing") == "standing_aside"
     assert statuses == dict.fromkeys(on, "on") | dict.fromkeys(off, "off")
     assert state["mla_eviction"]["latent"] == {
         "width": 576,

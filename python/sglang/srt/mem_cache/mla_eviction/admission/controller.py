@@ -199,10 +199,14 @@ class AdmissionController(Generic[Key]):
 
     def backlog(self) -> tuple[float, float]:
         """Returns the oldest wait, and the seconds that all waiting prefills take."""
-        waiting, miss = self.requests.values(), self._capacity.miss_flops
-        oldest_s = min((w.arrival_s for w in waiting), default=self._now_s)
-        flops = sum(miss(w.hit_tokens, w.prompt_tokens) for w in waiting)
-        return self._now_s - oldest_s, self.prefill_time.seconds(flops)
+        arrivals_s = (waiting.arrival_s for waiting in self.requests.values())
+        ready, miss = (self.requests[k] for k in self.ready), self._capacity.miss_flops
+        flops = sum(miss(w.hit_tokens, w.prompt_tokens) for w in ready)
+        held_s = sum(map(self._prefill_s, self.held.in_order()))
+        return (
+            self._now_s - min(arrivals_s, default=self._now_s),
+            self.prefill_time.seconds(flops) + held_s,
+        )
 
     # ---- Verdicts ----
 

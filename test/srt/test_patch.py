@@ -124,6 +124,7 @@ def run_tests_of(patches, folder, python, *options):
     run(python, "-c", f"{registered}; assert c(sys.argv[1:])", *tests, cwd=folder)
 
 
+@pytest.mark.matrix
 def test_the_commits_up_to_host_sharing_apply_and_pass_their_tests(patches, patched):
     # These two start processes of their own, and the matrix runs them.
     quick = "-k", "not census_kernel and not pinning"

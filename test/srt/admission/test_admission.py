@@ -4,12 +4,19 @@ import numpy as np
 import pytest
 import sweep
 from support.harness import FLAG, new_driver
-from support.overload import CONTEXT_BLOCKS, HOST, ON, POOL_TOKENS, agents, served
+from support.overload import (
+    CONTEXT_BLOCKS,
+    HOST,
+    ON,
+    POOL_TOKENS,
+    agents,
+    bounded,
+    served,
+)
 from support.simulations import BLOCK, inspect, request, scenario
 
 from sglang.srt.managers.schedule_policies.policy import SchedulePolicy
 from sglang_mla_eviction.admission.controller import AdmissionController
-from sglang_mla_eviction.config import CONFIG_FLAG
 from sglang_mla_eviction.tools.simulate import run as simulate
 from sglang_mla_eviction.tools.simulate.clients import Load
 
@@ -46,7 +53,8 @@ def test_agents_that_overflow_the_pool_stop_thrashing():
 
 @pytest.mark.slow
 def test_small_chunks_do_not_use_up_the_waits():
-    usual, small = served(agents(turns=4), ON, (*ON, "--chunked-prefill-size", "512"))
+    small_chunks = *bounded(0), "--chunked-prefill-size", "512"
+    usual, small = served(agents(turns=4), bounded(0), small_chunks)
     assert small.prefill_flops.sum() < 1.2 * usual.prefill_flops.sum()
 
 
@@ -200,12 +208,9 @@ def test_equal_priorities_get_admission():
     assert ours.holds and ours.prefill_flops.sum() < 0.5 * stock.prefill_flops.sum()
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_tighter_bound_costs_throughput_and_an_impossible_one_is_as_stock():
-    def bound(seconds):
-        return FLAG, CONFIG_FLAG, f'{{"admission": true, "max_hold_s": {seconds}}}'
-
-    runs = served(agents(turns=24), (), bound(1), bound(25), bound(40), bound(0))
+    runs = served(agents(turns=24), (), *map(bounded, (1, 25, 40, 0)))
     stock, impossible, tight, loose, free = runs
     assert tight.waits_s.max() < 25 < loose.waits_s.max() < 40 < free.waits_s.max()
     assert free.turn_s < loose.turn_s < tight.turn_s < stock.turn_s
@@ -223,7 +228,7 @@ def test_timeouts_break_fewer_conversations_than_under_stock(whose, monkeypatch)
     assert ours.is_on and 2 * sum(ours.failed_sessions) < sum(stock.failed_sessions)
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_slice_of_the_random_sweep():
     ratios = [
         each.ratio("turns_per_min") for each in sweep.against_stock(range(4), 150)

@@ -6,7 +6,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support.overload import CONTEXT_BLOCKS, HOST, ON, POOL_TOKENS, agents, served
+from support.overload import (
+    CONTEXT_BLOCKS,
+    HOST,
+    ON,
+    POOL_TOKENS,
+    agents,
+    bounded,
+    served,
+)
 from support.simulations import BLOCK, inspect, request, scenario
 
 import sglang.srt
@@ -46,7 +54,7 @@ def while_holding(look, *flags, requests=None):
 
     options = {"pool_tokens": POOL_TOKENS, "load": Load(clients=12)}
     return run_in_workers(
-        work, [scenario(requests or agents(), *ON, *flags, **options)]
+        work, [scenario(requests or agents(), *bounded(0), *flags, **options)]
     )[0]
 
 
@@ -239,7 +247,7 @@ def test_the_prefill_delayer_hears_only_of_requests_that_may_go(coalesce):
             _debug_log_enabled=False,
             heard=[],
         )
-        for bound_s in (None, 0.001):
+        for bound_s in (0, 0.001):
             scheduler.mla_eviction.features["admission"].set_max_hold(bound_s)
             scheduler.get_new_batch_prefill(scheduler.running_batch)
         return delayer.heard

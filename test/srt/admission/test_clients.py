@@ -2,19 +2,13 @@
 
 import numpy as np
 import pytest
-from support.harness import FLAG
-from support.overload import CONTEXT_BLOCKS, ON, agents, served
+from support.overload import CONTEXT_BLOCKS, ON, agents, bounded, served
 from support.simulations import request
 
-from sglang_mla_eviction.config import CONFIG_FLAG
 from sglang_mla_eviction.extension import client_timeout
 from sglang_mla_eviction.tools.simulate.clients import Load, Send
 
 pytestmark = pytest.mark.slow
-
-
-def bounded(seconds):
-    return FLAG, CONFIG_FLAG, f'{{"admission": true, "max_hold_s": {seconds}}}'
 
 
 def test_a_client_that_retries_is_served_within_its_second_try():

@@ -52,6 +52,10 @@ class ControllerCase(unittest.TestCase):
     def order(self):
         return [waiting.key for waiting in self.controller.held.in_order()]
 
+    def assert_order(self, *reqs):
+        # By id, since a diff of whole requests takes minutes.
+        self.assertEqual([r.rid for r in self.order()], [r.rid for r in reqs])
+
     def wait(self, seconds):
         self.server.now_s += seconds
         self.controller.prefill_time.count_idle()
@@ -179,6 +183,7 @@ class HoldTest(ControllerCase):
 
     def test_a_conversation_under_way_passes_new_ones_but_not_for_ever(self):
         self.run_agents(9)
+        self.controller.held.set_bounds(0, None)
         flush(self.server.driver)
         (old,) = self.line_up(1)
         self.server.decode(4)
@@ -186,12 +191,12 @@ class HoldTest(ControllerCase):
         self.server.decode(0.5)
         turn = self.server.arrive(self.contexts[0] + fresh(64))
         self.server.decode(2)
-        self.assertEqual(self.order(), [old, turn, new])
+        self.assert_order(old, turn, new)
         # That would take the first of them past this bound.
         self.server.decode(4)
-        self.assertEqual(self.order(), [turn, old, new])
+        self.assert_order(turn, old, new)
         self.controller.held.set_bounds(1.5, None)
-        self.assertEqual(self.order(), [old, new, turn])
+        self.assert_order(old, new, turn)
 
     def test_nothing_is_left_over(self):
         draw, sent = random.Random(0), [[]]
@@ -244,7 +249,7 @@ class RetryTest(ControllerCase):
         self.controller.left(first, hung_up=True)
         self.server.decode(2)
         retry = self.server.arrive(self.prompt)
-        self.assertEqual(self.order(), [retry, other])
+        self.assert_order(retry, other)
         oldest_s, prefill_s = self.controller.backlog()
         self.assertAlmostEqual(oldest_s, 3)
         self.assertAlmostEqual(prefill_s, 2, delta=0.2)
@@ -254,15 +259,15 @@ class RetryTest(ControllerCase):
         self.server.decode(3)
         retry = self.server.arrive(self.prompt)
         self.server.decode(1)
-        self.assertEqual(self.order(), [first, other, retry])
+        self.assert_order(first, other, retry)
         self.controller.left(first, hung_up=True)
-        self.assertEqual(self.order(), [retry, other])
+        self.assert_order(retry, other)
 
     def test_a_hang_up_during_the_prefill_counts_too(self):
         first, other = self.queue_behind()
         self.controller.admitted(first)
         self.controller.left(first, hung_up=True)
-        self.assertEqual([self.server.arrive(self.prompt), other], self.order())
+        self.assert_order(self.server.arrive(self.prompt), other)
 
     def test_a_ready_retry_keeps_its_place_among_the_ready(self):
         self.prompt = fresh(256)
@@ -278,11 +283,11 @@ class RetryTest(ControllerCase):
         twin = self.server.arrive(self.prompt)
         self.server.decode(1)
         (other,), late = self.line_up(1), self.server.arrive(self.prompt)
-        self.assertEqual(self.order(), [first, twin, other, late])
+        self.assert_order(first, twin, other, late)
         self.server.decode(2)
         self.controller.left(first, hung_up=True)
         retry, second = (self.server.arrive(self.prompt) for _ in range(2))
-        self.assertEqual(self.order(), [twin, retry, other, late, second])
+        self.assert_order(twin, retry, other, late, second)
 
     def test_another_namespace_a_refusal_or_a_long_absence_is_no_retry(self):
         for hung_up, away_s, fields in (
@@ -321,7 +326,7 @@ class RetryTest(ControllerCase):
     def test_haste_speeds_the_queue_up_and_passes_nobody(self):
         patient = self.line_up(3)
         (hasty,) = self.line_up(1, patience_s=10)
-        self.assertEqual(self.order(), [*patient, hasty])
+        self.assert_order(*patient, hasty)
         # Four prefills of a second share 9 s.
         self.assertAlmostEqual(self.due_in_s(), 1.25, delta=0.2)
 
@@ -329,7 +334,7 @@ class RetryTest(ControllerCase):
         patient = self.line_up(3)
         due_in_s = self.due_in_s()
         (hasty,) = self.line_up(1, patience_s=0.001)
-        self.assertEqual(self.order(), [*patient, hasty])
+        self.assert_order(*patient, hasty)
         self.assertGreater(self.due_in_s(), 0.7 * due_in_s)
 
 

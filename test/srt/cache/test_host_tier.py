@@ -174,7 +174,7 @@ def test_what_the_host_finds_does_not_count_as_redone(write):
     assert saved["never_evict"] == hits
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_slice_of_the_random_sweep():
     gains = [sweep.against_lru(seed, 600, with_host=True).points for seed in (2, 3, 4)]
     # Stock itself would pass the first.

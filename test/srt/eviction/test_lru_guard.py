@@ -106,7 +106,7 @@ def test_abandoned_documents_do_not_crowd_out_the_chats_that_follow():
     assert points(trace_of(rows, 64), 300_000) > -1
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_slice_of_the_random_sweep():
     gains = [sweep.against_lru(seed, requests=600).points for seed in range(4)]
     # LRU itself would pass the first.

@@ -216,7 +216,7 @@ def test_the_stock_cache_stays_with_one_warning(
     assert reason in warning
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_scheduler_that_loaded_no_plugins_still_runs_the_policy():
     bare_scheduler = """
 import pickle, sys

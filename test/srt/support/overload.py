@@ -13,6 +13,10 @@ HOST = ("--enable-hierarchical-cache", "--hicache-ratio", "4")
 POOL_TOKENS, CONTEXT_BLOCKS = 131_072, 40
 
 
+def bounded(seconds):
+    return FLAG, CONFIG_FLAG, f'{{"admission": true, "max_hold_s": {seconds}}}'
+
+
 def agents(sessions=12, turns=8):
     """About five of their contexts fit the pool."""
     return [

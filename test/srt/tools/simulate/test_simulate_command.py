@@ -134,7 +134,7 @@ def test_the_most_clients_within_a_target(command, tmp_path):
     assert {result["clients"] for result in report["results"]} == {1, 2, 3}
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_it_needs_no_platform_and_leaves_no_files(chat, tmp_path):
     """A shell that is set up for some other server changes nothing."""
     (scratch := tmp_path / "scratch").mkdir()

@@ -178,7 +178,9 @@ def test_a_hybrid_of_a_fixed_size_beside_stock_until_both_are_killed(tmp_path):
         stock_outputs = two_turns(server, writers=[0, 1])
         stock_latents, stock_states = pools(server), pools(server, 1)
         stock_leftovers = kill(server)
-    assert len(set(stock_outputs)) > len(stock_outputs) / 2
+    # With dummy weights an output follows its prompt's last token, so here it is the
+    # checksums of the copies that show a wrong byte.
+    assert len(set(stock_outputs)) > 1
 
     with start(tmp_path, f"{flags} {FLAG}") as server:
         check_figures(server, [[0, 1]], stock_latents[0]["slots"], TOKEN_BYTES // 2)

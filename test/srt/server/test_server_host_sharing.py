@@ -220,7 +220,9 @@ def check_figures(server, groups, stock_tokens, token_bytes=TOKEN_BYTES):
         assert len({pool["inode"] for pool in group}) == 1
         assert pss_bytes(group) == pytest.approx(shared_bytes, rel=0.01)
 
-    ours = load.states(server)[0]["mla_eviction"]
+    # Data-parallel ranks answer in any order.
+    states = [state["mla_eviction"] for state in load.states(server)]
+    ours = min(states, key=lambda state: state["host_sharing"]["ranks"])
     assert ours["features"]["host_sharing"]["status"] == "on"
     assert ours["host_sharing"] == {
         "scope": "socket",

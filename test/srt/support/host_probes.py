@@ -19,6 +19,7 @@ from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
 from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang_mla_eviction.host_sharing.ordering import CopyOrder
+from support.probes import wrap
 
 RANK = torch.distributed.get_rank()
 FENCE = {name: vars(CopyOrder)[name] for name in ("begin", "_wait_for_conflicts")}
@@ -92,14 +93,6 @@ def mapping_of(tensor):
 def describe(pool):
     buffer = pool.temporal_buffer if isinstance(pool, MambaPoolHost) else pool.kv_buffer
     return {"slots": pool.size, "bytes": buffer.nbytes, **mapping_of(buffer)}
-
-
-def wrap(cls, name):
-    def decorate(probe):
-        original = getattr(cls, name)
-        setattr(cls, name, lambda *args, **more: probe(original, *args, **more))
-
-    return decorate
 
 
 @wrap(UnifiedRadixCache, "claim_kv_row")

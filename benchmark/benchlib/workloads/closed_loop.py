@@ -10,9 +10,9 @@ import numpy as np
 from sglang_mla_eviction.tools.simulate.clients import Load
 from sglang_mla_eviction.tools.simulate.scenario import Scenario
 from sglang_mla_eviction.tools.traces.trace import Trace, TraceRequest
+from sglang_mla_eviction.tools.workloads.generator import Blocks, Generator
 
 from ..settings import DEEPSEEK_V3, GLM, hicache
-from .generator import Blocks, Generator
 
 BLOCK_TOKENS, CONTEXT_TOKENS = 256, 100_000
 

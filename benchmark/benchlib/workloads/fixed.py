@@ -4,8 +4,7 @@ About one request arrives each second, which is slow enough that only agents que
 
 from sglang_mla_eviction.tools.traces.mooncake import MOONCAKE_BLOCK_TOKENS
 from sglang_mla_eviction.tools.traces.trace import Trace
-
-from .generator import Generator
+from sglang_mla_eviction.tools.workloads.generator import Generator
 
 
 def _generator() -> Generator:

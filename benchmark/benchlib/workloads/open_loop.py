@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sglang_mla_eviction.tools.traces.trace import Trace, count_blocks
-
-from .generator import Blocks, Generator
+from sglang_mla_eviction.tools.workloads.generator import Blocks, Generator
 
 BLOCK_TOKENS = 64
 DECODE_S_PER_BLOCK = 0.02 * BLOCK_TOKENS

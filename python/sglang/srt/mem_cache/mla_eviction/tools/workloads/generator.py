@@ -1,16 +1,25 @@
 """The source of all generated workloads: seeded draws, new text and sent requests."""
 
+from __future__ import annotations
+
 import itertools
 import random
+from collections.abc import Sequence
 
-from sglang_mla_eviction.tools.traces.mooncake import MooncakeRow, trace_of
-from sglang_mla_eviction.tools.traces.trace import Trace
+from ..traces.mooncake import MooncakeRow, trace_of
+from ..traces.trace import Trace
 
 Blocks = list[int]
 
 
 class Generator(random.Random):
-    def __init__(self, seed, block_tokens, context_tokens=131_072, text_spread=0.6):
+    def __init__(
+        self,
+        seed: int,
+        block_tokens: int,
+        context_tokens: int = 131_072,
+        text_spread: float = 0.6,
+    ):
         super().__init__(seed)
         self.block_tokens = block_tokens
         self.context_blocks = context_tokens // block_tokens
@@ -37,7 +46,13 @@ class Generator(random.Random):
     def system_prompt(self, longest: float) -> Blocks:
         return self.text(self.log_uniform(200, longest)) if self.random() < 0.6 else []
 
-    def send(self, at_s: float, prompt: Blocks, answer=(), tail_tokens=None) -> None:
+    def send(
+        self,
+        at_s: float,
+        prompt: Blocks,
+        answer: Sequence[int] = (),
+        tail_tokens: int | None = None,
+    ) -> None:
         """Adds a request. Later prompts can repeat its answer, but not its tail."""
         blocks = [*prompt, *answer][: self.context_blocks]
         prompt_tokens = self.block_tokens * min(len(prompt), len(blocks))

@@ -1,0 +1,2 @@
+"""Generated traffic. The order of the random draws defines each workload, so changing
+it changes the figures in the docs."""

@@ -33,6 +33,7 @@ from ..isolation import rebind_platform
 from ..replay.hicache import pretend_host_tier
 from .models.weightless import EntryClass
 from .rank import Rank
+from .shortcuts import take_shortcuts
 from .tiny_config import tiny_config_like
 
 _FIXED_FLAGS = (
@@ -69,6 +70,7 @@ def build_scheduler(
 
     _patch_out_the_device()
     _patch_out_the_weights()
+    take_shortcuts()
     _give_cache_the_real_config(model)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(tiny_config_like(model)))

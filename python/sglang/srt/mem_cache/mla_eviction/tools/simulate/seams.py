@@ -25,6 +25,9 @@ SIMULATOR_SEAMS: dict[str, str | None] = {
     ),
     "mem_cache.kv_cache_builder.create_tree_cache": "ctx",
     "mem_cache.unified_radix_cache.UnifiedRadixCache.init_load_back": "params",
+    "managers.cache_controller.HiCacheController.move_indices": "host_indices "
+    "device_indices",
+    "mem_cache.radix_cache.RadixKey.page_aligned": "page_size",
     "environ.envs.SGLANG_EXTERNAL_MODEL_PACKAGE": None,
     "managers.tp_worker.TpModelWorker.forward_batch_generation": None,
     "sampling.sampling_params_pool.SamplingParamsPool.admit": "reqs",

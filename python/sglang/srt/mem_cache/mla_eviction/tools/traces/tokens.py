@@ -38,8 +38,12 @@ def prompt_and_answer(
 ) -> tuple[array, array]:
     """Repeats each block's id as its tokens. The rest are this request's alone."""
     length = request.input_length + answer_length(request)
-    ids = np.full(length, 1 + _IDS + index % _IDS, np.int64)
-    shared = np.repeat(1 + request.blocks % _IDS, block)[:length]
-    ids[: len(shared)] = shared
-    prompt, answer = np.split(ids, [request.input_length])
-    return array("q", prompt.tobytes()), array("q", answer.tobytes())
+    blocks = request.blocks[: -(-length // block)]
+    ids = array("q", [1 + _IDS + index % _IDS]) * max(length, len(blocks) * block)
+    # Written in place, since a long prompt takes megabytes.
+    rows = np.frombuffer(ids, np.int64, len(blocks) * block).reshape(-1, block)
+    rows[:] = 1 + blocks[:, None] % _IDS
+    del rows
+    answer = ids[request.input_length : length]
+    del ids[request.input_length :]
+    return ids, answer

@@ -8,7 +8,6 @@ from statistics import mean
 
 from benchlib import agents, cli
 from benchlib.server import serve
-from benchlib.settings import ADMISSION
 from benchlib.workloads import fixed
 from tqdm import tqdm
 
@@ -80,7 +79,7 @@ def demo(*, trace=None, requests=800, block_size=None):
         flops = prefill_cost(ModelConfig(str(model))).of_prefix
         stock = run(model, traffic, "stock")
         # Admission holds nothing while requests come one at a time, as the trace's do.
-        ours = run(model, traffic, "with the flag", *ADMISSION.flags)
+        ours = run(model, traffic, "with the flag", FLAG)
     title = f"{AGENTS} agents at once, with {AGENT_CONTEXT_TOKENS:,} tokens each"
     compare(title, stock[0], ours[0], flops, timed=True)
     compare(f"One at a time: {source}", stock[1], ours[1], flops, timed=False)

@@ -308,7 +308,7 @@ def admission(*, contexts=512, jobs=None):
     ]
     base = Scenario(trace=Trace(1024, requests), model_path=GLM, pool_tokens=3_300_000)
     base = base.replace(kv_dtype="fp8", load=Load(clients=contexts, duration_s=900))
-    settings = [ours(admission=True, max_hold_s=bound_s) for bound_s in (0, 30000)]
+    settings = [ours(max_hold_s=bound_s) for bound_s in (0, 30000)]
     found = run_in_workers(time_passes, [base.replace(flags=f) for f in settings], jobs)
     rows = [[f"`{f[-1]}`", *row] for f, row in zip(settings, found, strict=True)]
     header = ["Config", "Passes", "Waiting", "Ms a pass: mean", "p99", "most"]

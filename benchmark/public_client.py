@@ -9,7 +9,7 @@ from pathlib import Path
 from benchlib import cli
 from benchlib.agents import TOKEN_IDS
 from benchlib.server import serve
-from benchlib.settings import ADMISSION, STOCK
+from benchlib.settings import OURS, STOCK
 
 from sglang_cpu_platform.model import build_tiny_model
 from sglang_mla_eviction.tools.reports.tables import format_table
@@ -49,7 +49,7 @@ def compare(aiperf):
     with tempfile.TemporaryDirectory() as name:
         model = build_tiny_model(folder := Path(name))
         write_trace(trace := folder / "agents.jsonl")
-        for setting, flags in (STOCK, ADMISSION):
+        for setting, flags in (STOCK, OURS):
             with serve(model, "--max-total-tokens", POOL_TOKENS, *flags) as server:
                 figures = profile(aiperf, server, model, trace, folder / setting)
             rows.append([setting, *figures])

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from benchlib import agents, host_tier
 from benchlib.server import serve
-from benchlib.settings import ADMISSION, SETTINGS, STOCK, Setting, capped, ours
+from benchlib.settings import OURS, SETTINGS, STOCK, Setting, capped, ours
 from benchlib.workloads import fixed
 from transformers import AutoTokenizer
 
@@ -35,7 +35,6 @@ GPU_POOL_TOKENS, CPU_POOL_TOKENS = 131_072, 8192
 CHAT_POOL_TOKENS, CHAT_CLIENTS = 1 << 20, 8
 # For each data-parallel rank.
 AGENTS, CONTEXTS_THAT_FIT, TURNS = (4, 8, 16), 8, 6
-ALONE, PLACED = SETTINGS["flag"], SETTINGS["both"]
 UNSHARED = Setting("The flag, host sharing off", ours(host_sharing="off"))
 HICACHE = "--enable-hierarchical-cache"
 # Bounds the time that it takes to fill a large host tier.
@@ -58,12 +57,10 @@ class HostTier(NamedTuple):
 def settings(cap, info):
     """Reads `info` only after the servers so far have filled it in."""
     yield STOCK
-    yield from (capped(cap, info["attn_dp_size"] or 1), ALONE)
+    yield from (capped(cap, info["attn_dp_size"] or 1), OURS)
     if info["internal_states"][0]["mla_eviction"]["host_sharing"]:
         yield UNSHARED
-    yield ADMISSION
-    if len(info["internal_states"]) > 1:
-        yield PLACED
+    yield SETTINGS["eviction"]
 
 
 def time_chat(server, rows, tokenizer):
@@ -127,10 +124,10 @@ def measure(server, setting, rows, tokenizer, pool_tokens, loads):
     check_sizes(server, pool_tokens, rows)
     outputs = validate.run(validate.HttpServer(server.url, None), name, 16, None)
     chat = time_chat(server, rows, tokenizer)
-    ranks = len(states(server))
+    ranks, state = len(states(server)), states(server)[0].get("mla_eviction", {})
 
     def as_a_router_would(agent):
-        is_routed = ranks > 1 and setting != PLACED
+        is_routed = ranks > 1 and not state.get("placement")
         return {"routed_dp_rank": agent % ranks} if is_routed else {}
 
     sweep = {
@@ -146,8 +143,8 @@ def measure(server, setting, rows, tokenizer, pool_tokens, loads):
     }
     if FLAG in flags:
         state = states(server)[0]["mla_eviction"]
-        lacks_admission = setting in (ADMISSION, PLACED) and not state["admission"]
-        if not state["active"] or lacks_admission:
+        statuses = {feature["status"] for feature in state["features"].values()}
+        if not state["active"] or "failed" in statuses:
             raise RuntimeError(f"{name} was not in effect:\n{server.log[-3000:]}")
     return Measured(outputs, chat, sweep)
 
@@ -292,7 +289,7 @@ def main():
                 runs[name] = measure(
                     server, setting, rows, tokenizer, pool, options.agents
                 )
-                if has_host and setting in (STOCK, ALONE, UNSHARED):
+                if has_host and setting in (STOCK, OURS, UNSHARED):
                     hosts[name] = measure_host(server, pool, hosts.get(STOCK.label))
                 info |= server.get("/server_info").json()
             # After each, so that a later failure loses nothing.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from benchlib import cli
-from benchlib.settings import ADMISSION, DEEPSEEK_V3
+from benchlib.settings import DEEPSEEK_V3
 from benchlib.workloads import closed_loop, open_loop
 
 from sglang_mla_eviction.admission import controller, reuse_intervals, working_set
@@ -16,7 +16,8 @@ from sglang_mla_eviction.tools.reports.tables import format_table
 from sglang_mla_eviction.tools.simulate import run as simulate
 from sglang_mla_eviction.tools.workers import run_in_workers
 
-WORST_SHOWN, PAGE, ADMISSION_CONFIG = 5, 64, ADMISSION.flags[-1]
+WORST_SHOWN, PAGE = 5, 64
+PLACEMENT_ALONE = '{"admission": false}'
 CONSTANT_RANGES = {
     (controller, "_WARM_SHARE"): (0.6, 0.875),
     (controller, "_SMALL_SHARE"): (0.0625, 0.25),
@@ -78,43 +79,52 @@ def eviction(*, first_seed=0, mixes=200, requests=1200, host=False, jobs=None):
     print(format_table(["Seed", "Points", "LRU saves", "Mix"], rows))
 
 
-class AdmissionGain(NamedTuple):
+class Gain(NamedTuple):
     seed: int
     description: str
-    stock: simulate.SimulationResult
+    # Under each of the settings that we are compared with.
+    stocks: tuple[simulate.SimulationResult, ...]
     ours: simulate.SimulationResult
 
+    def stock(self, figure: str) -> float:
+        """The best of any setting, for this figure."""
+        best = max if figure == "turns_per_min" else min
+        return best(getattr(result, figure) for result in self.stocks)
+
     def ratio(self, figure: str) -> float:
-        return getattr(self.ours, figure) / getattr(self.stock, figure)
+        return getattr(self.ours, figure) / self.stock(figure)
 
     def __str__(self) -> str:
-        sides = self.stock, self.ours
         return (
             f"{self.seed}: turns a minute {self.ratio('turns_per_min'):.2f}, turn "
             f"{self.ratio('turn_s'):.2f}, p99 {self.ratio('first_token_p99_s'):.2f}, "
-            f"broken {' -> '.join(str(side.broken_sessions) for side in sides)}, "
-            f"failed {' -> '.join(str(side.failed_sessions) for side in sides)} "
+            f"broken {self.stock('broken_sessions')} -> {self.ours.broken_sessions}, "
+            f"failed {self.stock('failed_sessions')} -> {self.ours.failed_sessions} "
             f"({self.description})"
         )
 
 
-def against_stock(seeds, requests, config=ADMISSION_CONFIG, jobs=None):
-    mixes = [closed_loop.mix(seed, requests) for seed in seeds]
-    runs = [s for _, stock in mixes for s in (stock, stock.with_plugin(config))]
+def against_stock(
+    seeds, requests, config=None, jobs=None, mix=closed_loop.mix, methods=("auto",)
+):
+    """`methods` are the values of --load-balance-method that stock runs with."""
+    mixes = [mix(seed, requests) for seed in seeds]
+    runs = [
+        scenario
+        for _, base in mixes
+        for scenario in (
+            *(base.replace(routing=method) for method in methods),
+            base.with_plugin(config),
+        )
+    ]
     results = iter(simulate.run(runs, jobs))
     return [
-        AdmissionGain(seed, mix.description, next(results), next(results))
-        for seed, mix in zip(seeds, mixes, strict=True)
+        Gain(seed, description, tuple(next(results) for _ in methods), next(results))
+        for seed, (description, _) in zip(seeds, mixes, strict=True)
     ]
 
 
-def admission(
-    *, first_seed=0, mixes=100, requests=300, config=None, verbose=False, jobs=None
-):
-    """Simulates random closed-loop mixes without and with admission."""
-    seeds = range(first_seed, first_seed + mixes)
-    gains = against_stock(seeds, requests, config or ADMISSION_CONFIG, jobs)
-
+def summarize(gains, verbose):
     def row(name, figure, chosen=gains):
         ratios = [gain.ratio(figure) for gain in chosen]
         spread = np.percentile(ratios, (0, 5, 25, 50, 75, 95, 100))
@@ -130,11 +140,38 @@ def admission(
     header = ["Least", "5%", "25%", "Median", "75%", "95%", "Most"]
     print(format_table(["Ours / stock", "Mixes", *header], rows), end="\n\n")
     for name, key in (("Failed", "failed_sessions"), ("Midway", "broken_sessions")):
-        stock = sum(getattr(gain.stock, key) for gain in gains)
+        stock = sum(gain.stock(key) for gain in gains)
         ours = sum(getattr(gain.ours, key) for gain in gains)
-        print(f"{name}: {stock} under stock, and {ours} with admission.")
-    gains.sort(key=lambda gain: gain.ratio("turns_per_min"))
+        print(f"{name}: {stock} under stock, and {ours} with the flag.")
+    gains = sorted(gains, key=lambda gain: gain.ratio("turns_per_min"))
     print("The worst first:", *(gains if verbose else gains[:WORST_SHOWN]), sep="\n")
+
+
+def admission(
+    *, first_seed=0, mixes=100, requests=300, config=None, verbose=False, jobs=None
+):
+    """Simulates random closed-loop mixes on one rank, without and with the flag."""
+    seeds = range(first_seed, first_seed + mixes)
+    summarize(against_stock(seeds, requests, config, jobs), verbose)
+
+
+def placement(
+    *,
+    first_seed=0,
+    mixes=100,
+    requests=200,
+    config=PLACEMENT_ALONE,
+    verbose=False,
+    jobs=None,
+):
+    """Simulates random mixes on two to eight ranks. Each figure is compared with the
+    better of `round_robin` and `total_tokens`."""
+    seeds, methods = (
+        range(first_seed, first_seed + mixes),
+        ("round_robin", "total_tokens"),
+    )
+    gains = against_stock(seeds, requests, config, jobs, closed_loop.rank_mix, methods)
+    summarize(gains, verbose)
 
 
 def constants(seeds, *, requests=300, jobs=None):
@@ -148,7 +185,7 @@ def constants(seeds, *, requests=300, jobs=None):
         return simulate.run_here(scenario, progress).turns_per_min
 
     changes = [(*c, value) for c, tried in CONSTANT_RANGES.items() for value in tried]
-    scenarios = [mix.scenario.with_plugin(ADMISSION_CONFIG) for mix in mixes]
+    scenarios = [mix.scenario.with_plugin() for mix in mixes]
     tasks = [(each, change) for change in (None, *changes) for each in scenarios]
     results = np.reshape(run_in_workers(turns_per_min, tasks, jobs), (-1, len(mixes)))
     usual, *means = map(geometric_mean, results)
@@ -163,4 +200,10 @@ def constants(seeds, *, requests=300, jobs=None):
 
 
 if __name__ == "__main__":
-    cli.main(eviction, admission, constants, config={"help": "our config, as JSON"})
+    cli.main(
+        eviction,
+        admission,
+        placement,
+        constants,
+        config={"help": "our config, as JSON"},
+    )

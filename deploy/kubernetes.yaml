@@ -45,7 +45,6 @@ spec:
             - --admin-api-key=$(ADMIN_KEY)
             - --enable-metrics
             - --enable-mla-aware-eviction
-            - '--mla-eviction-config={"admission": true, "placement": true}'
           env:
             - {name: HF_HOME, value: /weights}
             - name: ADMIN_KEY

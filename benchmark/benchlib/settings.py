@@ -35,7 +35,6 @@ def capped(running: int, attn_dp_size: int = 1) -> Setting:
 _LPM, _HICACHE = ("--schedule-policy=lpm",), hicache(0.75)
 # AgentX's recipe gives each GPU 270 GB, which is about 1.8 pools.
 _AGENTX_HICACHE = hicache(1.8)
-_RECOMMENDED = ours(admission=True, placement=True)
 SETTINGS = {
     "stock": Setting("Stock"),
     "hicache": Setting("Stock with HiCache", _HICACHE),
@@ -44,13 +43,15 @@ SETTINGS = {
     # Only the router differs.
     "fewest": Setting("Stock, fewest sessions"),
     "flag": Setting("The flag alone", (FLAG,)),
-    "admission": Setting("Admission", ours(admission=True)),
-    "unbounded": Setting("Admission with no bound", ours(admission=True, max_hold_s=0)),
-    "placement": Setting("Placement", ours(placement=True)),
-    "both": Setting("Placement and admission", ours(placement=True, admission=True)),
-    "recommended": Setting("The README's command", _RECOMMENDED),
-    "recommended-hicache": Setting("The same with HiCache", _HICACHE + _RECOMMENDED),
+    "flag-hicache": Setting("The flag with HiCache", (*_HICACHE, FLAG)),
+    "eviction": Setting(
+        "Admission and placement off", ours(admission=False, placement=False)
+    ),
+    "unbounded": Setting("The flag, with no bound", ours(max_hold_s=0)),
+    "placement": Setting("The flag, admission off", ours(admission=False)),
+    # On a prefill server, admission runs only if it is asked for.
+    "prefill": Setting("The flag, admission on", ours(admission=True)),
     "agentx": Setting("Stock, with AgentX's HiCache", _AGENTX_HICACHE),
     "agentx-flag": Setting("The same with the flag", (*_AGENTX_HICACHE, FLAG)),
 }
-STOCK, ADMISSION = SETTINGS["stock"], SETTINGS["admission"]
+STOCK, OURS = SETTINGS["stock"], SETTINGS["flag"]

@@ -9,16 +9,17 @@ from support.harness import new_driver, private_metrics
 from support.inputs import fresh
 
 from sglang.srt.managers.scheduler_components.internal_state import UpdateRejected
+from sglang_mla_eviction.config import parse_config
 from sglang_mla_eviction.feature import Feature, StatusReporter
 from sglang_mla_eviction.observe.feature import Recording
 
 
 class Example(Feature):
     name, switch_key, state_key = "example", "mla_eviction_example", "example"
-    forever = for_now = None
+    forever = for_now = by_default = None
 
-    def __init__(self, is_wanted):
-        super().__init__(is_wanted)
+    def __init__(self, is_wanted, setting=True):
+        super().__init__(is_wanted, setting)
         self.calls = []
 
     def obstacle(self):
@@ -26,6 +27,9 @@ class Example(Feature):
 
     def temporary_obstacle(self):
         return self.for_now
+
+    def default_obstacle(self):
+        return self.by_default
 
     def start(self):
         self.calls.append("start")
@@ -89,6 +93,42 @@ def test_a_lasting_obstacle_refuses_the_switch():
     with pytest.raises(UpdateRejected, match="there is one rank"):
         switch(feature, 1)
     assert feature.calls == []
+
+
+def test_a_default_stands_aside_where_its_own_key_or_switch_would_run():
+    default, explicit = Example(True, setting=None), Example(True)
+    default.by_default = explicit.by_default = "it cannot help"
+    shown, aside = activated(default), ("standing_aside", "it cannot help")
+    assert shown()[:2] == aside and activated(explicit)() == ON
+    switch(default, 1)
+    assert shown() == ON
+    default.switch_with_all(True)
+    assert shown()[:2] == aside
+
+
+@pytest.mark.parametrize("setting, after", [(None, ON), (True, ON), (False, OFF)])
+def test_the_switch_for_all_keeps_to_the_config(setting, after):
+    shown = activated(feature := Example(is_wanted=False, setting=setting))
+    feature.switch_with_all(True)
+    assert shown() == after
+    switch(feature, 1)
+    feature.switch_with_all(False)
+    assert shown() == OFF
+
+
+@pytest.mark.parametrize(
+    "keys, admission, placement",
+    [
+        ({}, True, True),
+        ({"placement": False}, True, False),
+        ({"policy": "lru"}, False, False),
+        ({"policy": "lru", "admission": True}, True, False),
+    ],
+)
+def test_all_is_wanted_by_default_unless_it_only_observes(keys, admission, placement):
+    config = parse_config(keys)
+    assert config.wants(config.admission) == admission
+    assert config.wants(config.placement) == placement
 
 
 @pytest.mark.falls_back("example")

@@ -37,7 +37,6 @@ DEFAULTS = {
     "record_dir": None,
     "record_max_mb": 1024,
     "cost_weight": 1.0,
-    "admission": False,
     "hints": False,
 }
 

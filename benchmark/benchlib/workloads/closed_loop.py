@@ -110,7 +110,24 @@ def chat(draw):
     return session
 
 
+def short_beside_long(draw):
+    """Short calls that never return, and now and then a long one."""
+    short, long = draw.log_uniform(200, 2000), draw.log_uniform(15_000, 50_000)
+    answer, share = draw.log_uniform(20, 400), draw.log_uniform(0.01, 0.2)
+    return lambda: [
+        Turn(draw.text(long if draw.random() < share else short), _answer(draw, answer))
+    ]
+
+
+def hot_prefix(draw):
+    """Every request asks a short question about one text."""
+    text = draw.text(draw.log_uniform(2000, 50_000), 0.2)
+    answer = draw.log_uniform(50, 800)
+    return lambda: [Turn(text + draw.text(400, 0.7), _answer(draw, answer))]
+
+
 WORKLOADS = (*[agents] * 2, slow_agents, sub_agents, documents, rollouts, batches, chat)
+RANK_WORKLOADS = (*WORKLOADS[1:], short_beside_long, hot_prefix)
 
 
 class ClosedLoopMix(NamedTuple):
@@ -119,10 +136,8 @@ class ClosedLoopMix(NamedTuple):
     scenario: Scenario
 
 
-def mix(seed: int, requests: int = 300) -> ClosedLoopMix:
-    """One to three workloads, in a closed loop."""
-    draw = Generator(seed, BLOCK_TOKENS, CONTEXT_TOKENS, text_spread=0.4)
-    workloads = draw.choices(WORKLOADS, k=draw.choice([1, 1, 2, 2, 3]))
+def _draw_trace(draw, workloads, requests) -> tuple[list[TraceRequest], list[int]]:
+    """Gives each workload about as many requests. Also returns their tokens."""
     makers = {workload(draw): 0 for workload in workloads}
     rows, numbers, sizes = [], itertools.count(), []
     while len(rows) < requests:
@@ -138,7 +153,14 @@ def mix(seed: int, requests: int = 300) -> ClosedLoopMix:
             )
             makers[make] += 1
             sizes.append(sum(lengths))
+    return rows, sizes
 
+
+def mix(seed: int, requests: int = 300) -> ClosedLoopMix:
+    """One to three workloads, in a closed loop."""
+    draw = Generator(seed, BLOCK_TOKENS, CONTEXT_TOKENS, text_spread=0.4)
+    workloads = draw.choices(WORKLOADS, k=draw.choice([1, 1, 2, 2, 3]))
+    rows, sizes = _draw_trace(draw, workloads, requests)
     sessions = len({row.session for row in rows if row.parent is None})
     clients = max(min(round(draw.log_uniform(6, 40)), sessions * 2 // 3), 2)
     # The clients' contexts, over what the cache holds.
@@ -161,3 +183,38 @@ def mix(seed: int, requests: int = 300) -> ClosedLoopMix:
         load=load,
     )
     return ClosedLoopMix(description, scenario)
+
+
+def rank_mix(seed: int, requests: int = 300) -> ClosedLoopMix:
+    """The same over two to eight ranks, which are replicas or those of DP attention."""
+    draw = Generator(seed, BLOCK_TOKENS, CONTEXT_TOKENS, text_spread=0.4)
+    workloads = draw.choices(RANK_WORKLOADS, k=draw.choice([1, 1, 2, 2, 3]))
+    rows, sizes = _draw_trace(draw, workloads, requests)
+    has_dp_attention, is_sparse = draw.random() < 0.5, draw.random() < 0.5
+    ranks = draw.choice([2, 4, 8]) if has_dp_attention else draw.randint(2, 8)
+    sessions = len({row.session for row in rows if row.parent is None})
+    clients = round(ranks * draw.log_uniform(1.5, 12))
+    clients = max(min(clients, sessions * 2 // 3), 2)
+    # The clients' contexts, over what the caches hold together.
+    overload = draw.log_uniform(0.1, 2)
+    tokens = clients * np.mean(sizes) / ranks
+    pool_tokens = math.ceil(max(tokens / overload, max(sizes) + 8192) / 64) * 64
+    notes = [f"{ranks} {'ranks of DP attention' if has_dp_attention else 'replicas'}"]
+    notes += [f"{clients} clients", f"{tokens / pool_tokens:.1f}x"]
+    flags, attn_dp_size = (), ranks if has_dp_attention else 1
+    if draw.random() < 0.5:
+        running = math.ceil(clients / ranks * draw.uniform(0.5, 1.5))
+        flags = (f"--max-running-requests={running * attn_dp_size}",)
+        notes.append(f"{running} running a rank")
+    notes += ["sparse"] * is_sparse
+    scenario = Scenario(
+        trace=Trace(BLOCK_TOKENS, rows),
+        model_path=GLM if is_sparse else DEEPSEEK_V3,
+        pool_tokens=pool_tokens,
+        flags=flags,
+        load=Load(clients=clients, timeout_s=300, tries=3),
+        replicas=ranks // attn_dp_size,
+        attn_dp_size=attn_dp_size,
+    )
+    names = ", ".join(workload.__name__ for workload in workloads)
+    return ClosedLoopMix(f"{names}; {', '.join(notes)}", scenario)

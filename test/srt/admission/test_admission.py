@@ -7,6 +7,7 @@ from support.harness import FLAG, new_driver
 from support.overload import (
     CONTEXT_BLOCKS,
     HOST,
+    OFF,
     ON,
     POOL_TOKENS,
     agents,
@@ -45,8 +46,8 @@ def test_what_it_cannot_work_with_is_refused(flags, cause):
 
 @pytest.mark.slow
 def test_agents_that_overflow_the_pool_stop_thrashing():
-    stock, flag, ours = served(agents(), (), (FLAG,), ON)
-    assert not flag.is_on and ours.is_on and ours.holds
+    stock, off, ours = served(agents(), (), OFF, (FLAG,))
+    assert not off.is_on and ours.is_on and ours.holds
     assert ours.prefill_flops.sum() < 0.5 * stock.prefill_flops.sum()
     assert ours.turn_s < 0.6 * stock.turn_s
 
@@ -80,8 +81,8 @@ def test_a_pool_that_is_thrashing_recovers(change):
         for n in range(9)
         for _ in range(12)
     ]
-    (off,) = served(no_pauses, (FLAG,), load=Load(clients=9))
-    (on,) = served(no_pauses, (FLAG,), load=Load(clients=9), change=change)
+    (off,) = served(no_pauses, OFF, load=Load(clients=9))
+    (on,) = served(no_pauses, OFF, load=Load(clients=9), change=change)
     assert on.is_on and not np.isnan(on.ended_s).any()
     assert on.prefill_flops.sum() < 0.6 * off.prefill_flops.sum()
 

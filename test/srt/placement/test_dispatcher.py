@@ -9,17 +9,20 @@ from support.inputs import fresh, model_folder
 
 from sglang.srt import runtime_context
 from sglang.srt.managers import data_parallel_controller as stock
-from sglang.srt.managers import io_struct
+from sglang.srt.managers import io_struct, req_types
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import PortArgs
 from sglang_mla_eviction.config import CONFIG_FLAG
-from sglang_mla_eviction.placement.feature import PlacementFailed
+from sglang_mla_eviction.placement.feature import CAPACITY_KEY, PlacementFailed
 from sglang_mla_eviction.placement.placer import Placer
 
 
 class Node(stock.DataParallelController):
+    init_info = {CAPACITY_KEY: 100_000}
+
     def launch_dp_schedulers(self, server_args, port_args):
         self.max_total_num_tokens, self.inboxes = 100_000, []
+        self._scheduler_init_infos.append(self.init_info)
         for rank in range(len(self.workers)):
             self.workers[rank] = self.context.socket(zmq.PUSH)
             self.workers[rank].bind(address := f"inproc://{rank}")
@@ -50,8 +53,7 @@ def node():
     nodes = []
 
     def build(*flags, role=None):
-        ours = FLAG, CONFIG_FLAG, '{"placement": true}'
-        args = publish_server_args(model_folder(), *ours, "--dp-size", 3, *flags)
+        args = publish_server_args(model_folder(), FLAG, "--dp-size", 3, *flags)
         ports = PortArgs.init_new(args)
         if role is not None:
             runtime_context.publish(args, role=role)
@@ -89,10 +91,48 @@ def test_a_rank_that_leaves_gets_nothing_and_comes_back_empty(node):
     assert node.rank_of(fresh(500)) == home
 
 
+def test_prompts_with_different_images_are_kept_apart(node):
+    def with_image(text, image_hash):
+        item = req_types.MultimodalDataItem(
+            modality=req_types.Modality.IMAGE, hash=image_hash, offsets=[(4, 8)]
+        )
+        inputs = req_types.MultimodalProcessorOutput(mm_items=[item])
+        node.rank_of(text, mm_inputs=inputs)
+        return node.dispatch_policy.placer.table._tokens
+
+    node, text = node(), fresh(9000)
+    first = with_image(text, 2**64 - 1)
+    same = with_image(text + [1], 2**64 - 1)
+    other = with_image(text + [1, 2], 7)
+    assert same - first < 1000 < 8000 < other - same
+
+
+@pytest.mark.parametrize("config, is_on", [("{}", False), ('{"placement":true}', True)])
+@pytest.mark.parametrize("flags", [("--load-balance-method", "round_robin"), ()])
+def test_as_a_default_it_yields_to_a_method_and_to_stocks_cache(
+    flags, config, is_on, node, monkeypatch
+):
+    if not flags:
+        monkeypatch.setattr(Node, "init_info", {})
+    assert node(*flags, CONFIG_FLAG, config).dispatch_policy.is_on == is_on
+
+
+def test_the_switch_for_all_reaches_it_unless_other_keys_come_too(node):
+    node = node()
+    node.send_control_message = lambda _: None
+    for values, is_on in (
+        ({"mla_eviction_all": 0, "mla_eviction_learned": 1}, True),
+        ({"mla_eviction_all": 0}, False),
+        ({"mla_eviction_all": 1}, True),
+    ):
+        node._request_dispatcher(io_struct.SetInternalStateReq(server_args=values))
+        assert node.dispatch_policy.is_on == is_on
+
+
 @pytest.mark.falls_back("placement")
 def test_a_bug_falls_back_to_stocks_choice(node, monkeypatch):
     node, prompt = node(), fresh(9000)
-    monkeypatch.setattr(Placer, "_home", None)
+    monkeypatch.setattr(Placer, "_match", None)
     node.send_control_message = (sent := []).append
     ranks = [node.rank_of(prompt := prompt + fresh(50)) for _ in range(4)]
     assert ranks == [0, 1, 2, 0] and sent == [PlacementFailed()]

@@ -7,7 +7,8 @@ from array import array
 from collections import Counter
 from unittest import mock
 
-from sglang_mla_eviction.placement import placer
+from sglang.srt.managers.load_snapshot import LoadSnapshot
+from sglang_mla_eviction.placement import prefix_table
 from sglang_mla_eviction.placement.placer import PlacementOutcome, Placer
 
 RANKS, CAPACITY_TOKENS = range(4), 100_000
@@ -20,18 +21,34 @@ def fresh(count):
 
 class PlacerTest(unittest.TestCase):
     def setUp(self):
-        self.placer, self.now_s, self.draw = (
-            Placer(CAPACITY_TOKENS),
-            0,
-            random.Random(0),
-        )
+        self.placer, self.now_s = Placer(CAPACITY_TOKENS), 0
+        self.draw, self.loads = random.Random(0), {rank: {} for rank in RANKS}
 
-    def place(self, prompt, ranks=RANKS, namespace=0, named=None):
+    def report(self):
+        """Each rank has done all that it was sent, and has its entry in `loads`."""
         self.now_s += 1
+        sizes = {"max_total_num_tokens": CAPACITY_TOKENS, "max_running_requests": 64}
+        self.reports = [
+            LoadSnapshot(self.now_s, rank, **sizes | load)
+            for rank, load in self.loads.items()
+        ]
+        self.placer.loads.update(self.reports, self.now_s)
+
+    def send(self, prompt, ranks=RANKS, namespace=0, named=None):
         rank, self.outcome = self.placer.place(
-            array("q", prompt), namespace, 100, ranks, self.now_s, named
+            array("q", prompt), namespace, ranks, self.now_s, named
         )
         return rank
+
+    def place(self, prompt, *args, **options):
+        self.report()
+        return self.send(prompt, *args, **options)
+
+    def burst(self, prompts):
+        """Returns the ranks' shares of prompts that come between two reports."""
+        self.report()
+        counts = Counter(map(self.send, prompts))
+        return [counts[rank] for rank in RANKS]
 
     def converse(self, contexts, turns):
         """Returns each context's ranks."""
@@ -47,25 +64,92 @@ class PlacerTest(unittest.TestCase):
         self.assertEqual({len(own) for own in ranks}, {1})
         self.assertEqual(set().union(*ranks), set(RANKS))
 
-    def test_a_new_context_goes_to_the_most_room_and_not_the_fewest_contexts(self):
-        large = self.place(fresh(50_000))
-        self.assertNotIn(large, [self.place(fresh(5000)) for _ in range(24)])
+    def test_a_context_that_will_return_goes_to_the_most_room(self):
+        contexts = [fresh(size) for size in (60_000, 50_000, 20_000, 50_000)]
+        for rank, context in enumerate(contexts):
+            self.place(context, named=rank)
+        self.converse(contexts, 10)
+        self.loads[2] = {"num_running_reqs": 3}
+        self.assertEqual(self.place(fresh(20_000)), 2)
+        # Nothing of this length has returned.
+        self.assertNotIn(2, [self.place(fresh(300)) for _ in range(8)])
 
-    def test_a_system_prompt_pulls_nobody(self):
+    def test_short_requests_spread_beside_a_long_one_that_has_ended(self):
+        self.place(fresh(60_000))
+        self.assertEqual(self.burst(fresh(100) for _ in range(48)), [12] * 4)
+
+    def test_a_burst_fills_the_ranks_up_evenly(self):
+        self.loads[0] = {"num_running_reqs": 8}
+        shares = self.burst(fresh(20) for _ in range(48))
+        self.assertEqual(shares, [6, 14, 14, 14])
+
+    def test_nothing_queues_while_another_rank_has_a_slot_or_memory(self):
+        full = {"num_running_reqs": 2, "max_running_requests": 2}
+        for load in (full, {"num_running_reqs": 1, "num_total_tokens": 99_900}):
+            self.setUp()
+            self.loads = {rank: {"num_running_reqs": 9} for rank in RANKS} | {1: load}
+            self.assertEqual(self.burst(fresh(200) for _ in range(9)), [3, 0, 3, 3])
+
+    def test_a_next_turn_leaves_a_queue_only_if_its_prefill_is_sooner(self):
+        home = self.place(context := fresh(20_000))
+        for queued, stays in ((15_000, True), (25_000, False)):
+            self.loads[home] = {"num_waiting_uncached_tokens": queued}
+            self.assertEqual(self.place(context := context + fresh(99)) == home, stays)
+
+    def test_a_next_turn_does_not_move_from_one_queue_to_another(self):
+        home = self.place(context := fresh(20_000))
+        self.loads = {rank: {"num_waiting_uncached_tokens": 30_000} for rank in RANKS}
+        self.loads[home] = {"num_waiting_uncached_tokens": 90_000}
+        self.assertEqual(self.place(context + fresh(99)), home)
+
+    def test_a_hot_prefix_spreads_once_its_rank_is_the_busiest(self):
+        home = self.place(document := fresh(20_000))
+        self.assertEqual({self.place(document + fresh(50)) for _ in range(30)}, {home})
+        self.loads[home] = {"num_running_reqs": 6}
+        self.assertNotEqual(self.place(document + fresh(50)), home)
+
+    def test_samples_and_growing_questions_of_one_document_spread(self):
+        for extra_tokens in (0, 20):
+            self.setUp()
+            document = fresh(2000)
+            shares = self.burst(document + fresh(extra_tokens * n) for n in range(32))
+            self.assertGreaterEqual(min(shares), 4)
+
+    def test_a_stale_report_is_ignored(self):
+        self.loads = dict.fromkeys((0, 1), {"num_running_reqs": 50})
+        self.report()
+        self.now_s += 60
+        self.placer.loads.update(self.reports, self.now_s)
+        counts = Counter(self.send(fresh(100)) for _ in range(40))
+        self.assertEqual(set(counts.values()), {10})
+
+    def test_a_system_prompt_pulls_nobody_onto_a_busier_rank(self):
         system = fresh(20_000)
         for own_tokens in ((10, 20), (500, 3000)):
             self.setUp()
-            prompts = (
-                system + fresh(self.draw.randint(*own_tokens)) for _ in range(200)
-            )
-            counts = Counter(map(self.place, prompts))
+            counts = Counter()
+            for _ in range(200):
+                rank = self.place(system + fresh(self.draw.randint(*own_tokens)))
+                counts[rank] += 1
+                self.loads[rank] = {"num_running_reqs": counts[rank]}
             self.assertLess(max(counts.values()), 0.3 * 200)
 
-    def test_conversations_under_a_system_prompt_spread_and_stay(self):
+    def test_a_context_that_moves_leaves_its_system_prompt_behind(self):
         system = fresh(20_000)
-        ranks = self.converse([system + fresh(2000) for _ in range(24)], 6)
-        self.assertEqual({len(own) for own in ranks}, {1})
-        self.assertLessEqual(max(Counter(map(min, ranks)).values()), 8)
+        first, second = system + fresh(2000), system + fresh(2000)
+        for context in (first, second):
+            self.place(context, named=0)
+        self.place(first + fresh(9), named=1)
+        self.assertEqual(self.place(second + fresh(9)), 0)
+        self.assertIs(self.outcome, PlacementOutcome.CONTINUED)
+
+    def test_a_request_counts_until_a_report_can_show_it(self):
+        self.place(fresh(5000), named=0)
+        for steps, requests in ((0, 1), (1, 0)):
+            self.now_s -= 0.9
+            self.loads[0] = {"total_prefill_steps": steps}
+            self.report()
+            self.assertEqual(self.placer.loads.load(0, 1).requests, requests)
 
     def test_questions_follow_their_documents(self):
         shelf = [fresh(20_000) for _ in range(12)]
@@ -86,42 +170,41 @@ class PlacerTest(unittest.TestCase):
 
     def test_contexts_that_have_ended_are_room(self):
         ended = self.place(fresh(60_000))
-        self.converse([fresh(10_000) for _ in range(6)], 6)
-        self.assertEqual(self.place(fresh(5000)), ended)
+        self.converse([fresh(10_000) for _ in range(3)], 6)
+        self.assertLess(self.placer.table.live_tokens[ended], 20_000)
 
     def test_a_context_leaves_a_rank_that_overflows_while_another_has_room(self):
         contexts = [fresh(30_000) for _ in range(4)]
-        for context in contexts:
-            self.place(context, named=0)
+        for _ in range(3):
+            for context in contexts:
+                context += fresh(9)
+                self.place(context, named=0)
+        self.now_s -= 1
         self.assertNotEqual(self.place(contexts[0] + fresh(9)), 0)
         self.assertIs(self.outcome, PlacementOutcome.MOVED)
         self.assertEqual([self.place(c + fresh(9)) for c in contexts[1:]], [0] * 3)
 
     def test_a_rank_whose_requests_take_long_is_no_room(self):
-        slow = self.place(slow_context := fresh(60_000))
-        self.converse([fresh(10_000) for _ in range(6)], 6)
-        prompt, busy = array("q", fresh(5000)), {slow: 60_000}
-        rank, _ = self.placer.place(prompt, 0, 100, RANKS, self.now_s, None, busy)
-        self.assertNotEqual(rank, slow)
-        self.assertEqual(self.place(slow_context + fresh(9)), slow)
+        self.converse([fresh(10_000) for _ in range(4)], 6)
+        self.loads[3] = {"num_total_tokens": 80_000}
+        self.assertNotIn(3, [self.place(fresh(10_000)) for _ in range(4)])
 
     def test_a_rank_that_was_flushed_or_has_left_holds_nothing(self):
         prompt = fresh(5000)
         rank = self.place(prompt)
-        self.placer.forget(rank)
-        self.assertEqual(self.placer.live_tokens[rank], 0)
-        others = [each for each in RANKS if each != rank]
-        self.assertIn(self.place(prompt + [1], others), others)
+        self.placer.forget({rank})
+        self.assertEqual(self.placer.table.live_tokens[rank], 0)
+        self.place(prompt + [1])
         self.assertIs(self.outcome, PlacementOutcome.NEW)
 
     def test_its_memory_is_bounded_and_one_offs_stay_spread(self):
         for most_blocks, tokens in ((1 << 18, 9000), (2000, 300)):
             self.setUp()
-            with mock.patch.object(placer, "_MAX_BLOCKS", most_blocks):
+            with mock.patch.object(prefix_table, "_MAX_BLOCKS", most_blocks):
                 ranks = [self.place(fresh(tokens)) for _ in range(600)]
             self.assertLess(max(Counter(ranks[-200:]).values()), 60)
-            blocks = self.placer._live | self.placer._idle
+            blocks = self.placer.table._live | self.placer.table._idle
             self.assertLess(len(blocks), most_blocks + 100)
             held = sum(block.tokens for block in blocks.values())
-            self.assertEqual(held, self.placer._tokens)
+            self.assertEqual(held, self.placer.table._tokens)
             self.assertLess(held, 17 * CAPACITY_TOKENS)

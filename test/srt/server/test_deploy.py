@@ -17,7 +17,6 @@ from support import load
 from support.server_flags import COMMON, OFF, TWO_CORES
 
 from sglang_mla_eviction.admission.default_bound import LONG_BOUND_S
-from sglang_mla_eviction.config import parse_config
 from sglang_mla_eviction.tools.simulate.flags import parse_flags
 
 ROOT = Path(__file__).parents[3]
@@ -152,11 +151,8 @@ def test_the_kubernetes_example_has_sglangs_flags_and_is_scraped():
     (endpoint,), (port,) = MONITOR["spec"]["podMetricsEndpoints"], CONTAINER["ports"]
     given = parse_flags(CONTAINER["args"][1:])
     assert (endpoint["port"], given.port) == (port["name"], port["containerPort"])
-    config = parse_config(given.mla_eviction_config)
-    assert given.enable_metrics and config.admission
-    assert (config.max_hold_s or LONG_BOUND_S) < POD["spec"][
-        "terminationGracePeriodSeconds"
-    ]
+    assert given.enable_metrics and given.enable_mla_aware_eviction
+    assert POD["spec"]["terminationGracePeriodSeconds"] > LONG_BOUND_S
 
 
 def test_the_kubernetes_example_has_its_image_its_weights_and_no_service_links():

@@ -145,7 +145,7 @@ def test_two_ranks_of_one_server(flags, tiny_model):
 
 
 def test_the_router_picks_the_server_and_placement_the_rank(tiny_model):
-    flags = (*FLAGS, "--dp-size", 2, "--mla-eviction-config", '{"placement": true}')
+    flags = (*FLAGS, "--dp-size", 2)
     with (
         serve(tiny_model, *flags, env=TWO_CORES) as server,
         router([server], ranks=1) as front,

@@ -171,9 +171,7 @@ def test_both_sides_of_disaggregation(tiny_model, stock_run, tmp_path):
         assert load.is_active(server, "admission")
         assert load.probe_reports(server)[0][2]["admitted"] >= len(first_tokens)
         check(server)
-    with side(
-        f"decode --disaggregation-decode-enable-radix-cache {ADMISSION}"
-    ) as server:
+    with side("decode --disaggregation-decode-enable-radix-cache") as server:
         assert (
             server.log.count("admission stands aside: it conflicts with --disagg") == 1
         )

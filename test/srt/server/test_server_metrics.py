@@ -59,13 +59,15 @@ def test_the_released_metrics_and_keys(server):
     assert all(audit[fault] == {"count": 0, "pages": []} for fault in faults)
     (state,) = server.get("/server_info").json()["internal_states"]
     assert state["mla_eviction"]["active"] is True
-    assert state["mla_eviction"]["admission"] is False
+    assert state["mla_eviction"]["admission"] is True
     features = state["mla_eviction"]["features"]
     statuses = {name: entry["status"] for name, entry in features.items()}
-    on = "eviction", "keep_alive", "pool_gauges", "census", "savings", "recording"
-    off = "hints", "admission", "placement"
-    assert statuses.pop("host_sharing") == "standing_aside"
-    assert statuses == dict.fromkeys(on, "on") | dict.fromkeys(off, "off")
+    on = "eviction, admission, keep_alive, pool_gauges, census, savings, recording"
+    aside = dict.fromkeys(("host_sharing", "placement"), "standing_aside")
+    assert statuses == dict.fromkeys(on.split(", "), "on") | aside | {"hints": "off"}
+    (line,) = (x for x in server.log.splitlines() if f"MLA eviction: On: {on}." in x)
+    assert "placement stands aside: the server has one data-parallel rank." in line
+    assert line.endswith("Not asked for: hints.")
     assert state["mla_eviction"]["latent"] == {
         "width": 576,
         "bytes_per_token": BYTES_PER_TOKEN,

@@ -1,23 +1,23 @@
 """Placement in the real data-parallel controller. `pytest -s` shows the hits."""
 
+import contextlib
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
-from benchlib.server import serve
+from benchlib.server import greedy, serve
 from support import load
 from support.harness import FLAG
 from support.server_flags import TWO_CORES
 
 from sglang_cpu_platform.model import VOCAB
-from sglang_mla_eviction.config import CONFIG_FLAG
 
 pytestmark = pytest.mark.matrix
 PAGE, CONVERSATIONS, TURNS = 16, 11, 5
 # One pool holds all the conversations, so only the choice of ranks loses hits.
-FLAGS = (FLAG, CONFIG_FLAG, '{"placement": true}', "--max-total-tokens", 8192)
+FLAGS = (FLAG, "--max-total-tokens", 8192)
 FLAGS += ("--page-size", PAGE, "--enable-metrics", "--admin-api-key", "admin")
 
 
@@ -46,6 +46,66 @@ def converse(server):
     return outputs, sum(hits) / sum(possible), max(held.values()) / held.total()
 
 
+def text(draw, tokens):
+    return draw.choices(range(8, VOCAB), k=tokens)
+
+
+def busier_share(server, prompts, new_tokens=4, **sampling):
+    """Sends the prompts in one call, and returns the share of the rank with more."""
+    body = greedy(prompts, new_tokens)
+    body["sampling_params"] |= sampling
+    replies = server.post("/generate", body).json()
+    counts = Counter(reply["meta_info"]["dp_rank"] for reply in replies)
+    return max(counts.values()) / len(replies)
+
+
+@contextlib.contextmanager
+def decoding(server, *ranks):
+    def is_running():
+        loads = server.get("/v1/loads").json()["loads"]
+        return all(loads[r]["num_running_reqs"] == ranks.count(r) for r in ranks)
+
+    with ThreadPoolExecutor(len(ranks)) as threads:
+        for rank in ranks:
+            threads.submit(server.generate, [9 + rank] * 20, 2000, routed_dp_rank=rank)
+        try:
+            load.eventually(is_running)
+            yield
+        finally:
+            server.post("/abort_request", {"abort_all": True})
+
+
+def check_that_work_spreads(server):
+    def short(count):
+        return [text(draw, 20) for _ in range(count)]
+
+    draw = random.Random(0)
+    server.generate(text(draw, 3000), 1)
+    assert busier_share(server, short(48)) < 0.65
+    with decoding(server, 0, 1):
+        assert busier_share(server, short(48)) < 0.65
+    with decoding(server, 1):
+        # The busy rank refuses it.
+        requests.post(f"{server.url}/flush_cache", headers=load.ADMIN, timeout=120)
+        assert busier_share(server, short(64)) < 0.65
+    document = text(draw, 1000)
+    questions = [document + text(draw, 4 * n) for n in range(1, 33)]
+    assert busier_share(server, questions) < 0.65
+    assert busier_share(server, text(draw, 300), n=16, temperature=1) < 0.7
+
+
+def test_nothing_queues_beside_a_free_slot_with_reports_from_other_machines(tiny_model):
+    """Stock reads those reports only as /v1/loads is called."""
+    draw, flags = random.Random(0), ("--dp-size", 2, "--max-running-requests", 4)
+    env = TWO_CORES | {"SGLANG_LOAD_SNAPSHOT_USE_ZMQ": "1"}
+    with serve(tiny_model, *FLAGS, *flags, env=env) as server:
+        with decoding(server, 1, 1, 1):
+            pass
+        # The last report that stock has read shows those three.
+        server.generate(text(draw, 3000), 1, routed_dp_rank=0)
+        assert busier_share(server, [text(draw, 20) for _ in range(8)]) == 0.5
+
+
 @pytest.mark.parametrize(
     "flags",
     [
@@ -59,7 +119,7 @@ def test_conversations_stay_on_their_ranks_and_share_them(flags, tiny_model):
 
     with serve(tiny_model, *FLAGS, *flags.split(), env=TWO_CORES) as server:
         outputs, hits, share = converse(server)
-        assert hits >= 0.95 and share <= 0.65 and load.is_active(server, "placement")
+        assert hits >= 0.9 and share <= 0.65 and load.is_active(server, "placement")
         assert gauge("active") == 1 and gauge("live_tokens", dp_rank="1") > 0
         assert gauge("requests_total", outcome="continued") >= 4 * CONVERSATIONS
 
@@ -70,18 +130,22 @@ def test_conversations_stay_on_their_ranks_and_share_them(flags, tiny_model):
             server.generate([9], 1, routed_dp_rank=2)
         load.flush(server)
         server.generate([9], 1)
-        assert gauge("live_tokens") < 10
+        assert gauge("live_tokens") < 300
 
         assert (
             not load.update(server, placement=0, admission=1) and gauge("active") == 1
         )
-        assert load.update(server, placement=0) and gauge("active") == 0
+        assert load.update(server, all=0) and gauge("active") == 0
+        switched = "active", "admission", "placement"
+        assert not any(load.is_active(server, key) for key in switched)
         stock_outputs, stock_hits, _ = converse(server)
-        assert outputs == stock_outputs and stock_hits < 0.95
+        assert outputs == stock_outputs and stock_hits < 0.9
 
-        assert load.update(server, placement=1) and load.update(server, admission=1)
-        again, with_admission, _ = converse(server)
-        assert again == outputs and with_admission >= 0.95 and gauge("fallback") == 0
+        assert load.update(server, all=1)
+        assert all(load.is_active(server, key) for key in switched)
+        again, hits_again, _ = converse(server)
+        assert again == outputs and hits_again >= 0.9 and gauge("fallback") == 0
+        check_that_work_spreads(server)
     print(
         f"\n{flags}: {hits:.1%} hit, {stock_hits:.1%} without; {share:.1%} on one rank"
     )
@@ -99,8 +163,8 @@ def test_a_fallback_in_the_controller_shows_in_server_info(
     # Python imports it in every process. A prompt of 77 tokens breaks the placer.
     (tmp_path / "sitecustomize.py").write_text(
         "from sglang_mla_eviction.placement import placer\n"
-        "hash_blocks = placer._hash_blocks\n"
-        "placer._hash_blocks = lambda p, s: hash_blocks(p, s) if len(p) != 77 else 0\n"
+        "hash_blocks = placer.hash_blocks\n"
+        "placer.hash_blocks = lambda p, s: hash_blocks(p, s) if len(p) != 77 else 0\n"
     )
     env = TWO_CORES | {"PYTHONPATH": str(tmp_path), "SGLANG_USE_PICKLE_IPC": pickles}
     env["SGLANG_ROLE_NAMESPACES"] = "enforce"

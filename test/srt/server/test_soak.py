@@ -38,7 +38,7 @@ def test_outputs_stay_stocks_and_memory_stays_flat(tiny_model, stock_run, tmp_pa
     with serve(tiny_model, "--max-total-tokens", 16384) as stock:
         expected = [agents_outputs(stock, seed) for seed in SEEDS]
 
-    config = f'{{"admission": true, "hints": true, "record_dir": "{tmp_path}"}}'
+    config = f'{{"hints": true, "record_dir": "{tmp_path}"}}'
     flags = (*COMMON, FLAG, CONFIG_FLAG, config, "--enable-metrics")
     host = f"{HICACHE} write_back --hicache-ratio 0.5".split()
     env = load.PROBES | {

@@ -9,6 +9,7 @@ from support.harness import FLAG
 from support.simulations import inspect, request, scenario
 
 ON = (FLAG, CONFIG_FLAG, '{"admission": true}')
+OFF = (FLAG, CONFIG_FLAG, '{"admission": false}')
 HOST = ("--enable-hierarchical-cache", "--hicache-ratio", "4")
 POOL_TOKENS, CONTEXT_BLOCKS = 131_072, 40
 

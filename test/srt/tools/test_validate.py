@@ -183,7 +183,7 @@ def test_the_report_for_gpu_owners(tmp_path):
     subprocess.run(command, cwd=Path(__file__).parents[3], check=True)
     report = (tmp_path / "report.md").read_text()
     assert report.count("PASSED") == 2 and "no GPU" in report
-    assert report.count("Admission |") == 5 and "host tier" not in report
+    assert report.count("The flag alone |") == 5 and "host tier" not in report
 
 
 @pytest.mark.matrix

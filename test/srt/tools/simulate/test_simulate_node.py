@@ -3,10 +3,11 @@
 import msgspec
 import numpy as np
 import pytest
+import sweep
+from benchlib.workloads import closed_loop
 from support.harness import FLAG
 from support.simulations import MODEL, SECOND_A_PASS, agents, inspect, request, scenario
 
-from sglang_mla_eviction.config import CONFIG_FLAG
 from sglang_mla_eviction.tools.simulate.clients import Cancel, Clients, Load
 from sglang_mla_eviction.tools.simulate.fitting import Timed, fit
 from sglang_mla_eviction.tools.simulate.hardware import (
@@ -151,14 +152,35 @@ def test_a_timed_run_plays_sessions_again_and_counts_those_that_never_began():
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [{"replicas": 4}, {"attn_dp_size": 4}])
 def test_placement_hits_as_a_sticky_router_does_and_fills_the_ranks_evenly(shape):
-    placed = FLAG, CONFIG_FLAG, '{"placement": true}'
     requests, options = agents(11, 5, 20), {"load": Load(clients=11), **shape}
     stock, sticky, ours = timelines(
         scenario(requests, **options),
         scenario(requests, routing="sticky-random", **options),
-        scenario(requests, *placed, **options),
+        scenario(requests, FLAG, **options),
     )
     assert (
         ours.hit_tokens.sum() == sticky.hit_tokens.sum() > 1.5 * stock.hit_tokens.sum()
     )
     assert sorted(np.bincount(ours.rank)) == [10, 15, 15, 15]
+
+
+@pytest.mark.slow
+def test_load_reports_lag_as_on_a_server():
+    """Rank 0 ends its long request at once, and reports that only 15 passes later."""
+    decodes = [request(0, 0, 1, 90), request(0, 100, 8, 90), request(0, 200, 12, 2)]
+    requests = [*decodes, request(8, 300, 1), request(40, 400, 1)]
+    options = {"replicas": 2, "node": SECOND_A_PASS, "routing": "total_tokens"}
+    skipping, stepping = timelines(
+        scenario(requests, **options), scenario(requests, fast_forward=False, **options)
+    )
+    assert list(skipping.rank) == list(stepping.rank) == [0, 1, 0, 1, 0]
+
+
+@pytest.mark.matrix
+def test_a_slice_of_the_random_sweep_of_placement():
+    methods, mix = ("round_robin", "total_tokens"), closed_loop.rank_mix
+    gains = sweep.against_stock(
+        range(2), 150, sweep.PLACEMENT_ALONE, None, mix, methods
+    )
+    ratios = [gain.ratio("turns_per_min") for gain in gains]
+    assert min(ratios) > 0.95 and max(ratios) > 1.1

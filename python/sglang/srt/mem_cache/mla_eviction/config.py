@@ -14,8 +14,8 @@ logger = logging.getLogger(__name__)
 
 FLAG = "--enable-mla-aware-eviction"
 FLAG_HELP = (
-    "For MLA models, evict cached prefixes by learned reuse and recompute cost "
-    "instead of least recent use."
+    "For MLA models, keep more contexts cached, first of all by evicting by learned "
+    "reuse and recompute cost instead of least recent use."
 )
 CONFIG_FLAG = "--mla-eviction-config"
 CONFIG_HELP = (
@@ -28,6 +28,8 @@ HostSharingMode = Literal["socket", "machine", "off"]
 
 
 class MLAEvictionConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A feature whose key is None is on where it can help, unless the policy is LRU."""
+
     # "lru" keeps stock's victims, until the policy is switched on.
     policy: Literal["learned", "lru"] = "learned"
     # How much traffic is remembered after its eviction, in pool sizes.
@@ -35,7 +37,7 @@ class MLAEvictionConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     # 1 values a token by its recompute cost, and 0 values all tokens alike.
     cost_weight: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0
     # Holds an uncached context back while it would displace ones that will return.
-    admission: bool = False
+    admission: bool | None = None
     # A folder for recordings of the traffic, and the size at which one ends.
     record_dir: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     record_max_mb: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] = 1024
@@ -44,12 +46,15 @@ class MLAEvictionConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     # Admission paces held requests so that none waits longer for its first token. With
     # 0 there is no bound, and without a value the load sets one.
     max_hold_s: Annotated[float, msgspec.Meta(ge=0, le=LONGEST_HOLD_S)] | None = None
-    # Chooses each request's data-parallel rank, by its context and the ranks' room.
-    placement: bool = False
-    # Where tensor-parallel ranks keep one host copy. By default the policy decides.
+    # Chooses each request's data-parallel rank, by its context and the ranks' loads.
+    placement: bool | None = None
+    # Where tensor-parallel ranks keep one host copy.
     host_sharing: HostSharingMode | None = None
     # The silence after which a stream gets a keep-alive. 0 sends none.
     keep_alive_s: Annotated[float, msgspec.Meta(ge=0, le=LONGEST_HOLD_S)] | None = None
+
+    def wants(self, setting: bool | None) -> bool:
+        return self.policy == "learned" if setting is None else setting
 
     @property
     def keep_alive_interval_s(self) -> float:

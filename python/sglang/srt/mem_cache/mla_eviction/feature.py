@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     from .runtime import Runtime
 
 logger = logging.getLogger(__name__)
+
+# In /set_internal_state, for all the features that have a switch.
+SWITCH_ALL_KEY = "mla_eviction_all"
 
 UpdateHandlers = dict[str, _UpdateHandler]
 # What SGLang sends as JSON: a rank's part of /server_info, or its start-up report.
@@ -53,6 +56,12 @@ def log_fallback(name: str, consequence: str, error: Exception) -> None:
     logger.error("MLA eviction: %s hit a bug. %s", name, consequence, exc_info=error)
 
 
+def check_lone_switch(key: str, value: object) -> None:
+    """For a switch that the data-parallel controller has acted on already."""
+    if value not in (0, 1):
+        raise UpdateRejected(f"{key} must be 0 or 1, in an update with no other key.")
+
+
 class Status(enum.StrEnum):
     ON = enum.auto()
     OFF = enum.auto()
@@ -75,8 +84,10 @@ class Feature:
     # Whether the ranks would build different batches if it stopped on one alone.
     is_replicated: ClassVar[bool] = True
 
-    def __init__(self, is_wanted: bool):
-        self._is_wanted = is_wanted
+    def __init__(self, is_wanted: bool, setting: bool | None = True):
+        """`setting` is its key in the config. With None, it is wanted by default."""
+        self._is_wanted, self._setting = is_wanted, setting
+        self._is_default = setting is None
         self.status = Status.OFF
         self.reason: str | None = None
         # A few words on how it runs, for the log.
@@ -87,6 +98,14 @@ class Feature:
 
     def obstacle(self) -> str | None:
         """Why it cannot run until restart. The switch is refused with this reason."""
+        return None
+
+    def default_obstacle(self) -> str | None:
+        """Why it runs here only if its own key or switch asks for it."""
+        return None
+
+    def advice(self) -> str | None:
+        """A sentence for the log at start-up, on what would let it run."""
         return None
 
     def temporary_obstacle(self) -> str | None:
@@ -113,16 +132,22 @@ class Feature:
 
     def activate(self, reporter: StatusReporter | None = None) -> None:
         """Starts it for the first time, if it is wanted and able to run."""
-        self._reporter = reporter
+        # The first status is logged with the others', by `log_start`.
         self.refresh()
+        self._reporter = reporter
         if reporter is not None:
             reporter.set_gauges(self)
 
-    def switch(self, on: bool) -> None:
+    def switch(self, on: bool, is_default: bool = False) -> None:
         """Turns it on or off, also after a failure that has left no obstacle."""
-        self._is_wanted = on
+        self._is_wanted, self._is_default = on, is_default
         if self.status is not Status.FAILED or not self.obstacle():
             self._set_status(*self._due_status())
+
+    def switch_with_all(self, on: bool) -> None:
+        """Leaves it off if the config says so, and aside where a default would be."""
+        if self.switch_key is not None:
+            self.switch(on and self._setting is not False, self._setting is None)
 
     def refresh(self) -> None:
         """Starts or stops it, if an obstacle has come or gone."""
@@ -172,6 +197,8 @@ class Feature:
         if not self._is_wanted:
             return Status.OFF, None
         reason = self.obstacle() or self.temporary_obstacle()
+        if self._is_default:
+            reason = reason or self.default_obstacle()
         return Status.STANDING_ASIDE if reason else Status.ON, reason
 
     def _set_status(self, status: Status, reason: str | None) -> None:
@@ -188,8 +215,8 @@ class Feature:
 class CacheFeature(Feature):
     """A feature that needs MLARadixCache, and may follow its events."""
 
-    def __init__(self, runtime: Runtime, is_wanted: bool):
-        super().__init__(is_wanted)
+    def __init__(self, runtime: Runtime, is_wanted: bool, setting: bool | None = True):
+        super().__init__(is_wanted, setting)
         self.runtime = runtime
 
     @property
@@ -208,6 +235,12 @@ class CacheFeature(Feature):
         self.cache.events.unsubscribe(self.fall_back)
 
 
+def _describe(feature: Feature) -> str:
+    if feature.status is Status.STANDING_ASIDE:
+        return f"{feature.name} stands aside: {feature.reason}."
+    return f"{feature.name} is {feature.status} {feature.detail}".rstrip() + "."
+
+
 class StatusReporter:
     """Shows the features' statuses in the log and on /metrics."""
 
@@ -222,16 +255,25 @@ class StatusReporter:
                 "standing_aside", text, "feature", "reason"
             )
 
-    def log(self, feature: Feature) -> None:
+    def log_start(self, features: Collection[Feature]) -> None:
+        """Says in one line what is on, and why the rest is not."""
         if not self._is_logging_rank:
             return
-        if feature.status is Status.STANDING_ASIDE:
-            logger.info(
-                "MLA eviction: %s stands aside: %s.", feature.name, feature.reason
-            )
-        elif feature.status is not Status.FAILED:
-            status = f"{feature.status} {feature.detail}".strip()
-            logger.info("MLA eviction: %s is %s.", feature.name, status)
+        on = [feature.name for feature in features if feature.is_on]
+        off = [feature.name for feature in features if feature.status is Status.OFF]
+        sentences = [f"On: {', '.join(on) or 'nothing'}."]
+        sentences += (_describe(feature) for feature in features if feature.reason)
+        if off:
+            sentences.append(f"Not asked for: {', '.join(off)}.")
+        sentences += filter(None, (feature.advice() for feature in features))
+        logger.info("MLA eviction: %s", " ".join(sentences))
+        for feature in features:
+            if feature.is_on and feature.detail:
+                self.log(feature)
+
+    def log(self, feature: Feature) -> None:
+        if self._is_logging_rank and feature.status is not Status.FAILED:
+            logger.info("MLA eviction: %s", _describe(feature))
 
     def set_gauges(self, feature: Feature) -> None:
         if (metrics := self._metrics) is None:

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from sglang.srt.managers.scheduler_components.internal_state import _UpdateHandler
 from sglang.srt.runtime_context import get_parallel
 
 from .clock import Clock
 from .config import config_of
 from .factory import why_stock_cache
-from .feature import Feature, State, StatusReporter, UpdateHandlers
+from .feature import (
+    SWITCH_ALL_KEY,
+    Feature,
+    State,
+    StatusReporter,
+    UpdateHandlers,
+    check_lone_switch,
+)
 from .features import FEATURES
 from .metrics import Metrics
 from .radix_cache import MLARadixCache
@@ -52,6 +60,7 @@ class Runtime:
             feature = build(self)
             self.features[feature.name] = feature
             feature.activate(reporter)
+        reporter.log_start(self.features.values())
 
     def on_idle(self) -> None:
         for feature in self.features.values():
@@ -68,3 +77,8 @@ class Runtime:
     def add_update_handlers(self, handlers: UpdateHandlers) -> None:
         for feature in self.features.values():
             handlers.update(feature.update_handlers())
+        handlers[SWITCH_ALL_KEY] = _UpdateHandler(check_lone_switch, self._switch_all)
+
+    def _switch_all(self, _: str, on: int) -> None:
+        for feature in self.features.values():
+            feature.switch_with_all(bool(on))

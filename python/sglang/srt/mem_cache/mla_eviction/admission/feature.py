@@ -10,6 +10,7 @@ from sglang.srt.managers.scheduler_components.internal_state import (
     _UpdateHandler,
 )
 from sglang.srt.managers.scheduler_components.state_check import CheckPhase, StateCheck
+from sglang.srt.runtime_context import get_disagg
 
 from .. import events
 from ..config import LONGEST_HOLD_S
@@ -37,7 +38,8 @@ class Admission(CacheFeature):
     fallback = "Admitting as stock does."
 
     def __init__(self, runtime: Runtime):
-        super().__init__(runtime, runtime.config.admission)
+        setting = runtime.config.admission
+        super().__init__(runtime, runtime.config.wants(setting), setting)
         self._scheduler, metrics = runtime.scheduler, runtime.metrics
         self._metrics = None if metrics is None else HoldMetrics(metrics)
         self.queue: QueueTracker | None = None
@@ -61,6 +63,11 @@ class Admission(CacheFeature):
             return "a bug has stopped the prefix history until restart"
         conflict = why_conflicting(self.name, self._scheduler.server_args)
         return conflict or super().obstacle()
+
+    def default_obstacle(self) -> str | None:
+        if get_disagg().disaggregation_mode == "prefill":
+            return "a prefill server cannot hold requests, which have reserved memory"
+        return None
 
     def temporary_obstacle(self) -> str | None:
         if self.cache.capacity.has_storage:

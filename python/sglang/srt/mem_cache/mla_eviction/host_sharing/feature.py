@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..feature import CacheFeature, State
+from ..feature import CacheFeature, State, Status
+from .advice import suggest_host_tier
 
 if TYPE_CHECKING:
     from ..runtime import Runtime
@@ -23,6 +24,12 @@ class HostSharing(CacheFeature):
         if self._plan is None:
             return super().obstacle() or "the server has no host tier"
         return self._plan.reason
+
+    def advice(self) -> str | None:
+        cache = self.runtime.cache
+        if cache is None or cache.has_lower_tier or self.status is Status.OFF:
+            return None
+        return suggest_host_tier(cache.layout)
 
     def start(self) -> None:
         assert self._plan is not None and self._plan.tier is not None

@@ -1,5 +1,5 @@
 """Chooses the data-parallel rank of each request.
 
-`placer` decides, and imports neither SGLang nor torch. `dispatcher` runs it in SGLang's
-data-parallel controller.
+`placer` decides from a `prefix_table`, the `rank_loads` and the `returns` seen, and
+imports neither SGLang nor torch. `dispatcher` runs it in the data-parallel controller.
 """

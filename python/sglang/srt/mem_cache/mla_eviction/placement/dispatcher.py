@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import time
 from array import array
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ from sglang.srt.runtime_context import get_observability, get_serving
 
 from ..config import config_of
 from ..extension.dispatch_policy import DispatchPolicy
-from ..feature import StatusReporter
+from ..feature import SWITCH_ALL_KEY, StatusReporter
 from ..metrics import Metrics
 from .feature import CAPACITY_KEY, SWITCH_KEY, Placement, PlacementFailed
 from .placer import PlacementOutcome, Placer
@@ -21,18 +22,22 @@ from .placer import PlacementOutcome, Placer
 if TYPE_CHECKING:
     from sglang.srt.managers.data_parallel_controller import DataParallelController
 
+# As SGLang's own load balancers, which spares a burst one read for each request.
+_READ_INTERVAL_S = 0.02
+
 
 class Dispatcher(Placement, DispatchPolicy):
     """The controller's side. Unless it is on, stock chooses every rank."""
 
     def __init__(self, controller: DataParallelController):
-        args = controller.server_args
-        super().__init__(args, config_of(args).placement)
+        args, infos = controller.server_args, controller._scheduler_init_infos
+        sizes = [info[CAPACITY_KEY] for info in infos if CAPACITY_KEY in info]
+        why_stock_cache = None if sizes else "the ranks keep SGLang's own cache"
+        super().__init__(args, config_of(args), why_stock_cache)
         self._controller = controller
         self.placer: Placer | None = None
         self._ranks: set[int] = set()
-        infos = controller._scheduler_init_infos
-        sizes = [info[CAPACITY_KEY] for info in infos if CAPACITY_KEY in info]
+        self._read_s = 0.0
         self._capacity_tokens = min(sizes, default=controller.max_total_num_tokens)
         metrics = _controller_metrics()
         ranks = len(controller.workers)
@@ -68,26 +73,27 @@ class Dispatcher(Placement, DispatchPolicy):
             or req.session_params is not None
         ):
             return None
-        ranks, named = self._controller._routable_workers(), req.routed_dp_rank
-        for gone in self._ranks.difference(ranks):
-            self.placer.forget(gone)
+        controller, placer, named = self._controller, self.placer, req.routed_dp_rank
+        ranks = controller._routable_workers()
+        if gone := self._ranks.difference(ranks):
+            placer.forget(gone)
         self._ranks = set(ranks)
         if not ranks or (named is not None and named not in ranks):
             return None
-        self._controller.refresh_load_budget()
+        if abs((now_s := time.time()) - self._read_s) >= _READ_INTERVAL_S:
+            placer.loads.update(controller.load_snapshot_reader.read_all(), now_s)
+            self._read_s = now_s
         scope = ascii((req.extra_key, req.cache_salt, req.lora_id)).encode()
-        rank, outcome = self.placer.place(
-            array("q", req.input_ids),
+        rank, outcome = placer.place(
+            _prompt_with_media(req),
             xxhash.xxh3_64_intdigest(scope),
-            req.sampling_params.max_new_tokens,
             ranks,
-            time.monotonic(),
+            now_s,
             named,
-            dict(enumerate(self._controller.dp_budget.total_tokens)),
             req.rid,
         )
         if self._gauges is not None:
-            self._gauges.count(outcome, self.placer)
+            self._gauges.count(outcome, placer)
         return rank
 
     def on_control_message(self, message: io_struct.BaseReq) -> None:
@@ -97,25 +103,35 @@ class Dispatcher(Placement, DispatchPolicy):
             elif isinstance(message, io_struct.SetInternalStateReq):
                 self._follow_update(message.server_args)
             elif isinstance(message, io_struct.AbortReq) and self.placer is not None:
-                self.placer.aborted(message.rid, time.monotonic())
+                self.placer.aborted(message.rid, time.time())
 
     def _follow_flush(self) -> None:
         """Forgets the idle ranks. One that has requests refuses to flush."""
         if self.placer is not None:
             loads = self._controller.load_snapshot_reader.read_all()
             busy = {x.dp_rank for x in loads if x.num_running_reqs + x.num_waiting_reqs}
-            for rank in self._ranks - busy:
-                self.placer.forget(rank)
+            self.placer.forget(self._ranks - busy)
 
     def _follow_update(self, values: dict[str, float | None]) -> None:
-        if SWITCH_KEY not in values:
-            return
-        if len(values) > 1:
-            # We cannot know whether the ranks will take the other keys. A value that
-            # they refuse keeps an update all or nothing.
-            values[SWITCH_KEY] = -1
-        elif values[SWITCH_KEY] in (0, 1):
-            self.switch(bool(values[SWITCH_KEY]))
+        switches = {SWITCH_KEY: self.switch, SWITCH_ALL_KEY: self.switch_with_all}
+        for key in switches.keys() & values:
+            if len(values) > 1:
+                # We cannot know whether the ranks will take the other keys. A value
+                # that they refuse keeps an update all or nothing.
+                values[key] = -1
+            elif values[key] in (0, 1):
+                switches[key](bool(values[key]))
+
+
+def _prompt_with_media(req: io_struct.TokenizedGenerateReqInput) -> array:
+    """Marks where each image starts, since its tokens are still placeholders here.
+    One that has no hash yet matches nothing."""
+    prompt = array("q", req.input_ids)
+    for item in getattr(req.mm_inputs, "mm_items", ()):
+        start = item.offsets[0][0] if item.offsets else 0
+        mark = random.getrandbits(63) if item.hash is None else item.hash >> 1
+        prompt[min(start, len(prompt) - 1)] ^= mark
+    return prompt
 
 
 def _controller_metrics() -> Metrics | None:
@@ -145,4 +161,4 @@ class _Gauges:
     def count(self, outcome: PlacementOutcome, placer: Placer) -> None:
         self._requests[outcome,].inc()
         for (rank,), gauge in self._tokens.items():
-            gauge.set(placer.live_tokens[int(rank)])
+            gauge.set(placer.table.live_tokens[int(rank)])

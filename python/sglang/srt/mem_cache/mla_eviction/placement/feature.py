@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from sglang.srt.managers.io_struct import BaseReq
-from sglang.srt.managers.scheduler_components.internal_state import UpdateRejected
 from sglang.srt.runtime_context import get_parallel
 
 from ..conflicts import why_conflicting
-from ..feature import Feature, State, StatusReporter
+from ..feature import Feature, State, StatusReporter, check_lone_switch
 
 if TYPE_CHECKING:
     from sglang.srt.server_args import ServerArgs
 
+    from ..config import MLAEvictionConfig
     from ..runtime import Runtime
 
 SWITCH_KEY = "mla_eviction_placement"
@@ -30,28 +30,37 @@ class Placement(Feature):
     fallback = "Choosing ranks as stock does."
     is_replicated = False
 
-    def __init__(self, args: ServerArgs, is_wanted: bool):
-        super().__init__(is_wanted)
-        self._args = args
+    def __init__(
+        self, args: ServerArgs, config: MLAEvictionConfig, why_stock_cache: str | None
+    ):
+        super().__init__(config.wants(config.placement), config.placement)
+        self._args, self._why_stock_cache = args, why_stock_cache
 
     def obstacle(self) -> str | None:
         if get_parallel().num_dp_ranks == 1:
             return "the server has one data-parallel rank"
         return why_conflicting(self.name, self._args)
 
+    def default_obstacle(self) -> str | None:
+        # The arguments keep what the user gave, beside what SGLang has resolved.
+        if (method := self._args.load_balance_method) != "auto":
+            return f"--load-balance-method {method} was given"
+        return self._why_stock_cache
+
 
 class PlacementStatus(Placement):
     """A scheduler's side. The controller has acted on a switch before it gets here."""
 
     def __init__(self, runtime: Runtime):
-        super().__init__(runtime.scheduler.server_args, runtime.config.placement)
+        args = runtime.scheduler.server_args
+        super().__init__(args, runtime.config, runtime.why_stock_cache)
         self._cache = runtime.cache
         runtime.scheduler.add_message_handler(
             PlacementFailed, lambda _: self.mark_failed()
         )
 
     def activate(self, reporter: StatusReporter | None = None) -> None:
-        # Where placement can run, the controller has its log line and its gauges.
+        # Where placement can run, the controller logs its changes and has its gauges.
         super().activate(reporter if self.obstacle() else None)
 
     def add_to_init_info(self, info: State) -> None:
@@ -59,8 +68,5 @@ class PlacementStatus(Placement):
             info[CAPACITY_KEY] = self._cache.capacity.tokens
 
     def check_switch(self, key: str, value: object) -> None:
-        if value not in (0, 1):
-            raise UpdateRejected(
-                f"{key} must be 0 or 1, in an update with no other key."
-            )
+        check_lone_switch(key, value)
         super().check_switch(key, value)

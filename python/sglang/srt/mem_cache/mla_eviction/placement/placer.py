@@ -1,38 +1,29 @@
-"""Sends a turn to the rank that has its context, and a new context to the most room.
+"""Sends a request to the rank where it costs least, counted in tokens of prefill.
 
-The placer does not see a conversation end. So a context counts as live until it has
-been away for longer than most contexts that came back.
+The cost is the wait there, the prefill of what that rank lacks, the decodes that share
+its passes, and what the new tokens would displace from a rank that is short of memory.
 """
 
 from __future__ import annotations
 
-import bisect
 import enum
-import itertools
-import math
 from array import array
-from collections import Counter, OrderedDict, deque
-from collections.abc import Mapping, Sequence
-
-import msgspec
-import xxhash
+from collections import OrderedDict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from ..reuse.hang_ups import RecentHangUps, fingerprint
 from ..reuse.next_turn import is_next_turn
+from .prefix_table import BLOCK_ENDS, PrefixTable, hash_blocks
+from .rank_loads import RankLoad, RankLoads
+from .returns import Returns
 
-# Each block is a 32nd of its depth, so that a long prompt takes only a few hundred.
-_BLOCK_ENDS = list(
-    itertools.accumulate(range(460), lambda end, _: end + max(16, end // 32), initial=0)
-)
-# A context is live for as long as this share of recent returns took, once there
-# have been enough to tell.
-_RETURNS_REMEMBERED, _LIVE_QUANTILE = 256, 0.75
 # A context moves off a rank that overflows only if it leaves this much of another free.
 _HEADROOM_SHARE = 0.125
-# An answer counts for at most this much, since most end long before their limit.
+# An answer counts for this much, since most end long before their limit.
 _ANSWER_TOKENS = 256
-# Bounds on memory: in caches' worth of tokens, and in blocks of about 250 bytes.
-_MAX_CACHES, _MAX_BLOCKS = 4, 1 << 18
+# The chance that a rank will overflow is taken as this power of how full it is.
+_FILL_POWER = 4
 # An abort names only an id, which is kept for ten minutes at 100 requests a second.
 _MAX_REQUEST_IDS = 1 << 16
 
@@ -40,84 +31,86 @@ _MAX_REQUEST_IDS = 1 << 16
 class PlacementOutcome(enum.StrEnum):
     # To the rank that has its context, or had its last try.
     CONTINUED = enum.auto()
-    # To the most room, counting what each rank has of it.
+    # To the rank where it costs least.
     NEW = enum.auto()
-    # Away from its context, on a rank that overflows.
+    # Away from its context, on a rank that overflows or is busy.
     MOVED = enum.auto()
     # To the rank that a router or a client asked for.
     NAMED = enum.auto()
 
 
-class _Block(msgspec.Struct, gc=False):
-    tokens: int
-    # By the last request to use it on its rank.
-    used_s: float
-    prompt_tokens: int
+class _Option(NamedTuple):
+    """What a request would meet on one rank."""
+
+    matched_blocks: int
+    uncached_tokens: int
+    load: RankLoad
+    # Its live contexts with this one, as a share of what its cache keeps.
+    fill: float
+
+
+class _Match(NamedTuple):
+    # The rank of the earlier turn, and the time since, if this is a next turn.
+    home: int | None = None
+    gap_s: float | None = None
+    # The requests so far that shared its longest known prefix, and were no next turn.
+    branches: int = 0
 
 
 class Placer:
     def __init__(self, capacity_tokens: int):
         """`capacity_tokens` is what each rank's cache keeps."""
-        self._capacity_tokens = capacity_tokens
-        # By rank and hash, the oldest first. Idle blocks may well be cached still.
-        self._live: OrderedDict[tuple[int, int], _Block] = OrderedDict()
-        self._idle: OrderedDict[tuple[int, int], _Block] = OrderedDict()
-        self.live_tokens: Counter[int] = Counter()
-        self._tokens = self._max_ranks = 0
-        self._gaps_s: deque[float] = deque(maxlen=_RETURNS_REMEMBERED)
-        self._live_s = math.inf
-        self._numbers = itertools.count(-1, -1)
+        self._capacity_tokens, self._max_ranks = capacity_tokens, 0
+        self.table, self.loads, self._returns = PrefixTable(), RankLoads(), Returns()
         # By id, the fingerprints and ranks of the latest requests.
         self._placed: OrderedDict[str, tuple[int, int]] = OrderedDict()
         self._hang_ups: RecentHangUps[int] = RecentHangUps()
+        self._first_in_ties = 0
 
     def place(
         self,
         prompt: array,
         namespace: int,
-        max_new_tokens: int | None,
         ranks: Sequence[int],
         now_s: float,
         named: int | None = None,
-        busy_tokens: Mapping[int, int] | None = None,
         request_id: str = "",
     ) -> tuple[int, PlacementOutcome]:
         """Chooses one of `ranks`, which is `named` if that is given, and remembers the
-        prompt there. `busy_tokens` are each rank's running and waiting tokens."""
+        prompt there."""
         self._max_ranks = max(self._max_ranks, len(ranks))
-        self._expire(now_s)
-        hashes = _hash_blocks(prompt, namespace)
-        found = {rank: self._blocks_on(rank, hashes) for rank in ranks}
-        home = self._home(found, hashes, len(prompt), now_s)
-        # A rank that thrashes answers late, so its contexts look as if they had ended.
-        load = self.live_tokens | Counter(busy_tokens)
+        cache_tokens = self._max_ranks * self._capacity_tokens
+        self.table.expire(now_s - self._returns.live_s, cache_tokens)
+        hashes, length = hash_blocks(prompt, namespace), len(prompt)
+        first = self._first_in_ties = (self._first_in_ties + 1) % len(ranks)
+        options = {
+            rank: self._option(rank, hashes, length)
+            for rank in (*ranks[first:], *ranks[:first])
+        }
+        home, gap_s, branches = self._match(options, hashes, length, now_s)
+        self._returns.count(length, gap_s)
 
-        def tokens_with_it(rank: int) -> int:
-            return load[rank] + len(prompt) - _BLOCK_ENDS[found[rank]]
-
-        rank, outcome = min(ranks, key=tokens_with_it), PlacementOutcome.NEW
         key = fingerprint(prompt, namespace)
         last_rank = self._hang_ups.take(key, now_s)
         if named is not None:
             rank, outcome = named, PlacementOutcome.NAMED
-        elif last_rank is not None and last_rank in ranks:
+        elif last_rank is not None and last_rank in options:
             # Only there does a retry keep its place in the queue.
             rank, outcome = last_rank, PlacementOutcome.CONTINUED
-        elif home is not None:
-            # A rank that overflows has to prefill some context again in any case.
-            overflows = load[home] > self._capacity_tokens
-            fits = tokens_with_it(rank) <= (1 - _HEADROOM_SHARE) * self._capacity_tokens
-            outcome = (
-                PlacementOutcome.MOVED
-                if overflows and fits
-                else PlacementOutcome.CONTINUED
-            )
-            rank = home if outcome is PlacementOutcome.CONTINUED else rank
+        elif home is None:
+            rank = self._cheapest(options, length, branches)
+            outcome = PlacementOutcome.NEW
+        else:
+            rank = self._cheapest(_for_next_turn(options, home), length, branches)
+            stays = rank == home
+            outcome = PlacementOutcome.CONTINUED if stays else PlacementOutcome.MOVED
+
+        chosen = options[rank]
         if home is not None and home != rank:
-            for block_hash in hashes[found[rank] : found[home]]:
-                self._drop((home, block_hash))
-        answer_tokens = min(max_new_tokens or _ANSWER_TOKENS, _ANSWER_TOKENS)
-        self._remember(rank, hashes, len(prompt), answer_tokens, now_s)
+            left = hashes[chosen.matched_blocks : options[home].matched_blocks]
+            self.table.drop_own(home, left)
+        self.table.add(rank, hashes, length, _ANSWER_TOKENS, now_s)
+        self.loads.count(rank, length, chosen.uncached_tokens, now_s)
         self._placed[request_id] = key, rank
         if len(self._placed) > _MAX_REQUEST_IDS:
             self._placed.popitem(last=False)
@@ -128,89 +121,67 @@ class Placer:
             key, rank = placed
             self._hang_ups.add(key, now_s, rank)
 
-    def forget(self, rank: int) -> None:
-        """Drops all of a rank's blocks, after a flush or once the rank is gone."""
-        for key in [key for key in (*self._live, *self._idle) if key[0] == rank]:
-            self._drop(key)
+    def forget(self, ranks: Collection[int]) -> None:
+        """For ranks that were flushed, or have left."""
+        self.table.forget(ranks)
+        self.loads.forget(ranks)
 
-    def _block(self, key: tuple[int, int]) -> _Block | None:
-        return self._live.get(key) or self._idle.get(key)
+    def _option(self, rank: int, hashes: list[int], length: int) -> _Option:
+        blocks, load = self.table.match(rank, hashes), self.loads.load(rank, length)
+        uncached_tokens = length - BLOCK_ENDS[blocks]
+        # A rank that thrashes answers late, so its contexts look as if they had ended.
+        tokens = max(self.table.live_tokens[rank], load.tokens) + uncached_tokens
+        return _Option(blocks, uncached_tokens, load, tokens / self._capacity_tokens)
 
-    def _blocks_on(self, rank: int, hashes: list[int]) -> int:
-        """Counts the leading blocks that the rank has. Chains expire from their end."""
-        return bisect.bisect(hashes, False, key=lambda h: not self._block((rank, h)))
-
-    def _home(
-        self, found: dict[int, int], hashes: list[int], prompt_tokens: int, now_s: float
-    ) -> int | None:
-        """Finds the rank on which this prompt is a next turn. A prefix that several
-        ranks have belongs to no conversation."""
-        rank = max(found, key=found.__getitem__)
-        blocks = found[rank]
-        if not blocks or sum(count == blocks for count in found.values()) > 1:
-            return None
-        last = self._block((rank, hashes[blocks - 1]))
-        assert last is not None
-        repeated_tokens = _BLOCK_ENDS[blocks + 1]
-        if not (
-            prompt_tokens > last.prompt_tokens
-            and is_next_turn(repeated_tokens, last.prompt_tokens)
+    def _match(
+        self, options: dict[int, _Option], hashes: list[int], length: int, now_s: float
+    ) -> _Match:
+        """Finds the earlier turn, or counts a branch at the end of the longest known
+        prefix. A prefix that several ranks have belongs to no conversation."""
+        if not (blocks := max(o.matched_blocks for o in options.values())):
+            return _Match()
+        found = ((rank, self.table.block(rank, hashes[blocks - 1])) for rank in options)
+        ends = {rank: block for rank, block in found if block is not None}
+        (rank, last), *others = ends.items()
+        if (
+            not others
+            and length > last.prompt_tokens
+            and is_next_turn(BLOCK_ENDS[blocks + 1], last.prompt_tokens)
         ):
-            return None
-        self._gaps_s.append(now_s - last.used_s)
-        if (1 - _LIVE_QUANTILE) * (count := len(self._gaps_s)) >= 1:
-            self._live_s = sorted(self._gaps_s)[int(_LIVE_QUANTILE * count)]
-        return rank
+            return _Match(rank, now_s - last.used_s, last.branches)
+        branches = 1 + max(block.branches for block in ends.values())
+        for block in ends.values():
+            block.branches = branches
+        return _Match(branches=branches)
 
-    def _remember(
-        self,
-        rank: int,
-        hashes: list[int],
-        prompt_tokens: int,
-        answer: int,
-        now_s: float,
-    ) -> None:
-        # What is the request's alone also spreads requests that share all the rest.
-        own_tokens = prompt_tokens - _BLOCK_ENDS[len(hashes)] + answer
-        sizes = (end - start for start, end in itertools.pairwise(_BLOCK_ENDS))
-        blocks = [*zip(hashes, sizes, strict=False), (next(self._numbers), own_tokens)]
-        for block_hash, tokens in reversed(blocks):
-            self._drop(key := (rank, block_hash))
-            self._live[key] = _Block(tokens, now_s, prompt_tokens)
-            self.live_tokens[rank] += tokens
-            self._tokens += tokens
+    def _cheapest(self, options: dict[int, _Option], length: int, branches: int) -> int:
+        turns = self._returns.expected_turns(length)
+        new_tokens = min(option.uncached_tokens for option in options.values())
 
-    def _expire(self, now_s: float) -> None:
-        """Makes old blocks idle, and drops the oldest past the bounds on memory. One
-        order serves all ranks, since a bound for each would make them look alike."""
-        live, idle = self._live, self._idle
-        while live and next(iter(live.values())).used_s < now_s - self._live_s:
-            key, block = live.popitem(last=False)
-            self.live_tokens[key[0]] -= block.tokens
-            idle[key] = block
-        room_tokens = self._max_ranks * self._capacity_tokens
-        # Not as soon as the caches would be full: the context that has been away the
-        # longest may be one that is still decoding.
-        while (
-            self._tokens > _MAX_CACHES * room_tokens
-            or len(live) + len(idle) > _MAX_BLOCKS
-        ):
-            self._drop(next(iter(idle or live)))
+        def cost(rank: int) -> float:
+            _, uncached_tokens, load, fill = options[rank]
+            # A second copy of a prefix will serve about as many requests as the first.
+            prefill = new_tokens + (uncached_tokens - new_tokens) / max(branches, 1)
+            # Each later turn on a rank that overflows prefills that many tokens again.
+            displaced = prefill * turns * min(fill, 1) ** _FILL_POWER
+            return (
+                load.wait_tokens + prefill + _ANSWER_TOKENS * load.requests + displaced
+            )
 
-    def _drop(self, key: tuple[int, int]) -> None:
-        if (block := self._live.pop(key, None)) is not None:
-            self.live_tokens[key[0]] -= block.tokens
-        elif (block := self._idle.pop(key, None)) is None:
-            return
-        self._tokens -= block.tokens
+        return min(options, key=cost)
 
 
-def _hash_blocks(prompt: array, seed: int) -> list[int]:
-    """Hashes each whole block together with all before it."""
-    hashes = []
-    with memoryview(prompt) as view:
-        for start, end in itertools.pairwise(_BLOCK_ENDS[:-1]):
-            if end > len(prompt):
-                break
-            hashes.append(seed := xxhash.xxh3_64_intdigest(view[start:end], seed))
-    return hashes
+def _for_next_turn(options: dict[int, _Option], home: int) -> dict[int, _Option]:
+    """The ranks that a next turn may go to."""
+    roomiest = min(options, key=lambda rank: options[rank].fill)
+    # A rank that overflows has to prefill some context again in any case.
+    if options[home].fill > 1 and options[roomiest].fill <= 1 - _HEADROOM_SHARE:
+        return {roomiest: options[roomiest]}
+    if not options[home].load.is_reported:
+        return {home: options[home]}
+    # Moving between two queues would only make both longer.
+    return {
+        rank: option
+        for rank, option in options.items()
+        if rank == home or option.load.wait_tokens < option.uncached_tokens
+    }

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         GetInternalStateReq,
         GetInternalStateReqOutput,
     )
+    from sglang.srt.managers.load_snapshot import ZmqShmLoadSnapshotReader
     from sglang.srt.managers.schedule_policies.bounded_lpm import BoundedLpmAdmission
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.managers.scheduler_components.internal_state import (
@@ -220,9 +221,16 @@ def _get_internal_state(
 def _init_front_end(
     original: Callable[..., None], manager: TokenizerManager, *args: Any, **more: Any
 ) -> None:
+    from sglang.srt.managers.load_snapshot import ZmqShmLoadSnapshotReader
+
     original(manager, *args, **more)
+    if not _enabled(manager.server_args):
+        return
+    if isinstance(reader := manager.load_snapshot_reader, ZmqShmLoadSnapshotReader):
+        poll = functools.partial(_poll_loads, reader)
+        wrap_method(manager, "_create_tokenized_object", poll)
     # An Engine has no HTTP server, and should not import one for us.
-    if not _enabled(manager.server_args) or _HTTP_SERVER not in sys.modules:
+    if _HTTP_SERVER not in sys.modules:
         return
     from ..keep_alive.middleware import add_keep_alives
 
@@ -232,6 +240,17 @@ def _init_front_end(
     wrap_method(manager, "_create_tokenized_object", _add_patience)
     if manager.elastic_worker_count > 1:
         wrap("entrypoints.http_server.ORJSONRequest.json", _read_routers_rank)
+
+
+def _poll_loads(
+    reader: ZmqShmLoadSnapshotReader,
+    original: Callable[..., Any],
+    *args: Any,
+    **more: Any,
+) -> Any:
+    """Across machines, the controller sees only the reports that this process reads."""
+    reader.poll()
+    return original(*args, **more)
 
 
 def _add_patience(original: Callable[..., Any], *args: Any, **more: Any) -> Any:

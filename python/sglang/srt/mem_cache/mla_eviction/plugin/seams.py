@@ -51,7 +51,7 @@ ATTRIBUTES = {
     "prefill_launched_reqs processed_tokens_counter running_reqs "
     "schedule_low_priority_values_first schedule_planner server_args "
     "token_to_kv_pool_allocator tree_cache truncation_align_size waiting_queue",
-    _CONTROLLER: "_request_dispatcher _scheduler_init_infos dispatching dp_budget "
+    _CONTROLLER: "_request_dispatcher _scheduler_init_infos dispatching "
     "load_snapshot_reader max_total_num_tokens server_args workers",
     _PLANNER: "bounded_lpm_active on_bounded_lpm_state_change ranker",
     _COLLECTOR: "_counter_cls _gauge_cls _histogram_cls labels",
@@ -66,11 +66,13 @@ ATTRIBUTES = {
     "lock num_matched_prefix_tokens origin_input_ids output_ids owner_list prefix_len "
     "priority retracted_stain rid sampling_params seqlen session time_stats",
     "managers.io_struct.TokenizedGenerateReqInput": "cache_salt extra_key input_ids "
+    "mm_inputs "
     "custom_logit_processor lora_id routed_dp_rank sampling_params session_params",
     "managers.schedule_batch.ScheduleBatch": "batch_is_full decoding_reqs extend_lens "
     "extend_num_tokens forward_mode global_num_tokens is_extend_in_batch prefix_lens "
     "reqs",
     "managers.tokenizer_manager.TokenizerManager": "_create_tokenized_object "
+    "load_snapshot_reader "
     "elastic_worker_count server_args",
     _HICACHE: "ack_load_queue ack_write_queue l2_transfer_engine load_queue "
     "mem_pool_host write_policy write_queue",
@@ -78,7 +80,13 @@ ATTRIBUTES = {
     "release_slots size",
     f"{_HOST}.group.HostPoolGroup": "anchor_entry available_size entries get_pool "
     "logical_size",
-    f"{_HOST}.base": "_host_memory_budget",
+    f"{_HOST}.base": "_host_memory_budget ranks_per_host",
+    "mem_cache.host_memory": "host_memory_headroom_bytes",
+    "managers.load_snapshot.LoadSnapshot": "dp_rank timestamp max_running_requests "
+    "max_total_num_tokens num_running_reqs num_total_tokens num_waiting_reqs "
+    "num_waiting_uncached_tokens total_prefill_busy_us total_prefill_steps "
+    "total_prefill_uncached_tokens",
+    "managers.load_snapshot.ZmqShmLoadSnapshotReader": "poll",
     f"{_HOST}.common": "ALLOC_MEMORY_FUNCS _CUDA_HOST_REGISTERED_RANGES_ATTR "
     "_cuda_host_unregister device_uses_allocator",
     f"{_HOST}.dsa": "DSAIndexerPoolHost",
@@ -161,7 +169,6 @@ SEAMS: dict[str, str | None] = {
     f"{_CONTROLLER}.send_control_message": "obj",
     f"{_CONTROLLER}.send_to_all_workers": "obj",
     f"{_CONTROLLER}._routable_workers": "",
-    f"{_CONTROLLER}.refresh_load_budget": "",
     f"{_CONTROLLER}._send_to_worker": "slot obj",
     f"{_SCHEDULER}.get_admission_cap": "",
     f"{_SCHEDULER}.get_prefill_adder_class": "",

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import itertools
 import random
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 import msgspec
 import numpy as np
 
-from ..placement.placer import Placer
 from .simulate.clients import Send
-from .traces.tokens import prompt_and_answer
 from .traces.trace import Trace, TraceRequest, count_blocks
 
-# SGLang's own --load-balance-method, and two ways in which a router keeps a session on
-# the rank that it began on.
-Method = Literal[
-    "round_robin", "total_requests", "total_tokens", "sticky-random", "fewest-sessions"
-]
-STICKY_METHODS = get_args(Method)[3:]
+if TYPE_CHECKING:
+    from sglang.srt.managers.load_snapshot import LoadSnapshot
+
+# Two ways in which a router keeps a session on the rank that it began on.
+StickyMethod = Literal["sticky-random", "fewest-sessions"]
+STICKY_METHODS = get_args(StickyMethod)
+# Those, and SGLang's own --load-balance-method.
+Method = Literal[StickyMethod, "auto", "round_robin", "total_requests", "total_tokens"]
 # Those of `split_trace`.
 ROUTINGS = ("round-robin", "prefix")
 MAX_RANKS = 64
@@ -31,40 +31,32 @@ _OVERLOAD_RATIO, _OVERLOAD_REQUESTS = 1.5, 8
 
 
 class Router:
-    """Routes by a Method, from the requests and sessions that each rank has."""
+    """Deals requests to the ranks in turn. Subclasses may use all that it hears."""
 
+    def __init__(self, ranks: int):
+        self._round_robin = itertools.cycle(range(ranks))
+
+    def choose(self, sent: Send, now_s: float) -> int:
+        return next(self._round_robin)
+
+    def aborted(self, sent: Send, now_s: float) -> None:
+        """The client has hung up. The rank ends the request later."""
+
+    def ended(self, rank: int, sent: Send) -> None:
+        pass
+
+    def reported(self, rank: int, report: LoadSnapshot) -> None:
+        pass
+
+
+class StickyRouter(Router):
     def __init__(self, method: Method, ranks: int, seed: int):
+        super().__init__(ranks)
         self._method, self._ranks = method, range(ranks)
-        self._random, self._round_robin = (
-            random.Random(seed),
-            itertools.cycle(self._ranks),
-        )
-        # Running and waiting, as in SGLang's load reports.
-        self._requests, self._tokens = [0] * ranks, [0] * ranks
+        self._random = random.Random(seed)
         self._sessions: list[set[int]] = [set() for _ in self._ranks]
 
     def choose(self, sent: Send, now_s: float) -> int:
-        rank = self._pick(sent, now_s)
-        self._requests[rank] += 1
-        self._tokens[rank] += sent.request.input_length
-        return rank
-
-    def aborted(self, sent: Send, now_s: float) -> None:
-        """Notes that the client has hung up. The rank ends the request later."""
-
-    def ended(self, rank: int, sent: Send) -> None:
-        self._requests[rank] -= 1
-        self._tokens[rank] -= sent.request.input_length
-        if sent.is_last:
-            self._sessions[rank].discard(sent.session)
-
-    def _pick(self, sent: Send, now_s: float) -> int:
-        if self._method == "round_robin":
-            return next(self._round_robin)
-        if self._method == "total_requests":
-            return min(self._ranks, key=self._requests.__getitem__)
-        if self._method == "total_tokens":
-            return min(self._ranks, key=lambda r: (self._tokens[r], self._requests[r]))
         for rank in self._ranks:
             if sent.session in self._sessions[rank]:
                 return rank
@@ -75,27 +67,9 @@ class Router:
             self._sessions[rank].add(sent.session)
         return rank
 
-
-class PlacingRouter(Router):
-    """Routes by our placement, which knows nothing of sessions."""
-
-    def __init__(self, ranks: int, capacity_tokens: int, block_tokens: int):
-        super().__init__("round_robin", ranks, 0)
-        self._placer, self._block_tokens = Placer(capacity_tokens), block_tokens
-
-    def _pick(self, sent: Send, now_s: float) -> int:
-        prompt, _ = prompt_and_answer(sent.request, sent.turn, self._block_tokens)
-        busy = dict(enumerate(self._tokens))
-        return self._placer.place(
-            prompt, sent.lap, None, self._ranks, now_s, None, busy, _id_of(sent)
-        )[0]
-
-    def aborted(self, sent: Send, now_s: float) -> None:
-        self._placer.aborted(_id_of(sent), now_s)
-
-
-def _id_of(sent: Send) -> str:
-    return f"{sent.turn}.{sent.attempt}"
+    def ended(self, rank: int, sent: Send) -> None:
+        if sent.is_last:
+            self._sessions[rank].discard(sent.session)
 
 
 class PrefixRouter(Router):
@@ -107,14 +81,14 @@ class PrefixRouter(Router):
     """
 
     def __init__(self, ranks: int, trace: Trace):
-        super().__init__("round_robin", ranks, 0)
+        super().__init__(ranks)
         self._block_tokens, self._load = trace.block_size, np.zeros(ranks)
         self._bits = np.uint64(1) << np.arange(ranks, dtype=np.uint64)
         # For each block, a bit for each rank that has it, and if a match ended on it.
         self._sent_to = np.zeros(count_blocks(trace), np.uint64)
         self._ended_a_match = np.zeros(len(self._sent_to), bool)
 
-    def _pick(self, sent: Send, now_s: float) -> int:
+    def choose(self, sent: Send, now_s: float) -> int:
         request, load = sent.request, self._load
         prompt = request.blocks[: -(-request.input_length // self._block_tokens)]
         rank = least = int(load.argmin())
@@ -135,11 +109,7 @@ class PrefixRouter(Router):
 
 def split_trace(trace: Trace, replicas: int, routing: str) -> list[Trace]:
     """Routes a whole trace ahead of time. Returns each replica's, even if empty."""
-    router = (
-        PrefixRouter(replicas, trace)
-        if routing == "prefix"
-        else Router("round_robin", replicas, 0)
-    )
+    router = PrefixRouter(replicas, trace) if routing == "prefix" else Router(replicas)
     shares: list[list[TraceRequest]] = [[] for _ in range(replicas)]
     for turn, request in enumerate(trace.requests):
         sent = Send(turn, 0, request)

@@ -5,13 +5,16 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
 from ..routing import Router
 from .clients import Cancel, Clients, Send
 from .hardware import Work
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.load_snapshot import LoadSnapshot
 
 # While requests wait and nothing runs, the clock moves on by this share of the stall.
 _STALL_STEP, _MIN_STALL_STEP_S, _MAX_STALL_S = 0.02, 0.001, 3600
@@ -39,6 +42,7 @@ class RankReady(NamedTuple):
 
     events: list[Prefilled | Ended]
     has_requests: bool
+    reports: list[LoadSnapshot]
 
 
 class Delivery(NamedTuple):
@@ -107,6 +111,8 @@ class SimulatedNode:
             self._is_busy[rank] = message.has_requests
             for event in message.events:
                 self._record(event, replica.now_s)
+            for report in message.reports:
+                self._router.reported(rank, report)
         else:
             replica.works[rank] = message
         if self._unready:

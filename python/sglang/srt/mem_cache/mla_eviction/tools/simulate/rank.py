@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, cast
 
 from sglang.srt.managers import io_struct
+from sglang.srt.managers.load_snapshot import IntakeCounter, LoadSnapshot
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from ..traces.tokens import END_OF_TEXT, prompt_and_answer
@@ -48,6 +49,17 @@ class SimulatedTime:
         setattr(time, f"{name}_ns", lambda: start_s * 10**9 + round(self.now_s * 1e9))
 
 
+class _ReportWriter:
+    """Takes the place of the Scheduler's writer of load reports."""
+
+    def __init__(self, publish_interval: int):
+        self.publish_interval, self.publish_counter = max(1, publish_interval), 0
+        self.reports: list[LoadSnapshot] = []
+
+    def write(self, report: LoadSnapshot) -> None:
+        self.reports.append(report)
+
+
 class Rank:
     """Stands in for the sockets between a Scheduler and the server's frontend."""
 
@@ -61,10 +73,12 @@ class Rank:
         self.answers: dict[str, array] = {}
         self._events: list[Prefilled | Ended] = []
         self.should_stop: Callable[[], bool | None] = lambda: None
+        self._writer, self.received = _ReportWriter(1), IntakeCounter()
 
     def attach(
         self, scheduler: Scheduler, costs: ModelCosts, fast_forward: bool
     ) -> None:
+        self._scheduler = scheduler
         SimulatedModel(
             scheduler,
             self.answers,
@@ -74,8 +88,23 @@ class Rank:
             self._record_prefill,
         )
 
+    def report_loads(self) -> None:
+        """Makes the Scheduler publish its load, as often as on a server."""
+        interval = self._scheduler.server_args.load_snapshot_publish_interval
+        self._scheduler.load_snapshot_writer = self._writer = _ReportWriter(interval)
+
     def _step(self, work: Work) -> int:
-        self.clock.now_s, skipped = cast(PassDone, self.call_node(work))
+        start_s, writer = self.clock.now_s, self._writer
+        end_s, skipped = cast(PassDone, self.call_node(work))
+        # The reports that skipped passes would have made.
+        passes, interval = writer.publish_counter + skipped, writer.publish_interval
+        if self._scheduler.load_snapshot_writer is not None:
+            done = range(interval - writer.publish_counter, skipped + 1, interval)
+            # Those between the first and the last would say the same.
+            for count in sorted({*done[:1], *done[-1:]}):
+                self.clock.now_s = start_s + (end_s - start_s) * count / (skipped + 1)
+                self._scheduler.publish_load_snapshot(force=True)
+        writer.publish_counter, self.clock.now_s = passes % interval, end_s
         return skipped
 
     def _record_prefill(
@@ -92,14 +121,15 @@ class Rank:
         actions = None
         if not self.should_stop():
             events, self._events = self._events, []
-            reply = self.call_node(RankReady(events, bool(self.answers)))
+            reports, self._writer.reports = self._writer.reports, []
+            reply = self.call_node(RankReady(events, bool(self.answers), reports))
             self.clock.now_s, actions = cast(Delivery, reply)
         if actions is None:
             raise Stopped
         return [
             *local_reqs,
             *(
-                self.request(action)
+                self._receive(action)
                 if isinstance(action, Send)
                 else io_struct.AbortReq(rid=request_id(*action))
                 for action in actions
@@ -120,18 +150,21 @@ class Rank:
                 if reason is not None:
                     self._end(rid, aborted=reason["type"] == "abort")
 
-    def request(self, sent: Send) -> io_struct.TokenizedGenerateReqInput:
-        rid = request_id(sent.turn, sent.attempt)
+    def _receive(self, sent: Send) -> io_struct.TokenizedGenerateReqInput:
+        request, self.answers[request.rid] = self.request(sent)
+        return request
+
+    def request(self, sent: Send) -> tuple[io_struct.TokenizedGenerateReqInput, array]:
+        """Returns what the tokenizer would send, and the answer that is to come."""
         prompt, answer = prompt_and_answer(sent.request, sent.turn, self._block_tokens)
         answer[-1] = END_OF_TEXT
-        self.answers[rid] = answer
         sampling = SamplingParams(
             max_new_tokens=self._asked_tokens or len(answer),
             ignore_eos=self._asked_tokens is None,
         )
         sampling.normalize(None)
-        return io_struct.TokenizedGenerateReqInput(
-            rid=rid,
+        request = io_struct.TokenizedGenerateReqInput(
+            rid=request_id(sent.turn, sent.attempt),
             input_ids=prompt,
             sampling_params=sampling,
             input_text="",
@@ -144,6 +177,7 @@ class Rank:
                 ("input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob")
             ),
         )
+        return request, answer
 
     def _end(self, rid: str, aborted: bool) -> None:
         if self.answers.pop(rid, None) is not None:

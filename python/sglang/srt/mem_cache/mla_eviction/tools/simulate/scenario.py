@@ -39,7 +39,7 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
     # Only for sharing the host tier. A `tp_size` of 1 leaves that to a recording.
     tp_size: int = 1
     nnodes: int = 1
-    routing: Method = "round_robin"
+    routing: Method = "auto"
     speculation: Speculation = Speculation()
 
     @property

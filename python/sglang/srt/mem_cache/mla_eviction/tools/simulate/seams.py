@@ -8,6 +8,7 @@ from ...plugin.seams import moved_seams
 _SCHEDULER = "managers.scheduler.Scheduler"
 _PLANNER = "managers.schedule_policies.planner"
 _PARTS = "managers.scheduler_components"
+_SIZER = "mem_cache.kv_cache_configurator.KVCacheConfigurator"
 _DSPARK = "speculative.dspark_components.dspark_config"
 
 SIMULATOR_SEAMS: dict[str, str | None] = {
@@ -39,7 +40,15 @@ SIMULATOR_SEAMS: dict[str, str | None] = {
     f"{_PARTS}.request_receiver.SchedulerRequestReceiver.recv_requests": "local_reqs",
     f"{_PARTS}.request_receiver.SchedulerRequestReceiver.has_pending": "",
     f"{_PARTS}.request_receiver.SchedulerRequestReceiver.wait_for_progress": "",
+    # controller.py sets what the constructor would have.
+    "managers.data_parallel_controller.DataParallelController": None,
+    "managers.data_parallel_controller.DPBudget": "num_dp_ranks",
+    "mem_cache.kv_cache_configurator.get_available_gpu_memory": None,
+    f"{_SIZER}._apply_token_constraints": "token_capacity",
     # Called.
+    f"{_SIZER}.config_from_budget": "budget_bytes cap_tokens",
+    f"{_SIZER}.resolve_max_num_reqs": "token_capacity",
+    f"{_SCHEDULER}.publish_load_snapshot": "force",
     "mem_cache.kv_cache_configurator.KVCacheConfigurator._build_token_to_kv_pool": None,
     "mem_cache.kv_cache_configurator._PoolSizes": None,
     _SCHEDULER: "server_args port_args",

@@ -18,15 +18,15 @@ from sglang.srt.utils.common import ceil_align
 
 from ...config import parse_config
 from ...feature import Status
-from ...radix_cache import MLARadixCache
 from ..isolation import isolate
-from ..routing import PlacingRouter, Router
+from ..routing import STICKY_METHODS, Router, StickyRouter
 from ..sizing.host_sharing import Sharing
 from ..sizing.host_tier import DEFAULT_HOST_RATIO, host_ratio_for, host_tokens_at
 from ..sizing.model_config import load_mla_model
 from ..traces.tokens import answer_length, ending_at_a_block
 from ..traces.trace import TraceRequest
 from .clients import Clients
+from .controller import ControllerRouter
 from .flags import parse_flags
 from .hardware import ModelCosts, Work, step_seconds
 from .node import Delivery, PassDone, RankReady, SimulatedNode
@@ -166,12 +166,16 @@ class SimulatedServer:
             os._exit(0)
 
     def _router(self) -> Router:
-        scenario, cache = self._scenario, self.scheduler.tree_cache
-        if isinstance(cache, MLARadixCache) and cache.config.placement:
-            return PlacingRouter(
-                scenario.ranks, cache.capacity.tokens, scenario.trace.block_size
-            )
-        return Router(scenario.routing, scenario.ranks, scenario.load.seed)
+        """Our placement, where it is on, also takes the place of a sticky router."""
+        scenario, ranks = self._scenario, self._scenario.ranks
+        if ranks == 1:
+            return Router(ranks)
+        controller = ControllerRouter(self.scheduler, self.rank, ranks)
+        if controller.reads_loads:
+            self.rank.report_loads()
+        if scenario.routing in STICKY_METHODS and not controller.has_placement:
+            return StickyRouter(scenario.routing, ranks, scenario.load.seed)
+        return controller
 
     def _flags(self, given: argparse.Namespace, costs: ModelCosts) -> list[str]:
         scenario = self._scenario
@@ -195,6 +199,8 @@ class SimulatedServer:
             *("--chunked-prefill-size", chunk // scenario.attn_dp_size),
             *("--max-running-requests", self._rows(running, context)),
         ]
+        if scenario.routing not in STICKY_METHODS:
+            sizes += "--load-balance-method", scenario.routing
         if costs.state_bytes:
             sizes += "--max-mamba-cache-size", self._state_slots(given, costs)
         sizes += "--hicache-size", 0, "--hicache-ratio", self._host_ratio(given, costs)
@@ -202,8 +208,9 @@ class SimulatedServer:
 
     def _stock_host_ratio(self, given: argparse.Namespace, costs: ModelCosts) -> float:
         if given.hicache_size > 0:
-            # Gigabytes of the real model's latents.
-            tokens = given.hicache_size * 1e9 / costs.bytes_per_token
+            # Gigabytes of the real model's latents. DSA's index comes on top.
+            latent_bytes = costs.bytes_per_token - costs.index_bytes_per_token
+            tokens = given.hicache_size * 1e9 / latent_bytes
             return tokens / self._scenario.pool_tokens
         ratio = given.hicache_ratio
         return DEFAULT_HOST_RATIO if ratio is None else ratio

@@ -1,0 +1,121 @@
+"""Which prefixes were sent to which rank, in bounded memory.
+
+The table does not see evictions, so a rank may have lost what it lists.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Sequence
+
+import msgspec
+import xxhash
+
+# Each block is a 32nd of its depth, so that a long prompt takes only a few hundred.
+BLOCK_ENDS = list(
+    itertools.accumulate(range(460), lambda end, _: end + max(16, end // 32), initial=0)
+)
+# Bounds on memory: in caches' worth of tokens, and in blocks of about 250 bytes.
+_MAX_CACHES, _MAX_BLOCKS = 4, 1 << 18
+
+
+class Block(msgspec.Struct, gc=False):
+    tokens: int
+    # Of the last request to use it on its rank.
+    used_s: float
+    prompt_tokens: int
+    # The requests that shared a prefix up to here, and were no next turn.
+    branches: int = 0
+
+
+def hash_blocks(prompt: array, seed: int) -> list[int]:
+    """Hashes each whole block together with all before it."""
+    hashes = []
+    with memoryview(prompt) as view:
+        for start, end in itertools.pairwise(BLOCK_ENDS[:-1]):
+            if end > len(prompt):
+                break
+            hashes.append(seed := xxhash.xxh3_64_intdigest(view[start:end], seed))
+    return hashes
+
+
+class PrefixTable:
+    def __init__(self) -> None:
+        # By rank and hash, the oldest first. Idle blocks may well be cached still.
+        self._live: OrderedDict[tuple[int, int], Block] = OrderedDict()
+        self._idle: OrderedDict[tuple[int, int], Block] = OrderedDict()
+        self.live_tokens: Counter[int] = Counter()
+        self._tokens = 0
+        self._tail_ids = itertools.count(-1, -1)
+
+    def block(self, rank: int, block_hash: int) -> Block | None:
+        key = rank, block_hash
+        return self._live.get(key) or self._idle.get(key)
+
+    def match(self, rank: int, hashes: list[int]) -> int:
+        """Counts the leading blocks that the rank has. Chains expire from their end."""
+        return bisect.bisect(hashes, False, key=lambda h: not self.block(rank, h))
+
+    def add(
+        self,
+        rank: int,
+        hashes: list[int],
+        prompt_tokens: int,
+        answer_tokens: int,
+        now_s: float,
+    ) -> None:
+        """Makes a request's blocks live on the rank, and the tokens after them."""
+        tail_tokens = prompt_tokens - BLOCK_ENDS[len(hashes)] + answer_tokens
+        sizes = (end - start for start, end in itertools.pairwise(BLOCK_ENDS))
+        blocks = [
+            *zip(hashes, sizes, strict=False),
+            (next(self._tail_ids), tail_tokens),
+        ]
+        for block_hash, tokens in reversed(blocks):
+            old = self._pop(key := (rank, block_hash))
+            branches = old.branches if old else 0
+            self._live[key] = Block(tokens, now_s, prompt_tokens, branches)
+            self.live_tokens[rank] += tokens
+            self._tokens += tokens
+
+    def drop_own(self, rank: int, hashes: Sequence[int]) -> None:
+        """Drops the end of a chain, back to the last block that others have shared."""
+        for block_hash in reversed(hashes):
+            if (block := self.block(rank, block_hash)) and block.branches:
+                return
+            self._pop((rank, block_hash))
+
+    def forget(self, ranks: Collection[int]) -> None:
+        """Drops all blocks of these ranks, in one pass."""
+        for blocks in (self._live, self._idle):
+            for key in [key for key in blocks if key[0] in ranks]:
+                self._tokens -= blocks.pop(key).tokens
+        for rank in ranks:
+            del self.live_tokens[rank]
+
+    def expire(self, live_since_s: float, cache_tokens: int) -> None:
+        """Makes older blocks idle, and drops the oldest past the bounds on memory.
+        `cache_tokens` is what all ranks keep together."""
+        live, idle = self._live, self._idle
+        while live and next(iter(live.values())).used_s < live_since_s:
+            key, block = live.popitem(last=False)
+            self.live_tokens[key[0]] -= block.tokens
+            idle[key] = block
+        # Not as soon as the caches would be full: the context that has been away the
+        # longest may be one that is still decoding.
+        while (
+            self._tokens > _MAX_CACHES * cache_tokens
+            or len(live) + len(idle) > _MAX_BLOCKS
+        ):
+            self._pop(next(iter(idle or live)))
+
+    def _pop(self, key: tuple[int, int]) -> Block | None:
+        if (block := self._live.pop(key, None)) is not None:
+            self.live_tokens[key[0]] -= block.tokens
+        elif (block := self._idle.pop(key, None)) is None:
+            return None
+        self._tokens -= block.tokens
+        return block

@@ -1,0 +1,115 @@
+"""Each rank's load: its last report, and what it was sent since."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.load_snapshot import LoadSnapshot
+
+# A rank takes in new requests only after the pass and the report that are under way.
+# So a report shows a request once the rank has prefilled again, or this much later.
+_INTAKE_S = 0.5
+# A busy rank reports several times a second, and an idle one all the time.
+_STALE_S = 10
+# The mean time that a request runs is taken over about this many.
+_MEAN_REQUESTS = 64
+
+
+class RankLoad(NamedTuple):
+    # Running and waiting.
+    requests: int
+    tokens: int
+    # What a new request would wait for, as the tokens that are prefilled in that time.
+    wait_tokens: float
+    # Otherwise these count all that it was sent of late, which may have ended.
+    is_reported: bool
+
+
+class _Sent(NamedTuple):
+    at_s: float
+    # A report with this many prefill passes shows it.
+    shown_at_steps: float
+    tokens: int
+    uncached_tokens: int
+
+
+class _Work(msgspec.Struct, gc=False):
+    requests: int = 0
+    tokens: int = 0
+    uncached_tokens: int = 0
+
+    def add(self, sent: _Sent, sign: int = 1) -> None:
+        self.requests += sign
+        self.tokens += sign * sent.tokens
+        self.uncached_tokens += sign * sent.uncached_tokens
+
+
+class RankLoads:
+    def __init__(self) -> None:
+        self._reports: dict[int, LoadSnapshot] = {}
+        # The requests that no report shows yet, and their sums.
+        self._sent: defaultdict[int, deque[_Sent]] = defaultdict(deque)
+        self._unreported: defaultdict[int, _Work] = defaultdict(_Work)
+        self._run_s = float(_STALE_S)
+        self._last_sent_s: float | None = None
+        self._prefill_tokens_per_s: float | None = None
+
+    def update(self, reports: Iterable[LoadSnapshot], now_s: float) -> None:
+        """`now_s` is on the clock of the reports' timestamps."""
+        self._reports = {
+            r.dp_rank: r for r in reports if abs(now_s - r.timestamp) < _STALE_S
+        }
+        for rank, sent in self._sent.items():
+            report = self._reports.get(rank)
+            until_s = report.timestamp - _INTAKE_S if report else now_s - _STALE_S
+            steps = report.total_prefill_steps if report else 0
+            while sent and (sent[0].at_s < until_s or sent[0].shown_at_steps <= steps):
+                self._unreported[rank].add(sent.popleft(), sign=-1)
+        fresh = self._reports.values()
+        if busy_us := sum(r.total_prefill_busy_us for r in fresh):
+            tokens = sum(r.total_prefill_uncached_tokens for r in fresh)
+            self._prefill_tokens_per_s = 1e6 * tokens / busy_us
+
+    def count(self, rank: int, tokens: int, uncached_tokens: int, now_s: float) -> None:
+        """Counts a request as it is sent."""
+        steps = math.inf
+        if (report := self._reports.get(rank)) is not None:
+            is_prefilling = self._sent[rank] or report.num_waiting_uncached_tokens
+            steps = report.total_prefill_steps + (2 if is_prefilling else 1)
+        self._sent[rank].append(sent := _Sent(now_s, steps, tokens, uncached_tokens))
+        self._unreported[rank].add(sent)
+        # Little's law: a request's time is those that run, over the rate of arrivals.
+        gap_s = min(now_s - (self._last_sent_s or now_s), _STALE_S)
+        running = sum(r.num_running_reqs for r in self._reports.values())
+        self._run_s += (running * gap_s - self._run_s) / _MEAN_REQUESTS
+        self._last_sent_s = now_s
+
+    def forget(self, ranks: Iterable[int]) -> None:
+        for rank in ranks:
+            self._sent.pop(rank, None)
+            self._unreported.pop(rank, None)
+
+    def load(self, rank: int, new_tokens: int) -> RankLoad:
+        """The load that a request meets, which needs `new_tokens` of the pool."""
+        sent = self._unreported[rank]
+        if (report := self._reports.get(rank)) is None:
+            return RankLoad(sent.requests, sent.tokens, sent.uncached_tokens, False)
+        requests = sent.requests + report.num_running_reqs + report.num_waiting_reqs
+        tokens = sent.tokens + report.num_total_tokens
+        wait_tokens: float = sent.uncached_tokens + report.num_waiting_uncached_tokens
+        batches = max(
+            (requests + 1) / report.max_running_requests,
+            (tokens + new_tokens) / report.max_total_num_tokens,
+        )
+        if batches > 1:
+            # At least one request has to end first.
+            wait_s = self._run_s * max(batches - 1, 1 / max(requests, 1))
+            rate = self._prefill_tokens_per_s or report.max_total_num_tokens / _STALE_S
+            wait_tokens += wait_s * rate
+        return RankLoad(requests, tokens, wait_tokens, True)

@@ -5,7 +5,7 @@ SOURCE := python/sglang/srt/mem_cache/mla_eviction
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps
 TWO_WORKERS := --numprocesses 2 --dist loadgroup
 
-.PHONY: demo test test-fast test-matrix test-gpu soak bench hunt bench-census report patch lint lock
+.PHONY: demo test test-fast test-matrix test-gpu soak bench chart hunt bench-census report patch lint lock
 
 demo: $(READY)
 	$(BIN)/python benchmark/demo.py $(if $(TRACE),--trace "$(TRACE)") \
@@ -27,6 +27,9 @@ soak: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmark/eviction.py policies "$(TRACES)" $(if $(SUITE),--suite $(SUITE))
+
+chart: $(READY)
+	$(BIN)/python benchmark/chart.py docs/cliff.png
 
 hunt: $(READY)
 	$(BIN)/python benchmark/sweep.py eviction

@@ -6,7 +6,6 @@ import math
 import os
 import tempfile
 from pathlib import Path
-from statistics import fmean
 from typing import NamedTuple
 
 import msgspec
@@ -25,6 +24,7 @@ from sglang_mla_eviction.tools.simulate.scenario import Scenario
 from sglang_mla_eviction.tools.traces.forms import read_trace
 from sglang_mla_eviction.tools.traces.reading import ReadOptions
 from sglang_mla_eviction.tools.traces.trace import Trace
+from sglang_mla_eviction.tools.workloads.coding_agents import coding_agents
 
 # Our trace stands in for AgentX's. Doubling its lengths gives about AgentX's means.
 STRETCH, LONGEST_PAUSE_S = 2, 10
@@ -67,11 +67,13 @@ LAYOUTS = {
         {48: (19465, 95), 64: (3797, 64), 96: (5577, 62), 128: (3817, 29)},
     ),
 }
-STYLES = {"stock": "C3.-", "hicache": "C1.--", "capped": "C7.:", "flag": "C0.:"}
-STYLES["recommended-hicache"] = "C0o-"
 
 
-def stretched(trace):
+def agents_trace(path):
+    """The name `generated` stands for `simulate`'s own agents, in GLM-5.2's window."""
+    if str(path) == "generated":
+        return coding_agents(1 << 20)
+    trace = read_trace(path, ReadOptions(turns="whole"))
     requests = [
         msgspec.structs.replace(
             r,
@@ -102,24 +104,6 @@ def agentx_scenario(trace, layout, resend, agents, setting, seed):
     )
 
 
-def draw(layout, lines, path):
-    """`lines` has each setting's throughput for each seed, by agents."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8.6, 3.6), layout="constrained")
-    panel = figure.subplots()
-    for setting, points in lines.items():
-        label = f"{SETTINGS[setting].label.replace('`', '')}, simulated"
-        style = STYLES.get(setting, "C2o-")
-        panel.plot(list(points), [*map(fmean, points.values())], style, label=label)
-    published = [tokens for tokens, _ in layout.published.values()]
-    panel.plot(list(layout.published), published, "kD", label="Stock, on real GPUs")
-    panel.set(xlabel="Coding agents", ylabel="Tokens a second a GPU", ylim=(0, None))
-    panel.set_title("GLM-5.2 on eight B300s")
-    figure.legend(loc="outside right center", frameon=False)
-    figure.savefig(path, dpi=100)
-
-
 def agentx(
     trace,
     layout,
@@ -129,17 +113,15 @@ def agentx(
     seeds=(0,),
     resend=False,
     jobs=None,
-    plot=None,
 ):
     """Simulates the AgentX benchmark of GLM-5.2 on eight B300s, on whole conversations
     of coding agents, beside what was published for stock SGLang."""
     layout = LAYOUTS[layout]
-    trace = stretched(read_trace(trace, ReadOptions(turns="whole")))
+    trace = agents_trace(trace)
     runs = list(itertools.product(agents or layout.published, settings, seeds))
     results = simulate([agentx_scenario(trace, layout, resend, *r) for r in runs], jobs)
-    rows, lines = [], {setting: {} for setting in settings}
+    rows = []
     for (count, setting, seed), result in zip(runs, results, strict=True):
-        lines[setting].setdefault(count, []).append(result.tokens_per_s_per_gpu)
         published = layout.published.get(count) if setting == "stock" else None
         figures = result.tokens_per_s_per_gpu, result.hit_pct, result.first_token_max_s
         rows.append(
@@ -151,8 +133,6 @@ def agentx(
     header = ["Agents", "Setting", "Seed", "Tokens/s/GPU", "Hit %", "Longest wait, s"]
     header += "median", "Failed sessions", "Published tokens/s/GPU", "hit %"
     print(format_table(header, rows))
-    if plot:
-        draw(layout, lines, plot)
 
 
 def host_sharing(
@@ -166,7 +146,7 @@ def host_sharing(
 ):
     """Simulates GLM-5.2 on eight B300s with AgentX's host tier, and coding agents that
     pause for minutes and send a request again after a timeout."""
-    trace = stretched(read_trace(trace, ReadOptions(turns="whole")))
+    trace = agents_trace(trace)
     node = with_figures(NODES["b300"], json.dumps({"host_gb_s": host_gb_s}))
 
     def scenario(count, setting, seed):
@@ -203,7 +183,7 @@ def any_trace(
     requests=1000,
     clients=(None,),
     rate=1.0,
-    settings=("stock", "hicache", "flag", "admission"),
+    settings=("stock", "hicache", "eviction", "flag"),
     caps=(2, 4, 8),
     jobs=None,
 ):
@@ -236,7 +216,7 @@ def cpu_server(*, turns=6, seeds=(0, 1, 2)):
     def bootstrap(_):
         return {"bootstrap_host": "127.0.0.1", "bootstrap_room": next(rooms)}
 
-    def compare(name, flags, env, settings=("stock", "admission"), **options):
+    def compare(name, flags, env, settings=("stock", "flag"), **options):
         flags += ("--max-total-tokens", pool, "--page-size", 16)
         for label, own in map(SETTINGS.get, settings):
             with serve(model, *flags, *own, env=env) as server:
@@ -252,7 +232,7 @@ def cpu_server(*, turns=6, seeds=(0, 1, 2)):
         to_files = {"CPU_PLATFORM_IMPORT": "sglang_cpu_platform.file_transfer"}
         env, settings = (
             to_files | {"TRANSFER_DIR": folder},
-            ("stock", "lpm", "admission"),
+            ("stock", "lpm", "prefill"),
         )
         compare("Prefill server", prefill, env, settings, fields_of=bootstrap)
     print(f"On {os.cpu_count()} CPU cores:\n\n{format_columns(rows)}")
@@ -265,5 +245,4 @@ if __name__ == "__main__":
         settings={"choices": SETTINGS, "nargs": "+"},
         resend={"help": f"after {TIMEOUT_S} s with no token"},
         host_gb_s={"type": float},
-        plot={"type": Path},
     )

@@ -24,6 +24,7 @@ from sglang_mla_eviction.tools.simulate.hardware import (
     step_seconds,
 )
 from sglang_mla_eviction.tools.sizing.model_config import NotMLA, load_mla_model
+from sglang_mla_eviction.tools.sizing.nodes import NODE_MEMORY
 from sglang_mla_eviction.tools.sizing.server_pool import Launch, measure_pool
 from sglang_mla_eviction.tools.sizing.sizes import (
     Kernels,
@@ -94,7 +95,7 @@ def test_auto_is_the_gpus_own_dtype_for_a_dsa_model():
 def test_the_attention_backend_changes_no_row(config, backend, expected):
     launch = Launch(
         model_path=str(model_folder(config)),
-        capability=(10, 0),
+        node=NODE_MEMORY["b200"],
         flags={"attention_backend": backend, "kv_cache_dtype": "fp8_e4m3"},
         unchecked={},
         dtype=None,

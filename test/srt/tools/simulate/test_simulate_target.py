@@ -5,12 +5,12 @@ import math
 import pytest
 from support.simulations import SECOND_A_PASS, inspect, request, scenario
 
-from sglang_mla_eviction.tools.reports.simulate_report import describe
+from sglang_mla_eviction.tools.reports.simulate_report import describe, describe_nodes
 from sglang_mla_eviction.tools.simulate.clients import Clients, Load
 from sglang_mla_eviction.tools.simulate.figures import unserved_clients
 from sglang_mla_eviction.tools.simulate.hardware import Speculation
-from sglang_mla_eviction.tools.simulate.load_search import LoadSearch
-from sglang_mla_eviction.tools.simulate.run import find_max_loads
+from sglang_mla_eviction.tools.simulate.load_search import FROM_ESTIMATE, LoadSearch
+from sglang_mla_eviction.tools.simulate.run import MaxLoad, find_max_loads
 from sglang_mla_eviction.tools.simulate.run import run as simulate
 from sglang_mla_eviction.tools.simulate.target import Target
 from sglang_mla_eviction.tools.simulate.timeline import Timeline
@@ -111,6 +111,45 @@ def test_a_load_past_the_cliff_is_no_capacity_though_it_holds_the_target(start):
     while load := search.next:
         search.record(load if load <= 12 else 2 if load <= 100 else None)
     assert (search.highest_met, search.lowest_missed) == (12, 13)
+
+
+@pytest.mark.parametrize("start, limit", [(1, 4), (30, 41), (30, 19), (200, 190)])
+def test_a_search_from_an_estimate_takes_few_runs(start, limit):
+    search, runs = LoadSearch(start, 1, 4096, True, FROM_ESTIMATE), 0
+    while load := search.next:
+        search.record(load if load <= limit else None)
+        runs += 1
+    assert limit / 1.1 <= search.highest_met <= limit and runs <= 7
+
+
+def test_a_timed_run_stops_only_once_it_has_clearly_missed():
+    def has_missed(clients, duration_s):
+        load = Load(clients=len(clients), duration_s=duration_s)
+        return TARGET.is_clearly_missed(timeline_of(*clients), load)
+
+    # A wait of 995 s is over a tenth of the shorter run, whatever follows it.
+    stuck = [QUICK] * 8 + [[(0, math.nan)]] * 2
+    assert has_missed(stuck, 9000) and not has_missed(stuck, 11_000)
+    assert not has_missed([QUICK, *stuck[:9]], 9000)
+    # Every request misses, which is twice the allowance after a fifth of the run.
+    late = [[(at_s, at_s + 5.1) for at_s, _ in QUICK]] * 10
+    assert has_missed(late, 4900) and not has_missed(late, 5100)
+
+
+def test_nodes_are_whole_servers_and_whole_nodes():
+    found = MaxLoad(
+        trace="t",
+        pool_tokens=1,
+        load="clients",
+        lru=None,
+        ours=30,
+        never_missed=["ours"],
+        ratio=None,
+        gpus=16,
+    )
+    assert found.nodes_for(61) == {"lru": None, "ours": 6}
+    text = describe_nodes(61, [found])
+    assert "none holds | at most 6 |" in text and "keeps each on one node" in text
 
 
 def test_a_lighter_load_that_misses_leaves_the_limit_as_it_was():

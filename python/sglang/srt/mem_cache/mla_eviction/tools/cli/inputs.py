@@ -31,13 +31,18 @@ def add_trace_arguments(add: Add) -> None:
         help="recordings, SGLang request logs or other traces, as files (optionally "
         ".gz) or folders; each has its own cache",
     )
+    add_trace_options(add, pool_default="as recorded")
+
+
+def add_trace_options(add: Add, pool_default: str) -> None:
+    """Adds all of that but the files."""
     add(
         "--pool-tokens",
         type=number(int, 1, MAX_POOL_TOKENS),
         nargs="+",
         metavar="N",
-        help="sizes to try for the pool of one data-parallel rank; by default as "
-        "recorded",
+        help="sizes to try for the pool of one data-parallel rank; by default "
+        + pool_default,
     )
     add(
         "--page-size",

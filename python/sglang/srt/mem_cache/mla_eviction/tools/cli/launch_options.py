@@ -15,11 +15,14 @@ from ..simulate.flags import LaunchLine, launch_line
 from ..simulate.hardware import NODE_GPUS, NodeType, gpus_per_replica
 from ..simulate.scenario import Scenario
 from ..simulate.speculation import speculation_of
+from ..sizing.device_pool import DoesNotFit, sizes_the_pool
 from ..sizing.host_tier import host_ratio_for
+from ..sizing.launch_plan import LaunchPlan, Machine, plan_launch
 from ..sizing.sizes import SIZING_FLAGS, kernels_of
 from ..traces.reading import MAX_REQUEST_TOKENS
 from ..traces.trace import Trace
 from .inputs import MAX_POOL_TOKENS, kv_dtype, page_size
+from .options import launch_words, require_model
 
 logger = logging.getLogger(__name__)
 
@@ -35,22 +38,13 @@ _SHARED_OPTIONS = {
 
 def read_launch_line(options: argparse.Namespace, words: Sequence[str]) -> LaunchLine:
     """Parses SGLang's flags, and fills in the `options` that only they give."""
-    files = [word for file in options.config or () for word in ("--config", file)]
-    line = launch_line(
-        [*(word for word in words if word != "--"), *files], SIZING_FLAGS
-    )
+    line = launch_line(launch_words(options, words), SIZING_FLAGS)
     _fill_in(options, line.given)
-    if not options.model_path:
-        raise ValueError("Pass --model-path, or a --config file that has `model-path`.")
+    require_model(options.model_path)
     if parse_config(options.mla_eviction_config).record_dir is not None:
         raise ValueError(
             f"Drop record_dir from {CONFIG_FLAG}: simulated requests would be mistaken "
             "for real ones."
-        )
-    if line.ignored:
-        logger.warning(
-            "Ignored, since both sides run with the given pool and pass times: %s.",
-            ", ".join(line.ignored),
         )
     if line.given.tp_size not in (1, NODE_GPUS) and not options.hardware:
         logger.warning("--node stands for eight GPUs a replica. Pass --hardware.")
@@ -60,6 +54,20 @@ def read_launch_line(options: argparse.Namespace, words: Sequence[str]) -> Launc
             "48 for most models, and a simulation does not. Pass the server's value."
         )
     return line
+
+
+def warn_of_ignored(line: LaunchLine, is_estimated: bool) -> None:
+    """Some of those flags count in the estimate of a pool."""
+    ignored = [
+        flag
+        for flag in line.ignored
+        if not (is_estimated and sizes_the_pool(flag[2:].replace("-", "_")))
+    ]
+    if ignored:
+        logger.warning(
+            "Ignored, since both sides run with the given pool and pass times: %s.",
+            ", ".join(ignored),
+        )
 
 
 def _fill_in(options: argparse.Namespace, given: argparse.Namespace) -> None:
@@ -89,7 +97,6 @@ def stock_scenario(
         kernels = msgspec.structs.replace(kernels, has_host_tier=True)
     speculation = speculation_of(given, options.model_path, options.acceptance_length)
     _check_ranks(given)
-    method = given.load_balance_method.replace("auto", "round_robin")
     return Scenario(
         trace=trace,
         model_path=options.model_path,
@@ -105,8 +112,54 @@ def stock_scenario(
         gpus_per_replica=gpus_per_replica(given.tp_size),
         tp_size=given.tp_size,
         nnodes=given.nnodes,
-        routing=options.router or method,
+        routing=options.router or given.load_balance_method,
         speculation=speculation,
+    )
+
+
+def estimate_server(options: argparse.Namespace, line: LaunchLine) -> LaunchPlan:
+    """Sizes the launch line as `plan` does, by default for a whole node."""
+    _check_ranks(line.given)
+    tp_size = gpus_per_replica(line.given.tp_size)
+    given = argparse.Namespace(**vars(line.given) | {"tp_size": tp_size})
+    paged = {"page_size": options.page_size} if options.page_size else {}
+    try:
+        plan = plan_launch(
+            options.model_path,
+            options.kv_dtype or "auto",
+            given,
+            line.changed | paged,
+            Machine(options.node, options.host_ram_gb),
+            parse_config(options.mla_eviction_config),
+        )
+    except DoesNotFit as error:
+        raise ValueError(
+            f"On --node {options.node}: {error} Or pass --pool-tokens."
+        ) from None
+    if plan.pool_tokens >= MAX_POOL_TOKENS:
+        raise ValueError(
+            f"The estimated pool of {plan.pool_tokens:,} tokens is past the limit of "
+            f"{MAX_POOL_TOKENS:,}. Pass --pool-tokens."
+        )
+    return plan
+
+
+def estimated_scenario(
+    options: argparse.Namespace,
+    line: LaunchLine,
+    node: NodeType,
+    trace: Trace,
+    plan: LaunchPlan,
+) -> Scenario:
+    """As `stock_scenario`, with the sizes of `estimate_server`."""
+    scenario = stock_scenario(options, line, node, trace, plan.pool_tokens)
+    host = "--hicache-size=0", f"--hicache-ratio={plan.hicache_ratio}"
+    return scenario.replace(
+        # Smaller pages hardly change what a trace's blocks hit, and are slow.
+        page_size=options.page_size or max(plan.page_size, scenario.page_size),
+        kv_dtype=plan.kv_dtype,
+        tp_size=plan.tp_size,
+        flags=(*scenario.flags, *(host if plan.host_tokens else ())),
     )
 
 

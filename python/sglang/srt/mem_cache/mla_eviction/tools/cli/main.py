@@ -35,7 +35,10 @@ def _parser() -> argparse.ArgumentParser:
     for name in COMMANDS:
         module = importlib.import_module(f".{name}_command", __package__)
         text = module.__doc__
-        sub = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        usage = getattr(module, "USAGE", None)
+        sub = commands.add_parser(
+            name, help=text, description=text, usage=usage, allow_abbrev=False
+        )
         sub.set_defaults(module=module)
         sub.add_argument("--json", action="store_true", help="print JSON, for scripts")
         module.add_arguments(functools.partial(_add, sub))

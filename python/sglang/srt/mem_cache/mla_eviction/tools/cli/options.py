@@ -5,9 +5,11 @@ from __future__ import annotations
 import argparse
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
+
+from ..workloads.coding_agents import CONTEXT_TOKENS
 
 # As `add_argument`, but it needs `help`, to which it adds the default.
 Add = Callable[..., None]
@@ -27,6 +29,48 @@ def number(
         return value
 
     return number
+
+
+def add_model(add: Add) -> None:
+    """Adds the model, and the file of SGLang's flags that may name it."""
+    add("--model-path", help=f"{MODEL_HELP}; needed unless --config has it")
+    add(
+        "--config",
+        action="append",
+        metavar="FILE.yaml",
+        help="SGLang's flags, as on the server; those on the command line win",
+    )
+
+
+def require_model(model_path: str | None) -> str:
+    if not model_path:
+        raise ValueError("Pass --model-path, or a --config file that has `model-path`.")
+    return model_path
+
+
+def launch_words(options: argparse.Namespace, words: Sequence[str]) -> list[str]:
+    """Returns what SGLang's parser is to read, with the files of `add_model`."""
+    files = [word for file in options.config or () for word in ("--config", file)]
+    return [*(word for word in words if word != "--"), *files]
+
+
+def add_host_ram(add: Add) -> None:
+    add(
+        "--host-ram-gb",
+        type=number(float, 1, 1_000_000),
+        metavar="GB",
+        help="of one node, in place of what is usual for its GPUs",
+    )
+
+
+def add_context_tokens(add: Add, meaning: str) -> None:
+    add(
+        "--context-tokens",
+        type=number(int, 1, 1 << 24),
+        metavar="N",
+        help=f"{meaning}; by default {CONTEXT_TOKENS:,}, as coding agents', or half of "
+        "a shorter window",
+    )
 
 
 def add_kv_dtype(add: Add) -> None:

@@ -1,12 +1,18 @@
 """The text of `plan`."""
 
+from collections.abc import Iterator
+
 from . import Json
-from .tables import format_table
+from .tables import format_table, short_number
 
 
 def describe(report: Json) -> str:
     if not report["active"]:
         return f"The flag would not be active: {report['reason'].rstrip('.')}."
+    return _node(report) if "layouts" in report else _latents(report)
+
+
+def _latents(report: Json) -> str:
     costs = report["flops_per_token_by_depth"]
     by_depth = format_table(
         ["Depth", "GFLOPs to recompute a token", "Against depth 0"],
@@ -26,3 +32,73 @@ Compression against MHA:  {report["compression_vs_mha"]}x
 That is one data-parallel rank's pool. Its tensor-parallel GPUs each hold a copy.{note}
 
 {by_depth}"""
+
+
+def _node(report: Json) -> str:
+    fitting = [layout for layout in report["layouts"] if not layout["error"]]
+    first = fitting[0]["sizes"]
+    weights = (
+        f"weights in {first['quantization']}, and " if first["quantization"] else ""
+    )
+    columns = [_sizes(layout["sizes"]) for layout in fitting]
+    sizes = format_table(
+        ["", *(layout["name"] for layout in fitting)],
+        ([name, *(column[name] for column in columns)] for name in columns[0]),
+    )
+    contexts = format_table(
+        [
+            f"Contexts of {report['context_tokens']:,} tokens",
+            "",
+            "Run at once",
+            "Stay cached",
+        ],
+        (
+            [layout["name"], side]
+            + [
+                f"{layout[side][key]:,}"
+                for key in ("contexts_running", "contexts_cached")
+            ]
+            for layout in fitting
+            for side in ("stock", "ours")
+        ),
+    )
+    parts = [
+        f"The flag would be active for {report['model']} with the installed SGLang.\n"
+        f"Estimated, with no GPU, for {report['node'].upper()} nodes with "
+        f"{report['host_ram_gb']:,.0f} GB of RAM, {weights}KV in {report['kv_dtype']}.",
+        sizes,
+        contexts,
+        "\n".join([*_remarks(report["layouts"]), *report["notes"]]),
+        *map(_commands, fitting),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _sizes(sizes: Json) -> dict[str, str]:
+    weights = sizes["weights_gib"]
+    return {
+        "--mem-fraction-static": f"{sizes['mem_fraction_static']:g}",
+        "Weights, GiB a GPU": "" if weights is None else short_number(weights),
+        "Pool, GiB a GPU": short_number(sizes["pool_gib"]),
+        "Data-parallel ranks": str(sizes["ranks"]),
+        "Pool tokens a rank": f"{sizes['pool_tokens']:,}",
+        "Host tokens a rank: stock": f"{sizes['stock_host_tokens']:,}",
+        "ours": f"{sizes['host_tokens']:,}",
+        "Host tiers, GB a node": f"{sizes['host_gb']:,.0f}",
+    }
+
+
+def _remarks(layouts: list[Json]) -> Iterator[str]:
+    for layout in layouts:
+        if layout["error"]:
+            yield f"{layout['name']}: {layout['error']}"
+        elif reason := layout["sizes"]["why_host_not_shared"]:
+            yield f"{layout['name']}: the host tier is not shared, as {reason}."
+
+
+def _commands(layout: Json) -> str:
+    return (
+        f"# {layout['name']}: stock, ours, and the simulation that checks them\n"
+        f"{layout['stock']['launch_line']}\n{layout['ours']['launch_line']}\n"
+        f"{layout['simulate_command']}"
+    )

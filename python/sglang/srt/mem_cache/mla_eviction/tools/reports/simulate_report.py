@@ -9,9 +9,10 @@ import msgspec
 
 from ...observe.lengths import LENGTH_CLASSES
 from ..simulate.figures import Figures
-from ..simulate.hardware import Hardware, Speculation
+from ..simulate.hardware import NODE_GPUS, Hardware, Speculation
 from ..simulate.run import MaxLoad, SimulationResult
 from ..simulate.target import Target
+from ..sizing.launch_plan import LaunchPlan
 from .tables import as_cell, format_table, short_number
 
 _TIMES: dict[str, Callable[[Figures], float]] = {
@@ -29,6 +30,7 @@ def describe(
     results: Sequence[SimulationResult],
     target: Target | None = None,
     capacities: Sequence[MaxLoad] = (),
+    plan: LaunchPlan | None = None,
 ) -> str:
     figures = msgspec.structs.asdict(hardware).items()
     named = (f"{name} {value:g}" for name, value in figures if value is not None)
@@ -42,6 +44,12 @@ def describe(
             f"\nSpeculation, in each pass: draft steps {speculation.draft_steps}, "
             f"tokens verified {speculation.verified_tokens}, tokens gained "
             f"{speculation.acceptance_length:g}"
+        )
+    if plan is not None:
+        parts[0] += (
+            f"\nThe pool is estimated as by `plan`, for TP{plan.tp_size} with KV in "
+            f"{plan.kv_dtype}. The weights ({plan.quantization}) take "
+            f"{plan.weights_gib:.1f} GiB a GPU, and leave {plan.pool_tokens:,} tokens."
         )
     for (trace, _), runs in _by_pool(results).items():
         parts += [
@@ -66,6 +74,24 @@ def describe(
             _capacity_table(capacities),
         ]
     return "\n\n".join(parts)
+
+
+def describe_nodes(agents: int, capacities: Sequence[MaxLoad]) -> str:
+    def row(found: MaxLoad) -> list[str]:
+        counts = (
+            "none holds"
+            if nodes is None
+            else "at most " * (side in found.never_missed) + f"{nodes:,}"
+            for side, nodes in found.nodes_for(agents).items()
+        )
+        return [as_cell(found.trace), f"{found.pool_tokens:,}", *counts]
+
+    table = format_table(["Trace", "Pool tokens", "lru", "ours"], map(row, capacities))
+    return (
+        f"Nodes of {NODE_GPUS} GPUs for {agents:,} agents, by that simulation. This "
+        "assumes a router that spreads sessions evenly, and keeps each on one node:"
+        f"\n\n{table}"
+    )
 
 
 def _by_pool(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import heapq
 import itertools
 import math
@@ -17,6 +18,7 @@ from .timeline import Timeline
 
 # In a timed run, each client joins its first session between these shares of the way.
 _JOINS_AT = 0.25, 0.75
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class Load(msgspec.Struct, frozen=True):
@@ -41,6 +43,17 @@ class Load(msgspec.Struct, frozen=True):
     ramp_s: float = 0.0
     # As `timeout_s`, but for silence, which a server's keep-alives can break.
     idle_timeout_s: float = math.inf
+    # `warm_up_s` counts from when the last client starts, and not from the first.
+    warms_up_after_ramp: bool = False
+    # In a timed run, clients join long sessions more often, as they would be found
+    # after hours. Otherwise contexts begin shorter than the trace's mean.
+    joins_by_length: bool = False
+
+    @property
+    def start_s(self) -> float:
+        """When the time measured begins."""
+        later_clients = (self.clients or 1) - 1
+        return self.warm_up_s + self.warms_up_after_ramp * later_clients * self.ramp_s
 
     def patience_s(self, keep_alive_s: float) -> float:
         """Returns how long a try waits for its first token, on a server that sends
@@ -96,8 +109,8 @@ class Clients:
     ):
         self._patience_s = load.patience_s(keep_alive_s)
         self.timeline, self._requests, self._load = Timeline(requests), requests, load
-        self.timeline.start_s = load.warm_up_s
-        self.end_s = load.warm_up_s + (load.duration_s or math.inf)
+        self.timeline.start_s = load.start_s
+        self.end_s = load.start_s + (load.duration_s or math.inf)
         self.in_flight = 0
         self._turns: dict[int, _Turn] = {}
         # A turn's next try is due, or the try with that number times out.
@@ -121,10 +134,12 @@ class Clients:
             self._random.shuffle(trees)
         laps = itertools.count() if is_timed else (0,)
         self._backlog = ((lap, tree) for lap in laps for tree in trees)
-        firsts = itertools.islice(self._backlog, load.clients)
+        by_length = is_timed and load.joins_by_length
+        sessions = self._by_length(trees) if by_length else self._backlog
+        firsts = itertools.islice(sessions, load.clients)
         for client, (lap, tree) in enumerate(firsts):
-            skipped = is_timed * int(self._random.uniform(*_JOINS_AT) * len(tree))
-            self._begin(client, lap, tree[skipped:], client * load.ramp_s)
+            turns = self._joined(tree) if is_timed else tree
+            self._begin(client, lap, turns, client * load.ramp_s)
 
     @property
     def next_s(self) -> float:
@@ -172,6 +187,24 @@ class Clients:
                 session.has_failed = True
                 timeline.failed_sessions.append(session.has_been_served)
         self._retire(number, now_s)
+
+    def _by_length(self, trees: list[list[int]]) -> Iterator[tuple[int, list[int]]]:
+        """Draws sessions in proportion to their turns, each with a lap of its own.
+        Steps of the golden ratio spread even a few draws evenly."""
+        trees = sorted(trees, key=len)
+        ends, share = list(itertools.accumulate(map(len, trees))), self._random.random()
+        for lap in itertools.count(-1, -1):
+            share = (share + _GOLDEN_RATIO) % 1
+            yield lap, trees[bisect.bisect(ends, share * ends[-1])]
+
+    def _joined(self, tree: list[int]) -> list[int]:
+        """Skips a session's first turns. If a sub-agent is then under way, its parent's
+        last turn is kept, so that the warm-up caches that context too."""
+        skipped = int(self._random.uniform(*_JOINS_AT) * len(tree))
+        if (parent := self._requests[tree[skipped]].parent) is None:
+            return tree[skipped:]
+        earlier = [i for i in tree[:skipped] if self._requests[i].session == parent]
+        return earlier[-1:] + tree[skipped:]
 
     def _awaits_token(self, number: int, attempt: int) -> bool:
         has_none = math.isnan(self.timeline.first_token_s[number])

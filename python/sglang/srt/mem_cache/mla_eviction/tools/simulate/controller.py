@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import deque
 from collections.abc import Callable
@@ -50,7 +51,7 @@ class _Controller(stock.DataParallelController):
         self._scheduler_init_infos = [scheduler.get_init_info()]
         self.last_rank = 0
         self.workers = [
-            _Socket(lambda rank=rank: setattr(self, "last_rank", rank))
+            _Socket(functools.partial(setattr, self, "last_rank", rank))
             for rank in range(ranks)
         ]
         self.status, self._active_workers = [True] * ranks, list(range(ranks))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple, NoReturn
 
 import yaml
@@ -22,6 +22,13 @@ class _Parser(argparse.ArgumentParser):
         raise ValueError(message)
 
 
+class Flag(NamedTuple):
+    # As typed, with its values.
+    words: list[str]
+    # The fields of ServerArgs that it sets, also to their defaults.
+    names: set[str]
+
+
 class Parsed(NamedTuple):
     # Without the flags that SGLang refuses.
     given: argparse.Namespace
@@ -29,6 +36,12 @@ class Parsed(NamedTuple):
     changed: dict[str, object]
     # SGLang's message for each flag that it refuses.
     errors: list[str]
+    # The others, those of a config file first.
+    flags: list[Flag]
+
+    def words_without(self, names: Set[str]) -> list[str]:
+        kept = (flag for flag in self.flags if flag.names.isdisjoint(names))
+        return [word for flag in kept for word in flag.words]
 
 
 def parse(words: Sequence[str]) -> Parsed:
@@ -39,19 +52,21 @@ def parse(words: Sequence[str]) -> Parsed:
     # So that an `auto` that is given can be told from none.
     parser.set_defaults(kv_cache_dtype=None)
     usual = parser.parse_args(_REQUIRED)
-    accepted, errors = [], []
+    flags, errors = [], []
     # One at a time, since argparse stops at its first error.
     for flag in _by_flag(_with_config(parser, list(words))):
         try:
-            parser.parse_args([*_REQUIRED, *flag])
-            accepted += flag
+            unset = argparse.Namespace(**dict.fromkeys(vars(usual)))
+            found = vars(parser.parse_args([*_REQUIRED, *flag], unset))
+            names = {name for name, value in found.items() if value not in (None, "")}
+            flags.append(Flag(flag, names))
         except ValueError as error:
             errors.append(
                 str(error) if flag[0] in str(error) else f"{flag[0]}: {error}"
             )
-    given = parser.parse_args([*_REQUIRED, *accepted])
+    given = parser.parse_args([*_REQUIRED, *(word for f in flags for word in f.words)])
     changed = {k: v for k, v in vars(given).items() if v != getattr(usual, k, None)}
-    return Parsed(given, changed, errors)
+    return Parsed(given, changed, errors, flags)
 
 
 def _with_config(parser: argparse.ArgumentParser, words: list[str]) -> list[str]:

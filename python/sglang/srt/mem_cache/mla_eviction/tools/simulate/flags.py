@@ -9,6 +9,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from ..sizing.sizes import SIZING_FLAGS
 from .flag_parsing import parse
 
 # By name, since a flag that is new to us may need a GPU, a peer or a socket.
@@ -108,6 +109,8 @@ _ALSO_IGNORED = re.compile(
     r"|(triton_attention|torch_compile|disable_aiter|weight_cache|tbo)_.*"
     r"|enforce_disable_flashinfer_.*|disable_attn_tp_gather|pre_warm_nccl|model_impl"
     r"|shared_experts_tp_size|init_expert_location|startup_weight_load_mode|gpu_id_step"
+    # Memory.
+    r"|hicache_host_memory_fraction|language_only"
 )
 # By how a flag's name begins.
 _REASONS = {
@@ -128,20 +131,22 @@ class LaunchLine(NamedTuple):
     # For each rank's Scheduler.
     flags: list[str]
     ignored: list[str]
+    # The values that are not SGLang's defaults.
+    changed: dict[str, object]
 
 
 def launch_line(flags: Sequence[str], also_read: Collection[str] = ()) -> LaunchLine:
     """Sorts flags into those passed on and those ignored. The caller honours the fields
     in `also_read`. Raises one ValueError for all that are refused."""
-    given, changed, errors = parse(flags)
+    given, changed, errors, _ = parse(flags)
     problems = [f"SGLang refuses a flag: {error}" for error in errors]
-    problems += _bad_values(given)
+    problems += bad_values(given)
     passed, ignored = [], []
     for name, value in changed.items():
         flag = f"--{name.replace('_', '-')}"
         if name in _READ or name in also_read:
             continue
-        if _IGNORED.fullmatch(name) or _ALSO_IGNORED.fullmatch(name):
+        if _is_ignored(name):
             ignored.append(flag)
         elif name in SIMULATED:
             passed.append(flag if value is True else f"{flag}={value}")
@@ -152,14 +157,23 @@ def launch_line(flags: Sequence[str], also_read: Collection[str] = ()) -> Launch
             )
     if problems:
         raise ValueError("\n".join(problems))
-    return LaunchLine(given, passed, ignored)
+    return LaunchLine(given, passed, ignored, changed)
+
+
+def _is_ignored(name: str) -> bool:
+    return bool(_IGNORED.fullmatch(name) or _ALSO_IGNORED.fullmatch(name))
+
+
+def is_refused(name: str) -> bool:
+    """Whether the `simulate` command refuses the flag that sets this field."""
+    return not (name in _READ | SIMULATED | SIZING_FLAGS or _is_ignored(name))
 
 
 def parse_flags(flags: Sequence[str]) -> argparse.Namespace:
     return launch_line(flags).given
 
 
-def _bad_values(given: argparse.Namespace) -> Iterator[str]:
+def bad_values(given: argparse.Namespace) -> Iterator[str]:
     """Checks values that SGLang would crash on, or that we use before it does."""
     if given.log_level.upper() not in logging.getLevelNamesMapping():
         yield "--log-level must be debug, info, warning or error."

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
-# A search ends once the loads that meet and miss the target are this close.
-_PRECISION = 1.03
 # A run with less than this share of a lighter load's throughput has collapsed.
 _COLLAPSED = 0.5
 # Half the clients give half the throughput until the server saturates, and all of it
@@ -13,15 +12,35 @@ _COLLAPSED = 0.5
 _UNSATURATED = 0.75
 
 
+class Strides(NamedTuple):
+    # Between loads, until one has met the target and one has missed it.
+    factor: float
+    # A search ends once those two are this close.
+    precision: float
+
+
+FROM_ANYWHERE = Strides(2, 1.03)
+# Few runs. Another seed moves a limit by more than this precision.
+FROM_ESTIMATE = Strides(1.4, 1.1)
+
+
 class LoadSearch:
-    """Doubles or halves the load, then bisects. Assumes that latency grows with load.
+    """Raises or lowers the load, then bisects. Assumes that latency grows with load.
 
     A lax target may be met on a server that thrashes. So a load also fails if a lighter
     one has twice its throughput, and a search for clients goes on halving them until it
     has seen throughput fall.
     """
 
-    def __init__(self, start: float, least: float, most: float, is_integer: bool):
+    def __init__(
+        self,
+        start: float,
+        least: float,
+        most: float,
+        is_integer: bool,
+        strides: Strides = FROM_ANYWHERE,
+    ):
+        self._strides = strides
         self._least, self._most, self._is_integer = least, most, is_integer
         # By load, of the runs that met the target.
         self._throughputs: dict[float, float] = {}
@@ -59,12 +78,20 @@ class LoadSearch:
         return None if load == self.lowest_missed or load in self._throughputs else load
 
     def _closer(self) -> float | None:
-        if self.highest_met is None:
-            return self.lowest_missed and max(self.lowest_missed / 2, self._least)
-        if self.lowest_missed is None:
-            return min(self.highest_met * 2, self._most)
-        close = self.lowest_missed <= self.highest_met * _PRECISION
-        return None if close else math.sqrt(self.highest_met * self.lowest_missed)
+        met, missed, (factor, precision) = (
+            self.highest_met,
+            self.lowest_missed,
+            self._strides,
+        )
+        # A stride of under one client would be rounded away.
+        least_step = int(self._is_integer)
+        if met is None:
+            return missed and max(
+                min(missed / factor, missed - least_step), self._least
+            )
+        if missed is None:
+            return min(max(met * factor, met + least_step), self._most)
+        return None if missed <= met * precision else math.sqrt(met * missed)
 
     def _lighter(self) -> float | None:
         if not (self._is_integer and self._throughputs):

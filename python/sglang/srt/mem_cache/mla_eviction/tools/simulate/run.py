@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import msgspec
 
+from ..sizing.host_tier import cached_tokens
 from ..workers import Progress, run_in_workers
+from .estimates import likely_clients
 from .figures import Summary, summarize
-from .load_search import LoadSearch
+from .hardware import NODE_GPUS
+from .load_search import FROM_ESTIMATE, LoadSearch
 from .scenario import Scenario
 from .server import SimulatedServer
 from .sessions import trees_of
@@ -21,6 +25,8 @@ _RATE_RANGE = 1024
 _MOST_CLIENTS = 4096
 # Progress and the target are looked at once in this many passes.
 _CHECK_EVERY_PASSES = 64
+# Of a search, for its progress bar.
+_USUAL_RUNS = 6
 
 
 class SimulationResult(Summary, kw_only=True):
@@ -55,6 +61,17 @@ class MaxLoad(msgspec.Struct, kw_only=True):
     never_missed: list[str]
     # Ours over stock's, if both limits were found.
     ratio: float | None
+    # Of the server that holds those loads.
+    gpus: int
+
+    def nodes_for(self, clients: int) -> dict[str, int | None]:
+        """Counts each side's nodes, if clients are spread evenly over such servers."""
+        return {
+            side: math.ceil(math.ceil(clients / most) * self.gpus / NODE_GPUS)
+            if most
+            else None
+            for side, most in (("lru", self.lru), ("ours", self.ours))
+        }
 
 
 def start(scenario: Scenario) -> SimulatedServer:
@@ -76,33 +93,46 @@ def run_here(scenario: Scenario, progress: Progress) -> SimulationResult:
 
 
 def find_max_loads(
-    pairs: Sequence[Sequence[Scenario]], target: Target, jobs: int | None = None
+    pairs: Sequence[Sequence[Scenario]],
+    target: Target,
+    jobs: int | None = None,
+    guesses_clients: bool = False,
 ) -> tuple[list[MaxLoad], list[SimulationResult]]:
     """Searches for the capacity of each (stock, ours) pair. Also returns the runs that
-    met the target on the way."""
+    met the target on the way. A search starts from its scenario's load, or in a closed
+    loop with `guesses_clients` from an estimate."""
     scenarios = list(itertools.chain.from_iterable(pairs))
     _load_models(scenarios)
-    searches = [(scenario, _search_for(scenario)) for scenario in scenarios]
+    # A worker for each whole search, so that none waits for another's runs.
+    found = run_in_workers(
+        lambda each, progress: _search(each, target, guesses_clients, progress),
+        scenarios,
+        jobs,
+    )
+    searches = [search for search, _ in found]
+    sides = zip(scenarios[::2], searches[::2], searches[1::2], strict=True)
+    return [_compare(*each) for each in sides], [r for _, met in found for r in met]
 
-    def attempt(scenario: Scenario, progress: Progress) -> SimulationResult | None:
-        server = _serve(scenario, progress, target)
+
+def _search(
+    scenario: Scenario, target: Target, guesses_clients: bool, progress: Progress
+) -> tuple[LoadSearch, list[SimulationResult]]:
+    """Returns the finished search, and its runs up to the highest load that holds."""
+
+    def attempt(trial: Scenario, own_progress: Progress) -> SimulationResult | None:
+        server = _serve(trial, own_progress, target)
         is_met = target.is_met(server.clients.timeline)
-        return _result(scenario, server) if is_met else None
+        return _result(trial, server) if is_met else None
 
-    runs: list[tuple[LoadSearch, SimulationResult]] = []
-    while going := [(_at_load(base, s.next), s) for base, s in searches if s.next]:
-        results = run_in_workers(attempt, [trial for trial, _ in going], jobs)
-        for (_, search), result in zip(going, results, strict=True):
-            search.record(result.turns_per_min if result else None)
-            if result:
-                runs.append((search, result))
-    met = [
-        result
-        for search, result in runs
-        if _load_of(result) <= (search.highest_met or 0)
-    ]
-    sides = zip(searches[::2], searches[1::2], strict=True)
-    return [_compare(base, lru, ours) for (base, lru), (_, ours) in sides], met
+    search = _search_for(scenario, guesses_clients)
+    results: list[SimulationResult | None] = []
+    while search.next:
+        (result,) = run_in_workers(attempt, [_at_load(scenario, search.next)], jobs=1)
+        results.append(result)
+        search.record(None if result is None else result.turns_per_min)
+        progress(len(results) / max(_USUAL_RUNS, len(results) + 1))
+    most = search.highest_met or 0
+    return search, [each for each in results if each and _load_of(each) <= most]
 
 
 def _load_models(scenarios: Sequence[Scenario]) -> None:
@@ -118,19 +148,17 @@ def _serve(
     server = start(scenario)
     timeline = server.clients.timeline
     count, calls = len(timeline.sent_s), itertools.count()
-    # A timed run does not know how many requests it will have.
-    is_timed = scenario.load.duration_s is not None
 
     def should_stop() -> bool:
         if next(calls) % _CHECK_EVERY_PASSES:
             return False
         progress(server.clients.share_done(server.node.now_s))
         timeline.now_s = server.node.now_s
-        return (
-            not is_timed
-            and target is not None
-            and target.is_out_of_reach(timeline, count)
-        )
+        if target is None:
+            return False
+        if scenario.load.duration_s is None:
+            return target.is_out_of_reach(timeline, count)
+        return target.is_clearly_missed(timeline, scenario.load)
 
     server.run(should_stop)
     server.check_features()
@@ -162,14 +190,30 @@ def _result(scenario: Scenario, server: SimulatedServer) -> SimulationResult:
     )
 
 
-def _search_for(scenario: Scenario) -> LoadSearch:
+def _search_for(scenario: Scenario, guesses_clients: bool) -> LoadSearch:
     load = scenario.load
     if load.clients is None:
         least, most = load.rate / _RATE_RANGE, load.rate * _RATE_RANGE
         return LoadSearch(load.rate, least, most, is_integer=False)
     sessions = len(trees_of(scenario.trace.requests))
     most = sessions if load.duration_s is None else _MOST_CLIENTS
-    return LoadSearch(load.clients, 1, most, is_integer=True)
+    if not guesses_clients:
+        return LoadSearch(load.clients, 1, most, is_integer=True)
+    (cached,) = run_in_workers(_cached_tokens, [scenario], jobs=1)
+    guess = likely_clients(scenario, cached)
+    return LoadSearch(guess, 1, most, is_integer=True, strides=FROM_ESTIMATE)
+
+
+def _cached_tokens(scenario: Scenario, _: Progress) -> int:
+    """Asks a server, since flags, a recording and sharing all size its host tier."""
+    scheduler = start(scenario).scheduler
+    pool_tokens, host = (
+        scheduler.max_total_num_tokens,
+        scheduler.tree_cache.cache_controller,
+    )
+    if host is None:
+        return pool_tokens
+    return cached_tokens(pool_tokens, host.mem_pool_host.size, host.write_policy)
 
 
 def _load_of(result: SimulationResult) -> float:
@@ -193,6 +237,7 @@ def _compare(scenario: Scenario, lru: LoadSearch, ours: LoadSearch) -> MaxLoad:
         lru=lru.highest_met,
         ours=ours.highest_met,
         never_missed=unbounded,
+        gpus=scenario.replicas * scenario.gpus_per_replica,
         ratio=ours.highest_met / lru.highest_met
         if lru.highest_met and ours.highest_met and not unbounded
         else None,

@@ -7,8 +7,12 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
+from .clients import Load
 from .figures import aborts, ended_in_time, ttft_s, unserved_clients
 from .timeline import Timeline
+
+# A timed run stops early with this many times the misses that it may expect to afford.
+_CLEARLY = 2
 
 
 class Target(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -45,6 +49,25 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True):
         verdicts = self._verdicts(timeline)
         return any(self._is_too_much(missed.sum(), requests) for _, missed in verdicts)
 
+    def is_clearly_missed(self, timeline: Timeline, load: Load) -> bool:
+        """Judges a timed run that is under way, and so has no number of requests yet.
+
+        It has missed if too many of its clients have waited too long for a whole run,
+        or if its misses are twice what a whole run at this pace would be allowed.
+        """
+        assert load.duration_s is not None
+        if (share := (timeline.now_s - timeline.start_s) / load.duration_s) <= 0:
+            return False
+        if load.clients is not None:
+            waits_s = (self._overdue_s(timeline, c) for c in timeline.turns_by_client())
+            late = sum(self._is_too_much(each, load.duration_s) for each in waits_s)
+            if self._is_too_much(late, load.clients):
+                return True
+        return any(
+            self._is_too_much(missed.sum(), _CLEARLY * counted.sum() / share)
+            for counted, missed in self._verdicts(timeline)
+        )
+
     def _is_too_much(self, part: float, whole: float) -> bool:
         return bool(part > whole * (100 - self.percentile) / 100 + 1e-9)
 
@@ -67,8 +90,13 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True):
 
         One long wait is a single request among the many quick ones that follow it.
         """
+        ended_s = np.fmin(timeline.ended_s[turns], timeline.now_s)
+        span_s = ended_s.max() - max(timeline.sent_s[turns].min(), timeline.start_s)
+        return self._is_too_much(self._overdue_s(timeline, turns), max(span_s, 0.0))
+
+    def _overdue_s(self, timeline: Timeline, turns: np.ndarray) -> float:
         if self.first_token_s is None:
-            return False
+            return 0.0
         sent_s = timeline.sent_s[turns]
         ended_s = np.fmin(timeline.ended_s[turns], timeline.now_s)
         until_s = np.fmin(timeline.first_token_s[turns], ended_s)
@@ -79,5 +107,4 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True):
         ):
             overdue_s += max(0.0, end_s - max(due_s, reached_s))
             reached_s = max(reached_s, end_s)
-        span_s = ended_s.max() - max(sent_s.min(), timeline.start_s)
-        return self._is_too_much(overdue_s, max(span_s, 0.0))
+        return overdue_s

@@ -12,3 +12,10 @@ def host_tokens_at(ratio: float, pool_tokens: int, page: int) -> int:
 def host_ratio_for(host_tokens: int, pool_tokens: int, page: int) -> float:
     """Inverts `host_tokens_at`. Half a page less is safe from rounding errors."""
     return (max(host_tokens, page) - page / 2) / pool_tokens
+
+
+def cached_tokens(pool_tokens: int, host_tokens: int, write_policy: str | None) -> int:
+    """Counts the different tokens in both tiers. Only write-back keeps them apart."""
+    if write_policy == "write_back":
+        return pool_tokens + host_tokens
+    return max(pool_tokens, host_tokens)

@@ -6,8 +6,10 @@ counts. Both change its globals, so they run in a process of their own.
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
+from collections.abc import Iterator
 
 import msgspec
 import torch
@@ -25,10 +27,15 @@ from sglang.srt.mem_cache.memory_pool import KVCache, ReqToTokenPool
 from sglang.srt.model_executor.model_runner_components.layer_setup import (
     resolve_layer_indices,
 )
+from sglang.srt.model_executor.model_runner_components.spec_aux_hidden_state import (
+    SpecAuxHiddenStateConfig,
+)
 from sglang.srt.runtime_context import (
     SpawnRanks,
     get_model,
+    get_parallel,
     get_schedule,
+    get_spec,
     override_platform,
     publish,
 )
@@ -40,17 +47,15 @@ from ...model.latent import LatentLayout, LatentPool, latent_layout, latent_pool
 from ..isolation import isolate, rebind_platform
 from ..workers import run_in_workers
 from .model_config import NotMLA
+from .nodes import NodeMemory
 
 # So many that padding pages add less than a byte to each.
 _TOKENS = 1 << 20
-# SGLang uses it only to pick batch sizes.
-_GPU_MIB = 140_000
 
 
 class Launch(msgspec.Struct, frozen=True, kw_only=True):
     model_path: str
-    # The GPU's compute capability.
-    capability: tuple[int, int]
+    node: NodeMemory
     # Fields of ServerArgs that SGLang checks, and derives its defaults from.
     flags: dict[str, object]
     # Fields that are set afterwards, so that no GPU refuses them.
@@ -73,18 +78,23 @@ def measure_pool(launch: Launch) -> PoolBytes:
     return run_in_workers(lambda each, _: _measure(each), [launch], jobs=1)[0]
 
 
-def _measure(launch: Launch) -> PoolBytes:
-    _emulate_gpu(*launch.capability)
+@contextlib.contextmanager
+def refusals_as_errors(launch: Launch) -> Iterator[None]:
     try:
-        args = _resolve(launch)
-        model = model_config_of(args)
-        kv_cache = _build_pool(args, model, launch.dtype)
+        yield
     # SGLang refuses with errors of any type, assertions among them.
     except Exception as error:
         raise ValueError(
             f"SGLang builds no pool for {launch.model_path} on an "
-            f"SM{''.join(map(str, launch.capability))} GPU: {error}"
+            f"SM{''.join(map(str, launch.node.capability))} GPU: {error}"
         ) from error
+
+
+def _measure(launch: Launch) -> PoolBytes:
+    with refusals_as_errors(launch):
+        configurator = configurator_for(launch)
+        kv_cache = _build_pool(configurator)
+    model = configurator.model_config
     if (pool := latent_pool(kv_cache)) is None:
         name = type(kv_cache).__name__
         raise NotMLA(f"SGLang keeps this model in a {name}, which cannot be sized")
@@ -96,8 +106,9 @@ def _measure(launch: Launch) -> PoolBytes:
     )
 
 
-def _emulate_gpu(major: int, minor: int) -> None:
+def _emulate_gpu(node: NodeMemory) -> None:
     """Hides this machine's GPU, and answers SGLang's questions for the given one."""
+    major, minor = node.capability
     logging.disable(logging.WARNING)
     isolate(in_tree=True)
     torch.cuda.is_available = lambda: False
@@ -127,7 +138,7 @@ def _emulate_gpu(major: int, minor: int) -> None:
     device.is_sm100_supported = lambda: is_blackwell
     compressed.current_arch = Arch
     kv_cache_configurator.is_float4_e2m1fn_x2 = lambda d: d == torch.float4_e2m1fn_x2
-    memory_hook.get_device_memory_capacity = lambda _: _GPU_MIB
+    memory_hook.get_device_memory_capacity = lambda _: node.gpu_mib
 
 
 def _resolve(launch: Launch) -> ServerArgs:
@@ -143,18 +154,22 @@ def _resolve(launch: Launch) -> ServerArgs:
     return args
 
 
-def _build_pool(
-    args: ServerArgs, model: configs.ModelConfig, dtype: torch.dtype | None
-) -> KVCache:
-    """Builds it for all layers, as on a server with one pipeline stage."""
-    if dtype is None:
+def configurator_for(launch: Launch) -> KVCacheConfigurator:
+    """Returns what sizes and builds the pool of a server with one pipeline stage. Call
+    it only in a worker."""
+    _emulate_gpu(launch.node)
+    args = _resolve(launch)
+    model = model_config_of(args)
+    algorithm = SpeculativeAlgorithm.from_string(get_spec().speculative_algorithm)
+    draft_layers = None if algorithm.is_none() else model.num_nextn_predict_layers or 1
+    if (dtype := launch.dtype) is None:
         is_fp8 = get_model().kv_cache_dtype == "fp8_e4m3"
         dtype = torch.float8_e4m3fn if is_fp8 else torch.bfloat16
     weightless, page_size = torch.nn.Module(), get_schedule().page_size
-    configurator = KVCacheConfigurator(
+    return KVCacheConfigurator(
         device="meta",
         gpu_id=0,
-        attn_dp_size=1,
+        attn_dp_size=get_parallel().attn_dp_size,
         pp_size=1,
         model=weightless,
         model_config=model,
@@ -162,7 +177,8 @@ def _build_pool(
         kv_cache_dtype=dtype,
         model_dtype=model.dtype,
         page_size=page_size,
-        spec_algorithm=SpeculativeAlgorithm.NONE,
+        spec_algorithm=algorithm,
+        spec_aux_config=SpecAuxHiddenStateConfig(eagle_draft_num_layers=draft_layers),
         is_draft_worker=False,
         post_capture_kv_active=False,
         is_hybrid_swa=model.is_hybrid_swa,
@@ -171,10 +187,14 @@ def _build_pool(
         layer_info=resolve_layer_indices(
             model=weightless, model_config=model, is_draft_worker=False
         ),
-        **dict.fromkeys(("pp_group", "sliding_window_size", "spec_aux_config")),
+        **dict.fromkeys(("pp_group", "sliding_window_size")),
         **dict.fromkeys(("forward_stream", "req_to_token_pool", "memory_pool_config")),
         **dict.fromkeys(("sampling_params_pool", "token_to_kv_pool_allocator")),
     )
+
+
+def _build_pool(configurator: KVCacheConfigurator) -> KVCache:
+    model, page_size = configurator.model_config, configurator.page_size
     sizes = _PoolSizes(
         max_total_num_tokens=_TOKENS,
         max_running_requests=1,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import functools
-from pathlib import Path
 
 import msgspec
 import torch
@@ -15,6 +14,8 @@ from sglang.srt.configs.hybrid_arch import mambaish_config
 from ...model.flops import decode_flops, mla_layers, prefill_cost
 from ..simulate.hardware import DEFAULT_NODE, ModelCosts, gpus_per_replica
 from .model_config import load_mla_model
+from .nodes import NODE_MEMORY
+from .quantization import stated_quantization
 from .server_pool import Launch, PoolBytes, measure_pool
 
 _FP8, _FP4 = torch.float8_e4m3fn, torch.float4_e2m1fn_x2
@@ -28,7 +29,6 @@ KV_DTYPES = {
 }
 # All that SGLang takes for a model with sparse attention.
 _SPARSE_DTYPES = {None: "auto", torch.bfloat16: "bfloat16", _FP8: "fp8_e4m3"}
-_CAPABILITIES = {"h100": (9, 0), "h200": (9, 0), "b200": (10, 0), "b300": (10, 3)}
 
 
 class Kernels(msgspec.Struct, frozen=True, kw_only=True):
@@ -52,6 +52,11 @@ class Kernels(msgspec.Struct, frozen=True, kw_only=True):
 SIZING_FLAGS = frozenset(Kernels.__struct_fields__[3:])
 
 
+def name_of(dtype: torch.dtype) -> str:
+    """Returns its first name in `KV_DTYPES`, or `auto` for a model's own other type."""
+    return next((name for name, each in KV_DTYPES.items() if each == dtype), "auto")
+
+
 def kernels_of(given: argparse.Namespace, node_name: str) -> Kernels:
     """Picks the kernels from SGLang's parsed flags and a name in `NODES`."""
     return Kernels(
@@ -68,17 +73,22 @@ _DEFAULTS = Kernels()
 def pool_bytes(
     model_path: str, kv_dtype: str, kernels: Kernels = _DEFAULTS
 ) -> PoolBytes:
-    if kv_dtype not in KV_DTYPES:
-        raise ValueError(
-            f"Cannot size an MLA pool with --kv-dtype {kv_dtype}. "
-            f"Use one of: {', '.join(KV_DTYPES)}."
-        )
     return _pool_bytes(model_path, kv_dtype, kernels)
 
 
 # Apart from `pool_bytes`, so that a default argument and a given one share an entry.
 @functools.cache
 def _pool_bytes(model_path: str, kv_dtype: str, kernels: Kernels) -> PoolBytes:
+    return measure_pool(pool_launch(model_path, kv_dtype, kernels))
+
+
+def pool_launch(model_path: str, kv_dtype: str, kernels: Kernels) -> Launch:
+    """Returns the least that SGLang needs to lay out such a pool."""
+    if kv_dtype not in KV_DTYPES:
+        raise ValueError(
+            f"Cannot size an MLA pool with --kv-dtype {kv_dtype}. "
+            f"Use one of: {', '.join(KV_DTYPES)}."
+        )
     model, dtype = load_mla_model(model_path), KV_DTYPES[kv_dtype]
     # Called for its error, which names a missing or bad field as SGLang's does not.
     prefill_cost(model)
@@ -106,9 +116,9 @@ def _pool_bytes(model_path: str, kv_dtype: str, kernels: Kernels) -> PoolBytes:
         flags["dsa_decode_backend"] = kernels.dsa_decode_backend
     elif dtype is None:
         dtype = _auto_dtype(model)
-    launch = Launch(
+    return Launch(
         model_path=model_path,
-        capability=_CAPABILITIES[kernels.node or DEFAULT_NODE],
+        node=NODE_MEMORY[kernels.node or DEFAULT_NODE],
         flags=flags,
         unchecked={
             "enable_fp4_indexer": kernels.enable_fp4_indexer,
@@ -118,19 +128,11 @@ def _pool_bytes(model_path: str, kv_dtype: str, kernels: Kernels) -> PoolBytes:
         },
         dtype=dtype,
     )
-    return measure_pool(launch)
 
 
 def _auto_dtype(model: configs.ModelConfig) -> torch.dtype:
     """Resolves `auto` as the server does: fp8 if the checkpoint declares it."""
-    stated = getattr(model.hf_config, "quantization_config", None)
-    side_file = Path(model.model_path, "hf_quant_config.json")
-    if not stated and side_file.is_file():
-        stated = msgspec.json.decode(side_file.read_bytes(), type=dict).get(
-            "quantization"
-        )
-    if not isinstance(stated, dict):
-        return model.dtype
+    stated = stated_quantization(model)
     declared = stated.get("kv_cache_quant_algo")
     if "quant_algo" in stated and (scheme := stated.get("kv_cache_scheme")):
         declared = scheme

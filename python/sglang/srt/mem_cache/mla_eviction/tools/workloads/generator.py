@@ -64,5 +64,5 @@ class Generator(random.Random):
 
     def trace(self, requests: int | None = None) -> Trace:
         """The earliest requests that were sent, or all of them."""
-        rows = sorted(self._rows, key=lambda row: row.timestamp)
+        rows = sorted(self._rows, key=lambda row: row.timestamp or 0)
         return trace_of(rows[:requests], self.block_tokens)

@@ -1,0 +1,194 @@
+"""The weights, the pool and the host tier that a launch line gives a node."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from sglang.srt.configs.model_config import is_deepseek_v4
+
+from ...config import MLAEvictionConfig
+from ...host_sharing.tier import STORAGE_BACKENDS
+from ...model.flops import mla_layers
+from ..simulate.hardware import NODE_GPUS
+from .device_pool import DevicePool, DoesNotFit, estimate_pool
+from .host_sharing import Parallelism, Sharing, plan_sharing
+from .host_tier import DEFAULT_HOST_RATIO, host_tokens_at
+from .model_config import load_mla_model
+from .nodes import NODE_MEMORY
+from .server_pool import PoolBytes
+from .sizes import Kernels, kernels_of, name_of, pool_bytes, pool_launch
+
+# When SGLang sizes the tier, it spares this much RAM, and this share for rounding.
+_SPARED_GB, _ROUNDING_SHARE = 10 * 2**30 / 1e9, 0.05
+
+
+class Machine(NamedTuple):
+    node: str
+    # With None, what is usual for that node.
+    host_ram_gb: float | None = None
+    # Replaces the memory that the weights leave on each GPU.
+    kv_gib: float | None = None
+
+    @property
+    def ram_gb(self) -> float:
+        return self.host_ram_gb or NODE_MEMORY[self.node].host_ram_gb
+
+
+class LaunchPlan(msgspec.Struct, frozen=True, kw_only=True):
+    """Tokens and requests are those of one data-parallel rank."""
+
+    tp_size: int
+    attn_dp_size: int
+    ranks: int
+    mem_fraction_static: float
+    quantization: str | None
+    kv_dtype: str
+    kernels: Kernels
+    # On each GPU.
+    weights_gib: float | None
+    pool_gib: float
+    pool_tokens: int
+    page_size: int
+    max_running_requests: int
+    # The longest prompt and answer that the model's context and the pool allow.
+    window_tokens: int
+    # Stock's, also where --hicache-size or the RAM decides it. 0 with no host tier.
+    hicache_ratio: float = 0.0
+    write_policy: str | None = None
+    # Of one node, over all copies.
+    host_gb: float = 0.0
+    stock_host_tokens: int = 0
+    host_tokens: int = 0
+    host_sharing_ranks: int = 1
+    why_host_not_shared: str | None = None
+
+
+def wants_host_tier(given: argparse.Namespace) -> bool:
+    """A ratio or a size turns the tier on, and a ratio of 0 turns it off."""
+    if given.hicache_ratio == 0 and not given.hicache_size:
+        return False
+    return bool(
+        given.enable_hierarchical_cache or given.hicache_ratio or given.hicache_size
+    )
+
+
+def plan_launch(
+    model_path: str,
+    kv_dtype: str,
+    given: argparse.Namespace,
+    changed: Mapping[str, object],
+    machine: Machine,
+    config: MLAEvictionConfig,
+    fills_ram: bool = False,
+) -> LaunchPlan:
+    """`given` has SGLang's parsed flags, and `changed` those that are not defaults.
+    With `fills_ram`, a host tier with no size is not held to SGLang's default ratio."""
+    gpus = _gpus_per_node(given)
+    has_host = wants_host_tier(given)
+    kernels = msgspec.structs.replace(
+        kernels_of(given, machine.node),
+        has_host_tier=has_host,
+        splits_heads=given.attn_dp_size < given.tp_size,
+    )
+    launch = pool_launch(model_path, kv_dtype, kernels)
+    flags = {**changed, "tp_size": given.tp_size}
+    pool = estimate_pool(launch, flags, machine.kv_gib)
+    plan = LaunchPlan(
+        tp_size=given.tp_size,
+        attn_dp_size=given.attn_dp_size,
+        ranks=given.dp_size * given.attn_dp_size,
+        mem_fraction_static=pool.mem_fraction_static,
+        quantization=pool.quantization,
+        kv_dtype=name_of(pool.kv_dtype),
+        kernels=kernels,
+        weights_gib=pool.weight_bytes and pool.weight_bytes / 2**30,
+        pool_gib=(pool.token_bytes + pool.state_bytes) / 2**30,
+        pool_tokens=pool.tokens,
+        page_size=pool.page_size,
+        max_running_requests=pool.max_running_requests,
+        window_tokens=min(pool.context_tokens, pool.tokens),
+    )
+    if not has_host:
+        return plan
+    rows = pool_bytes(model_path, kv_dtype, kernels)
+    # What a ratio of 1 takes on the node.
+    mirror_gb = gpus * (pool.token_bytes + pool.state_bytes) / 1e9
+    if given.hicache_size:
+        ratio = given.hicache_size * 1e9 / _budgeted_bytes(model_path, pool, rows)
+    else:
+        ratio = given.hicache_ratio or _fitting_ratio(
+            given, machine, mirror_gb, fills_ram
+        )
+    if not ratio or ratio * mirror_gb > machine.ram_gb - _SPARED_GB:
+        raise DoesNotFit(
+            f"The host tier does not fit. It takes {ratio * mirror_gb:,.0f} GB: "
+            f"{ratio:.3g} times the pool for each of {gpus} GPUs. The node has "
+            f"{machine.ram_gb:,.0f} GB of RAM, and SGLang spares {_SPARED_GB:.0f}. "
+            "Lower --hicache-ratio or --hicache-size, or pass --host-ram-gb."
+        )
+    stock_tokens = host_tokens_at(ratio, pool.tokens, pool.page_size)
+    sharing = _sharing(given, config, rows)
+    return msgspec.structs.replace(
+        plan,
+        hicache_ratio=ratio,
+        write_policy=given.hicache_write_policy,
+        host_gb=ratio * mirror_gb,
+        stock_host_tokens=stock_tokens,
+        host_tokens=sharing.grown_tokens(stock_tokens, pool.page_size),
+        host_sharing_ranks=sharing.ranks,
+        why_host_not_shared=sharing.reason,
+    )
+
+
+def _gpus_per_node(given: argparse.Namespace) -> int:
+    """Takes replicas that do not fit one node to run on further ones."""
+    if given.tp_size % given.attn_dp_size:
+        raise ValueError(
+            f"--attn-dp-size must divide --tp-size, which is {given.tp_size}."
+        )
+    if given.tp_size > NODE_GPUS * given.nnodes:
+        raise ValueError(
+            f"A node has {NODE_GPUS} GPUs, so --tp-size {given.tp_size} needs --nnodes "
+            f"{math.ceil(given.tp_size / NODE_GPUS)}."
+        )
+    return min(math.ceil(given.dp_size * given.tp_size / given.nnodes), NODE_GPUS)
+
+
+def _budgeted_bytes(model_path: str, pool: DevicePool, rows: PoolBytes) -> float:
+    """Returns the device's bytes whose copies --hicache-size pays for."""
+    model = load_mla_model(model_path)
+    if is_deepseek_v4(model.hf_config):
+        raise ValueError(
+            "SGLang takes no --hicache-size for DeepSeek-V4. Use --hicache-ratio."
+        )
+    if pool.state_bytes:
+        return pool.token_bytes + pool.state_bytes
+    # Sparse attention's index comes on top of it.
+    with_draft = 1 + pool.draft_layers / len(mla_layers(model))
+    return pool.tokens * rows.selected_bytes_per_token * with_draft
+
+
+def _fitting_ratio(
+    given: argparse.Namespace, machine: Machine, mirror_gb: float, fills_ram: bool
+) -> float:
+    """Lowers the default ratio until the tier fits, as SGLang does."""
+    share = given.hicache_host_memory_fraction * (1 - _ROUNDING_SHARE)
+    ratio = max(share * (machine.ram_gb - _SPARED_GB) / mirror_gb, 0)
+    # Rounded, since it goes into a launch line.
+    return (
+        math.floor(100 * ratio) / 100 if fills_ram else min(ratio, DEFAULT_HOST_RATIO)
+    )
+
+
+def _sharing(
+    given: argparse.Namespace, config: MLAEvictionConfig, rows: PoolBytes
+) -> Sharing:
+    if (backend := given.hicache_storage_backend) not in STORAGE_BACKENDS:
+        return Sharing(reason=f"the storage backend {backend} cannot use a shared pool")
+    parallelism = Parallelism(given.tp_size, given.attn_dp_size, given.nnodes)
+    return plan_sharing(config, parallelism, None, rows.layout.bytes_per_token)

@@ -1,0 +1,19 @@
+"""The GPUs and the RAM of each kind of node that `--node` names."""
+
+from typing import NamedTuple
+
+
+class NodeMemory(NamedTuple):
+    # The GPU's compute capability, and its memory as nvidia-smi gives it.
+    capability: tuple[int, int]
+    gpu_mib: int
+    # What such nodes are usually sold with.
+    host_ram_gb: float
+
+
+NODE_MEMORY = {
+    "h100": NodeMemory((9, 0), 81_559, 2100),
+    "h200": NodeMemory((9, 0), 143_771, 2100),
+    "b200": NodeMemory((10, 0), 183_359, 2200),
+    "b300": NodeMemory((10, 3), 275_040, 3080),
+}

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import sweep
 from support.harness import FLAG, new_driver
+from support.inputs import model_folder
 from support.overload import (
     CONTEXT_BLOCKS,
     HOST,
@@ -18,6 +19,9 @@ from support.simulations import BLOCK, inspect, request, scenario
 
 from sglang.srt.managers.schedule_policies.policy import SchedulePolicy
 from sglang_mla_eviction.admission.controller import AdmissionController
+from sglang_mla_eviction.config import config_of
+from sglang_mla_eviction.conflicts import check_conflicts, why_conflicting
+from sglang_mla_eviction.tools.replay.driver import publish_server_args
 from sglang_mla_eviction.tools.simulate import run as simulate
 from sglang_mla_eviction.tools.simulate.clients import Load
 
@@ -39,7 +43,10 @@ def on_arrival(change):
         (("--enable-unified-cache-external-linker",), "external-linker"),
     ],
 )
-def test_what_it_cannot_work_with_is_refused(flags, cause):
+def test_what_it_cannot_work_with_is_refused_only_if_it_is_asked_for(flags, cause):
+    args = publish_server_args(model_folder(), FLAG, *flags)
+    check_conflicts(args, config_of(args))
+    assert cause in why_conflicting("admission", args)
     with pytest.raises(ValueError, match=f'"admission".*{cause}'):
         new_driver(64, flags=(*ON, *flags))
 

@@ -14,7 +14,6 @@ from support.server_flags import HICACHE, SERIAL, TWO_CORES
 from sglang_cpu_platform.model import build_tiny_hybrid, build_tiny_model
 
 RETRACT = {"SGLANG_TEST_RETRACT": "1"}
-ADMISSION = '--mla-eviction-config {"admission":true}'
 HYBRID = f"--load-format dummy --mamba-radix-cache-strategy no_buffer {SERIAL}"
 pytestmark = pytest.mark.slow
 matrix = pytest.mark.matrix
@@ -75,6 +74,9 @@ def test_ranks_of_a_group_evict_and_switch_alike(flags, groups, tiny_model, stoc
     with start(tiny_model, f"--page-size 16 {flags}", TWO_CORES) as server:
         switches = "learned", "admission"
         stress(server, stock_run, ranks=2, groups=groups, switches=switches)
+        # Only tensor-parallel peers could share a host tier.
+        advice = "With --enable-hierarchical-cache --hicache-size"
+        assert server.log.count(advice) == (flags == "--tp-size 2")
 
 
 @matrix
@@ -101,11 +103,12 @@ def test_ranks_drop_the_same_host_nodes_and_expire_hints_alike(tiny_model, stock
         return {"kv_hints": envelope(action(seconds=index % 3 / 2))}
 
     flags = f"{HICACHE} write_back --hicache-ratio 1 --tp-size 2 --enable-metrics"
-    config = '--mla-eviction-config {"hints":true,"admission":true}'
+    config = '--mla-eviction-config {"hints":true}'
     with start(tiny_model, f"{flags} {config}", TWO_CORES) as server:
         reports = stress(server, stock_run, ranks=2, fields=hint)
         assert all(counts["host_victims"] > 20 for _, _, counts in reports)
         assert all(counts["expired_hints"] > 5 for _, _, counts in reports)
+        assert "On: eviction, hints, host_sharing, admission," in server.log
 
 
 @matrix
@@ -115,7 +118,7 @@ def test_hicache_with_a_storage_backend(write, tiny_model, stock_run, tmp_path):
     env = {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(tmp_path)}
     # By default nothing under 256 tokens is read back.
     flags += ' --hicache-storage-backend-extra-config {"prefetch_threshold":16}'
-    flags += f" --enable-metrics {ADMISSION}"
+    flags += " --enable-metrics"
     with start(tiny_model, f"{HICACHE} {flags}", env) as server:
         ((_, _, counts),) = stress(server, stock_run)
         assert counts["host_victims"] > 20
@@ -165,7 +168,9 @@ def test_both_sides_of_disaggregation(tiny_model, stock_run, tmp_path):
         assert load.send(server, threads=1, fields=room)[1] > stock_run.cached_tokens
         assert load.is_active(server)
 
-    with side(f"prefill {ADMISSION}") as server:
+    with side("prefill --enable-metrics") as server:
+        assert "prefill server" in load.why_standing_aside(server, "admission")
+        assert load.update(server, admission=1)
         first_tokens = load.send(server, fields=room)[0]
         assert first_tokens == [output[:1] for output in stock_run.outputs]
         assert load.is_active(server, "admission")

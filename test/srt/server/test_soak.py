@@ -1,4 +1,4 @@
-"""Half an hour on a real server, with everything on."""
+"""A quarter of an hour on each of two real servers, with everything on."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +10,12 @@ from benchlib.server import serve
 from support import load
 from support.harness import FLAG
 from support.hints import action, envelope
-from support.server_flags import COMMON, HICACHE, fallbacks
+from support.server_flags import COMMON, HICACHE, TWO_CORES, fallbacks
 
 from sglang_mla_eviction.config import CONFIG_FLAG
 
-SECONDS = 1800
-SEEDS = range(6)
+SECONDS = 900
+SEEDS = range(3)
 
 
 def agents_outputs(server, seed, **fields):
@@ -33,32 +33,45 @@ def resident_mib(server):
     return sum(process.memory_info().rss for process in processes) >> 20
 
 
-@pytest.mark.soak
-def test_outputs_stay_stocks_and_memory_stays_flat(tiny_model, stock_run, tmp_path):
+@pytest.fixture(scope="module")
+def expected(tiny_model):
     with serve(tiny_model, "--max-total-tokens", 16384) as stock:
-        expected = [agents_outputs(stock, seed) for seed in SEEDS]
+        return [agents_outputs(stock, seed) for seed in SEEDS]
 
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    "caches, feature", [(1, "host_sharing"), (2, "placement")], ids=["TP", "DP"]
+)
+def test_outputs_stay_stocks_and_memory_stays_flat(
+    caches, feature, tiny_model, stock_run, expected, tmp_path
+):
     config = f'{{"hints": true, "record_dir": "{tmp_path}"}}'
     flags = (*COMMON, FLAG, CONFIG_FLAG, config, "--enable-metrics")
-    host = f"{HICACHE} write_back --hicache-ratio 0.5".split()
-    env = load.PROBES | {
-        "SGLANG_TEST_RETRACT": "1",
-        "SGLANG_TEST_RETRACT_INTERVAL": "50",
-    }
+    flags += ("--tp-size", 2, "--attn-dp-size", caches)
+    host = f"{HICACHE} write_back --hicache-ratio 0.25".split()
+    retraction = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "50"}
+    env = load.PROBES | TWO_CORES | retraction
     with serve(tiny_model, *flags, *host, env=env) as server:
+        for state in load.states(server):
+            features = state["mla_eviction"]["features"]
+            assert {features[n]["status"] for n in (feature, "admission")} == {"on"}
         deadline, sizes = time.monotonic() + SECONDS, []
         while time.monotonic() < deadline:
             seed = len(sizes) % len(SEEDS)
-            with load.flipping(server, "learned", "admission", every_s=3):
+            with load.flipping(server, "all", every_s=3):
                 with ThreadPoolExecutor(1) as background:
                     outputs = background.submit(agents_outputs, server, seed)
                     assert load.send(server, fields=hint)[0] == stock_run.outputs
                 assert outputs.result() == expected[seed]
                 load.stress(server, stock_run, hint)
-            assert load.audit(server)[0]["ok"] and fallbacks(server) == [0, 0]
+            assert [result["ok"] for result in load.audit(server)] == [True] * caches
+            assert fallbacks(server) == [0, 0]
             sizes.append(resident_mib(server))
 
-        ((_, _, counts),) = load.probe_reports(server)
+        reports = load.probe_reports(server, ranks=2, groups=caches)
+        assert len({(group, digest) for group, digest, _ in reports}) == caches
+        counts = reports[0][2]
         counts["holds"] = load.total(server, "sglang:mla_admission_hold_seconds_count")
         counts["loaded_tokens"] = load.total(server, "sglang:load_back_tokens_total")
         assert "Traceback" not in server.log

@@ -159,16 +159,16 @@ def eventually(check, seconds=40):
     return result
 
 
-def inject(server, fault):
+def inject(server, fault, **fields):
     """Needs a server started with PROBES."""
-    server.generate([9], 1, rid=f"inject-{fault}-{uuid.uuid4().hex}")
+    server.generate([9], 1, rid=f"inject-{fault}-{uuid.uuid4().hex}", **fields)
 
 
 def probe_reports(server, ranks=1, groups=1):
     """Each rank's (cache group, digest of its victims, counts)."""
     seen = len(server.log)
-    for _ in range(groups):  # they take requests in turn
-        inject(server, "report")
+    for group in range(groups):
+        inject(server, "report", routed_dp_rank=group if groups > 1 else None)
 
     def reports():
         found = re.findall(r"probe group=(\d+) digest=(\w+) (.*)", server.log[seen:])

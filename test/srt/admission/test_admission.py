@@ -31,7 +31,13 @@ def on_arrival(change):
 
     def install(server):
         build = server.rank.request
-        server.rank.request = lambda act: change(act.turn, sent := build(act)) or sent
+
+        def changed(act):
+            sent, answer = build(act)
+            change(act.turn, sent)
+            return sent, answer
+
+        server.rank.request = changed
 
     return install
 

@@ -49,11 +49,11 @@ def test_a_claim_of_haste_passes_nobody_and_a_modest_one_is_met():
             build = server.rank.request
 
             def with_header(act: Send):
-                sent = build(act)
+                sent, answer = build(act)
                 is_hasty = act.turn == len(requests) - 1
                 client_timeout.PATIENCE_S.set(seconds if is_hasty else None)
                 client_timeout.add_patience(sent)
-                return sent
+                return sent, answer
 
             server.rank.request = with_header
 

@@ -163,6 +163,7 @@ def test_switching_on_and_then_all_that_can_happen_to_a_held_request(
         assert "a bug has stopped" in server.log and switches(server) == (False, True)
 
 
+@pytest.mark.matrix
 def test_ranks_that_skip_receives_release_a_held_request_by_its_bound(
     tiny_model, stock_run
 ):

@@ -294,8 +294,8 @@ def load_in_the_pass_that_writes(server, writers):
     The first prompt is on the host, and the second is the oldest in a full pool. They
     arrive together, so loading the first evicts the second, which is then loaded too.
     """
-    # The policy would keep a prefix that a waiting request needs.
-    assert load.update(server, learned=0)
+    # Eviction and admission would each keep a prefix that a waiting request needs.
+    assert load.update(server, all=0)
     load.flush(server)
     slow_down(server)
     probe(server, "erase")

@@ -140,7 +140,9 @@ def test_new_conversations_avoid_an_overloaded_replica_and_others_stay(tiny_mode
 
 @pytest.mark.parametrize("flags", ["--dp-size 2", "--tp-size 2 --attn-dp-size 2"])
 def test_two_ranks_of_one_server(flags, tiny_model):
-    with serve(tiny_model, *FLAGS, *flags.split(), env=TWO_CORES) as server:
+    own = *flags.split(), "--load-balance-method", "round_robin"
+    with serve(tiny_model, *FLAGS, *own, env=TWO_CORES) as server:
+        assert "placement stands aside: --load-balance-method" in server.log
         check_router(flags, [server])
 
 

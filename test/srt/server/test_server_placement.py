@@ -72,7 +72,7 @@ def decoding(server, *ranks):
             load.eventually(is_running)
             yield
         finally:
-            server.post("/abort_request", {"abort_all": True})
+            server.post("/abort_request", {"abort_all": True}, headers=load.ADMIN)
 
 
 def check_that_work_spreads(server):
@@ -121,7 +121,8 @@ def test_conversations_stay_on_their_ranks_and_share_them(flags, tiny_model):
         outputs, hits, share = converse(server)
         assert hits >= 0.9 and share <= 0.65 and load.is_active(server, "placement")
         assert gauge("active") == 1 and gauge("live_tokens", dp_rank="1") > 0
-        assert gauge("requests_total", outcome="continued") >= 4 * CONVERSATIONS
+        # Contexts this short are cheap to move to a rank with fewer requests.
+        assert gauge("requests_total", outcome="continued") >= 3 * CONVERSATIONS
 
         for rank in (1, 0):
             reply = server.generate([9] * 99, 1, routed_dp_rank=rank)

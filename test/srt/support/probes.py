@@ -110,7 +110,7 @@ def break_metrics(cache):
 def report(cache):
     parallel = get_parallel()
     group = parallel.dp_rank or parallel.attn_dp_rank
-    victims.update(repr(cache.capacity).encode())
+    victims.update(repr(getattr(cache, "capacity", None)).encode())
     logger.info("probe group=%d digest=%s %s", group, victims.hexdigest(), counts)
 
 

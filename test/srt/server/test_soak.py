@@ -76,6 +76,6 @@ def test_outputs_stay_stocks_and_memory_stays_flat(
         counts["loaded_tokens"] = load.total(server, "sglang:load_back_tokens_total")
         assert "Traceback" not in server.log
     print(f"{counts}\nResident MiB after each round: {sizes}")
-    del counts["lpm_batches"]
-    assert all(counts.values())
+    events = "victims", "trims", "host_victims", "expired_hints", "holds"
+    assert all(counts[name] for name in (*events, "loaded_tokens"))
     assert max(sizes[len(sizes) // 2 :]) - sizes[len(sizes) // 2] < 32

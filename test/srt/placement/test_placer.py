@@ -115,6 +115,13 @@ class PlacerTest(unittest.TestCase):
             shares = self.burst(document + fresh(extra_tokens * n) for n in range(32))
             self.assertGreaterEqual(min(shares), 4)
 
+    def test_short_questions_that_look_like_next_turns_spread_evenly(self):
+        self.report()
+        document = fresh(1000)
+        questions = (document + fresh(4 * n) for n in range(1, 33))
+        counts = Counter(self.send(question, range(2)) for question in questions)
+        self.assertLessEqual(max(counts.values()), 18)
+
     def test_a_stale_report_is_ignored(self):
         self.loads = dict.fromkeys((0, 1), {"num_running_reqs": 50})
         self.report()

@@ -26,7 +26,7 @@ def converse(server):
 
     def conversation(number):
         draw, turns, known = random.Random(number), [], 0
-        prompt = [*range(8, 72), *draw.choices(range(8, VOCAB), k=40 + 20 * number)]
+        prompt = [*range(8, 72), *draw.choices(range(8, VOCAB), k=340 + 20 * number)]
         for _ in range(TURNS):
             reply = server.generate(prompt, 4)
             meta, output = reply["meta_info"], reply["output_ids"]

@@ -268,7 +268,8 @@ def test_bounded_lpm_engages_as_with_stock(tiny_model):
         "sampling_params": {"temperature": 0, "max_new_tokens": 1},
     }
     outputs = []
-    for ours in ((), (FLAG,)):
+    # Admission would hold most of them, and the planner would see a short queue.
+    for ours in ((), (FLAG, "--mla-eviction-config", '{"admission": false}')):
         flags = (*ours, *load.POOL, "--page-size", 16, "--schedule-policy", "lpm")
         with serve(tiny_model, *flags, env=load.PROBES) as server:
             outputs.append(

@@ -22,7 +22,6 @@ pytestmark = pytest.mark.slow
 
 ABSENT = "import importlib.util as u; assert not u.find_spec('sglang_mla_eviction')"
 COMMITS, FLAG_COMMIT, SHARING_COMMIT = 15, 9, 10
-ADMISSION = ("--mla-eviction-config", '{"admission": true}')
 HITS = "sglang:cached_tokens_total"
 UNIT_TESTS = "test/registered/unit"
 FLAGS = (FLAG, *load.POOL, "--page-size", 4, "--enable-metrics")
@@ -144,7 +143,7 @@ def test_the_hooks_admit_exactly_as_the_plugin_does(patched, tmp_path, limit):
     trace = write(tmp_path / "agents.jsonl", rows_of(agents(12, turns=6)))
     command = [Path(sys.executable).with_name("sglang-mla-eviction"), "simulate", trace]
     command += ["--model-path", MODEL, "--pool-tokens=32768", "--clients=12", "--json"]
-    command += ["--chunked-prefill-size=2048", *limit, *ADMISSION]
+    command += ["--chunked-prefill-size=2048", *limit]
     plugin, hooks = (
         json.loads(subprocess.check_output(command, env=os.environ | path))["results"]
         for path in ({}, {"PYTHONPATH": str(patched(COMMITS)[0] / "python")})
@@ -164,10 +163,10 @@ def test_the_flags_commit_serves_without_the_features(patched, tiny_model, stock
 
 @pytest.mark.matrix
 def test_the_patched_server_evicts_as_the_plugin_does(patched, tiny_model, stock_run):
-    reports = []
+    reports, flags = [], (*FLAGS, "--mla-eviction-config", '{"admission": false}')
     for python in (patched(FLAG_COMMIT)[1], sys.executable):
         launcher = (python, "-m", "sglang.launch_server")
-        with serve(tiny_model, *FLAGS, launcher=launcher, env=load.PROBES) as server:
+        with serve(tiny_model, *flags, launcher=launcher, env=load.PROBES) as server:
             assert load.send(server, threads=1)[0] == stock_run.outputs
             assert load.total(server, "sglang:mla_eviction_active") == 1
             assert load.audit(server)[0]["ok"]
@@ -206,7 +205,7 @@ def test_the_patched_ranks_share_a_host_pool_as_the_plugins_do(
 @pytest.mark.matrix
 def test_the_whole_series_serves_with_admission(patched, tiny_model, stock_run):
     launcher = (patched(COMMITS)[1], "-m", "sglang.launch_server")
-    with serve(tiny_model, *FLAGS, *ADMISSION, launcher=launcher) as server:
+    with serve(tiny_model, *FLAGS, launcher=launcher) as server:
         load.stress(server, stock_run)
         assert load.total(server, "sglang:mla_admission_active") == 1
         info = server.get("/server_info", headers=load.ADMIN).json()

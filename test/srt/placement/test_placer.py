@@ -116,8 +116,13 @@ class PlacerTest(unittest.TestCase):
             self.assertGreaterEqual(min(shares), 4)
 
     def test_short_questions_that_look_like_next_turns_spread_evenly(self):
+        # Rank 1 is full, so it would be no place for a context that keeps returning.
+        self.converse([context := fresh(CAPACITY_TOKENS)], 2)
+        self.place(context + fresh(10), named=1)
+        self.placer.forget([0])
         self.report()
-        document = fresh(1000)
+        self.now_s += 0.01
+        document = fresh(1100)
         questions = (document + fresh(4 * n) for n in range(1, 33))
         counts = Counter(self.send(question, range(2)) for question in questions)
         self.assertLessEqual(max(counts.values()), 18)

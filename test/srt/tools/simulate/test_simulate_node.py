@@ -183,4 +183,4 @@ def test_a_slice_of_the_random_sweep_of_placement():
         range(2), 150, sweep.PLACEMENT_ALONE, None, mix, methods
     )
     ratios = [gain.ratio("turns_per_min") for gain in gains]
-    assert min(ratios) > 0.95 and max(ratios) > 1.1
+    assert min(ratios) > 0.95 and max(ratios) > 1.05

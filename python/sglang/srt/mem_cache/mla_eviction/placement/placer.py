@@ -50,9 +50,9 @@ class _Option(NamedTuple):
 
 
 class _Match(NamedTuple):
-    # The rank and the time of the earlier turn, if this is a next turn.
+    # The rank of the earlier turn, and the time since, if this is a next turn.
     home: int | None = None
-    last_s: float = 0.0
+    gap_s: float | None = None
     # The requests so far that shared its longest known prefix, and were no next turn.
     branches: int = 0
 
@@ -87,8 +87,8 @@ class Placer:
             rank: self._option(rank, hashes, length)
             for rank in (*ranks[first:], *ranks[:first])
         }
-        home, last_s, branches = self._match(options, hashes, length)
-        self._returns.count(length, None if home is None else now_s - last_s)
+        home, gap_s, branches = self._match(options, hashes, length, now_s)
+        self._returns.count(length, gap_s)
 
         key = fingerprint(prompt, namespace)
         last_rank = self._hang_ups.take(key, now_s)
@@ -106,8 +106,7 @@ class Placer:
             outcome = PlacementOutcome.CONTINUED if stays else PlacementOutcome.MOVED
 
         chosen = options[rank]
-        # A prompt whose earlier turn is not even prefilled only looked like its next.
-        if not (home is None or home == rank or self.loads.is_unreported(home, last_s)):
+        if home is not None and home != rank:
             left = hashes[chosen.matched_blocks : options[home].matched_blocks]
             self.table.drop_own(home, left)
         self.table.add(rank, hashes, length, _ANSWER_TOKENS, now_s)
@@ -135,7 +134,7 @@ class Placer:
         return _Option(blocks, uncached_tokens, load, tokens / self._capacity_tokens)
 
     def _match(
-        self, options: dict[int, _Option], hashes: list[int], length: int
+        self, options: dict[int, _Option], hashes: list[int], length: int, now_s: float
     ) -> _Match:
         """Finds the earlier turn, or counts a branch at the end of the longest known
         prefix. A prefix that several ranks have belongs to no conversation."""
@@ -148,8 +147,9 @@ class Placer:
             not others
             and length > last.prompt_tokens
             and is_next_turn(BLOCK_ENDS[blocks + 1], last.prompt_tokens)
+            and not self.loads.is_after_report(rank, last.used_s)
         ):
-            return _Match(rank, last.used_s, last.branches)
+            return _Match(rank, now_s - last.used_s, last.branches)
         branches = 1 + max(block.branches for block in ends.values())
         for block in ends.values():
             block.branches = branches

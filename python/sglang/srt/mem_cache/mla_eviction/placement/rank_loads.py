@@ -90,10 +90,9 @@ class RankLoads:
         self._run_s += (running * gap_s - self._run_s) / _MEAN_REQUESTS
         self._last_sent_s = now_s
 
-    def is_unreported(self, rank: int, sent_s: float) -> bool:
-        """Whether a request that was sent then has yet to show in the rank's report."""
-        sent = self._sent[rank]
-        return rank in self._reports and bool(sent) and sent[0].at_s <= sent_s
+    def is_after_report(self, rank: int, sent_s: float) -> bool:
+        """A request sent after the rank's last report cannot have had its answer."""
+        return rank in self._reports and self._reports[rank].timestamp < sent_s
 
     def forget(self, ranks: Iterable[int]) -> None:
         for rank in ranks:

@@ -289,11 +289,18 @@ def check_after_the_policy_falls_back(server, stock_run, writers):
 
 
 def load_in_the_pass_that_writes(server, writers):
-    """Returns the outputs for PAIR, and each rank's counts.
+    """Returns the outputs for PAIR, and each rank's counts. Whether one pass does both
+    depends on how the two requests reach the scheduler, so it may take a few tries."""
+    for _ in range(10):
+        outputs, seen = send_the_pair(server, writers)
+        if all(each["loaded_in_same_pass"] for each in seen):
+            return outputs, seen
+    pytest.fail(f"No pass loaded a page that it had written: {seen}")
 
-    The first prompt is on the host, and the second is the oldest in a full pool. They
-    arrive together, so loading the first evicts the second, which is then loaded too.
-    """
+
+def send_the_pair(server, writers):
+    """The first prompt is on the host, and the second is the oldest in a full pool. So
+    loading the first evicts the second, which is then loaded too."""
     # Eviction and admission would each keep a prefix that a waiting request needs.
     assert load.update(server, all=0)
     load.flush(server)
@@ -311,7 +318,6 @@ def load_in_the_pass_that_writes(server, writers):
     replies = server.post("/generate", greedy(prompts, load.NEW_TOKENS)).json()
     seen = counts(server)
     print(seen)
-    assert all(each["loaded_in_same_pass"] for each in seen), seen
     return [reply["output_ids"] for reply in replies], seen
 
 

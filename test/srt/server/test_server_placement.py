@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -52,6 +53,9 @@ def text(draw, tokens):
 
 def busier_share(server, prompts, new_tokens=4, **sampling):
     """Sends the prompts in one call, and returns the share of the rank with more."""
+    # A rank that sleeps when idle reports once a second. Until then, the requests of
+    # the last call may still count as its load.
+    time.sleep(2)
     body = greedy(prompts, new_tokens)
     body["sampling_params"] |= sampling
     replies = server.post("/generate", body).json()

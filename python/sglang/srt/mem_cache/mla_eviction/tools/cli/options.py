@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
+from ..traces.reading import MAX_REQUEST_TOKENS
 from ..workloads.coding_agents import CONTEXT_TOKENS
 
 # As `add_argument`, but it needs `help`, to which it adds the default.
@@ -66,7 +67,7 @@ def add_host_ram(add: Add) -> None:
 def add_context_tokens(add: Add, meaning: str) -> None:
     add(
         "--context-tokens",
-        type=number(int, 1, 1 << 24),
+        type=number(int, 1, MAX_REQUEST_TOKENS),
         metavar="N",
         help=f"{meaning}; by default {CONTEXT_TOKENS:,}, as coding agents', or half of "
         "a shorter window",

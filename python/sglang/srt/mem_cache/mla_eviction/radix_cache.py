@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
-
-import torch
 
 from sglang.srt.mem_cache.base_prefix_cache import (
     InsertParams,
@@ -23,6 +21,7 @@ from . import events
 from .cache.checkpoints import key_tokens, try_fast_checkpoint
 from .cache.guard import PolicyGuard
 from .cache.host import HostLeaves
+from .cache.joined_frees import FreeJoiningCache
 from .cache.nodes import NodeReader
 from .cache.pools import device_capacity
 from .cache.requests import RequestLog, namespace_hash
@@ -31,7 +30,7 @@ from .cache.state_advice import StateAdvice
 from .cache.victims import evictable_leaves
 from .eviction.learned import LearnedScorer
 from .eviction.policy import EvictionPolicy
-from .extension.victim_choice import HostVictims, Tracker, VictimChoosingCache
+from .extension.victim_choice import HostVictims, Tracker
 from .model.capacity import Capacity
 from .ranks import RankGroup
 from .reuse.history import PrefixHistory
@@ -51,7 +50,6 @@ if TYPE_CHECKING:
     from .model.latent import LatentLayout
 
 T = TypeVar("T")
-_Frees = dict["ComponentType", list[torch.Tensor]]
 
 
 class _Checkpoint(NamedTuple):
@@ -64,16 +62,7 @@ def _reraise(error: Exception) -> None:
     raise error
 
 
-def _set_aside(frees: _Frees, pending: list[torch.Tensor] | None) -> None:
-    """Moves the latents' slots to `pending`, if there is such a list."""
-    # Sharded KV tags its slots, which therefore cannot be joined.
-    if pending is not None and all(
-        isinstance(slots, torch.Tensor) for slots in frees.get(FULL, ())
-    ):
-        pending += frees.pop(FULL, ())
-
-
-class MLARadixCache(VictimChoosingCache):
+class MLARadixCache(FreeJoiningCache):
     """Evicts the leaf that saves the least prefill per page and unit of time held.
 
     The tree core, its eviction steps and every other component stay stock. Whatever
@@ -104,9 +93,6 @@ class MLARadixCache(VictimChoosingCache):
         # parameter that could say what they are working on.
         self._checkpoint: _Checkpoint | None = None
         self._walks_states = False
-        # The victims' slots, while a walk collects them to free them in one call.
-        self._pending_frees: list[torch.Tensor] | None = None
-        self._pending_host_frees: list[torch.Tensor] | None = None
         # What `reset` clears. Stock's constructor calls that before the others exist.
         self._tree_followers: list[RequestLog | NodeReader | Splitter | HostLeaves] = []
         super().__init__(params)
@@ -232,8 +218,7 @@ class MLARadixCache(VictimChoosingCache):
 
     @property
     def _runs_plain_nodes(self) -> bool:
-        """Whether the policy runs all tiers of a tree whose nodes have latents alone.
-        A recurrent state or a window is only valid at the end of its node."""
+        # A recurrent state or a window is only valid at the end of its node.
         return self._is_simple_tree or (self.policy_active and self.host is not None)
 
     # ---- Requests ----
@@ -442,55 +427,9 @@ class MLARadixCache(VictimChoosingCache):
         finally:
             self.guard.ask(lambda policy: policy.device.end_walk())
 
-    def _evict_device_walk(
-        self,
-        ct: ComponentType,
-        walk_quota: int,
-        request_cnt: int,
-        tracker: Tracker,
-        target_reached: Callable[[ComponentType], bool],
-        demand: Tracker | None,
-        satisfied: Callable[[], bool] | None,
-    ) -> None:
-        def free_and_check(ct: ComponentType) -> bool:
-            # Short of the shortfall, the allocator need not be asked.
-            if tracker[ct] < request_cnt:
-                return False
-            self._free_pending()
-            return target_reached(ct)
-
+    def _evict_device_walk(self, ct: ComponentType, *args: Any) -> None:
         self._walks_states = ct != FULL
-        # Write-back sizes its batches by the free slots, so it joins only within one.
-        joins = self._runs_plain_nodes and satisfied is None and not self.is_write_back
-        is_reached = free_and_check if joins else target_reached
-        with self._joined_frees() if joins else contextlib.nullcontext():
-            super()._evict_device_walk(
-                ct, walk_quota, request_cnt, tracker, is_reached, demand, satisfied
-            )
-
-    def _demote_backed_up(self, node_ids: list[int], tracker: Tracker) -> None:
-        joins = self._runs_plain_nodes and self._pending_frees is None
-        with self._joined_frees() if joins else contextlib.nullcontext():
-            super()._demote_backed_up(node_ids, tracker)
-
-    @contextlib.contextmanager
-    def _joined_frees(self) -> Iterator[None]:
-        self._pending_frees = []
-        try:
-            yield
-        finally:
-            self._free_pending()
-            self._pending_frees = None
-
-    def _drain_device_frees(self, device_frees: _Frees) -> None:
-        _set_aside(device_frees, self._pending_frees)
-        super()._drain_device_frees(device_frees)
-
-    def _free_pending(self) -> None:
-        if pending := self._pending_frees:
-            self._pending_frees = []
-            slots = pending[0] if len(pending) == 1 else torch.cat(pending)
-            super()._drain_device_frees({FULL: [slots]})
+        super()._evict_device_walk(ct, *args)
 
     def _is_in_session(self, node: int) -> bool:
         return self.enable_session_radix_cache and bool(
@@ -502,14 +441,5 @@ class MLARadixCache(VictimChoosingCache):
             self.host.forget_dropped()
         if self.host is None or not self.policy_active:
             return super().evict_host(num_tokens, component_type)
-        pending = self._pending_host_frees = []
-        try:
+        with self._joined_host_frees():
             return self.host.evict(num_tokens)
-        finally:
-            self._pending_host_frees = None
-            if pending:
-                super()._drain_host_frees({FULL: [torch.cat(pending)]})
-
-    def _drain_host_frees(self, host_frees: _Frees) -> None:
-        _set_aside(host_frees, self._pending_host_frees)
-        super()._drain_host_frees(host_frees)

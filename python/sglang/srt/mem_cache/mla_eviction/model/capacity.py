@@ -61,13 +61,19 @@ class Capacity(msgspec.Struct):
     def set_host(self, size_tokens: int, write_policy: str) -> None:
         """Counts a host pool that is a cache, and not just a buffer for storage."""
         self.host_is_selective = write_policy == "write_through_selective"
-        self.host_tokens = self._kept_tokens(size_tokens, write_policy)
-        stock_tokens = int(size_tokens / self.host_growth)
-        self.stock_host_tokens = self._kept_tokens(stock_tokens, write_policy)
+        if self.host_is_selective:
+            size_tokens = 0
+        self.host_tokens, self.stock_host_tokens = (
+            host_only_tokens(self.device_tokens, tokens, write_policy)
+            for tokens in (size_tokens, int(size_tokens / self.host_growth))
+        )
 
-    def _kept_tokens(self, size_tokens: int, write_policy: str) -> int:
-        return {
-            "write_back": size_tokens,
-            # The host has a copy of all that is on the device.
-            "write_through": max(size_tokens - self.device_tokens, 0),
-        }.get(write_policy, 0)
+
+def host_only_tokens(
+    device_tokens: int, host_tokens: int, write_policy: str | None
+) -> int:
+    """The most tokens that a host pool keeps beyond those on the device. Except under
+    write-back, it has copies of those too."""
+    if write_policy == "write_back":
+        return host_tokens
+    return max(host_tokens - device_tokens, 0)

@@ -1,5 +1,7 @@
 """Converts between a host tier's tokens and SGLang's --hicache-ratio."""
 
+from ...model.capacity import host_only_tokens
+
 # SGLang's.
 DEFAULT_HOST_RATIO = 2
 
@@ -15,7 +17,6 @@ def host_ratio_for(host_tokens: int, pool_tokens: int, page: int) -> float:
 
 
 def cached_tokens(pool_tokens: int, host_tokens: int, write_policy: str | None) -> int:
-    """Counts the different tokens in both tiers. Only write-back keeps them apart."""
-    if write_policy == "write_back":
-        return pool_tokens + host_tokens
-    return max(pool_tokens, host_tokens)
+    """Counts the different tokens in both tiers. A selective host counts in full,
+    since it takes the contexts that keep being hit."""
+    return pool_tokens + host_only_tokens(pool_tokens, host_tokens, write_policy)

@@ -88,8 +88,7 @@ def _hinting(name, keep_s):
                 protocol_version="1", message_id="", actions=actions
             )
 
-        # A subscription is named by its handler of failures, so each needs its own.
-        cache.events.subscribe({RequestAdmitted: add_hint}, lambda e: reraise(e))
+        cache.events.subscribe({RequestAdmitted: add_hint}, reraise)
         cache.events.subscribe(HintListener(cache, lambda: now_s).handlers(), reraise)
 
     return ReplayPolicy(name, (FLAG,), adapt)

@@ -284,6 +284,14 @@ class TestEvents(CacheTestCase):
             driver.serve(fresh(8))
         self.assertEqual((len(failures), len(seen)), (1, 3))
 
+    def test_subscribers_may_share_a_handler_of_failures(self):
+        driver, first, second = self.driver(64), [], []
+        for seen in (first, second):
+            handlers = {events.RequestAdmitted: seen.append}
+            driver.cache.events.subscribe(handlers, self.fail)
+        driver.serve(fresh(8))
+        self.assertEqual((len(first), len(second)), (1, 1))
+
 
 class TestFaults(CacheTestCase):
     QUESTIONS = ("split_depths", "next_victim", "end_walk", "would_be_evicted_at_once")

@@ -33,8 +33,8 @@ class PolicyGuard:
         """Subscribes a policy and its history. The tree must be empty, since a policy
         knows only the nodes that it saw arrive."""
         self.policy, self.reuse = policy, policy.reuse
-        self._events.subscribe(policy.reuse.handlers(), self._lose_history)
-        self._events.subscribe(policy.handlers(), self._fall_back)
+        self._events.replace(policy.reuse.handlers(), self._lose_history)
+        self._events.replace(policy.handlers(), self._fall_back)
 
     def ask(self, question: Callable[[EvictionPolicy], T]) -> T | None:
         """Calls `question` on the policy, and returns None if there is none or it

@@ -61,19 +61,16 @@ class Capacity(msgspec.Struct):
     def set_host(self, size_tokens: int, write_policy: str) -> None:
         """Counts a host pool that is a cache, and not just a buffer for storage."""
         self.host_is_selective = write_policy == "write_through_selective"
-        if self.host_is_selective:
-            size_tokens = 0
+        # Nothing is sure to be on a selective host.
+        sure_tokens = 0 if self.host_is_selective else size_tokens
         self.host_tokens, self.stock_host_tokens = (
-            host_only_tokens(self.device_tokens, tokens, write_policy)
-            for tokens in (size_tokens, int(size_tokens / self.host_growth))
+            cached_tokens(self.device_tokens, tokens, write_policy) - self.device_tokens
+            for tokens in (sure_tokens, int(sure_tokens / self.host_growth))
         )
 
 
-def host_only_tokens(
-    device_tokens: int, host_tokens: int, write_policy: str | None
-) -> int:
-    """The most tokens that a host pool keeps beyond those on the device. Except under
-    write-back, it has copies of those too."""
+def cached_tokens(pool_tokens: int, host_tokens: int, write_policy: str | None) -> int:
+    """The most different tokens in both tiers. Only write-back keeps them apart."""
     if write_policy == "write_back":
-        return host_tokens
-    return max(host_tokens - device_tokens, 0)
+        return pool_tokens + host_tokens
+    return max(pool_tokens, host_tokens)

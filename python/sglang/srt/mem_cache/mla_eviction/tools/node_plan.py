@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import msgspec
 
 from ..config import CONFIG_FLAG, FLAG, parse_config
+from ..model.capacity import cached_tokens
 from .simulate.flag_parsing import Parsed, parse
 from .simulate.flags import bad_values, is_refused
 from .simulate.hardware import NODE_GPUS
 from .sizing.device_pool import DoesNotFit, has_own_draft
-from .sizing.host_tier import cached_tokens
 from .sizing.launch_plan import LaunchPlan, Machine, plan_launch
 from .sizing.model_config import load_mla_model
 from .workloads.coding_agents import (

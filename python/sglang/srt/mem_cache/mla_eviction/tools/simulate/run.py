@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ..sizing.host_tier import cached_tokens
+from ...model.capacity import cached_tokens
 from ..workers import Progress, run_in_workers
 from .estimates import likely_clients
 from .figures import Summary, summarize

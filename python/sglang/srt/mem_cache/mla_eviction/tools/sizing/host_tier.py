@@ -1,7 +1,5 @@
 """Converts between a host tier's tokens and SGLang's --hicache-ratio."""
 
-from ...model.capacity import host_only_tokens
-
 # SGLang's.
 DEFAULT_HOST_RATIO = 2
 
@@ -14,9 +12,3 @@ def host_tokens_at(ratio: float, pool_tokens: int, page: int) -> int:
 def host_ratio_for(host_tokens: int, pool_tokens: int, page: int) -> float:
     """Inverts `host_tokens_at`. Half a page less is safe from rounding errors."""
     return (max(host_tokens, page) - page / 2) / pool_tokens
-
-
-def cached_tokens(pool_tokens: int, host_tokens: int, write_policy: str | None) -> int:
-    """Counts the different tokens in both tiers. A selective host counts in full,
-    since it takes the contexts that keep being hit."""
-    return pool_tokens + host_only_tokens(pool_tokens, host_tokens, write_policy)

@@ -234,6 +234,21 @@ print(build_cache(args, 64, 64).policy_active, plugins._plugins_loaded)
     assert printed.split()[-2:] == [b"True", b"False"]
 
 
+def test_the_detokenizer_does_not_import_the_scheduler_for_us():
+    detokenizer = """
+import pickle, sys
+args = pickle.load(sys.stdin.buffer)
+from sglang.srt.managers.detokenizer_manager import run_detokenizer_process
+def manager(*_):
+    print("sglang.srt.managers.scheduler" in sys.modules)
+    sys.exit()
+run_detokenizer_process(args, None, manager)
+"""
+    args = pickle.dumps(publish_server_args(model_folder(), FLAG))
+    printed = subprocess.check_output([sys.executable, "-c", detokenizer], input=args)
+    assert printed.split()[-1] == b"False"
+
+
 @pytest.mark.parametrize(
     "sent, read",
     [

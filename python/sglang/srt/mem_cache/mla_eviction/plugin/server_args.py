@@ -1,5 +1,7 @@
 """SGLang's arguments with our two fields."""
 
+import setproctitle
+
 from sglang.srt.arg_groups.arg_utils import NS, A
 from sglang.srt.server_args import ServerArgs
 
@@ -23,5 +25,8 @@ class MLAServerArgs(ServerArgs):
         # First, so that SGLang does not ask for changes to a flag that has to go.
         api.check_args(self)
         super().resolve_once()
-        check_seams()
-        install_hooks()
+        # The detokenizer runs none of our hooks, whose imports would cost it 120 MB.
+        # SGLang has named the process by now, but has not recorded its role.
+        if setproctitle.getproctitle() != "sglang::detokenizer":
+            check_seams()
+            install_hooks()

@@ -167,19 +167,19 @@ class Events:
     """Calls the subscribers' handlers, in the order in which they subscribed."""
 
     def __init__(self) -> None:
-        self._subscribers: dict[OnFailure, list[Handlers]] = {}
+        self._subscribers: dict[OnFailure, list[tuple[type[Event], Handler]]] = {}
         self._by_type: dict[type[Event], list[tuple[Handler, OnFailure]]] = {}
 
     def subscribe(self, handlers: Handlers, on_failure: OnFailure) -> None:
         """Adds to the subscription that `on_failure` names. The first of its handlers
         to raise ends it, unless `on_failure` raises in turn."""
-        self._subscribers.setdefault(on_failure, []).append(handlers)
+        self._subscribers.setdefault(on_failure, []).extend(handlers.items())
         self._index()
 
     def replace(self, handlers: Handlers, on_failure: OnFailure) -> None:
         """As `subscribe`, but drops that subscription's other handlers. It keeps its
         place in the order."""
-        self._subscribers[on_failure] = [handlers]
+        self._subscribers[on_failure] = list(handlers.items())
         self._index()
 
     def unsubscribe(self, on_failure: OnFailure) -> None:
@@ -197,6 +197,6 @@ class Events:
     def _index(self) -> None:
         # New lists, since `publish` may be going through an old one.
         self._by_type = {}
-        for on_failure, tables in self._subscribers.items():
-            for event_type, handle in (row for each in tables for row in each.items()):
+        for on_failure, handlers in self._subscribers.items():
+            for event_type, handle in handlers:
                 self._by_type.setdefault(event_type, []).append((handle, on_failure))

@@ -18,10 +18,10 @@ from sglang.srt.mem_cache.unified_cache.component_type import (
 from sglang.srt.utils.rank_consensus_checker import rank_consensus
 
 from . import events
+from .cache.batched_frees import BatchFreeingCache
 from .cache.checkpoints import key_tokens, try_fast_checkpoint
 from .cache.guard import PolicyGuard
 from .cache.host import HostLeaves
-from .cache.joined_frees import FreeJoiningCache
 from .cache.nodes import NodeReader
 from .cache.pools import device_capacity
 from .cache.requests import RequestLog, namespace_hash
@@ -62,7 +62,7 @@ def _reraise(error: Exception) -> None:
     raise error
 
 
-class MLARadixCache(FreeJoiningCache):
+class MLARadixCache(BatchFreeingCache):
     """Evicts the leaf that saves the least prefill per page and unit of time held.
 
     The tree core, its eviction steps and every other component stay stock. Whatever
@@ -441,5 +441,5 @@ class MLARadixCache(FreeJoiningCache):
             self.host.forget_dropped()
         if self.host is None or not self.policy_active:
             return super().evict_host(num_tokens, component_type)
-        with self._joined_host_frees():
+        with self._batched_host_frees():
             return self.host.evict(num_tokens)

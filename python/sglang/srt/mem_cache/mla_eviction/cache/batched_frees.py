@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 _Frees = dict["ComponentType", list[torch.Tensor]]
 
 
-class FreeJoiningCache(VictimChoosingCache):
+class BatchFreeingCache(VictimChoosingCache):
+    """Defers the frees of an eviction, and makes them in one allocator call."""
+
     # The victims' slots, while a walk collects them.
     _pending_frees: list[torch.Tensor] | None = None
     _pending_host_frees: list[torch.Tensor] | None = None
@@ -47,21 +49,21 @@ class FreeJoiningCache(VictimChoosingCache):
             self._free_pending()
             return target_reached(ct)
 
-        # Write-back sizes its batches by the free slots, so it joins only within one.
-        joins = self._runs_plain_nodes and satisfied is None and not self.is_write_back
-        is_reached = free_and_check if joins else target_reached
-        with self._joined_frees() if joins else contextlib.nullcontext():
+        # Write-back sizes its batches by the free slots, so ours stay within one.
+        batch = self._runs_plain_nodes and satisfied is None and not self.is_write_back
+        is_reached = free_and_check if batch else target_reached
+        with self._batched_frees() if batch else contextlib.nullcontext():
             super()._evict_device_walk(
                 ct, walk_quota, request_cnt, tracker, is_reached, demand, satisfied
             )
 
     def _demote_backed_up(self, node_ids: list[int], tracker: Tracker) -> None:
-        joins = self._runs_plain_nodes and self._pending_frees is None
-        with self._joined_frees() if joins else contextlib.nullcontext():
+        batch = self._runs_plain_nodes and self._pending_frees is None
+        with self._batched_frees() if batch else contextlib.nullcontext():
             super()._demote_backed_up(node_ids, tracker)
 
     @contextlib.contextmanager
-    def _joined_frees(self) -> Iterator[None]:
+    def _batched_frees(self) -> Iterator[None]:
         self._pending_frees = []
         try:
             yield
@@ -80,7 +82,7 @@ class FreeJoiningCache(VictimChoosingCache):
             super()._drain_device_frees({FULL: [slots]})
 
     @contextlib.contextmanager
-    def _joined_host_frees(self) -> Iterator[None]:
+    def _batched_host_frees(self) -> Iterator[None]:
         pending = self._pending_host_frees = []
         try:
             yield
@@ -96,7 +98,7 @@ class FreeJoiningCache(VictimChoosingCache):
 
 def _set_aside(frees: _Frees, pending: list[torch.Tensor] | None) -> None:
     """Moves the latents' slots to `pending`, if there is such a list."""
-    # Sharded KV tags its slots, which therefore cannot be joined.
+    # Sharded KV tags its slots, which therefore cannot be concatenated.
     if pending is not None and all(
         isinstance(slots, torch.Tensor) for slots in frees.get(FULL, ())
     ):

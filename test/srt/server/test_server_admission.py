@@ -1,6 +1,7 @@
 """Admission and the live switches on the real server, with closed-loop agents that
 overflow its pool."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -26,6 +27,7 @@ pytestmark = pytest.mark.slow
 ON = (FLAG, CONFIG_FLAG, '{"admission": true, "hints": true}', "--enable-metrics")
 HELD = "sglang:mla_admission_held_requests"
 OLDEST_WAIT = "sglang:mla_admission_oldest_wait_seconds"
+OVERRUN = "sglang:mla_admission_overrun"
 
 
 def is_on(server):
@@ -69,20 +71,53 @@ def check_switching_on(server, stock_run):
     assert server.generate(prompt, 1)["meta_info"]["cached_tokens"] == 496
 
 
+def check_held_requests(server):
+    """With no bound, the probes hold an "until-due" request at any machine's speed."""
+
+    def hold(token):
+        held = clients.submit(server.generate, [token] * 900, 2, rid="until-due")
+        load.eventually(lambda: load.total(server, HELD))
+        return held
+
+    assert load.update(server, max_hold_s=0)
+    with ThreadPoolExecutor(2) as clients:
+        held = hold(8)
+        busy = clients.submit(agents.run, server, 900, agents=8, turns=6, seed=1)
+        # New conversations queue behind it.
+        load.eventually(lambda: load.total(server, HELD) > 1)
+        server.get("/health_generate")
+        server.post("/abort_request", {"rid": "until-due"}, headers=load.ADMIN)
+        assert held.result()["meta_info"]["finish_reason"]["type"] == "abort"
+        whole_pool = server.generate([9] * (POOL_TOKENS - 64), 2)
+        assert len(whole_pool["output_ids"]) == 2
+        busy.result()
+
+        held = hold(10)
+        assert load.update(server, admission=0) and load.total(server, HELD) == 0
+        assert len(held.result()["output_ids"]) == 2
+    assert load.update(server, admission=1, max_hold_s=None)
+
+
 def check_the_bound(server):
     def bound():
         (state,) = load.states(server)
         shown = load.total(server, "sglang:mla_admission_max_hold_seconds")
         return state["mla_eviction"]["max_hold_s"], shown
 
+    def a_burst_overruns_it():
+        """A fast machine can finish a burst between two scrapes."""
+        with ThreadPoolExecutor(1) as background:
+            burst = background.submit(agents.run, server, 900, 8, 1, next(seeds))
+            load.eventually(lambda: burst.done() or load.total(server, OVERRUN))
+            is_overrun = load.total(server, OVERRUN)
+        return burst.result() and is_overrun
+
+    seeds = itertools.count(2)
     assert not load.update(server, max_hold_s=-1) and bound() == (None, 270)
     assert load.update(server, max_hold_s=0) and bound() == (0, 0)
-    assert load.update(server, max_hold_s=0.5) and bound() == (0.5, 0.5)
-    with ThreadPoolExecutor(1) as background:
-        busy = background.submit(agents.run, server, 900, agents=8, turns=1, seed=2)
-        load.eventually(lambda: load.total(server, "sglang:mla_admission_overrun"))
-        busy.result()
-    assert load.total(server, "sglang:mla_admission_overrun") == 0
+    assert load.update(server, max_hold_s=0.01) and bound() == (0.01, 0.01)
+    load.eventually(a_burst_overruns_it)
+    load.eventually(lambda: load.total(server, OVERRUN) == 0)
     assert load.update(server, max_hold_s=None) and bound() == (None, 270)
 
 
@@ -130,21 +165,7 @@ def test_switching_on_and_then_all_that_can_happen_to_a_held_request(
         check_switching_on(server, stock_run)
         check_agents(server, stock_run)
         assert load.total(server, "sglang:mla_admission_hold_seconds_count") > 0
-
-        with ThreadPoolExecutor(1) as background:
-            busy = background.submit(agents.run, server, 900, agents=8, turns=6, seed=1)
-            load.eventually(lambda: load.total(server, HELD))
-            server.get("/health_generate")
-            with ThreadPoolExecutor(1) as client:
-                held = client.submit(server.generate, [8] * 900, 2, rid="held")
-                while not held.done():
-                    server.post("/abort_request", {"rid": "held"}, headers=load.ADMIN)
-            assert held.result()["meta_info"]["finish_reason"]["type"] == "abort"
-            whole_pool = server.generate([9] * (POOL_TOKENS - 64), 2)
-            assert len(whole_pool["output_ids"]) == 2
-            assert load.update(server, admission=0) and load.total(server, HELD) == 0
-            assert load.update(server, admission=1)
-            busy.result()
+        check_held_requests(server)
         check_the_bound(server)
         check_a_retry(server)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -18,6 +19,9 @@ CPU_FLAGS = ("--device", "cpu", "--dtype", "float32", "--sleep-on-idle")
 GPU_START_TIMEOUT_S = 3600
 # Under overload, a request can queue for minutes.
 REPLY_TIMEOUT_S = 900
+# Below the kernel's ephemeral ports and SGLang's own choices. A server binds its port
+# late, and derives more from it, so a client's connection could take one of those.
+PORTS = range(12_000, 21_000)
 
 
 def cpu_environment(folder: Path) -> dict[str, str]:
@@ -35,9 +39,12 @@ def cpu_environment(folder: Path) -> dict[str, str]:
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    # Not the global generator, which may be seeded alike in every test worker.
+    for port in random.SystemRandom().sample(PORTS, 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise RuntimeError(f"Found no free port on loopback in {PORTS}.")
 
 
 def greedy(prompt: list[int], new_tokens: int) -> dict:

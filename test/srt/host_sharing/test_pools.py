@@ -63,11 +63,17 @@ class QueuePeers(Peers):
 
 
 def on_two_ranks(work):
+    def run_rank(index, _):
+        result = work(QueuePeers(index, queues))
+        # A thread writes the queue, and the worker is killed once it has returned.
+        queues[1 - index].close()
+        queues[1 - index].join_thread()
+        return result
+
     # What this imports, the forks inherit.
     load_mla_model(MODEL)
     queues = [multiprocessing.get_context("fork").Queue() for _ in range(2)]
-    ranks = [QueuePeers(index, queues) for index in range(2)]
-    return run_in_workers(lambda index, _: work(ranks[index]), [0, 1], jobs=2)
+    return run_in_workers(run_rank, [0, 1], jobs=2)
 
 
 def start_sharing(peers, model, *flags, layout=None, **tiny):

@@ -115,9 +115,9 @@ def check_the_bound(server):
     seeds = itertools.count(2)
     assert not load.update(server, max_hold_s=-1) and bound() == (None, 270)
     assert load.update(server, max_hold_s=0) and bound() == (0, 0)
-    assert load.update(server, max_hold_s=0.01) and bound() == (0.01, 0.01)
+    assert load.update(server, max_hold_s=0.5) and bound() == (0.5, 0.5)
     load.eventually(a_burst_overruns_it)
-    load.eventually(lambda: load.total(server, OVERRUN) == 0)
+    assert load.total(server, OVERRUN) == 0
     assert load.update(server, max_hold_s=None) and bound() == (None, 270)
 
 

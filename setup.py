@@ -7,7 +7,7 @@ PACKAGE = "sglang_mla_eviction"
 
 setup(
     name="sglang-mla-eviction",
-    version="0.2.0",
+    version="0.3.0",
     description="Learned, cost-aware prefix cache eviction for MLA models in SGLang",
     license="Apache-2.0",
     python_requires=">=3.11",

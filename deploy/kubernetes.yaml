@@ -33,7 +33,7 @@ spec:
       terminationGracePeriodSeconds: 600
       containers:
         - name: sglang
-          image: sglang-mla-eviction:0.2.0
+          image: sglang-mla-eviction:0.3.0
           imagePullPolicy: IfNotPresent
           command: [sglang, serve]
           args:

@@ -4,16 +4,14 @@ setting, and writes one report to post. Unknown flags are passed to SGLang."""
 import argparse
 import asyncio
 import contextlib
-import importlib.metadata
 import os
-import shlex
 import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from benchlib import agents, host_tier
+from benchlib import agents, host_tier, reporting
 from benchlib.server import serve
 from benchlib.settings import OURS, SETTINGS, STOCK, Setting, capped, ours
 from benchlib.workloads import fixed
@@ -22,11 +20,11 @@ from transformers import AutoTokenizer
 from sglang.benchmark.datasets import DatasetRow
 from sglang.benchmark.server_traffic import benchmark
 from sglang.benchmark.traffic_args import TrafficArgs
-from sglang_mla_eviction.config import CONFIG_FLAG, FLAG
+from sglang_mla_eviction.config import FLAG
 from sglang_mla_eviction.tools import validate
 from sglang_mla_eviction.tools.cli.options import number
 from sglang_mla_eviction.tools.cli.validate_command import TIE_MARGIN
-from sglang_mla_eviction.tools.reports.tables import as_cell, format_columns
+from sglang_mla_eviction.tools.reports.tables import format_columns
 from sglang_mla_eviction.tools.traces.forms import read_trace
 from sglang_mla_eviction.tools.traces.mooncake import MOONCAKE_BLOCK_TOKENS
 
@@ -82,7 +80,7 @@ def time_chat(server, rows, tokenizer):
 
 
 def check_sizes(server, pool_tokens, rows):
-    pools = [state["memory_usage"]["token_capacity"] for state in states(server)]
+    pools = [state["memory_usage"]["token_capacity"] for state in server.states()]
     if set(pools) != {pool_tokens}:
         raise ValueError(f"The pool has {pools[0]} tokens. Pass that as --pool-tokens.")
     longest = max(pool_tokens // 4, *(row.prompt_len + row.output_len for row in rows))
@@ -99,7 +97,7 @@ def measure_host(server, pool_tokens, stock):
     own_tokens = host_tier.host_tokens(server)
     stock_tokens = stock.host_tokens if stock else own_tokens
     total = min(pool_tokens + 2 * stock_tokens, MOST_POOLS_REVISITED * pool_tokens)
-    route = {"routed_dp_rank": 0} if len(states(server)) > 1 else {}
+    route = {"routed_dp_rank": 0} if len(server.states()) > 1 else {}
     figures = host_tier.revisit(server, pool_tokens, total, **route).figures
     ram_bytes = host_tier.ram_bytes(server)
     row = {
@@ -112,7 +110,7 @@ def measure_host(server, pool_tokens, stock):
 
 
 def sharing_status(server):
-    if (state := states(server)[0].get("mla_eviction")) is None:
+    if (state := server.states()[0].get("mla_eviction")) is None:
         return ""
     if figures := state["host_sharing"]:
         return f"{len(figures['ranks'])} ranks"
@@ -124,7 +122,7 @@ def measure(server, setting, rows, tokenizer, pool_tokens, loads):
     check_sizes(server, pool_tokens, rows)
     outputs = validate.run(validate.HttpServer(server.url, None), name, 16, None)
     chat = time_chat(server, rows, tokenizer)
-    ranks, state = len(states(server)), states(server)[0].get("mla_eviction", {})
+    ranks, state = len(server.states()), server.states()[0].get("mla_eviction", {})
 
     def as_a_router_would(agent):
         is_routed = ranks > 1 and not state.get("placement")
@@ -142,15 +140,8 @@ def measure(server, setting, rows, tokenizer, pool_tokens, loads):
         for load in loads
     }
     if FLAG in flags:
-        state = states(server)[0]["mla_eviction"]
-        statuses = {feature["status"] for feature in state["features"].values()}
-        if not state["active"] or "failed" in statuses:
-            raise RuntimeError(f"{name} was not in effect:\n{server.log[-3000:]}")
+        server.check_flag_is_in_effect()
     return Measured(outputs, chat, sweep)
-
-
-def states(server):
-    return server.get("/server_info").json()["internal_states"]
 
 
 def verdicts(runs, tie_margin):
@@ -190,20 +181,11 @@ def describe(options, flags, chat_requests, checks, runs, info):
         for name, run in runs.items()
     )
     ranks = info["internal_states"]
-    hardware = f"{os.cpu_count()} CPU cores and no GPU"
-    if options.model:
-        hardware = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
-    packages = "sglang-mla-eviction", "sglang", "torch"
-    setup = {
-        "Model": options.model or "a tiny DeepSeek-V3 with random weights",
-        "Machine": hardware,
-        "Versions": ", ".join(f"{p} {importlib.metadata.version(p)}" for p in packages),
-        "Flags": shlex.join(flags),
-        "Chat": options.trace.name if options.trace else "generated",
-    }
+    setup = {"Chat": options.trace.name if options.trace else "generated"}
     if accepted := ranks[0].get("avg_spec_accept_length"):
         setup["Acceptance length"] = f"{accepted:.2f}, on random tokens"
-    facts = "\n".join(f"    {name}: {as_cell(text)}" for name, text in setup.items())
+    model = options.model or "a tiny DeepSeek-V3 with random weights"
+    facts = reporting.facts(model, not options.model, flags, setup)
     return f"""# MLA-aware eviction: a measured report
 
 {facts}
@@ -243,11 +225,7 @@ def parse_arguments():
     add("--cap", type=number(int, 1), default=4, help="for stock's tuned setting")
     add("--tie-margin", type=number(float, 0), default=TIE_MARGIN)
     add("--output", type=Path, default=Path("mla-report.md"))
-    options, flags = parser.parse_known_args()
-    taken = "--max-total-tokens", "--log-level", "--api-key", "--admin-api-key"
-    for name in (FLAG, CONFIG_FLAG, *taken):
-        if any(flag.startswith(name) for flag in flags):
-            parser.error(f"it starts its own servers, so leave out {name}")
+    options, flags = reporting.parse_with_server_flags(parser)
     if options.model and not torch.cuda.is_available():
         parser.error("--model needs a GPU, and torch finds none")
     return options, flags
@@ -267,8 +245,7 @@ def main():
     block = MOONCAKE_BLOCK_TOKENS * pool // CHAT_POOL_TOKENS
     traffic = agents.shrink(trace, options.requests, block, pool)
     rows = [DatasetRow(prompt, len(prompt), new) for prompt, new in traffic]
-    # Fails now if it cannot be written, and no old verdict passes for this run's.
-    options.output.write_text("The run has not finished.\n")
+    reporting.claim(options.output)
 
     runs, hosts, info = {}, {}, {}
     with tempfile.TemporaryDirectory() as folder:
@@ -302,7 +279,4 @@ def main():
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except (ValueError, OSError, RuntimeError) as error:
-        sys.exit(str(error))
+    reporting.run(main)

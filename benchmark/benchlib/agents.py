@@ -1,5 +1,6 @@
 """Clients of a real server: single requests, closed-loop agents and shrunk traces."""
 
+import itertools
 import json
 import random
 import time
@@ -43,6 +44,17 @@ def send(server, prompt, new_tokens, **fields):
     return Reply(len(prompt), cached, output, stamps[0], stamps[-1], host)
 
 
+def session(server, draw, context_tokens, answer_tokens, fields_of_turn=dict):
+    """Yields the replies to an agent that starts from a context of its own, and appends
+    every answer and a tool's result."""
+    context = draw.choices(TOKEN_IDS, k=context_tokens)
+    while True:
+        new_tokens = draw.randint(answer_tokens // 2, answer_tokens * 3 // 2)
+        yield (turn := send(server, context, new_tokens, **fields_of_turn()))
+        result = draw.choices(TOKEN_IDS, k=2 * answer_tokens)
+        context = context + turn.output + result
+
+
 def run(
     server,
     context_tokens,
@@ -54,19 +66,12 @@ def run(
     fields_of=lambda agent: {},
     **fields,
 ):
-    """Runs agents that each start from a context of their own, and append every answer
-    and a tool's result. Returns the replies, agent by agent."""
+    """Runs one `session` for each agent. Returns the replies, agent by agent."""
 
     def agent(number):
-        draw, done = random.Random(f"{seed}/{number}"), []
-        context = draw.choices(TOKEN_IDS, k=context_tokens)
-        for _ in range(turns):
-            new_tokens = draw.randint(answer_tokens // 2, answer_tokens * 3 // 2)
-            more = fields | fields_of(number)
-            done.append(turn := send(server, context, new_tokens, **more))
-            result = draw.choices(TOKEN_IDS, k=2 * answer_tokens)
-            context = context + turn.output + result
-        return done
+        draw, sizes = random.Random(f"{seed}/{number}"), (context_tokens, answer_tokens)
+        replies = session(server, draw, *sizes, lambda: fields | fields_of(number))
+        return list(itertools.islice(replies, turns))
 
     with ThreadPoolExecutor(at_once or agents) as threads:
         return [turn for done in threads.map(agent, range(agents)) for turn in done]

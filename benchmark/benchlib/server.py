@@ -86,6 +86,16 @@ class Server:
     def flush_cache(self) -> None:
         self.post("/flush_cache?timeout=60", {})
 
+    def states(self) -> list[dict]:
+        """One for each data-parallel rank."""
+        return self.get("/server_info").json()["internal_states"]
+
+    def check_flag_is_in_effect(self) -> None:
+        state = self.states()[0]["mla_eviction"]
+        statuses = {feature["status"] for feature in state["features"].values()}
+        if not state["active"] or "failed" in statuses:
+            raise RuntimeError(f"The flag was not in effect:\n{self.log[-3000:]}")
+
     def generate(self, prompt: list[int], new_tokens: int, **fields) -> dict:
         return self.post("/generate", greedy(prompt, new_tokens) | fields).json()
 

@@ -8,8 +8,11 @@ from pathlib import Path
 
 import pytest
 
-# Before anything imports SGLang. The kernel's tests run without it, on any device.
-os.environ.setdefault("SGLANG_PLATFORM", "torch_cpu")
+
+def pytest_configure(config):
+    # Before anything imports SGLang. The kernel's tests run without it, on any device.
+    if config.option.markexpr != "gpu":
+        os.environ.setdefault("SGLANG_PLATFORM", "torch_cpu")
 
 
 @pytest.fixture(scope="session")
@@ -94,7 +97,7 @@ def server_logs():
     """The open log of each server that a test or a fixture has started."""
     logs = []
     with pytest.MonkeyPatch.context() as patch:
-        if importlib.util.find_spec("sglang_cpu_platform"):
+        if importlib.util.find_spec("sglang_mla_eviction"):
             from benchlib.server import Server
 
             build = Server.__init__

@@ -1,4 +1,4 @@
-"""A DeepSeek-V3 with the real latent shape and random weights, sized for a CPU."""
+"""A DeepSeek-V3 with the real latent shape and random weights, for a CPU or a GPU."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,38 @@ VOCAB = 2048
 
 
 def build_tiny_model(folder: Path) -> Path:
+    return _build(
+        folder,
+        layers=2,
+        heads=4,
+        device="cpu",
+        dtype="float32",
+        hidden_size=128,
+        intermediate_size=256,
+        q_lora_rank=64,
+        # Large enough that greedy tokens depend on the whole prompt.
+        initializer_range=0.2,
+    )
+
+
+def build_gpu_model(folder: Path, layers: int, device: str = "cuda") -> Path:
+    """DeepSeek-V2-Lite's attention, with dense layers in place of its experts."""
+    return _build(
+        folder,
+        layers=layers,
+        heads=16,
+        device=device,
+        dtype="bfloat16",
+        hidden_size=2048,
+        intermediate_size=11264,
+        q_lora_rank=None,
+        initializer_range=0.05,
+    )
+
+
+def _build(
+    folder: Path, layers: int, heads: int, device: str, dtype: str, **shape
+) -> Path:
     import tokenizers
     import torch
     import transformers
@@ -14,20 +46,15 @@ def build_tiny_model(folder: Path) -> Path:
     transformers.logging.disable_progress_bar()
     config = transformers.DeepseekV3Config(
         vocab_size=VOCAB,
-        hidden_size=128,
-        intermediate_size=256,
-        num_hidden_layers=2,
-        first_k_dense_replace=2,
+        num_hidden_layers=layers,
+        first_k_dense_replace=layers,
         moe_layer_freq=1,
-        num_attention_heads=4,
-        num_key_value_heads=4,
-        q_lora_rank=64,
+        num_attention_heads=heads,
+        num_key_value_heads=heads,
         kv_lora_rank=512,
         qk_nope_head_dim=128,
         qk_rope_head_dim=64,
         v_head_dim=128,
-        # Large enough that greedy tokens depend on the whole prompt.
-        initializer_range=0.2,
         max_position_embeddings=16384,
         rope_parameters={
             "rope_type": "yarn",
@@ -39,9 +66,12 @@ def build_tiny_model(folder: Path) -> Path:
             "mscale": 1.0,
             "mscale_all_dim": 1.0,
         },
+        **shape,
     )
     torch.manual_seed(0)
-    transformers.DeepseekV3ForCausalLM(config).save_pretrained(folder)
+    with torch.device(device):
+        model = transformers.DeepseekV3ForCausalLM(config)
+    model.to("cpu", getattr(torch, dtype)).save_pretrained(folder)
 
     words = ["<s>", "</s>", "<unk>", "system", "user", "assistant"]
     words += [f"w{index}" for index in range(len(words), VOCAB)]

@@ -7,14 +7,15 @@ import torch
 
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
-from sglang.srt.platforms.interface import SRTPlatform
+from sglang.srt.platforms.interface import PlatformCapabilities, SRTPlatform
 from sglang.srt.runtime_context import get_observability
 
-from . import host_copies, streams
+from . import cuda_runtime, host_copies, streams
 
 
 class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
     _enum = PlatformEnum.OOT
+    capabilities = PlatformCapabilities(hicache_device_kernels=True)
 
     def get_default_attention_backend(self) -> str:
         return "torch_native"
@@ -30,7 +31,8 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
     def post_load_model(self, model: torch.nn.Module) -> None:
         _always_attend_to_latents()
         _attend_from_new_tokens_only()
-        _shim_hicache()
+        shim_hicache()
+        _raise_pending_errors(model)
         if streams.is_installed():
             _attend_in_stream_order()
         _shim_dp_attention()
@@ -88,18 +90,18 @@ def _skip_linear_attention(model: torch.nn.Module) -> None:
             layer.forward = lambda hidden_states, **_: torch.zeros_like(hidden_states)
 
 
-def _shim_hicache() -> None:
-    from sglang.srt.mem_cache.pool_host import common, mamba, mla
-
-    common._cuda_host_register = lambda *args, **kwargs: None
-    mla.transfer_kv_direct = host_copies.transfer_kv_direct
-    for pool in (mla, mamba):
-        for name in ("all_layer_direct_lf_pf", "per_layer_direct_pf_lf"):
-            copy = getattr(host_copies, f"transfer_kv_{name}")
-            setattr(pool, copy.__name__, copy)
+def shim_hicache() -> None:
+    cuda_runtime.install()
+    host_copies.install()
     # Each read from storage asks for a pinned page, and only a GPU can pin.
     zeros = torch.zeros
     torch.zeros = lambda *args, pin_memory=False, **kwargs: zeros(*args, **kwargs)
+
+
+def _raise_pending_errors(model: torch.nn.Module) -> None:
+    # SGLang calls the outermost `forward` directly, which skips that module's hooks.
+    for part in model.children():
+        part.register_forward_pre_hook(lambda *_: cuda_runtime.runtime.check_launch())
 
 
 def _attend_in_stream_order() -> None:

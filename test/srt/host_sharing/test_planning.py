@@ -7,12 +7,14 @@ import torch
 from support.harness import FLAG
 from support.inputs import model_folder
 
-from sglang.srt.environ import envs
-from sglang.srt.mem_cache.pool_host import common
 from sglang_mla_eviction.config import parse_config
 from sglang_mla_eviction.conflicts import why_conflicting
 from sglang_mla_eviction.host_sharing import pinning, sizing, sockets
-from sglang_mla_eviction.host_sharing.planning import growth_limits, rank_groups
+from sglang_mla_eviction.host_sharing.planning import (
+    growth_beside_hugetlb,
+    growth_on_device,
+    rank_groups,
+)
 from sglang_mla_eviction.host_sharing.trial import PinningCost
 from sglang_mla_eviction.model.capacity import Capacity
 from sglang_mla_eviction.tools.replay.driver import publish_server_args
@@ -33,11 +35,11 @@ def test_the_default_follows_the_policy():
 @pytest.mark.parametrize("ranks", [1, 2, 4, 8])
 @pytest.mark.parametrize("shared, private", [(47_700, 0), (3_899, 0), (35_136, 4_096)])
 def test_the_group_takes_the_ram_that_stock_would(ranks, shared, private):
-    overhead = sizing.BOOKKEEPING_BYTES + (shared + private) * 24 / 4096
+    overhead = sizing.BOOKKEEPING_BYTES + (shared + private) * 56 / 4096
     stock = ranks * (shared + private + overhead)
     growth = sizing.host_growth(ranks, shared, private)
     assert growth * (shared + ranks * (private + overhead)) == pytest.approx(stock)
-    assert growth > 0.9 * ranks or private
+    assert growth > 0.85 * ranks or private
 
 
 def test_ranks_are_grouped_by_location_whatever_their_order():
@@ -64,27 +66,20 @@ def test_a_gpus_socket_is_its_numa_nodes(tmp_path, monkeypatch):
 
 
 def test_pinning_may_take_a_tenth_of_the_free_device_memory():
-    publish_server_args(model_folder())
-    two_mb_a_gb = PinningCost(0, 2e6 / GB)
-    growth = min(growth_limits(300 * GB, two_mb_a_gb, 12 * GB))
+    cost = PinningCost(device_bytes=2e6 / GB)
+    growth = growth_on_device(300 * GB, cost, 12 * GB)
     assert growth.factor == pytest.approx(3) and "device memory" in growth.limit
-    assert min(growth_limits(300 * GB, PinningCost(0, 0), 0)).factor == float("inf")
+    assert growth_on_device(300 * GB, cost, 0).factor == float("inf")
 
 
-def test_layers_on_huge_pages_must_fit_one_pinning_call():
-    flags = "--hicache-mem-layout=layer_first", "--hicache-io-backend=direct"
-    publish_server_args(model_folder(), *flags)
-    with envs.SGLANG_HUGEPAGE_SIZE.override("2MB"):
-        assert min(growth_limits(128 << 30, PinningCost(0, 0), 0)).factor == 2
+def test_pinning_hugetlb_pages_must_fit_the_plain_ram_that_is_left():
+    def growth(plain_gb, hugetlb_gb):
+        cost = PinningCost(ram_bytes=0.01)
+        return growth_beside_hugetlb(300 * GB, cost, plain_gb * GB, hugetlb_gb * GB)
 
-
-def test_a_large_layer_first_pool_is_pinned_by_whole_layers(monkeypatch):
-    asked = []
-    monkeypatch.setattr(common, "_cuda_host_register", lambda _, n: asked.append(n))
-    for tokens, granularity in ((1 << 20, None), (1 << 25, None), (1 << 25, 4096)):
-        shape = 78, tokens, 1, 576
-        pinning.pin(torch.empty(shape, dtype=torch.uint8, device="meta"), granularity)
-    assert asked == [None, 576 << 25, 4096]
+    assert growth(6, 300).factor == pytest.approx(3)
+    assert growth(-1, 300).factor < 1
+    assert growth(400, 0).factor == float("inf")
 
 
 def test_a_long_pinning_is_logged_as_it_goes(monkeypatch, caplog):

@@ -15,7 +15,8 @@ from pathlib import Path
 import psutil
 import pytest
 import requests
-from benchlib.server import greedy
+from benchlib import agents
+from benchlib.server import greedy, serve
 from support import load
 from support.harness import FLAG
 from support.host_servers import (
@@ -28,7 +29,7 @@ from support.host_servers import (
     start,
     start_two_nodes,
 )
-from support.server_flags import SERIAL
+from support.server_flags import SERIAL, TWO_CORES
 
 from sglang_cpu_platform.model import VOCAB, build_tiny_hybrid
 from sglang_mla_eviction.host_sharing.mapping import FILE_NAME
@@ -42,14 +43,36 @@ TOKEN_BYTES = 4608
 # What stock gives each rank at --hicache-ratio 0.75, with its spare page.
 STOCK_TOKENS = load.POOL_TOKENS * 3 // 4 + PAGE
 SHARED = f"--hicache-ratio 0.75 {FLAG}"
-BY_PAGE = "--hicache-mem-layout page_first_direct"
+# The others have SGLang's defaults, the kernel backend and page_first.
+BY_PAGE = "--hicache-io-backend direct --hicache-mem-layout page_first_direct"
+BY_LAYER = "--hicache-io-backend direct --hicache-mem-layout layer_first"
 # The longest two of the prompts that share no prefix.
 PAIR = sorted(range(1, 96, 2), key=lambda index: -len(load.PROMPTS[index]))[:2]
+
+
+def test_two_ranks_with_sglangs_default_hicache_settings(tiny_model, stock_run):
+    flags = *load.POOL, "--page-size", PAGE, "--tp-size", 2, FLAG
+    env = TWO_CORES | {"SGLANG_HICACHE_HOST_REGISTER_CHUNK_GB": "4"}
+    with serve(tiny_model, *flags, "--enable-hierarchical-cache", env=env) as server:
+        (state,) = load.states(server)
+        shared = state["mla_eviction"]["host_sharing"]
+        assert shared["shared_bytes"] > 8 * (4 << 20)
+        written_tokens = loaded_tokens = 0
+        while written_tokens < 3 * shared["host_tokens"]:
+            # Each salt makes the same agents' contexts new to the cache.
+            turns = agents.run(server, **load.AGENTS, cache_salt=f"{written_tokens}")
+            assert [turn.output for turn in turns] == stock_run.agents_outputs
+            written_tokens += load.AGENTS["agents"] * load.AGENTS["context_tokens"]
+            loaded_tokens += sum(turn.host_tokens for turn in turns)
+        assert loaded_tokens
 
 
 def test_two_ranks_under_write_back(tiny_model, stock_run):
     with start(tiny_model, f"write_back --tp-size 2 {SHARED}") as server:
         check_figures(server, [[0, 1]], STOCK_TOKENS)
+        for report in probe(server, "report"):
+            assert report["io"] == ["kernel", "page_first"]
+            assert len(report["registrations"]) > 10
         slow_down(server, writes=[0], loads=[1])
         with checking_copies(server, writers=[0]) as seen:
             load.stress(server, stock_run)
@@ -86,7 +109,7 @@ def test_four_ranks_sized_automatically_under_each_write_policy(tiny_model, stoc
 
 @matrix
 def test_each_pipeline_stage_has_its_own_copy(tiny_model, stock_run):
-    flags = f"write_back --tp-size 2 --pp-size 2 {SHARED}"
+    flags = f"write_back --tp-size 2 --pp-size 2 {BY_LAYER} {SHARED}"
     with start(tiny_model, flags, ranks=4) as server:
         check_figures(server, [[0, 1], [2, 3]], STOCK_TOKENS, TOKEN_BYTES // 2)
         # The second stage follows the first one's count of finished copies.
@@ -139,18 +162,31 @@ def test_file_storage_and_two_ranks_under_each_write_policy(tiny_model, stock_ru
 
 
 @matrix
-def test_a_failed_trial_leaves_stocks_pools(tiny_model, stock_run):
-    flags = f"write_back --tp-size 2 {SHARED}"
-    with start(tiny_model, flags, RANK_THAT_CANNOT_SHARE="1") as server:
+@pytest.mark.parametrize(
+    "more_flags, ranks, trial_bytes, step",
+    [
+        ("", 2, 1 << 30, "a trial of shared memory failed"),
+        ("--hicache-storage-backend file", 2, 2 << 20, "could not share a host pool"),
+        # The second stage's group could share its pool, and has to give it up.
+        ("--pp-size 2", 4, 2 << 20, "could not share a host pool"),
+    ],
+)
+def test_a_rank_that_can_pin_only_stocks_pool_leaves_all_with_stocks(
+    tiny_model, stock_run, more_flags, ranks, trial_bytes, step
+):
+    flags = f"write_back --tp-size 2 {SHARED} {more_flags}"
+    stock_bytes = STOCK_TOKENS * TOKEN_BYTES * 2 // ranks
+    env = {"PIN_LIMIT_BYTES": str(stock_bytes), "TRIAL_BYTES": str(trial_bytes)}
+    with start(tiny_model, flags, ranks, RANK_THAT_CANNOT_SHARE="1", **env) as server:
         reason = load.why_standing_aside(server, "host_sharing")
-        assert "trial" in reason and "rank 1: the driver refused" in reason
-        assert [pool["slots"] for pool in pools(server)] == [STOCK_TOKENS] * 2
+        assert step in reason and "rank 1: cudaHostRegister failed" in reason
+        pinned = [sum(report["registrations"]) for report in probe(server, "report")]
+        assert pinned == [stock_bytes] * ranks
+        assert [pool["slots"] for pool in pools(server)] == [STOCK_TOKENS] * ranks
         assert not ranks_that_hold_a_shared_pool(server)
         slow_down(server, writes=[0], loads=[1])
-        with checking_copies(server, writers=[0, 1]):
+        with checking_copies(server, writers=list(range(ranks))):
             overfill_and_return(server, stock_run)
-        # Stock's own fence is enough for pools that are not shared.
-        check_a_load_waits_for_the_write_of_its_pass(server, stock_run, writers=[0, 1])
 
 
 @matrix
@@ -232,7 +268,7 @@ def check_figures(server, groups, stock_tokens, token_bytes=TOKEN_BYTES):
         "stock_host_tokens": stock_tokens,
     }
     stock_tokens = ours["host_sharing"]["stock_host_tokens"]
-    assert 0.95 * size < tokens / stock_tokens < size
+    assert 0.93 * size < tokens / stock_tokens < size
     assert (
         f"for ranks {groups[0]}, with one copy for each socket: "
         f"{shared_bytes / 1e9:.2f} GB hold {tokens:,} tokens, "

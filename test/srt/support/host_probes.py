@@ -14,10 +14,12 @@ from pathlib import Path
 import torch
 
 from sglang.srt.managers.cache_controller import HiCacheController
-from sglang.srt.mem_cache.pool_host import base, common
+from sglang.srt.mem_cache.pool_host import base
 from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
 from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+from sglang_cpu_platform.cuda_runtime import runtime
+from sglang_mla_eviction.host_sharing import trial
 from sglang_mla_eviction.host_sharing.ordering import CopyOrder
 from support.probes import wrap
 
@@ -36,12 +38,11 @@ base.available_host_memory_bytes = lambda **_: (
 )
 
 if os.environ.get("RANK_THAT_CANNOT_SHARE") == str(RANK):
+    runtime.limit_bytes = int(os.environ["PIN_LIMIT_BYTES"])
 
-    def refuse_once(*args):
-        common._cuda_host_register = register
-        raise RuntimeError("the driver refused")
-
-    register, common._cuda_host_register = common._cuda_host_register, refuse_once
+# Lets the trial pass under that limit.
+if trial_bytes := os.environ.get("TRIAL_BYTES"):
+    trial.FULL_TRIAL_BYTES = int(trial_bytes)
 
 
 def report(cache):
@@ -104,6 +105,8 @@ def _release(original, cache, req):
         found = {
             "counts": counts,
             "pools": [describe(e.host_pool) for e in controller.mem_pool_host.entries],
+            "registrations": sorted(runtime.registrations.values()),
+            "io": [controller.io_backend, controller.mem_pool_host.layout],
             "write_policy": controller.write_policy,
         }
         unfinished = Path(f"{path}-{RANK}")

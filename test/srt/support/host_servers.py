@@ -17,18 +17,21 @@ from benchlib.server import (
 )
 
 from support import load
-from support.server_flags import HICACHE, TWO_CORES
+from support.server_flags import TWO_CORES
 
 DELAY_S = 0.002
 
 
 def _launch_line(flags, env):
     common = (
-        f"--chunked-prefill-size 128 --admin-api-key admin --enable-metrics {HICACHE}"
+        "--chunked-prefill-size 128 --admin-api-key admin --enable-metrics "
+        "--page-size 16 --enable-hierarchical-cache --hicache-write-policy"
     )
     ours = {
         "SGLANG_CPU_OMP_THREADS_BIND": "0|1|0|1",
         "SGLANG_TEST_RETRACT": "1",
+        # In MiB on this platform, so that even a small pool has several registrations.
+        "SGLANG_HICACHE_HOST_REGISTER_CHUNK_GB": "1",
         "CPU_PLATFORM_COPY_DELAY_S": str(DELAY_S),
         "CPU_PLATFORM_IMPORT": "support.probes support.host_probes",
     }

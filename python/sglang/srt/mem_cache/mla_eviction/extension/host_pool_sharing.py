@@ -22,6 +22,17 @@ if TYPE_CHECKING:
 class HostPoolSharing(Protocol):
     """All ranks make the same calls in one order, so each may be a collective."""
 
+    def try_building(self, build: Callable[[], None]) -> bool:
+        """Calls `build`, which makes a cache's host pools and controller. If any group
+        cannot share its pools, all ranks free theirs and return False."""
+
+    def check_other_groups(self) -> None:
+        """Comes before each collective in `build` that involves other groups of ranks.
+        Raises if one of them has failed, since it would never join."""
+
+    def note_pinned(self, buffer: torch.Tensor) -> None:
+        """Follows the pinning of a private buffer, which a failure must undo too."""
+
     def grow(self, pages: int, page_tokens: int) -> int:
         """Returns the size of a shared pool that would have `pages` on each rank."""
 
@@ -76,6 +87,24 @@ def sharing_host_pools(sharing: HostPoolSharing | None) -> Iterator[None]:
         yield
     finally:
         cache_sharing.reset(token)
+
+
+def falls_back_to_private_pools(init: Callable[..., None]) -> Callable[..., None]:
+    """Marks the method that builds a cache's host pools, and may then run twice."""
+
+    @functools.wraps(init)
+    def build(*args: Any) -> None:
+        sharing = cache_sharing.get()
+        if sharing is None or not sharing.try_building(lambda: init(*args)):
+            with sharing_host_pools(None):
+                init(*args)
+
+    return build
+
+
+def check_other_groups() -> None:
+    if (sharing := cache_sharing.get()) is not None:
+        sharing.check_other_groups()
 
 
 def replicated(init: Callable[..., None]) -> Callable[..., None]:

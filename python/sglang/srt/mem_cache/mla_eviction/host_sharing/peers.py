@@ -20,7 +20,7 @@ class Peers:
     """Each method is a collective. The first rank writes the shared pools."""
 
     def __init__(self, group: dist.ProcessGroup, timeout_s: float):
-        """`group` is a gloo group that nothing else uses."""
+        """`group` is a gloo group. For `all_have`, nothing else may use it."""
         self._group, self._timeout_s = group, timeout_s
         self.ranks: list[int] = dist.get_process_group_ranks(group)
         self.index: int = dist.get_rank(group)
@@ -35,6 +35,9 @@ class Peers:
         failure = None
         try:
             result = step()
+        except HostSharingError as error:
+            # From a step of a smaller group, which has named the rank.
+            failure = str(error)
         except (OSError, RuntimeError, ValueError) as error:
             failure = f"rank {self.ranks[self.index]}: {error}"
         if first := next(filter(None, self.gather(failure)), None):

@@ -11,51 +11,40 @@ from collections.abc import Iterator
 
 import torch
 
-from sglang.srt.environ import envs
+from sglang.srt.layers import ple_host_table
 from sglang.srt.mem_cache.pool_host import common
 from sglang.srt.mem_cache.storage.mmap import mmap_allocator as pages
 
 from .mapping import map_shared
-from .peers import HostSharingError, Peers
+from .peers import Peers
 
 logger = logging.getLogger(__name__)
 
 PROGRESS_INTERVAL_S = 15.0
 
 
-def huge_page_bytes() -> int:
-    """The size that SGLANG_HUGEPAGE_SIZE and its mode ask for, or 0."""
-    size = pages.hugepage_size_requested()
-    return 0 if pages.hugepage_mode(size) == pages.HUGEPAGE_MODE_OFF else size
-
-
-def largest_pin_bytes() -> int:
-    """The most that SGLang pins in one call, where it can split a buffer."""
-    return max(envs.SGLANG_HICACHE_HOST_REGISTER_CHUNK_GB.get(), 1) << 30
-
-
 def shared_buffer(
-    peers: Peers, dims: tuple[int, ...], dtype: torch.dtype, cpus: set[int]
+    peers: Peers,
+    dims: tuple[int, ...],
+    dtype: torch.dtype,
+    cpus: set[int],
+    from_hugetlb: bool = False,
 ) -> torch.Tensor:
-    size_bytes = math.prod(dims) * dtype.itemsize
-    if page_bytes := huge_page_bytes():
-        try:
-            buffer = map_shared(peers, size_bytes, page_bytes, cpus)
-            return pages._track_hugepage_tensor(buffer.view(dtype).view(dims))
-        except HostSharingError as error:
-            if pages.hugepage_mode(page_bytes) == pages.HUGEPAGE_MODE_REQUIRED:
-                raise
-            logger.warning("No huge pages for the shared host pool (%s).", error)
-    return map_shared(peers, size_bytes, 0, cpus).view(dtype).view(dims)
+    """`from_hugetlb` takes pages of SGLANG_HUGEPAGE_SIZE, or fails."""
+    page_bytes = pages.hugepage_size_requested() if from_hugetlb else 0
+    buffer = map_shared(peers, math.prod(dims) * dtype.itemsize, page_bytes, cpus)
+    buffer = buffer.view(dtype).view(dims)
+    return pages._track_hugepage_tensor(buffer) if page_bytes else buffer
 
 
 def pin(buffer: torch.Tensor, granularity_bytes: int | None = None) -> None:
-    """No copy crosses a multiple of `granularity_bytes`, so calls can split there."""
-    # SGLang gives none for a layer-first buffer, and one call of 512 GiB fails.
-    is_by_layer = granularity_bytes is None and buffer.dim() > 2
-    if is_by_layer and buffer.nbytes > largest_pin_bytes():
-        granularity_bytes = buffer[0].nbytes
-    common._cuda_host_register(buffer, granularity_bytes)
+    """With `granularity_bytes`, it may take several calls, split at its multiples."""
+    try:
+        common._cuda_host_register(buffer, granularity_bytes)
+    except RuntimeError:
+        # Otherwise the next launch would raise the same error.
+        ple_host_table._clear_cuda_last_error()
+        raise
 
 
 def unpin(buffer: torch.Tensor) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -24,10 +24,9 @@ from ..config import HostSharingMode, config_of
 from ..conflicts import why_conflicting
 from ..model.latent import LatentLayout, latent_layout, latent_pool
 from .peers import HostSharingError, Peers
-from .pinning import huge_page_bytes, largest_pin_bytes
 from .sizing import host_growth
 from .sockets import local_cpus, sockets_of
-from .tier import STORAGE_BACKENDS, SharedHostTier
+from .tier import STORAGE_BACKENDS, SharedHostTier, memory_budget
 from .trial import PinningCost, free_device_bytes, run_trial
 
 if TYPE_CHECKING:
@@ -37,16 +36,29 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
 # Of the device memory that the KV pool has left free. Activations need the rest.
 DEVICE_SHARE_FOR_PINNING = 0.1
 
 
-class Plan(NamedTuple):
-    mode: HostSharingMode
-    tier: SharedHostTier | None = None
-    # Why there is no tier, unless the mode is "off".
-    reason: str | None = None
+class Plan:
+    """The verdict, which a failure of the large allocation can still overturn."""
+
+    def __init__(
+        self,
+        mode: HostSharingMode,
+        tier: SharedHostTier | None = None,
+        reason: str | None = None,
+    ):
+        self.mode, self._tier, self._reason = mode, tier, reason
+
+    @property
+    def tier(self) -> SharedHostTier | None:
+        return None if self.reason else self._tier
+
+    @property
+    def reason(self) -> str | None:
+        """Why there is no tier, unless the mode is "off"."""
+        return self._reason if self._tier is None else self._tier.failure
 
 
 class Growth(NamedTuple):
@@ -63,39 +75,49 @@ def plan_host_sharing(ctx: TreeCacheBuildContext) -> Plan:
     if get_parallel().attn_tp_size == 1:
         return Plan(mode, reason="each cache has one tensor-parallel rank")
     pool = ctx.params.token_to_kv_pool_allocator.get_kvcache()
+    # Just short of the watchdog, whose message would not name the cause.
+    timeout_s = 0.9 * ctx.server_args.watchdog_timeout
+    world = Peers(get_parallel().world_group.cpu_group, timeout_s)
     # Each node has a launch line of its own.
-    modes, reasons = zip(*_gather((mode, _obstacle(ctx, pool))), strict=True)
+    modes, reasons = zip(*world.gather((mode, _obstacle(ctx, pool))), strict=True)
     if (mode := modes[0]) == "off" or any(reasons):
         return Plan(mode, reason=next(filter(None, reasons), None))
 
     device = torch.device(pool.device)
     cpus = local_cpus(device)
-    groups = rank_groups(_gather(_location(cpus if mode == "socket" else set())))
+    groups = rank_groups(world.gather(_location(cpus if mode == "socket" else set())))
     if (ranks := min(map(len, groups))) == 1:
         return Plan(mode, reason=f"a rank has no tensor-parallel peer on its {mode}")
     own_group, _ = dist.new_subgroups_by_enumeration(groups, backend="gloo")
-    # Just short of the watchdog, whose message would not name the cause.
-    peers = Peers(own_group, 0.9 * ctx.server_args.watchdog_timeout)
+    peers = Peers(own_group, timeout_s)
 
     latents = latent_pool(pool)
     assert latents is not None
     layout = latent_layout(latents, ctx.model_config)
-    stock_bytes, cost, failure = _stock_bytes(layout), PinningCost(0, 0), None
+    stock_bytes = _stock_bytes(layout)
     try:
-        cost = run_trial(peers, min(peers.gather(stock_bytes * ranks)), device, cpus)
+        # A stage with no attention layer has no pool, and must not shrink the trial.
+        trial_bytes = max(world.gather(stock_bytes)) * ranks
+        cost = run_trial(world, peers, trial_bytes, device, cpus)
     except HostSharingError as error:
-        failure = f"a trial of shared memory failed on {error}"
-    growth = min(
-        _growth_in_ram(ctx.params, pool, layout, ranks),
-        *growth_limits(stock_bytes, cost, free_device_bytes(device)),
+        dist.destroy_process_group(own_group)
+        return Plan(mode, reason=f"a trial of shared memory failed on {error}")
+    own_limits = (
+        _growth_in_ram(ctx.params, pool, layout, ranks, cost),
+        growth_on_device(stock_bytes, cost, free_device_bytes(device)),
+        growth_beside_hugetlb(stock_bytes, cost, *memory_budget()),
     )
-    failures, growths = zip(*_gather((failure, growth)), strict=True)
-    if reason := next(filter(None, failures), None) or _too_small(min(growths)):
+    growth = min(world.gather(min(own_limits)))
+    if reason := _too_small(growth):
         dist.destroy_process_group(own_group)
         return Plan(mode, reason=reason)
     if peers.is_writer:
-        _log_trial(cost, min(growths))
-    return Plan(mode, SharedHostTier(peers, min(growths).factor, cpus, cost.seconds))
+        _log_trial(cost, growth)
+    drafts = ctx.params.sidecar_draft_device_pools
+    draft_share = sum(_draft_bytes(pool, d) for d in drafts) / (layout.pool_bytes or 1)
+    draft_bytes = max(peers.gather(int(stock_bytes * growth.factor * draft_share)))
+    tier = SharedHostTier(world, peers, growth.factor, cpus, cost.seconds, draft_bytes)
+    return Plan(mode, tier)
 
 
 def rank_groups(locations: Sequence[Hashable]) -> list[list[int]]:
@@ -106,24 +128,23 @@ def rank_groups(locations: Sequence[Hashable]) -> list[list[int]]:
     return list(groups.values())
 
 
-def growth_limits(
-    stock_bytes: int, cost: PinningCost, free_device_bytes: int
-) -> list[Growth]:
-    """What pinning allows, where stock would give each rank `stock_bytes`."""
-    limits = [Growth(float("inf"))]
-    if stock_device_bytes := stock_bytes * cost.device_bytes:
-        # Stock would spend as much on each byte of its own pools.
-        more = DEVICE_SHARE_FOR_PINNING * free_device_bytes / stock_device_bytes
-        limits.append(Growth(1 + more, "the device memory that pinning takes"))
-    if (
-        stock_bytes
-        and huge_page_bytes()
-        and get_memory().hicache_mem_layout == "layer_first"
-    ):
-        # The calls can be split only where a layer and a huge page both end.
-        reason = "the size of one pinning call, with layer_first on huge pages"
-        limits.append(Growth(largest_pin_bytes() / stock_bytes, reason))
-    return limits
+def growth_on_device(stock_bytes: int, cost: PinningCost, free_bytes: int) -> Growth:
+    """What the device's free memory allows, where stock would pin `stock_bytes`."""
+    if not (stock_bytes and free_bytes):
+        return Growth(float("inf"))
+    # Stock would spend as much on each byte of its own pools.
+    more = DEVICE_SHARE_FOR_PINNING * free_bytes / (stock_bytes * cost.device_bytes)
+    return Growth(1 + more, "the device memory that pinning takes")
+
+
+def growth_beside_hugetlb(
+    stock_bytes: int, cost: PinningCost, plain_bytes: int, hugetlb_bytes: int
+) -> Growth:
+    """Pinning takes plain RAM, which using fewer hugetlb pages would not free."""
+    if not 0 < stock_bytes <= hugetlb_bytes:
+        return Growth(float("inf"))
+    more = plain_bytes / (stock_bytes * cost.ram_bytes)
+    return Growth(1 + more, "the plain RAM that pinning takes")
 
 
 def _obstacle(ctx: TreeCacheBuildContext, pool: KVCache) -> str | None:
@@ -159,7 +180,11 @@ def _stock_bytes(layout: LatentLayout) -> int:
 
 
 def _growth_in_ram(
-    params: CacheInitParams, pool: KVCache, layout: LatentLayout, ranks: int
+    params: CacheInitParams,
+    pool: KVCache,
+    layout: LatentLayout,
+    ranks: int,
+    cost: PinningCost,
 ) -> Growth:
     # A draft has a slot for each of the target's. Recurrent states keep their number.
     draft_bytes = sum(
@@ -170,8 +195,8 @@ def _growth_in_ram(
     if not layout.bytes_per_token and not draft_bytes:
         # A pipeline stage with no attention layer.
         return Growth(ranks)
-    private_bytes = draft_bytes / layout.pool_tokens
-    return Growth(host_growth(ranks, layout.bytes_per_token, private_bytes))
+    token_bytes = layout.bytes_per_token, draft_bytes / layout.pool_tokens
+    return Growth(host_growth(ranks, *token_bytes, cost.ram_bytes))
 
 
 def _too_small(growth: Growth) -> str | None:
@@ -182,9 +207,10 @@ def _too_small(growth: Growth) -> str | None:
 
 def _log_trial(cost: PinningCost, growth: Growth) -> None:
     logger.info(
-        "Shared host memory passed its trial: a GB takes %.2f s to map and pin, and "
-        "%.1f MB of device memory.",
+        "Shared host memory passed its trial: a GB takes %.2f s to map and pin. Each "
+        "rank allows %.1f MB of RAM and %.1f MB of device memory for pinning it.",
         cost.seconds * 1e9,
+        cost.ram_bytes * 1e3,
         cost.device_bytes * 1e3,
     )
     if growth.limit:
@@ -192,11 +218,3 @@ def _log_trial(cost: PinningCost, growth: Growth) -> None:
             "The shared host tier is limited to %.1f times stock's tokens by %s.",
             *growth,
         )
-
-
-def _gather(value: T) -> list[T]:
-    """Returns the value of every rank of the server."""
-    world = get_parallel().world_group
-    values = [value] * world.world_size
-    dist.all_gather_object(values, value, group=world.cpu_group)
-    return values

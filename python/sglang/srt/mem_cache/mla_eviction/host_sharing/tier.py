@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,7 +17,7 @@ from sglang.srt.mem_cache.pool_host.base import _host_memory_budget
 
 from .ordering import CopyOrder, Pages
 from .peers import HostSharingError, Peers
-from .pinning import logging_progress, pin, shared_buffer
+from .pinning import logging_progress, pin, shared_buffer, unpin
 
 if TYPE_CHECKING:
     from sglang.srt.managers.cache_controller import CacheOperation, HiCacheAck
@@ -35,16 +36,72 @@ class SharedHostTier:
     """Implements `HostPoolSharing`, whose docstrings say when SGLang calls what."""
 
     def __init__(
-        self, peers: Peers, growth: float, cpus: set[int], seconds_per_byte: float
+        self,
+        world: Peers,
+        peers: Peers,
+        growth: float,
+        cpus: set[int],
+        seconds_per_byte: float = 0,
+        draft_bytes: int = 0,
     ):
-        self.peers, self.growth = peers, growth
+        """`world` has all of the server's ranks, and `peers` those of this group.
+        `draft_bytes` is the size of the pools that SGLang adds after the cache's."""
+        self._world, self.peers, self.growth = world, peers, growth
         self._cpus, self._seconds_per_byte = cpus, seconds_per_byte
+        self._draft_bytes = draft_bytes
         self._order = CopyOrder(peers.all_have)
         self._shared_pools: list[HostKVCache] = []
+        self._pinned: list[torch.Tensor] = []
+        self._plain_budget_bytes = 0
         self.shared_bytes = 0
         self.stock_tokens = 0
+        # Why the pools could not be built, in which case each rank has stock's.
+        self.failure: str | None = None
 
     # ---- Building the pools ----
+
+    def try_building(self, build: Callable[[], None]) -> bool:
+        budget = _host_memory_budget.get()
+        try:
+            with self._holding_room_for_drafts():
+                build()
+            self.check_other_groups()
+            return True
+        except HostSharingError as error:
+            own_failure = str(error)
+        # A group that has failed itself has yet to tell the others.
+        self.failure = self.failure or self._first_failure(own_failure)
+        for buffer in self._pinned:
+            unpin(buffer)
+        self._pinned.clear()
+        self._shared_pools.clear()
+        _host_memory_budget.set(budget)
+        # Stock's pools need the same RAM, so every rank must have let go of it first.
+        self._world.run(gc.collect)
+        return False
+
+    def check_other_groups(self) -> None:
+        if failure := self._first_failure(None):
+            self.failure = failure
+            raise HostSharingError(failure)
+
+    def _first_failure(self, own: str | None) -> str | None:
+        return next(filter(None, self._world.gather(own)), None)
+
+    @contextlib.contextmanager
+    def _holding_room_for_drafts(self) -> Iterator[None]:
+        """By the time that a draft's pools are built, it is too late to fall back."""
+        if not self._draft_bytes:
+            yield
+            return
+        from_hugetlb = all(self.peers.gather(memory_budget()[1] >= self._draft_bytes))
+        room = self._map_and_pin((self._draft_bytes,), torch.uint8, from_hugetlb)
+        yield
+        unpin(room)
+        self._pinned = [buffer for buffer in self._pinned if buffer is not room]
+
+    def note_pinned(self, buffer: torch.Tensor) -> None:
+        self._pinned.append(buffer)
 
     def grow(self, pages: int, page_tokens: int) -> int:
         # The first pool to be sized is the one that the tree counts in.
@@ -55,11 +112,12 @@ class SharedHostTier:
     def building(self, pool: HostKVCache) -> Iterator[None]:
         # SGLang gives each rank its share of the RAM, and this pool is the group's.
         _scale_budget(len(self.peers.ranks))
+        self._plain_budget_bytes = memory_budget()[0]
+        self._shared_pools.append(pool)
         try:
             yield
         finally:
             _scale_budget(1 / len(self.peers.ranks))
-        self._shared_pools.append(pool)
 
     def allocate(
         self,
@@ -68,23 +126,43 @@ class SharedHostTier:
         pin_memory: bool,
         granularity_bytes: int | None,
     ) -> torch.Tensor:
+        if granularity_bytes is None and len(dims) > 2:
+            # SGLang pins a layer-first buffer in one call, which fails from 512 GiB.
+            rows_per_page = dims[1] // self._shared_pools[-1].page_num
+            granularity_bytes = rows_per_page * math.prod(dims[2:]) * dtype.itemsize
+        # The pool has just been charged to SGLang's budget for one kind of memory.
+        is_plain = memory_budget()[0] < self._plain_budget_bytes
+        from_hugetlb = all(self.peers.gather(not is_plain))
+        options = from_hugetlb, pin_memory, granularity_bytes
+        buffer = self._map_and_pin(dims, dtype, *options)
+        self.shared_bytes += buffer.nbytes
+        return buffer
+
+    def _map_and_pin(
+        self,
+        dims: tuple[int, ...],
+        dtype: torch.dtype,
+        from_hugetlb: bool,
+        pin_memory: bool = True,
+        granularity_bytes: int | None = None,
+    ) -> torch.Tensor:
         size_bytes = math.prod(dims) * dtype.itemsize
         progress = logging_progress(size_bytes, size_bytes * self._seconds_per_byte)
         try:
             if len(set(self.peers.gather((tuple(dims), dtype)))) > 1:
                 raise HostSharingError("its shape differs between them")
             with progress if self.peers.is_writer else contextlib.nullcontext():
-                buffer = shared_buffer(self.peers, dims, dtype, self._cpus)
+                buffer = shared_buffer(
+                    self.peers, dims, dtype, self._cpus, from_hugetlb
+                )
                 if pin_memory:
+                    self.note_pinned(buffer)
                     self.peers.run(lambda: pin(buffer, granularity_bytes))
         except HostSharingError as error:
             raise HostSharingError(
-                f"Ranks {self.peers.ranks} cannot share a host pool of "
-                f"{size_bytes / 1e9:.2f} GB: {error}. Lower --hicache-size or "
-                '--hicache-ratio, or set {"host_sharing": "off"} in '
-                "--mla-eviction-config."
+                f"ranks {self.peers.ranks} could not share a host pool of "
+                f"{size_bytes / 1e9:.2f} GB ({error})"
             ) from error
-        self.shared_bytes += size_bytes
         return buffer
 
     def attach(self, pools: HostPoolGroup) -> None:
@@ -161,6 +239,11 @@ class SharedHostTier:
 def _page_numbers(slots: list[torch.Tensor], page_tokens: int) -> np.ndarray:
     numbers = np.concatenate([part.numpy(force=True) for part in slots]) // page_tokens
     return numbers[np.diff(numbers, prepend=-1) != 0]
+
+
+def memory_budget() -> tuple[int, int]:
+    """The bytes of plain RAM and of the hugetlb pool that SGLang has left to spend."""
+    return _host_memory_budget.get() or (0, 0)
 
 
 def _scale_budget(factor: float) -> None:

@@ -4,23 +4,30 @@ from __future__ import annotations
 
 import secrets
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from sglang.srt.mem_cache.storage.mmap import hugetlb_pool_free_bytes
+from sglang.srt.runtime_context import get_parallel
+
 from .peers import Peers
 from .pinning import pin, shared_buffer, unpin
+from .sizing import PINNING_DEVICE_SHARE, PINNING_RAM_SHARE
 
-# A device hands out its memory in steps of 2 MiB, which a smaller trial would hide.
-LARGEST_TRIAL_BYTES = 4 << 30
+# A smaller trial cannot measure memory: a device hands it out in steps of 2 MiB, and
+# other processes move the kernel's figures.
+FULL_TRIAL_BYTES = 4 << 30
 _PROBE_BYTES = 1 << 20
 
 
 class PinningCost(NamedTuple):
-    """What each byte of a shared buffer costs this rank."""
+    """What each byte of a shared buffer costs one rank."""
 
-    seconds: float
-    device_bytes: float
+    seconds: float = 0
+    device_bytes: float = PINNING_DEVICE_SHARE
+    ram_bytes: float = PINNING_RAM_SHARE
 
 
 def free_device_bytes(device: torch.device) -> int:
@@ -28,27 +35,31 @@ def free_device_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
 
 
+def kernel_bytes() -> int:
+    """The machine's page tables, and the memory in which the driver keeps its own."""
+    lines = map(str.split, Path("/proc/meminfo").read_text().splitlines())
+    names = "PageTables:", "VmallocUsed:"
+    return sum(int(line[1]) << 10 for line in lines if line[0] in names)
+
+
 def run_trial(
-    peers: Peers, pool_bytes: int, device: torch.device, cpus: set[int]
+    world: Peers, peers: Peers, pool_bytes: int, device: torch.device, cpus: set[int]
 ) -> PinningCost:
-    """The writer fills both ends of a buffer from its device, and all read them back to
-    theirs. Raises HostSharingError on every rank if a step fails on one."""
-    size_bytes = min(max(pool_bytes, 2 * _PROBE_BYTES), LARGEST_TRIAL_BYTES)
+    """Each group's writer fills both ends of a buffer from its device, and all read
+    them back to theirs. All ranks give the same `pool_bytes`. Raises HostSharingError
+    on all of `world` if a step fails on one."""
+    size_bytes = min(max(pool_bytes, 2 * _PROBE_BYTES), FULL_TRIAL_BYTES)
+    node_ranks = world.gather(node := get_parallel().node_rank).count(node)
+    has_hugetlb = all(
+        world.gather(hugetlb_pool_free_bytes() >= node_ranks * size_bytes)
+    )
     random = torch.Generator().manual_seed(peers.gather(secrets.randbits(32))[0])
     pattern = torch.randint(
         256, (2, _PROBE_BYTES), generator=random, dtype=torch.uint8, device="cpu"
     )
-    start = time.monotonic()
-    buffer = shared_buffer(peers, (size_bytes,), torch.uint8, cpus)
 
-    def pin_and_measure() -> PinningCost:
-        free_before = free_device_bytes(device)
-        pin(buffer)
-        taken_bytes = max(free_before - free_device_bytes(device), 0)
-        seconds = time.monotonic() - start
-        return PinningCost(seconds / size_bytes, taken_bytes / size_bytes)
-
-    ends = buffer[:_PROBE_BYTES], buffer[-_PROBE_BYTES:]
+    def used_bytes() -> tuple[int, int]:
+        return -free_device_bytes(device), kernel_bytes()
 
     def write() -> None:
         if peers.is_writer:
@@ -60,10 +71,24 @@ def run_trial(
         if not torch.equal(found.cpu(), pattern):
             raise ValueError("it read other bytes than the first rank wrote")
 
+    before, start = world.run(used_bytes), time.monotonic()
+    dims = (size_bytes,)
+    buffer = world.run(
+        lambda: shared_buffer(peers, dims, torch.uint8, cpus, has_hugetlb)
+    )
+    ends = buffer[:_PROBE_BYTES], buffer[-_PROBE_BYTES:]
     try:
-        cost = peers.run(pin_and_measure)
-        peers.run(write)
-        peers.run(read)
+        world.run(lambda: pin(buffer))
+        seconds, after = time.monotonic() - start, world.run(used_bytes)
+        world.run(write)
+        world.run(read)
     finally:
         unpin(buffer)
-    return cost
+    if size_bytes < FULL_TRIAL_BYTES:
+        return PinningCost(seconds / size_bytes)
+    # Never below the known figures, since the pool may get fewer huge pages than this.
+    return PinningCost(
+        seconds / size_bytes,
+        max((after[0] - before[0]) / size_bytes, PINNING_DEVICE_SHARE),
+        max((after[1] - before[1]) / size_bytes / node_ranks, PINNING_RAM_SHARE),
+    )

@@ -10,6 +10,7 @@ from sglang.srt.mem_cache.pool_host import common
 
 from ..extension import host_pool_sharing as extension
 from ..extension.host_pool_sharing import HostPoolSharing
+from .registration_hook import hook_registrations
 from .wrapping import wrap, wrap_method
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ REPLICATED_POOLS = (
 @functools.cache
 def hook_host_pools() -> None:
     """Patches how pools are built. They differ only within `sharing_host_pools`."""
+    hook_registrations()
     for pool in REPLICATED_POOLS:
         wrap(f"mem_cache.{pool}.__init__", _build_replicated)
     wrap("mem_cache.pool_host.base.HostKVCache._allocate_host_buffer", _grow_pool)
@@ -36,6 +38,9 @@ def hook_host_pools() -> None:
         "mem_cache.hybrid_cache.hybrid_pool_assembler._deepseek_v4_num_host_pages",
         _grow_v4_pools,
     )
+    wrap("mem_cache.unified_radix_cache.UnifiedRadixCache.init_hicache", _build_pools)
+    wrap("mem_cache.pool_host.base.sync_fixed_hicache_size", _sync_fixed_size)
+    wrap("managers.cache_controller.HiCacheController.__init__", _build_controller)
     # The table looks the function up on first use, and may have done so already.
     stock, table = common.alloc_with_host_register, common.ALLOC_MEMORY_FUNCS
     wrap("mem_cache.pool_host.common.alloc_with_host_register", _allocate)
@@ -108,6 +113,22 @@ def _hook_released_slots(pool: HostKVCache, sharing: HostPoolSharing) -> None:
     wrap_method(pool, "_merge_release_slots", merge)
 
 
+def _build_pools(original: Callable[..., None], *args: Any) -> None:
+    extension.falls_back_to_private_pools(original)(*args)
+
+
+def _sync_fixed_size(original: Callable[..., int], size: int, host_size: int) -> int:
+    if host_size > 0:
+        extension.check_other_groups()
+    return original(size, host_size)
+
+
+def _build_controller(original: Callable[..., None], *args: Any, **more: Any) -> None:
+    # With a storage backend, it makes process groups.
+    extension.check_other_groups()
+    original(*args, **more)
+
+
 def _build_replicated(original: Callable[..., None], *args: Any, **more: Any) -> None:
     extension.replicated(original)(*args, **more)
 
@@ -134,6 +155,9 @@ def _allocate(
     registration_granularity_bytes: int | None = None,
 ) -> torch.Tensor:
     granularity_bytes = registration_granularity_bytes
-    if (sharing := extension.pool_sharing.get()) is None:
-        return original(dims, dtype, device, pin_memory, allocator, granularity_bytes)
-    return sharing.allocate(dims, dtype, pin_memory, granularity_bytes)
+    if (sharing := extension.pool_sharing.get()) is not None:
+        return sharing.allocate(dims, dtype, pin_memory, granularity_bytes)
+    buffer = original(dims, dtype, device, pin_memory, allocator, granularity_bytes)
+    if pin_memory and (sharing := extension.cache_sharing.get()) is not None:
+        sharing.note_pinned(buffer)
+    return buffer

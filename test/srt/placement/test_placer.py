@@ -12,6 +12,7 @@ from sglang_mla_eviction.placement import prefix_table
 from sglang_mla_eviction.placement.placer import PlacementOutcome, Placer
 
 RANKS, CAPACITY_TOKENS = range(4), 100_000
+SIZES = {"max_total_num_tokens": CAPACITY_TOKENS, "max_running_requests": 64}
 _TOKENS = itertools.count()
 
 
@@ -23,16 +24,18 @@ class PlacerTest(unittest.TestCase):
     def setUp(self):
         self.placer, self.now_s = Placer(CAPACITY_TOKENS), 0
         self.draw, self.loads = random.Random(0), {rank: {} for rank in RANKS}
+        # By rank: its last report, and how far its clock is ahead.
+        self.reports, self.clocks_s = {}, Counter()
 
-    def report(self):
+    def report(self, after_s=1, silent=()):
         """Each rank has done all that it was sent, and has its entry in `loads`."""
-        self.now_s += 1
-        sizes = {"max_total_num_tokens": CAPACITY_TOKENS, "max_running_requests": 64}
-        self.reports = [
-            LoadSnapshot(self.now_s, rank, **sizes | load)
+        self.now_s += after_s
+        self.reports |= {
+            rank: LoadSnapshot(self.now_s + self.clocks_s[rank], rank, **SIZES | load)
             for rank, load in self.loads.items()
-        ]
-        self.placer.loads.update(self.reports, self.now_s)
+            if rank not in silent
+        }
+        self.placer.loads.update(self.reports.values(), self.now_s)
 
     def send(self, prompt, ranks=RANKS, namespace=0, named=None):
         rank, self.outcome = self.placer.place(
@@ -44,9 +47,9 @@ class PlacerTest(unittest.TestCase):
         self.report()
         return self.send(prompt, *args, **options)
 
-    def burst(self, prompts):
+    def burst(self, prompts, **report):
         """Returns the ranks' shares of prompts that come between two reports."""
-        self.report()
+        self.report(**report)
         counts = Counter(map(self.send, prompts))
         return [counts[rank] for rank in RANKS]
 
@@ -127,13 +130,76 @@ class PlacerTest(unittest.TestCase):
         counts = Counter(self.send(question, range(2)) for question in questions)
         self.assertLessEqual(max(counts.values()), 18)
 
-    def test_a_stale_report_is_ignored(self):
-        self.loads = dict.fromkeys((0, 1), {"num_running_reqs": 50})
+    def short_burst(self, **report):
+        return self.burst((fresh(20) for _ in range(12)), **report)
+
+    def test_a_silent_rank_is_the_last_choice_whatever_the_clocks_say(self):
+        for ahead_s in (0, 3600, -3600):
+            self.setUp()
+            self.clocks_s.update({1: ahead_s, 2: ahead_s})
+            self.loads = dict.fromkeys(RANKS, {"num_running_reqs": 9}) | {1: {}}
+            self.report()
+            # Its last report comes after this read, and is 11 s old at the next.
+            self.reports[1] = LoadSnapshot(self.now_s + ahead_s + 1, 1, **SIZES)
+            self.assertEqual(self.short_burst(after_s=12, silent=[1]), [4, 0, 4, 4])
+            self.assertEqual(self.short_burst(after_s=60, silent=[1]), [4, 0, 4, 4])
+            self.assertGreaterEqual(self.short_burst()[1], 9)
+
+    def test_a_clock_that_is_set_silences_nobody(self):
+        for step_s in (3600, -7200):
+            self.report()
+            self.clocks_s[1] += step_s
+            self.assertEqual(self.short_burst(), [3] * 4)
+
+    def test_only_a_named_request_goes_to_a_silent_rank(self):
+        home = self.place(context := fresh(20_000))
+        retry = array("q", fresh(500))
+        self.placer.place(retry, 0, RANKS, self.now_s, home, "first")
+        self.report(after_s=11, silent=[home])
+        self.placer.aborted("first", self.now_s)
+        self.assertNotEqual(self.send(retry), home)
+        self.assertNotEqual(self.send(context + fresh(99)), home)
+        self.assertEqual(self.send(fresh(99), named=home), home)
+
+    def test_when_all_are_silent_their_last_reports_count(self):
+        self.loads[0] = {"num_running_reqs": 50}
+        self.report()
+        self.assertEqual(self.short_burst(after_s=60, silent=RANKS), [0, 4, 4, 4])
+
+    def test_a_rank_that_has_never_reported_gets_its_share(self):
+        self.reports[3] = LoadSnapshot(dp_rank=3)
+        self.assertEqual(self.short_burst(after_s=60, silent=[3]), [3] * 4)
+
+    def test_the_first_rank_to_report_after_a_pause_does_not_get_all(self):
         self.report()
         self.now_s += 60
-        self.placer.loads.update(self.reports, self.now_s)
-        counts = Counter(self.send(fresh(100)) for _ in range(40))
-        self.assertEqual(set(counts.values()), {10})
+        self.placer.loads.resumed(self.now_s)
+        self.assertEqual(self.short_burst(silent=[1, 2, 3]), [3] * 4)
+
+    def chat_in_turn(self, order, late_share):
+        """One request at a time, on two ranks. Returns each chat's ranks."""
+        system, ranks = fresh(400), [set() for _ in range(12)]
+        chats = [system + fresh(100) for _ in ranks]
+        for chat in order:
+            late = [rank for rank in RANKS if self.draw.random() < late_share]
+            self.report(after_s=0.1, silent=late if self.reports else ())
+            ranks[chat].add(rank := self.send(chats[chat], range(2)))
+            steps = self.loads[rank].get("total_prefill_steps", 0)
+            self.loads[rank] = {"total_prefill_steps": steps + 1}
+            chats[chat] += fresh(34)
+        return ranks
+
+    def test_chats_with_one_system_prompt_spread_and_stay_however_late_reports_are(
+        self,
+    ):
+        by_round = [*range(12)] * 4
+        cases = itertools.product((by_round, sorted(by_round)), (0, 0.3, 0.7), range(9))
+        for order, late_share, seed in cases:
+            self.setUp()
+            self.draw.seed(seed)
+            ranks = self.chat_in_turn(order, late_share)
+            self.assertEqual({len(own) for own in ranks}, {1})
+            self.assertAlmostEqual(ranks.count({0}), 6, delta=2 if late_share else 0)
 
     def test_a_system_prompt_pulls_nobody_onto_a_busier_rank(self):
         system = fresh(20_000)

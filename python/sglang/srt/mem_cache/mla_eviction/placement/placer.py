@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import enum
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ..reuse.hang_ups import RecentHangUps, fingerprint
 from ..reuse.next_turn import is_next_turn
-from .prefix_table import BLOCK_ENDS, PrefixTable, hash_blocks
+from .prefix_table import BLOCK_ENDS, Block, PrefixTable, hash_blocks
 from .rank_loads import RankLoad, RankLoads
 from .returns import Returns
 
@@ -24,6 +24,9 @@ _HEADROOM_SHARE = 0.125
 _ANSWER_TOKENS = 256
 # The chance that a rank will overflow is taken as this power of how full it is.
 _FILL_POWER = 4
+# A rank's lead in new contexts is remembered up to the first, and counts as at most
+# the second in requests. So it decides only between ranks that are almost idle.
+_MAX_LEAD, _MAX_LEAD_REQUESTS = 8, 2
 # An abort names only an id, which is kept for ten minutes at 100 requests a second.
 _MAX_REQUEST_IDS = 1 << 16
 
@@ -33,7 +36,7 @@ class PlacementOutcome(enum.StrEnum):
     CONTINUED = enum.auto()
     # To the rank where it costs least.
     NEW = enum.auto()
-    # Away from its context, on a rank that overflows or is busy.
+    # Away from its context, on a rank that overflows, is busy or is silent.
     MOVED = enum.auto()
     # To the rank that a router or a client asked for.
     NAMED = enum.auto()
@@ -66,6 +69,8 @@ class Placer:
         self._placed: OrderedDict[str, tuple[int, int]] = OrderedDict()
         self._hang_ups: RecentHangUps[int] = RecentHangUps()
         self._first_in_ties = 0
+        # By rank, the new contexts that it was given beyond the rank with the fewest.
+        self._leads: Counter[int] = Counter()
 
     def place(
         self,
@@ -84,24 +89,29 @@ class Placer:
         hashes, length = hash_blocks(prompt, namespace), len(prompt)
         first = self._first_in_ties = (self._first_in_ties + 1) % len(ranks)
         options = {
-            rank: self._option(rank, hashes, length)
+            rank: self._option(rank, hashes, length, self.loads.load(rank, length))
             for rank in (*ranks[first:], *ranks[:first])
         }
-        home, gap_s, branches = self._match(options, hashes, length, now_s)
+        home, gap_s, branches = self._match(options, hashes, prompt, namespace, now_s)
         self._returns.count(length, gap_s)
+        responsive = self.loads.responsive(ranks, now_s)
+        choices = {rank: options[rank] for rank in options if rank in responsive}
 
         key = fingerprint(prompt, namespace)
         last_rank = self._hang_ups.take(key, now_s)
         if named is not None:
             rank, outcome = named, PlacementOutcome.NAMED
-        elif last_rank is not None and last_rank in options:
+        elif last_rank is not None and last_rank in choices:
             # Only there does a retry keep its place in the queue.
             rank, outcome = last_rank, PlacementOutcome.CONTINUED
         elif home is None:
-            rank = self._cheapest(options, length, branches)
+            rank = self._for_new_context(choices, length, branches)
             outcome = PlacementOutcome.NEW
         else:
-            rank = self._cheapest(_for_next_turn(options, home), length, branches)
+            if home in choices:
+                choices[home] = self._home_option(home, hashes, length)
+                choices = _for_next_turn(choices, home)
+            rank = self._cheapest(choices, length, branches)
             stays = rank == home
             outcome = PlacementOutcome.CONTINUED if stays else PlacementOutcome.MOVED
 
@@ -109,7 +119,7 @@ class Placer:
         if home is not None and home != rank:
             left = hashes[chosen.matched_blocks : options[home].matched_blocks]
             self.table.drop_own(home, left)
-        self.table.add(rank, hashes, length, _ANSWER_TOKENS, now_s)
+        self.table.add(rank, hashes, length, key, _ANSWER_TOKENS, now_s)
         self.loads.count(rank, length, chosen.uncached_tokens, now_s)
         self._placed[request_id] = key, rank
         if len(self._placed) > _MAX_REQUEST_IDS:
@@ -126,15 +136,29 @@ class Placer:
         self.table.forget(ranks)
         self.loads.forget(ranks)
 
-    def _option(self, rank: int, hashes: list[int], length: int) -> _Option:
-        blocks, load = self.table.match(rank, hashes), self.loads.load(rank, length)
+    def _option(
+        self, rank: int, hashes: list[int], length: int, load: RankLoad
+    ) -> _Option:
+        blocks = self.table.match(rank, hashes)
         uncached_tokens = length - BLOCK_ENDS[blocks]
         # A rank that thrashes answers late, so its contexts look as if they had ended.
         tokens = max(self.table.live_tokens[rank], load.tokens) + uncached_tokens
         return _Option(blocks, uncached_tokens, load, tokens / self._capacity_tokens)
 
+    def _home_option(self, home: int, hashes: list[int], length: int) -> _Option:
+        """A move costs a prefill, so only a load that is certain may cause one. A late
+        report can still show the conversation's own last turn."""
+        load = self.loads.reported_load(home, length)
+        load = load._replace(requests=max(load.requests - 1, 0))
+        return self._option(home, hashes, length, load)
+
     def _match(
-        self, options: dict[int, _Option], hashes: list[int], length: int, now_s: float
+        self,
+        options: dict[int, _Option],
+        hashes: list[int],
+        prompt: array,
+        namespace: int,
+        now_s: float,
     ) -> _Match:
         """Finds the earlier turn, or counts a branch at the end of the longest known
         prefix. A prefix that several ranks have belongs to no conversation."""
@@ -145,15 +169,34 @@ class Placer:
         (rank, last), *others = ends.items()
         if (
             not others
-            and length > last.prompt_tokens
+            and len(prompt) > last.prompt_tokens
             and is_next_turn(BLOCK_ENDS[blocks + 1], last.prompt_tokens)
-            and not self.loads.is_after_report(rank, last.used_s)
+            and (
+                not self.loads.is_after_report(rank, last.used_s)
+                or _repeats_whole(prompt, namespace, last)
+            )
         ):
             return _Match(rank, now_s - last.used_s, last.branches)
         branches = 1 + max(block.branches for block in ends.values())
         for block in ends.values():
             block.branches = branches
         return _Match(branches=branches)
+
+    def _for_new_context(
+        self, options: dict[int, _Option], length: int, branches: int
+    ) -> int:
+        """No report shows a conversation between its turns. So a rank's lead counts as
+        its least load, or an idle rank that has the system prompt would get them all.
+        """
+        leads, raised = self._leads, {}
+        for rank, option in options.items():
+            requests = max(option.load.requests, min(leads[rank], _MAX_LEAD_REQUESTS))
+            raised[rank] = option._replace(load=option.load._replace(requests=requests))
+        leads[chosen := self._cheapest(raised, length, branches)] += 1
+        least = min(leads[rank] for rank in options)
+        for rank in options:
+            leads[rank] = min(leads[rank] - least, _MAX_LEAD)
+        return chosen
 
     def _cheapest(self, options: dict[int, _Option], length: int, branches: int) -> int:
         turns = self._returns.expected_turns(length)
@@ -172,14 +215,17 @@ class Placer:
         return min(options, key=cost)
 
 
+def _repeats_whole(prompt: array, namespace: int, last: Block) -> bool:
+    """Another question about the same document differs before the last one's end."""
+    return fingerprint(prompt[: last.prompt_tokens], namespace) == last.prompt_key
+
+
 def _for_next_turn(options: dict[int, _Option], home: int) -> dict[int, _Option]:
     """The ranks that a next turn may go to."""
     roomiest = min(options, key=lambda rank: options[rank].fill)
     # A rank that overflows has to prefill some context again in any case.
     if options[home].fill > 1 and options[roomiest].fill <= 1 - _HEADROOM_SHARE:
         return {roomiest: options[roomiest]}
-    if not options[home].load.is_reported:
-        return {home: options[home]}
     # Moving between two queues would only make both longer.
     return {
         rank: option

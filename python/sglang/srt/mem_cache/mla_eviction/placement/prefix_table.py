@@ -27,6 +27,7 @@ class Block(msgspec.Struct, gc=False):
     # Of the last request to use it on its rank.
     used_s: float
     prompt_tokens: int
+    prompt_key: int
     # The requests that shared a prefix up to here, and were no next turn.
     branches: int = 0
 
@@ -64,6 +65,7 @@ class PrefixTable:
         rank: int,
         hashes: list[int],
         prompt_tokens: int,
+        prompt_key: int,
         answer_tokens: int,
         now_s: float,
     ) -> None:
@@ -77,7 +79,7 @@ class PrefixTable:
         for block_hash, tokens in reversed(blocks):
             old = self._pop(key := (rank, block_hash))
             branches = old.branches if old else 0
-            self._live[key] = Block(tokens, now_s, prompt_tokens, branches)
+            self._live[key] = Block(tokens, now_s, prompt_tokens, prompt_key, branches)
             self.live_tokens[rank] += tokens
             self._tokens += tokens
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
+
+from .arrivals import Arrivals
 
 if TYPE_CHECKING:
     from sglang.srt.managers.load_snapshot import LoadSnapshot
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
 # A rank takes in new requests only after the pass and the report that are under way.
 # So a report shows a request once the rank has prefilled again, or this much later.
 _INTAKE_S = 0.5
-# A busy rank reports several times a second, and an idle one all the time.
+# A busy rank reports several times a second, and an idle one at least once.
 _STALE_S = 10
 # The mean time that a request runs is taken over about this many.
 _MEAN_REQUESTS = 64
@@ -27,8 +29,6 @@ class RankLoad(NamedTuple):
     tokens: int
     # What a new request would wait for, as the tokens that are prefilled in that time.
     wait_tokens: float
-    # Otherwise these count all that it was sent of late, which may have ended.
-    is_reported: bool
 
 
 class _Sent(NamedTuple):
@@ -53,6 +53,7 @@ class _Work(msgspec.Struct, gc=False):
 class RankLoads:
     def __init__(self) -> None:
         self._reports: dict[int, LoadSnapshot] = {}
+        self._arrivals, self._resumed_s = Arrivals(), -math.inf
         # The requests that no report shows yet, and their sums.
         self._sent: defaultdict[int, deque[_Sent]] = defaultdict(deque)
         self._unreported: defaultdict[int, _Work] = defaultdict(_Work)
@@ -61,19 +62,19 @@ class RankLoads:
         self._prefill_tokens_per_s: float | None = None
 
     def update(self, reports: Iterable[LoadSnapshot], now_s: float) -> None:
-        """`now_s` is on the clock of the reports' timestamps."""
-        self._reports = {
-            r.dp_rank: r for r in reports if abs(now_s - r.timestamp) < _STALE_S
-        }
+        # Until a rank reports, its slot holds a blank with no timestamp.
+        self._reports |= {r.dp_rank: r for r in reports if r.timestamp}
+        timestamps = {rank: r.timestamp for rank, r in self._reports.items()}
+        self._arrivals.update(timestamps, now_s)
         for rank, sent in self._sent.items():
             report = self._reports.get(rank)
-            until_s = report.timestamp - _INTAKE_S if report else now_s - _STALE_S
+            until_s = self._arrivals[rank] - _INTAKE_S if report else now_s - _STALE_S
             steps = report.total_prefill_steps if report else 0
             while sent and (sent[0].at_s < until_s or sent[0].shown_at_steps <= steps):
                 self._unreported[rank].add(sent.popleft(), sign=-1)
-        fresh = self._reports.values()
-        if busy_us := sum(r.total_prefill_busy_us for r in fresh):
-            tokens = sum(r.total_prefill_uncached_tokens for r in fresh)
+        latest = self._reports.values()
+        if busy_us := sum(r.total_prefill_busy_us for r in latest):
+            tokens = sum(r.total_prefill_uncached_tokens for r in latest)
             self._prefill_tokens_per_s = 1e6 * tokens / busy_us
 
     def count(self, rank: int, tokens: int, uncached_tokens: int, now_s: float) -> None:
@@ -92,7 +93,24 @@ class RankLoads:
 
     def is_after_report(self, rank: int, sent_s: float) -> bool:
         """A request sent after the rank's last report cannot have had its answer."""
-        return rank in self._reports and self._reports[rank].timestamp < sent_s
+        return rank in self._reports and self._arrivals[rank] < sent_s
+
+    def responsive(self, ranks: Sequence[int], now_s: float) -> Sequence[int]:
+        """Leaves out the ranks that have fallen silent, unless all of them have."""
+        since_s = now_s - _STALE_S
+        if self._resumed_s > since_s:
+            return ranks
+        # Some never report, such as those that elastic EP adds.
+        return [
+            rank
+            for rank in ranks
+            if rank not in self._reports or self._arrivals[rank] > since_s
+        ] or ranks
+
+    def resumed(self, now_s: float) -> None:
+        """A paused rank sends no reports. Without time for a first one, all that has
+        waited for the pause would go to the quickest rank."""
+        self._resumed_s = now_s
 
     def forget(self, ranks: Iterable[int]) -> None:
         for rank in ranks:
@@ -101,9 +119,15 @@ class RankLoads:
 
     def load(self, rank: int, new_tokens: int) -> RankLoad:
         """The load that a request meets, which needs `new_tokens` of the pool."""
-        sent = self._unreported[rank]
+        return self._load(rank, new_tokens, self._unreported[rank])
+
+    def reported_load(self, rank: int, new_tokens: int) -> RankLoad:
+        """Without what was sent since the last report, which may have ended."""
+        return self._load(rank, new_tokens, _Work())
+
+    def _load(self, rank: int, new_tokens: int, sent: _Work) -> RankLoad:
         if (report := self._reports.get(rank)) is None:
-            return RankLoad(sent.requests, sent.tokens, sent.uncached_tokens, False)
+            return RankLoad(sent.requests, sent.tokens, sent.uncached_tokens)
         requests = sent.requests + report.num_running_reqs + report.num_waiting_reqs
         tokens = sent.tokens + report.num_total_tokens
         wait_tokens: float = sent.uncached_tokens + report.num_waiting_uncached_tokens
@@ -116,4 +140,4 @@ class RankLoads:
             wait_s = self._run_s * max(batches - 1, 1 / max(requests, 1))
             rate = self._prefill_tokens_per_s or report.max_total_num_tokens / _STALE_S
             wait_tokens += wait_s * rate
-        return RankLoad(requests, tokens, wait_tokens, True)
+        return RankLoad(requests, tokens, wait_tokens)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from sglang.srt.managers import data_parallel_controller as stock
 from sglang.srt.managers import io_struct
@@ -33,13 +36,23 @@ class _Reports:
 
     def __init__(self, ranks: int):
         self.queues: list[deque[LoadSnapshot]] = [deque() for _ in range(ranks)]
+        # When each rank was last sent a request.
+        self.sent_s = [-math.inf] * ranks
 
     def read_all(self) -> list[LoadSnapshot]:
         now_s = time.time()
         for queue in self.queues:
             while len(queue) > 1 and queue[1].timestamp <= now_s:
                 queue.popleft()
-        return [q[0] for q in self.queues if q and q[0].timestamp <= now_s]
+        due = (q[0] for q in self.queues if q and q[0].timestamp <= now_s)
+        return [self._repeated_if_idle(report, now_s) for report in due]
+
+    def _repeated_if_idle(self, report: LoadSnapshot, now_s: float) -> LoadSnapshot:
+        """An idle rank is not simulated, and on a server it goes on reporting."""
+        is_empty = not (report.num_running_reqs or report.num_total_tokens)
+        if is_empty and report.timestamp > self.sent_s[report.dp_rank]:
+            return msgspec.structs.replace(report, timestamp=now_s)
+        return report
 
 
 class _Controller(stock.DataParallelController):
@@ -84,7 +97,9 @@ class ControllerRouter(Router):
     def choose(self, sent: Send, now_s: float) -> int:
         self._frontend.clock.now_s = now_s
         self._controller._request_dispatcher(self._frontend.request(sent)[0])
-        return self._controller.last_rank
+        rank = self._controller.last_rank
+        self._controller.load_snapshot_reader.sent_s[rank] = time.time()
+        return rank
 
     def aborted(self, sent: Send, now_s: float) -> None:
         self._frontend.clock.now_s = now_s

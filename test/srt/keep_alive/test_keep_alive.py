@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+from types import SimpleNamespace
 
 import anthropic
 import httpx
@@ -13,14 +14,20 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route
 
+from sglang.srt.utils.common import TypeBasedDispatcher
 from sglang_mla_eviction.config import parse_config
 from sglang_mla_eviction.extension.client_timeout import PATIENCE_S
+from sglang_mla_eviction.keep_alive.liveness import Liveness
 from sglang_mla_eviction.keep_alive.middleware import add_keep_alives
 from sglang_mla_eviction.keep_alive.protocols import PROTOCOLS
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 SOON_S, NEVER_S, BLANK = 0.001, 3600, b"\n\n"
 IN_PROGRESS = b'event: response.in_progress\ndata: {"sequence_number":1}\n\n'
+# On a paused server, every stream is kept alive.
+PAUSED = Liveness(
+    SimpleNamespace(is_pause=True, _result_dispatcher=TypeBasedDispatcher([])), 0
+)
 
 
 class Connection:
@@ -38,7 +45,7 @@ class Connection:
         self._scope = {"type": "http", "method": "POST", "path": path}
         self._scope |= {"headers": headers, "query_string": b""}
         self.app = Starlette(routes=[Route(path, self._route, methods=["POST"])])
-        add_keep_alives(self.app, interval_s)
+        add_keep_alives(self.app, interval_s, PAUSED)
 
     def run(self):
         work = self.app(self._scope, self._inbox.get, self._send)
@@ -242,7 +249,7 @@ def test_a_second_start_replaces_the_first_interval():
         await asyncio.sleep(20 * SOON_S)
         return JSONResponse(None, 400)
 
-    add_keep_alives((connection := Connection(endpoint)).app, 0)
+    add_keep_alives((connection := Connection(endpoint)).app, 0, PAUSED)
     assert connection.run().status == 400
 
 

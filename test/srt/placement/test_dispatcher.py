@@ -1,5 +1,6 @@
 """Placement's adapter, on SGLang's controller with sockets in place of its ranks."""
 
+import time
 from array import array
 
 import pytest
@@ -10,6 +11,7 @@ from support.inputs import fresh, model_folder
 from sglang.srt import runtime_context
 from sglang.srt.managers import data_parallel_controller as stock
 from sglang.srt.managers import io_struct, req_types
+from sglang.srt.managers.load_snapshot import LoadSnapshot
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import PortArgs
 from sglang_mla_eviction.config import CONFIG_FLAG
@@ -127,6 +129,16 @@ def test_the_switch_for_all_reaches_it_unless_other_keys_come_too(node):
     ):
         node._request_dispatcher(io_struct.SetInternalStateReq(server_args=values))
         assert node.dispatch_policy.is_on == is_on
+
+
+def test_a_pause_is_no_silence(node):
+    node = node()
+    loads = node.dispatch_policy.placer.loads
+    for rank, age_s in ((0, 60), (1, 0)):
+        loads.update([LoadSnapshot(1, rank)], time.monotonic() - age_s)
+    assert loads.responsive([0, 1], time.monotonic()) == [1]
+    node._request_dispatcher(io_struct.ContinueGenerationReqInput())
+    assert loads.responsive([0, 1], time.monotonic()) == [0, 1]
 
 
 @pytest.mark.falls_back("placement")

@@ -1,26 +1,33 @@
 """Real clients that wait in a real server's queue, and their timeouts."""
 
 import contextlib
+import itertools
 import json
 import shutil
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import anthropic
 import openai
 import pytest
 import requests
-from benchlib.server import free_port, running, serve
+import transformers
+from benchlib.server import free_port, greedy, running, serve
 from support import clients, load
 from support.clients import BODIES, patience_seen, stalled, waiting
 from support.harness import FLAG
 from support.routers import router
+from support.server_flags import TWO_CORES
+from support.stopping import stopped
 
+from sglang_cpu_platform.model import VOCAB
 from sglang_mla_eviction.config import CONFIG_FLAG, KEEP_ALIVE_S
 
 pytestmark = pytest.mark.slow
 CHAT = BODIES["/v1/chat/completions"]
 HASTY = {"x-stainless-read-timeout": "1"}
+INTERVAL_S, HEALTH_TIMEOUT_S = 0.5, 2
 NGINX = """
 daemon off; pid nginx.pid; error_log stderr; events {{}}
 http {{
@@ -116,6 +123,114 @@ def test_the_scheduler_learns_the_timeout_of_a_client_that_does_not_stream(serve
         server.post("/generate", BODIES["/generate"])
     # With n=2, SGLang first sends the prompt alone.
     assert seen == [61, 62.5, 62.5, 62.5, 63, 64, anthropic.DEFAULT_TIMEOUT.read, 65]
+
+
+def listen(server, route="/v1/chat/completions", **fields):
+    """The chunks that a client gets, which gives up after 3 s of silence."""
+    body = BODIES[route] | {"stream": True} | fields
+    with requests.post(server.url + route, json=body, stream=True, timeout=3) as reply:
+        yield from reply.iter_content(None)
+
+
+def outlasts_the_timeout(chunks):
+    """Whether as many keep-alives come as fill the health timeout three times."""
+    count = round(3 * HEALTH_TIMEOUT_S / INTERVAL_S)
+    try:
+        return [*itertools.islice(chunks, count)] == [b"\n\n"] * count
+    except (requests.Timeout, requests.ConnectionError) as error:
+        assert "timed out" in str(error)
+        return False
+
+
+def impatient(model, *flags, env=None, config=f'{{"keep_alive_s": {INTERVAL_S}}}'):
+    common = (
+        FLAG,
+        CONFIG_FLAG,
+        config,
+        "--max-total-tokens",
+        16384,
+        "--admin-api-key",
+        "admin",
+    )
+    timeout = {"SGLANG_HEALTH_CHECK_TIMEOUT": str(HEALTH_TIMEOUT_S)}
+    return serve(model, *common, *flags, env=load.PROBES | timeout | (env or {}))
+
+
+@pytest.mark.matrix
+class TestOneScheduler:
+    @pytest.fixture(scope="class")
+    def server(self, tiny_model):
+        with impatient(tiny_model, "--chunked-prefill-size", 64) as server:
+            yield server
+
+    @pytest.mark.parametrize("fields", [{}, {"n": 2}], ids=str)
+    def test_they_end_while_it_is_stopped_and_not_while_it_waits(self, server, fields):
+        with stalled(server):
+            assert outlasts_the_timeout(chunks := listen(server, **fields))
+            with stopped(server):
+                assert not outlasts_the_timeout(chunks)
+
+    def test_they_go_on_while_admission_holds_a_request(self, server):
+        assert load.update(server, max_hold_s=0)
+        assert outlasts_the_timeout(listen(server, "/generate", rid="until-due"))
+        load.eventually(lambda: not waiting(server))
+
+    def test_they_go_on_through_a_long_prefill(self, server):
+        body = greedy([9] * 16_000, 1) | {"text": None}
+        assert outlasts_the_timeout(listen(server, "/generate", **body))
+
+    def test_they_end_for_a_request_that_it_never_took_in(self, server):
+        server.generate([9], 1)
+        with stopped(server):
+            assert not outlasts_the_timeout(listen(server, "/generate"))
+            # By now it is known to be silent, so no status is sent either.
+            with pytest.raises(requests.ReadTimeout):
+                next(listen(server))
+
+    def test_a_pause_counts_as_life_and_still_fails_the_health_check(self, server):
+        with stalled(server):
+            next(queued := listen(server))
+            with paused(server):
+                assert outlasts_the_timeout(listen(server))
+                assert not server.answers("/health_generate")
+        assert b"[DONE]" in b"".join(queued)
+
+
+@pytest.mark.matrix
+def test_the_requests_own_rank_counts_with_several_tokenizer_workers(tiny_model):
+    flags = ("--dp-size", 2, "--tokenizer-worker-num", 2, "--max-queued-requests", 64)
+    env = TWO_CORES | {"SGLANG_USE_PICKLE_IPC": "0"}
+    with impatient(tiny_model, *flags, env=env) as server:
+        load.eventually(lambda: server.log.count("startup complete") == 2, 120)
+        with stalled(server), ThreadPoolExecutor(8) as threads:
+            # Placement deals them out, so the HTTP workers do not know their ranks.
+            streams = [listen(server) for _ in range(8)]
+            assert all(threads.map(outlasts_the_timeout, streams))
+            waiting_on = [each["num_waiting_reqs"] for each in clients.loads(server)]
+            with stopped(server, dp_rank=1):
+                alive = sum(threads.map(outlasts_the_timeout, streams))
+            assert alive == waiting_on[0] and all(waiting_on)
+        # A queue with a limit may refuse it, so it gets no status before it is in.
+        server.generate([9], 1, routed_dp_rank=0)
+        with stopped(server, dp_rank=1), pytest.raises(requests.ReadTimeout):
+            next(listen(server, routed_dp_rank=1))
+
+
+@pytest.mark.matrix
+def test_the_flag_has_no_effect_on_a_model_without_mla(tiny_model, tmp_path):
+    shutil.copytree(tiny_model, model := tmp_path / "llama")
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=VOCAB, num_hidden_layers=1, **shape)
+    transformers.LlamaForCausalLM(config).save_pretrained(model)
+    with impatient(model, "--dp-size", 2, env=TWO_CORES, config="{}") as server:
+        assert f"{FLAG} has no effect" in server.log
+        for state in load.states(server):
+            features = state["mla_eviction"]["features"].values()
+            assert "on" not in [feature["status"] for feature in features]
+        with paused(server), pytest.raises(requests.ReadTimeout):
+            clients.open_stream(server, "/v1/completions", headers=HASTY, timeout=3)
+        # Stock ignores this field.
+        server.post("/v1/chat/completions", CHAT | {"data_parallel_rank": 2})
 
 
 @pytest.mark.matrix

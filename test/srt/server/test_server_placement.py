@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +11,10 @@ import pytest
 import requests
 from benchlib.server import greedy, serve
 from support import load
+from support.clients import BODIES
 from support.harness import FLAG
 from support.server_flags import TWO_CORES
+from support.stopping import stopped
 
 from sglang_cpu_platform.model import VOCAB
 
@@ -96,6 +99,57 @@ def check_that_work_spreads(server):
     questions = [document + text(draw, 4 * n) for n in range(1, 33)]
     assert busier_share(server, questions) < 0.65
     assert busier_share(server, text(draw, 300), n=16, temperature=1) < 0.7
+
+
+def chat_in_turn(server, seed, order):
+    """Twelve chats with one system prompt, one request at a time. Returns the ranks
+    that each has used."""
+    draw, ranks = random.Random(seed), [set() for _ in range(12)]
+    system = text(draw, 200)
+    chats = [system + text(draw, 100) for _ in ranks]
+    for chat in order:
+        reply = server.generate(chats[chat], 4)
+        ranks[chat].add(reply["meta_info"]["dp_rank"])
+        chats[chat] += reply["output_ids"] + text(draw, 30)
+    return ranks
+
+
+class TestTwoRanks:
+    @pytest.fixture(scope="class")
+    def server(self, tiny_model):
+        with serve(tiny_model, *FLAGS, "--dp-size", 2, env=TWO_CORES) as server:
+            yield server
+
+    @pytest.mark.parametrize("seed", range(4))
+    def test_chats_with_one_system_prompt_share_the_ranks(self, server, seed):
+        load.flush(server)
+        by_round = [*range(12)] * 4
+        ranks = chat_in_turn(server, seed, sorted(by_round) if seed % 2 else by_round)
+        assert {len(own) for own in ranks} == {1} and 4 <= ranks.count({0}) <= 8
+
+    def test_a_stopped_rank_gets_no_request(self, server):
+        draw = random.Random(0)
+        body = greedy([text(draw, 20) for _ in range(16)], 4)
+        with decoding(server, 0, 1), stopped(server, dp_rank=1):
+            time.sleep(11)
+            replies = requests.post(f"{server.url}/generate", json=body, timeout=60)
+        assert [reply["meta_info"]["dp_rank"] for reply in replies.json()] == [0] * 16
+        assert busier_share(server, [text(draw, 20) for _ in range(16)]) < 0.65
+
+    @pytest.mark.parametrize("route", ["/generate", "/v1/chat/completions"])
+    @pytest.mark.parametrize("rank", [2, -1, "first"])
+    def test_a_bad_rank_is_refused_under_the_clients_name(self, server, route, rank):
+        for field in ("data_parallel_rank", "routed_dp_rank"):
+            reply = requests.post(
+                server.url + route, json=BODIES[route] | {field: rank}
+            )
+            names = set(re.findall(r"data_parallel_rank|routed_dp_rank", reply.text))
+            assert (reply.status_code, names) == (400, {field})
+
+    def test_the_routers_name_for_a_rank_is_obeyed(self, server):
+        for rank in (1, 1, 0):
+            reply = server.generate([9] * 99, 1, data_parallel_rank=rank)
+            assert reply["meta_info"]["dp_rank"] == rank
 
 
 def test_nothing_queues_beside_a_free_slot_with_reports_from_other_machines(tiny_model):

@@ -31,6 +31,9 @@ logger = logging.getLogger(__name__)
 
 # In /set_internal_state, for all the features that have a switch.
 SWITCH_ALL_KEY = "mla_eviction_all"
+SWITCH_PLACEMENT_KEY = "mla_eviction_placement"
+# In a scheduler's start-up report, if it has kept SGLang's own cache.
+STOCK_CACHE_KEY = "mla_eviction_stock_cache"
 
 UpdateHandlers = dict[str, _UpdateHandler]
 # What SGLang sends as JSON: a rank's part of /server_info, or its start-up report.
@@ -56,10 +59,17 @@ def log_fallback(name: str, consequence: str, error: Exception) -> None:
     logger.error("MLA eviction: %s hit a bug. %s", name, consequence, exc_info=error)
 
 
-def check_lone_switch(key: str, value: object) -> None:
-    """For a switch that the data-parallel controller has acted on already."""
+def check_bit(key: str, value: object) -> None:
     if value not in (0, 1):
-        raise UpdateRejected(f"{key} must be 0 or 1, in an update with no other key.")
+        raise UpdateRejected(f"{key} must be 0 or 1, not {value!r}.")
+
+
+def check_lone_switches(keys: Collection[str]) -> None:
+    """The data-parallel controller acts on these before the ranks can refuse another
+    key. A server with one rank keeps the same rule."""
+    for key in (SWITCH_ALL_KEY, SWITCH_PLACEMENT_KEY):
+        if key in keys and len(keys) > 1:
+            raise UpdateRejected(f"{key} needs an update with no other key.")
 
 
 class Status(enum.StrEnum):
@@ -117,6 +127,9 @@ class Feature:
 
     def stop(self) -> None:
         pass
+
+    def on_intake(self) -> None:
+        """The scheduler has taken in its messages, as it does in every turn."""
 
     def on_idle(self) -> None:
         """The scheduler's event loop has made a turn with no batch."""
@@ -188,8 +201,7 @@ class Feature:
         return {self.switch_key: handler}
 
     def check_switch(self, key: str, value: object) -> None:
-        if value not in (0, 1):
-            raise UpdateRejected(f"{key} must be 0 or 1, not {value!r}.")
+        check_bit(key, value)
         if value and (reason := self.obstacle()):
             raise UpdateRejected(f"{key} cannot be switched on: {reason}.")
 

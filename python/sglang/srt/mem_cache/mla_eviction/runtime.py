@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from sglang.srt.managers.scheduler_components.internal_state import _UpdateHandler
@@ -11,12 +12,14 @@ from .clock import Clock
 from .config import config_of
 from .factory import why_stock_cache
 from .feature import (
+    STOCK_CACHE_KEY,
     SWITCH_ALL_KEY,
     Feature,
     State,
     StatusReporter,
     UpdateHandlers,
-    check_lone_switch,
+    check_bit,
+    check_lone_switches,
 )
 from .features import FEATURES
 from .metrics import Metrics
@@ -62,6 +65,10 @@ class Runtime:
             feature.activate(reporter)
         reporter.log_start(self.features.values())
 
+    def on_intake(self) -> None:
+        for feature in self.features.values():
+            feature.on_intake()
+
     def on_idle(self) -> None:
         for feature in self.features.values():
             feature.on_idle()
@@ -71,13 +78,19 @@ class Runtime:
             feature.add_to_state(state)
 
     def add_to_init_info(self, info: State) -> None:
+        if self.cache is None:
+            info[STOCK_CACHE_KEY] = True
         for feature in self.features.values():
             feature.add_to_init_info(info)
+
+    def check_update(self, keys: Collection[str]) -> None:
+        """Raises UpdateRejected if these keys cannot be set together."""
+        check_lone_switches(keys)
 
     def add_update_handlers(self, handlers: UpdateHandlers) -> None:
         for feature in self.features.values():
             handlers.update(feature.update_handlers())
-        handlers[SWITCH_ALL_KEY] = _UpdateHandler(check_lone_switch, self._switch_all)
+        handlers[SWITCH_ALL_KEY] = _UpdateHandler(check_bit, self._switch_all)
 
     def _switch_all(self, _: str, on: int) -> None:
         for feature in self.features.values():

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from sglang.srt.managers.scheduler_components.internal_state import _UpdateHandler
 from sglang.srt.managers.scheduler_components.state_check import CheckPhase, StateCheck
 
-from ..feature import CacheFeature, State, UpdateHandlers
-from .audit import Auditor
+from ..feature import CacheFeature, State, UpdateHandlers, check_bit
+from .audit import AUDIT_KEY, Auditor
 from .counter import PageCounter, choose_backend
 from .gauges import CensusGauges, PoolCounters, StateGauges, read_counters
 from .rows import pages_are_sharded, rows_in_use
@@ -127,7 +128,11 @@ class Census(_Periodic):
         self._auditor.add_to_state(state)
 
     def update_handlers(self) -> UpdateHandlers:
-        return self._auditor.update_handlers()
+        def audit(_: str, is_asked: int) -> None:
+            if is_asked:
+                self._auditor.audit()
+
+        return {AUDIT_KEY: _UpdateHandler(check_bit, audit)}
 
     def _on_flush(self) -> None:
         self._pending = None

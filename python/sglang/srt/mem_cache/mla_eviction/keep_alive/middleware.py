@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -13,6 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ..extension.client_timeout import PATIENCE_S, timeout_in
+from .liveness import STREAM, Liveness, Stream
 from .protocols import PROTOCOLS, Protocol
 from .reply import Reply
 
@@ -26,7 +29,7 @@ SHORTEST_INTERVAL_S = 0.25
 _CLIENT_CLOSED = 499
 
 
-def add_keep_alives(app: Starlette, interval_s: float) -> None:
+def add_keep_alives(app: Starlette, interval_s: float, liveness: Liveness) -> None:
     """Wraps the generation routes. With an interval of 0 no keep-alive is sent, and
     they only note the client's timeout and its hanging up.
 
@@ -35,14 +38,17 @@ def add_keep_alives(app: Starlette, interval_s: float) -> None:
     for route in app.routes:
         if isinstance(route, Route) and route.path in PROTOCOLS:
             inner = route.app.app if isinstance(route.app, KeepAlive) else route.app
-            route.app = KeepAlive(inner, PROTOCOLS[route.path], interval_s)
+            route.app = KeepAlive(inner, PROTOCOLS[route.path], interval_s, liveness)
 
 
 class KeepAlive:
     """ASGI middleware for one route."""
 
-    def __init__(self, app: ASGIApp, protocol: Protocol, interval_s: float):
+    def __init__(
+        self, app: ASGIApp, protocol: Protocol, interval_s: float, liveness: Liveness
+    ):
         self.app, self._protocol, self._interval_s = app, protocol, interval_s
+        self._liveness = liveness
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -51,17 +57,19 @@ class KeepAlive:
         except ClientDisconnect:
             return await _note_hang_up(scope, receive, send)
         timeout_s, interval_s = timeout_in(request.headers), None
-        context = contextvars.copy_context()
+        context, stream = contextvars.copy_context(), Stream()
         if client.mode.stream and self._interval_s:
             interval_s = self._interval_for(timeout_s)
+            context.run(STREAM.set, stream)
         elif not client.mode.is_detached:
             context.run(PATIENCE_S.set, timeout_s)
         reply = Reply(send, self._protocol, interval_s)
         work = context.run(
             asyncio.ensure_future, self.app(scope, client.receive, reply.send)
         )
+        may_keep_alive = functools.partial(self._liveness.may_keep_alive, stream)
         try:
-            await _attend(work, client, reply)
+            await _attend(work, client, reply, may_keep_alive)
         finally:
             work.cancel()
             client.hang_up.cancel()
@@ -109,13 +117,21 @@ class _Client:
         )
 
 
-async def _attend(work: asyncio.Future, client: _Client, reply: Reply) -> None:
+async def _attend(
+    work: asyncio.Future,
+    client: _Client,
+    reply: Reply,
+    may_keep_alive: Callable[[bool], bool],
+) -> None:
     """Sends keep-alives until the route has ended or the client has hung up, and then
     waits for the route."""
     # Some servers raise this from a write after a hang-up.
     with contextlib.suppress(OSError):
         while not await _any_done(work, client.hang_up, timeout_s=reply.due_in_s()):
-            await reply.keep_alive()
+            if may_keep_alive(reply.has_headers):
+                await reply.keep_alive()
+            else:
+                await _any_done(work, client.hang_up, timeout_s=SHORTEST_INTERVAL_S)
     # Until a stream begins, SGLang looks for a hang-up only every few seconds, and a
     # retry would arrive before the abort. Cancelling makes it abort the request.
     if not (reply.has_route_begun or client.mode.is_detached):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import time
 from array import array
@@ -14,9 +15,9 @@ from sglang.srt.runtime_context import get_observability, get_serving
 
 from ..config import config_of
 from ..extension.dispatch_policy import DispatchPolicy
-from ..feature import SWITCH_ALL_KEY, StatusReporter
+from ..feature import SWITCH_ALL_KEY, SWITCH_PLACEMENT_KEY, StatusReporter
 from ..metrics import Metrics
-from .feature import CAPACITY_KEY, SWITCH_KEY, Placement, PlacementFailed
+from .feature import CAPACITY_KEY, Placement, PlacementFailed
 from .placer import PlacementOutcome, Placer
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class Dispatcher(Placement, DispatchPolicy):
         self._controller = controller
         self.placer: Placer | None = None
         self._ranks: set[int] = set()
-        self._read_s = 0.0
+        self._read_s = -math.inf
         self._capacity_tokens = min(sizes, default=controller.max_total_num_tokens)
         metrics = _controller_metrics()
         ranks = len(controller.workers)
@@ -80,7 +81,7 @@ class Dispatcher(Placement, DispatchPolicy):
         self._ranks = set(ranks)
         if not ranks or (named is not None and named not in ranks):
             return None
-        if abs((now_s := time.time()) - self._read_s) >= _READ_INTERVAL_S:
+        if (now_s := time.monotonic()) - self._read_s >= _READ_INTERVAL_S:
             placer.loads.update(controller.load_snapshot_reader.read_all(), now_s)
             self._read_s = now_s
         scope = ascii((req.extra_key, req.cache_salt, req.lora_id)).encode()
@@ -98,29 +99,30 @@ class Dispatcher(Placement, DispatchPolicy):
 
     def on_control_message(self, message: io_struct.BaseReq) -> None:
         with self.guarded():
-            if isinstance(message, io_struct.FlushCacheReqInput):
-                self._follow_flush()
-            elif isinstance(message, io_struct.SetInternalStateReq):
+            if isinstance(message, io_struct.SetInternalStateReq):
                 self._follow_update(message.server_args)
-            elif isinstance(message, io_struct.AbortReq) and self.placer is not None:
-                self.placer.aborted(message.rid, time.time())
+            elif (placer := self.placer) is None:
+                return
+            elif isinstance(message, io_struct.FlushCacheReqInput):
+                self._follow_flush(placer)
+            elif isinstance(message, io_struct.AbortReq):
+                placer.aborted(message.rid, time.monotonic())
+            elif isinstance(message, io_struct.ContinueGenerationReqInput):
+                placer.loads.resumed(time.monotonic())
 
-    def _follow_flush(self) -> None:
+    def _follow_flush(self, placer: Placer) -> None:
         """Forgets the idle ranks. One that has requests refuses to flush."""
-        if self.placer is not None:
-            loads = self._controller.load_snapshot_reader.read_all()
-            busy = {x.dp_rank for x in loads if x.num_running_reqs + x.num_waiting_reqs}
-            self.placer.forget(self._ranks - busy)
+        loads = self._controller.load_snapshot_reader.read_all()
+        busy = {x.dp_rank for x in loads if x.num_running_reqs + x.num_waiting_reqs}
+        placer.forget(self._ranks - busy)
 
     def _follow_update(self, values: dict[str, float | None]) -> None:
-        switches = {SWITCH_KEY: self.switch, SWITCH_ALL_KEY: self.switch_with_all}
-        for key in switches.keys() & values:
-            if len(values) > 1:
-                # We cannot know whether the ranks will take the other keys. A value
-                # that they refuse keeps an update all or nothing.
-                values[key] = -1
-            elif values[key] in (0, 1):
-                switches[key](bool(values[key]))
+        """The ranks refuse any other value, and these keys beside another."""
+        for on in (False, True):
+            if values == {SWITCH_PLACEMENT_KEY: on}:
+                self.switch(on)
+            elif values == {SWITCH_ALL_KEY: on}:
+                self.switch_with_all(on)
 
 
 def _prompt_with_media(req: io_struct.TokenizedGenerateReqInput) -> array:

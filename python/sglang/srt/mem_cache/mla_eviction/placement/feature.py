@@ -8,7 +8,7 @@ from sglang.srt.managers.io_struct import BaseReq
 from sglang.srt.runtime_context import get_parallel
 
 from ..conflicts import why_conflicting
-from ..feature import Feature, State, StatusReporter, check_lone_switch
+from ..feature import SWITCH_PLACEMENT_KEY, Feature, State, StatusReporter
 
 if TYPE_CHECKING:
     from sglang.srt.server_args import ServerArgs
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from ..config import MLAEvictionConfig
     from ..runtime import Runtime
 
-SWITCH_KEY = "mla_eviction_placement"
 # In what a scheduler tells the controller as it starts.
 CAPACITY_KEY = "mla_eviction_capacity_tokens"
 
@@ -26,7 +25,7 @@ class PlacementFailed(BaseReq):
 
 
 class Placement(Feature):
-    name, switch_key, state_key = "placement", SWITCH_KEY, "placement"
+    name, switch_key, state_key = "placement", SWITCH_PLACEMENT_KEY, "placement"
     fallback = "Choosing ranks as stock does."
     is_replicated = False
 
@@ -66,7 +65,3 @@ class PlacementStatus(Placement):
     def add_to_init_info(self, info: State) -> None:
         if self._cache is not None and not self.obstacle():
             info[CAPACITY_KEY] = self._cache.capacity.tokens
-
-    def check_switch(self, key: str, value: object) -> None:
-        check_lone_switch(key, value)
-        super().check_switch(key, value)

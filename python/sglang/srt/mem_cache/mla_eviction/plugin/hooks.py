@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import sys
 from collections.abc import Callable
 from types import MethodType
@@ -17,11 +18,13 @@ from .dispatch_hook import set_dispatch_policy
 from .wrapping import wrap, wrap_method
 
 if TYPE_CHECKING:
-    from sglang.srt.entrypoints.http_server import ORJSONRequest
+    from sglang.srt.entrypoints.http_server import ORJSONRequest, _GlobalState
     from sglang.srt.managers.data_parallel_controller import DataParallelController
     from sglang.srt.managers.io_struct import (
         GetInternalStateReq,
         GetInternalStateReqOutput,
+        SetInternalStateReq,
+        SetInternalStateReqOutput,
     )
     from sglang.srt.managers.load_snapshot import ZmqShmLoadSnapshotReader
     from sglang.srt.managers.schedule_policies.bounded_lpm import BoundedLpmAdmission
@@ -34,7 +37,10 @@ if TYPE_CHECKING:
     from sglang.srt.mem_cache.registry import TreeCacheBuildContext
     from sglang.srt.server_args import ServerArgs
 
+    from ..keep_alive.liveness import Liveness
     from ..radix_cache import MLARadixCache
+
+logger = logging.getLogger(__name__)
 
 _HTTP_SERVER = "sglang.srt.entrypoints.http_server"
 _CONTROLLER = "managers.data_parallel_controller.DataParallelController"
@@ -58,13 +64,16 @@ def install_hooks() -> None:
     )
     wrap("kv_canary.radix_cache_walker.walk_radix_cache_for_canary", _walk_for_canary)
     wrap(f"{_SCHEDULER}.init_invariant_checker", _attach)
+    wrap(f"{_SCHEDULER}.ingest_requests", _on_intake)
     wrap(f"{_SCHEDULER}.on_idle", _on_idle)
     wrap(f"{_SCHEDULER}._poll_timeout_aborts", _add_ticks)
     wrap(f"{_SCHEDULER}.get_init_info", _get_init_info)
     wrap(f"{_STATE}._update_handlers", _update_handlers)
+    wrap(f"{_STATE}.set_internal_state", _set_internal_state)
     wrap(f"{_STATE}.get_internal_state", _get_internal_state)
     wrap("managers.tokenizer_manager.TokenizerManager.__init__", _init_front_end)
     wrap(f"{_CONTROLLER}.init_dispatcher", _attach_controller)
+    wrap(f"{_CONTROLLER}.get_init_info", _get_controllers_init_info)
     for pool in MLA_POOLS:
         register_pool_attacher(pool, attach_mla)
 
@@ -192,6 +201,26 @@ def _attach_controller(
         set_dispatch_policy(controller, Dispatcher(controller))
 
 
+def _get_controllers_init_info(
+    original: Callable[..., dict], controller: DataParallelController
+) -> dict:
+    from ..feature import STOCK_CACHE_KEY
+
+    info = original(controller)
+    if any(STOCK_CACHE_KEY in each for each in controller._scheduler_init_infos):
+        info[STOCK_CACHE_KEY] = True
+    return info
+
+
+def _on_intake(
+    original: Callable[..., list], scheduler: Scheduler, *args: Any, **more: Any
+) -> list:
+    received = original(scheduler, *args, **more)
+    if scheduler.mla_eviction is not None:
+        scheduler.mla_eviction.on_intake()
+    return received
+
+
 def _on_idle(original: Callable[..., None], scheduler: Scheduler) -> None:
     if scheduler.mla_eviction is not None:
         scheduler.mla_eviction.on_idle()
@@ -205,6 +234,23 @@ def _update_handlers(
     if (runtime := controller.scheduler.mla_eviction) is not None:
         runtime.add_update_handlers(handlers)
     return handlers
+
+
+def _set_internal_state(
+    original: Callable[..., SetInternalStateReqOutput],
+    controller: SchedulerInternalStateController,
+    req: SetInternalStateReq,
+) -> SetInternalStateReqOutput:
+    from sglang.srt.managers.io_struct import SetInternalStateReqOutput
+    from sglang.srt.managers.scheduler_components.internal_state import UpdateRejected
+
+    if (runtime := controller.scheduler.mla_eviction) is not None:
+        try:
+            runtime.check_update(req.server_args)
+        except UpdateRejected as rejection:
+            logger.warning("%s", rejection)
+            return SetInternalStateReqOutput(updated=False)
+    return original(controller, req)
 
 
 def _get_internal_state(
@@ -230,16 +276,40 @@ def _init_front_end(
         poll = functools.partial(_poll_loads, reader)
         wrap_method(manager, "_create_tokenized_object", poll)
     # An Engine has no HTTP server, and should not import one for us.
-    if _HTTP_SERVER not in sys.modules:
-        return
-    from ..keep_alive.middleware import add_keep_alives
+    if _HTTP_SERVER in sys.modules:
+        _hook_http_server()
 
+
+@functools.cache
+def _hook_http_server() -> None:
     check_seams()
-    interval_s = config_of(manager.server_args).keep_alive_interval_s
-    add_keep_alives(sys.modules[_HTTP_SERVER].app, interval_s)
-    wrap_method(manager, "_create_tokenized_object", _add_patience)
-    if manager.elastic_worker_count > 1:
+    wrap("entrypoints.http_server.set_global_state", _init_http_server)
+
+
+def _init_http_server(original: Callable[..., None], state: _GlobalState) -> None:
+    """Runs once the schedulers have said which cache they built."""
+    from ..feature import STOCK_CACHE_KEY
+    from ..keep_alive.front_end import start_keep_alives
+
+    original(state)
+    if not _enabled((manager := state.tokenizer_manager).server_args):
+        return
+    if liveness := start_keep_alives(sys.modules[_HTTP_SERVER].app, state):
+        wrap_method(manager, "_create_tokenized_object", _add_patience)
+        note = functools.partial(_note_dispatch, liveness)
+        wrap_method(manager, "_dispatch_to_scheduler", note)
+    has_our_cache = STOCK_CACHE_KEY not in state.scheduler_info
+    if manager.elastic_worker_count > 1 and (
+        has_our_cache or config_of(manager.server_args).placement
+    ):
         wrap("entrypoints.http_server.ORJSONRequest.json", _read_routers_rank)
+
+
+def _note_dispatch(
+    liveness: Liveness, original: Callable[..., Any], message: object
+) -> Any:
+    liveness.on_dispatch(message)
+    return original(message)
 
 
 def _poll_loads(
@@ -265,6 +335,17 @@ async def _read_routers_rank(
     body = await original(request)
     if isinstance(body, dict) and "data_parallel_rank" in body:
         rank = body.pop("data_parallel_rank")
-        if body.get("routed_dp_rank") is None:
+        if rank is not None and body.get("routed_dp_rank") is None:
+            _check_routers_rank(rank)
             body["routed_dp_rank"] = rank
     return body
+
+
+def _check_routers_rank(rank: object) -> None:
+    """SGLang's own check would name a field that the client has not sent."""
+    from fastapi import HTTPException
+
+    manager = sys.modules[_HTTP_SERVER].get_global_state().tokenizer_manager
+    if rank not in range(ranks := manager.elastic_worker_count):
+        message = f"data_parallel_rank={rank!r} out of range [0, {ranks})"
+        raise HTTPException(400, message)

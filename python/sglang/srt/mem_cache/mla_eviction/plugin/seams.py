@@ -46,6 +46,7 @@ _CORE_METHODS = {
 ATTRIBUTES = {
     _SCHEDULER: "_request_dispatcher chunked_req "
     "enable_priority_scheduling forward_ct get_num_allocatable_reqs invariant_checker "
+    "ipc_channels pause_state request_lists "
     "max_queued_requests max_running_requests metrics_collector "
     "metrics_collector_context model_config prefill_admission_no_token prefill_delayer "
     "prefill_launched_reqs processed_tokens_counter running_reqs "
@@ -61,7 +62,7 @@ ATTRIBUTES = {
     "managers.prefill_delayer.PrefillDelayer": "_coalesce_params",
     "managers.prefill_delayer.PrefillDelayerSinglePassExecutor": "_waiting_queue_len",
     "managers.req.Req": "beam_group bidir_prefix_len kv_rotation_base session_id "
-    "cached_tokens cached_tokens_host finished_reason stream "
+    "cached_tokens cached_tokens_host finished_reason http_worker_ipc stream "
     "cached_tokens_storage finished full_untruncated_fill_ids kv kv_hints last_node "
     "lock num_matched_prefix_tokens origin_input_ids output_ids owner_list prefix_len "
     "priority retracted_stain rid sampling_params seqlen session time_stats",
@@ -72,8 +73,14 @@ ATTRIBUTES = {
     "extend_num_tokens forward_mode global_num_tokens is_extend_in_batch prefix_lens "
     "reqs",
     "managers.tokenizer_manager.TokenizerManager": "_create_tokenized_object "
-    "load_snapshot_reader "
-    "elastic_worker_count server_args",
+    "_result_dispatcher elastic_worker_count is_pause last_receive_tstamp "
+    "load_snapshot_reader model_update_lock rid_to_state server_args",
+    "managers.tokenizer_manager.ReqState": "finished",
+    "managers.io_struct": "ContinueGenerationReqInput HealthCheckOutput "
+    "tokenized_requests",
+    f"{_PARTS}.ipc_channels.SchedulerIpcChannels": "send_to_tokenizer",
+    f"{_PARTS}.pause_state.PauseState": "paused",
+    "utils.aio_rwlock.RWLock": "_waiting_writers _writer_active",
     _HICACHE: "ack_load_queue ack_write_queue l2_transfer_engine load_queue "
     "mem_pool_host write_policy write_queue",
     f"{_HOST}.base.HostKVCache": "num_release_slots page_num page_size pool_label "
@@ -163,9 +170,11 @@ SEAMS: dict[str, str | None] = {
     f"{_PYTHON_CORE}.node_by_id": "node_id",
     "mem_cache.unified_cache.components.base.TreeComponent.session_ref": "node",
     f"{_SCHEDULER}.init_invariant_checker": "",
+    f"{_SCHEDULER}.ingest_requests": "stop_at_pause",
     f"{_SCHEDULER}.on_idle": "",
     f"{_SCHEDULER}.get_init_info": "",
     f"{_CONTROLLER}.init_dispatcher": "",
+    f"{_CONTROLLER}.get_init_info": "",
     f"{_CONTROLLER}.send_control_message": "obj",
     f"{_CONTROLLER}.send_to_all_workers": "obj",
     f"{_CONTROLLER}._routable_workers": "",
@@ -181,12 +190,17 @@ SEAMS: dict[str, str | None] = {
     "managers.tokenizer_manager.TokenizerManager.__init__": "server_args port_args",
     "entrypoints.http_server.ORJSONRequest.json": "",
     "entrypoints.http_server.app": None,
+    "entrypoints.http_server.HEALTH_CHECK_TIMEOUT": None,
+    "entrypoints.http_server.get_global_state": "",
+    "entrypoints.http_server.set_global_state": "global_state",
+    "managers.tokenizer_manager.TokenizerManager._dispatch_to_scheduler": "obj",
     f"{_CHECKER}.register": "check",
     f"{_CHECKER}._requests_owning_rows": "",
     f"{_PARTS}.internal_state._UpdateHandler": "validate apply accepts_none",
     f"{_PARTS}.internal_state.UpdateRejected": None,
     f"{_STATE}._update_handlers": "",
     f"{_STATE}.get_internal_state": "recv_req",
+    f"{_STATE}.set_internal_state": "recv_req",
     f"{_LPM}.UnifiedRadixCache": None,
     f"{_LPM}.BoundedLpmAdmission._should_start_batch": "waiting_queue",
     f"{_PLANNER}.calc_priority": "waiting running_reqs processed_tokens "

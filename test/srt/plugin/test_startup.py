@@ -7,15 +7,18 @@ import pickle
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
+from fastapi import HTTPException
 from starlette.requests import Request
 from support.harness import FLAG, new_driver, publish_server_args
 from support.inputs import DEEPSEEK_V3, model_folder
 
 import sglang.version
 from sglang.srt import server_args
+from sglang.srt.entrypoints import http_server
 from sglang.srt.hardware_backend.npu.memory_pool_npu import NPUMLATokenToKVPool
 from sglang.srt.kv_canary.config import CanaryConfig
 from sglang.srt.kv_canary.pool_patcher.api import attach_canary_buffers
@@ -249,17 +252,36 @@ run_detokenizer_process(args, None, manager)
     assert printed.split()[-1] == b"False"
 
 
+@pytest.fixture
+def read_body(monkeypatch):
+    """Parses a request's body as a server with two ranks does."""
+    state = SimpleNamespace(tokenizer_manager=SimpleNamespace(elastic_worker_count=2))
+    monkeypatch.setattr(http_server, "_global_state", state)
+
+    def read_body(sent):
+        async def receive():
+            return {"type": "http.request", "body": json.dumps(sent).encode()}
+
+        request = Request({"type": "http"}, receive)
+        return asyncio.run(_read_routers_rank(Request.json, request))
+
+    return read_body
+
+
 @pytest.mark.parametrize(
     "sent, read",
     [
         ({"data_parallel_rank": 1}, {"routed_dp_rank": 1}),
         ({"data_parallel_rank": 1, "routed_dp_rank": 0}, {"routed_dp_rank": 0}),
+        ({"data_parallel_rank": None}, {}),
         (["data_parallel_rank"], ["data_parallel_rank"]),
     ],
 )
-def test_the_routers_name_for_a_rank_is_read(sent, read):
-    async def receive():
-        return {"type": "http.request", "body": json.dumps(sent).encode()}
+def test_the_routers_name_for_a_rank_is_read(sent, read, read_body):
+    assert read_body(sent) == read
 
-    request = Request({"type": "http"}, receive)
-    assert asyncio.run(_read_routers_rank(Request.json, request)) == read
+
+@pytest.mark.parametrize("rank", [2, -1, 0.5, "first", [0]])
+def test_a_bad_rank_is_refused_under_the_routers_name(rank, read_body):
+    with pytest.raises(HTTPException, match="400: data_parallel_rank="):
+        read_body({"data_parallel_rank": rank})

@@ -224,6 +224,9 @@ SEAMS: dict[str, str | None] = {
     f"{_HOST}.common._cuda_host_register": None,
     f"{_HOST}.common.alloc_with_host_register": "dims dtype device pin_memory "
     "allocator registration_granularity_bytes",
+    "layers.ple_host_table._clear_cuda_last_error": "",
+    f"{_HOST}.base.sync_fixed_hicache_size": "size host_size",
+    "managers.cache_controller.HiCacheController.__init__": None,
     f"{_HOST}.base.HostKVCache._allocate_host_buffer": "",
     f"{_HOST}.base.HostKVCache._merge_release_slots": "",
     "mem_cache.memory_pool_host.LogicalHostPool._merge_release_slots": "",

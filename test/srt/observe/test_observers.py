@@ -106,6 +106,17 @@ def test_a_recording_has_keyed_chained_hashes_of_real_traffic_only(tmp_path):
     assert set(first).isdisjoint(salted + runs[1][0])
 
 
+def test_a_recording_notes_each_flush_and_shares_no_hash_across_one(tmp_path):
+    (driver, recorder), prompt = record(tmp_path), fresh(8)
+    for flushes in (0, 0, 1, 2):
+        for _ in range(flushes):
+            flush(driver)
+        driver.serve(prompt)
+    rows = recorded(recorder)
+    assert [row["flushes"] for row in rows] == [0, 0, 1, 3]
+    assert len({row["hash_ids"][0] for row in rows}) == 3
+
+
 @pytest.mark.parametrize("reason", ["record_max_mb", "No space left", "been removed"])
 def test_a_recording_stops_and_the_cache_goes_on(tmp_path, caplog, reason):
     driver, recorder = record(tmp_path / "traces", 1000)

@@ -17,7 +17,7 @@ import torch
 
 from sglang.srt.runtime_context import get_parallel
 
-from ..events import CapacityChanged, Handlers, RequestFinished
+from ..events import CapacityChanged, Flushed, Handlers, RequestFinished
 from ..model.latent import latent_pool
 from .recording import RecordedRequest, RecordedServer, RecordedSharing
 
@@ -43,6 +43,7 @@ class _Finished(NamedTuple):
     arrival_s: float
     ended_s: float
     namespace: int
+    flushes: int
     prompt_tokens: int
     tokens: array
 
@@ -56,7 +57,7 @@ class Recorder:
         self._cache, self._server = cache, _describe(cache)
         # Never stored, so nobody can test a guessed prompt against the hashes.
         self._secret = os.urandom(32)
-        self._room_bytes = max_bytes
+        self._room_bytes, self._flushes = max_bytes, 0
         self._start_s = time.perf_counter()
         self._queue: queue.Queue[_Finished] = queue.Queue()
         # Each is written by one thread only.
@@ -77,7 +78,11 @@ class Recorder:
         threading.Thread(target=self._write_forever, daemon=True).start()
 
     def handlers(self) -> Handlers:
-        return {RequestFinished: self._on_finished, CapacityChanged: self._on_resized}
+        return {
+            RequestFinished: self._on_finished,
+            CapacityChanged: self._on_resized,
+            Flushed: self._on_flush,
+        }
 
     def wait(self) -> None:
         """Returns once the writer has dealt with every request so far."""
@@ -85,6 +90,9 @@ class Recorder:
 
     def _on_resized(self, _: CapacityChanged) -> None:
         self._server = _describe(self._cache)
+
+    def _on_flush(self, _: Flushed) -> None:
+        self._flushes += 1
 
     def _on_finished(self, event: RequestFinished) -> None:
         if self.why_stopped:
@@ -95,10 +103,9 @@ class Recorder:
         if self._tokens_queued - self._tokens_written > _MAX_QUEUED_TOKENS:
             self._stop("the disk does not keep up")
         else:
+            times = event.arrival_s, time.perf_counter()
             self._queue.put(
-                _Finished(
-                    event.arrival_s, time.perf_counter(), namespace, len(prompt), tokens
-                )
+                _Finished(*times, namespace, self._flushes, len(prompt), tokens)
             )
 
     def _write_forever(self) -> None:
@@ -125,6 +132,8 @@ class Recorder:
     def _line(self, request: _Finished) -> bytes:
         digest = hashlib.blake2b(key=self._secret, digest_size=8)
         digest.update(request.namespace.to_bytes(8, "little"))
+        # So that a reader that knows only Mooncake's fields finds no hit past a flush.
+        digest.update(request.flushes.to_bytes(8, "little"))
         hash_ids, size = [], self._block_tokens
         for end in range(size, len(request.tokens) + 1, size):
             digest.update(request.tokens[end - size : end])
@@ -138,6 +147,7 @@ class Recorder:
             block_size=self._block_tokens,
             server=self._server,
             duration_ms=round(1000 * max(request.ended_s - request.arrival_s, 0), 3),
+            flushes=request.flushes,
         )
         return msgspec.json.encode(row) + b"\n"
 

@@ -68,3 +68,5 @@ class RecordedRequest(msgspec.Struct, kw_only=True):
     server: RecordedServer
     # From its arrival to its end. Early recordings lack it.
     duration_ms: float | None = None
+    # How often the cache had been flushed when it ended. Early recordings lack it.
+    flushes: int = 0

@@ -10,14 +10,19 @@ from pathlib import Path
 
 from ..traces.arrivals import MS_PER_UNIT
 from ..traces.forms import read_trace
-from ..traces.reading import MAX_REQUEST_TOKENS, MS_PER_TOKEN, NoRequests, ReadOptions
+from ..traces.reading import (
+    MAX_POOL_TOKENS,
+    MAX_REQUEST_TOKENS,
+    MS_PER_TOKEN,
+    NoRequests,
+    ReadOptions,
+)
 from ..traces.tokenizer import tokenize
 from ..traces.trace import Trace
 from .options import Add, number
 
 logger = logging.getLogger(__name__)
 
-MAX_POOL_TOKENS = 1 << 27
 DEFAULT_PAGE_TOKENS = 64
 
 

@@ -19,10 +19,9 @@ from ..routing import MAX_RANKS, ROUTINGS, split_trace
 from ..sizing.host_sharing import Parallelism, Sharing, plan_sharing
 from ..sizing.host_tier import DEFAULT_HOST_RATIO, host_tokens_at
 from ..traces.arrivals import DEFAULT_CLIENTS
-from ..traces.reading import MS_PER_TOKEN
+from ..traces.reading import MAX_POOL_TOKENS, MS_PER_TOKEN
 from ..traces.trace import Trace
 from .inputs import (
-    MAX_POOL_TOKENS,
     add_trace_arguments,
     check_plot,
     kv_dtype,

@@ -161,6 +161,12 @@ class Driver:
         self.finish(req)
         return cached
 
+    def flush(self) -> None:
+        """Empties every tier. No request may be running."""
+        self.cache.reset()
+        self.rows.clear()
+        self.allocator.clear()
+
     def make_room(self, tokens: int) -> None:
         if self.allocator.available_size() < tokens:
             self._timed(common.evict_from_tree_cache, self.cache, tokens)

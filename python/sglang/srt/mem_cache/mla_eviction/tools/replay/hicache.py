@@ -51,6 +51,10 @@ class HiCacheDriver(Driver):
         self.settle()
         return super().room_tokens()
 
+    def flush(self) -> None:
+        self.settle()
+        super().flush()
+
     def settle(self) -> None:
         self._timed(self.cache.flush_pending_backups)
         self._timed(self.cache.check_hicache_events)

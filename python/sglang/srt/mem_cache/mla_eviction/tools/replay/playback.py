@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import bisect
 import heapq
+import itertools
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from sglang.srt.managers.req import Req
 from sglang.srt.utils.common import ceil_align
@@ -25,6 +26,13 @@ def slots_needed(request: TraceRequest, page: int) -> int:
     return ceil_align(request.input_length + max(request.output_length - 1, 0), page)
 
 
+def _first_after_flushes(requests: Sequence[TraceRequest]) -> set[int]:
+    """Returns the indices before which to flush. A paused server keeps its queue over a
+    flush, so that comes only after the last arrival that ended before it."""
+    fewest = [*itertools.accumulate((r.flushes for r in reversed(requests)), min)][::-1]
+    return {i for i in range(1, len(fewest)) if fewest[i] > fewest[i - 1]}
+
+
 class Playback:
     """Admits requests in order, once the pool has room for their whole answer."""
 
@@ -38,6 +46,7 @@ class Playback:
         self._driver, self._trace = driver, trace
         self._refresh_waiting, self._ms_per_token = refresh_waiting, ms_per_token
         self._arrivals = [request.arrival_ms for request in trace.requests]
+        self._flush_before = _first_after_flushes(trace.requests)
         self._waiting: dict[int, tuple[Req, array]] = {}
         # When each running request next takes pages or ends.
         self._running: list[tuple[float, int, Req, array]] = []
@@ -49,12 +58,18 @@ class Playback:
     def run(self, indices: Iterable[int]) -> list[int]:
         """Takes each request's index in turn, and returns their cached tokens."""
         cached = [self._admit(index) for index in indices]
+        self._drain()
+        return cached
+
+    def _drain(self) -> None:
         while self._running:
             self._advance()
-        return cached
 
     def _admit(self, index: int) -> int:
         driver, request = self._driver, self._trace.requests[index]
+        if index in self._flush_before:
+            self._drain()
+            driver.flush()
         slots = slots_needed(request, driver.page_size)
         while self._running and (
             self._running[0][0] <= request.arrival_ms

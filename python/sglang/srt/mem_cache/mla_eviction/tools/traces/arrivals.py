@@ -87,7 +87,13 @@ def build_trace(
             parent = numbers.setdefault(request.parent, len(numbers))
         turn = session, delay_ms, parent, request.duration_ms
         requests.append(
-            TraceRequest(request.time or 0.0, *lengths, request.blocks, *turn)
+            TraceRequest(
+                request.time or 0.0,
+                *lengths,
+                request.blocks,
+                *turn,
+                flushes=request.flushes,
+            )
         )
     return Trace(block_tokens, requests, raw.name, has_timestamps=not untimed)
 

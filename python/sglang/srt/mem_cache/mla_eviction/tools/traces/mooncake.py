@@ -49,6 +49,7 @@ class MooncakeRow(msgspec.Struct):
     # In our own recordings.
     block_size: BlockTokens | None = None
     version: Annotated[int, msgspec.Meta(le=RECORDING_VERSION)] = RECORDING_VERSION
+    flushes: Annotated[int, msgspec.Meta(ge=0)] = 0
     # Other traces may mean something else by these two.
     server: msgspec.Raw = msgspec.Raw(b"null")
     duration_ms: msgspec.Raw = msgspec.Raw(b"null")
@@ -123,8 +124,11 @@ def _add(raw: RawTrace, row: MooncakeRow, block: int) -> RawRequest:
     contents = as_words((row.hash_ids or [])[: _most_ids(row, block)])
     session = None if row.session_id in (None, "") else str(row.session_id)
     lengths = row.input_length, row.output_length
+    blocks = raw.ids.chain(contents, namespace=(row.flushes,))
     return raw.add(
-        RawRequest(row.timestamp, *lengths, raw.ids.chain(contents), session, row.delay)
+        RawRequest(
+            row.timestamp, *lengths, blocks, session, row.delay, flushes=row.flushes
+        )
     )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from .blocks import BlockIds
 
-MAX_REQUEST_TOKENS = 1 << 24
+MAX_REQUEST_TOKENS, MAX_POOL_TOKENS = 1 << 24, 1 << 27
 MAX_REQUESTS, MAX_BLOCKS = 4_000_000, 100_000_000
 MS_PER_TOKEN = 20.0
 LOG_FLAGS = "--log-requests --log-requests-level 3 --log-requests-format json"
@@ -74,6 +74,7 @@ class RawRequest(msgspec.Struct, gc=False):
     delay_ms: float | None = None
     parent: Hashable | None = None
     duration_ms: float | None = None
+    flushes: int = 0
 
 
 class RawTrace:

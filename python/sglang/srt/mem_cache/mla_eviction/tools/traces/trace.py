@@ -20,6 +20,8 @@ class TraceRequest(msgspec.Struct, frozen=True):
     parent: int | None = None
     # From its arrival to its end, on the server that recorded it.
     duration_ms: float | None = None
+    # How often that server's cache had been flushed. No block is shared across a flush.
+    flushes: int = 0
 
 
 class Trace(msgspec.Struct, frozen=True):

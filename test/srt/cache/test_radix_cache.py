@@ -74,7 +74,8 @@ class TestEviction(CacheTestCase):
             config = (CONFIG_FLAG, f'{{"cost_weight": {weight}}}')
             driver = self.driver(1 << 16, 64, (FLAG, *config))
             prompts = {"long": fresh(30_016), "short": fresh(640)}
-            for prompt in (*prompts.values(), *(fresh(1) for _ in range(20))):
+            # Enough requests that the LRU guard protects neither.
+            for prompt in (*prompts.values(), *(fresh(1) for _ in range(60))):
                 driver.serve(prompt)
             evict(driver, 64)
             trimmed = [n for n, p in prompts.items() if resident(driver, p) < len(p)]

@@ -6,9 +6,9 @@ import random
 import pytest
 import sweep
 from benchlib.workloads import fixed, open_loop
-from support.harness import FLAG, new_driver
+from support.harness import FLAG, flush, new_driver
 from support.inputs import fresh, model_folder
-from support.traffic import returns_among_one_offs
+from support.traffic import evict, returns_among_one_offs
 
 from sglang_mla_eviction.eviction.learned import LearnedScorer
 from sglang_mla_eviction.eviction.scorer import Scorer
@@ -20,6 +20,7 @@ from sglang_mla_eviction.tools.replay.scenario import (
     ReplayScenario,
 )
 from sglang_mla_eviction.tools.traces.mooncake import MooncakeRow, trace_of
+from sglang_mla_eviction.tools.validate import make_prompts
 
 
 class NewestFirst(Scorer):
@@ -104,6 +105,64 @@ def test_abandoned_documents_do_not_crowd_out_the_chats_that_follow():
         for turn in range(1, 4):
             send(start + 25 * turn, chat[: 20 * turn])
     assert points(trace_of(rows, 64), 300_000) > -1
+
+
+def in_batches(driver, prompts):
+    """Serves eight at a time, which cannot hit each other. Returns the tokens hit."""
+    hit_tokens = 0
+    for start in range(0, len(prompts), 8):
+        reqs = [driver.request(prompt) for prompt in prompts[start : start + 8]]
+        hit_tokens += sum(map(driver.admit, reqs))
+        for req in reqs:
+            driver.prefill(req)
+        for req in reqs:
+            driver.decode(req, fresh(1))
+            driver.finish(req)
+    return hit_tokens
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("earlier_rounds", [0, 120])
+def test_a_sudden_return_of_old_prompts_costs_no_more_than_the_credit(earlier_rounds):
+    """No old prompt returns during `validate`'s first pass, so no mistake shows."""
+    pool_tokens, hit_tokens = 32_768, []
+    prompts = [prompt for _, prompt in make_prompts(pool_tokens, None)]
+    for flags in ((), (FLAG,)):
+        driver, draw = new_driver(pool_tokens, 16, flags), random.Random(0)
+        waiting = []
+        for _ in range(earlier_rounds):
+            waiting.append(fresh(256))
+            driver.serve(waiting[-1])
+            driver.serve(fresh(1024))
+            if len(waiting) > 30:
+                driver.serve(waiting.pop(0) + fresh(1))
+        in_batches(driver, [fresh(draw.randint(100, 900)) for _ in range(256)])
+        if flags:
+            credit = driver.cache.guard.policy.lru_guard._credit
+        hit_tokens.append(in_batches(driver, prompts + prompts[::-1]))
+    lru, ours = hit_tokens
+    assert (credit > 0.1) == bool(earlier_rounds)
+    assert (lru - ours) / pool_tokens < credit
+
+
+def test_what_returns_only_after_a_flush_frees_no_victims():
+    driver, prompts = new_driver(1024, page=4), [fresh(64) for _ in range(32)]
+    lru_guard = driver.cache.guard.policy.lru_guard
+    at_first = lru_guard.lru_fraction
+    for _ in range(3):
+        in_batches(driver, prompts)
+        flush(driver)
+    assert lru_guard.lru_fraction == at_first
+
+
+def test_a_miss_does_not_refresh_a_victim_in_the_estimate_of_lru():
+    driver, victim = new_driver(1024, page=4), fresh(400)
+    lru = driver.cache.guard.policy.lru_guard.lru
+    driver.serve(victim)
+    driver.serve(fresh(100))
+    evict(driver, 400)
+    driver.touch(driver.request(fresh(100)))
+    assert lru.oldest_use(now=2) == 1
 
 
 @pytest.mark.matrix

@@ -130,8 +130,10 @@ class EvictionPolicy:
     def _mark_queued(self, tier: Ranking, node: int) -> None:
         tier.queued.add(node, self.history.now)
         tier.rescore(node)
-        if record := tier.nodes.record_of(node):
-            self.lru_guard.lru.touch(record, self.history.now)
+        record, lru = tier.nodes.record_of(node), self.lru_guard.lru
+        # A node, even the root, also takes the record of a descendant that has left.
+        if record and lru.holds_within(record, tier.nodes[node].end_tokens):
+            lru.touch(record, self.history.now)
 
     def _on_refreshed(self, event: events.PrefixRefreshed) -> None:
         """Refreshes the prefix in the estimate of LRU, even if we have evicted it."""
@@ -232,5 +234,5 @@ class EvictionPolicy:
         """Forgets the tree. What was learned stays, and so does the guard's credit."""
         for tier in self._tiers:
             tier.clear()
-        self.lru_guard.lru.clear()
+        self.lru_guard.flush(self.history.now)
         self._recent_victim_score = 0.0

@@ -48,6 +48,11 @@ class LRUEstimate:
         tokens = record.prompt_tokens + record.answer_tokens
         self._ledger.end(record, self._whole_pages(tokens))
 
+    def holds_within(self, record: AccessRecord, depth_tokens: int) -> bool:
+        """Whether any of the request's idle tokens come before that depth."""
+        share = self._ledger.idle.get(record)
+        return share is not None and share.end_tokens - share.tokens < depth_tokens
+
     def touch(self, record: AccessRecord, now: int) -> None:
         if (share := self._ledger.idle.get(record)) is not None:
             share.last_used = now

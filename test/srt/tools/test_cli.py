@@ -1,6 +1,7 @@
 """`plan`, and `replay` on one cache."""
 
 import json
+import logging
 
 import pytest
 from benchlib.workloads import fixed
@@ -10,6 +11,7 @@ from support.models import DEEPSEEK_V32
 from support.released import FIRST
 
 import sglang.version
+from sglang_mla_eviction import tools
 from sglang_mla_eviction.tools.replay.run import run as replay
 from sglang_mla_eviction.tools.replay.scenario import POLICIES, ReplayScenario
 
@@ -103,10 +105,19 @@ def test_plan_says_when_the_flag_would_not_be_active(capsys, monkeypatch):
 @pytest.mark.parametrize(
     "field", ["kv_lora_rank", "num_hidden_layers", "num_experts_per_tok"]
 )
-def test_plan_never_borrows_a_missing_number(capsys, field):
-    folder = model_folder({k: v for k, v in DEEPSEEK_V3.items() if k != field})
-    status, error = command(capsys, "plan", "--model-path", folder)
-    assert status == 2 and f"lacks `{field}`" in error
+def test_plan_names_each_number_that_the_config_class_supplies(
+    capsys, caplog, monkeypatch, field
+):
+    def report(config):
+        words = "plan", "--json", "--model-path", model_folder(config)
+        return json.loads(command(capsys, *words)[1]) | {"model": None}
+
+    handlers = [caplog.handler]
+    monkeypatch.setattr(logging.getLogger(tools.__name__), "handlers", handlers)
+    assert report({k: v for k, v in DEEPSEEK_V3.items() if k != field}) == report(
+        DEEPSEEK_V3
+    )
+    assert f"`{field}` is {DEEPSEEK_V3[field]}" in caplog.text
 
 
 def test_plan_says_why_it_cannot_read_a_config(capsys, tmp_path):

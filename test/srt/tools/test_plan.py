@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support.inputs import DEEPSEEK_V3, model_folder
@@ -19,8 +20,10 @@ from support.models import (
 )
 
 from sglang.srt.arg_groups.choices import BUILT_IN_KV_CACHE_DTYPES
+from sglang_mla_eviction import tools
 from sglang_mla_eviction.model.flops import prefill_cost
-from sglang_mla_eviction.tools.cli.main import main
+from sglang_mla_eviction.plugin import SUPPORTED_SGLANG
+from sglang_mla_eviction.tools.cli.main import COMMANDS, main
 from sglang_mla_eviction.tools.plan import plan as report_of
 
 MISTRAL_LARGE_3 = {
@@ -82,7 +85,7 @@ def test_mistrals_own_format(plan, tmp_path, more):
     "params, cause",
     [
         (MISTRAL_LARGE_3 | {"dim": -1}, "bad `dim`"),
-        ({k: v for k, v in MISTRAL_LARGE_3.items() if k != "n_layers"}, "`n_layers`"),
+        (MISTRAL_LARGE_3 | {"n_layers": 0}, "bad `n_layers`"),
         (MISTRAL_LARGE_3 | {"llama_4_scaling": {}}, "llama_4_scaling"),
     ],
 )
@@ -175,6 +178,41 @@ main(["--version"])
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     version = importlib.metadata.version("sglang-mla-eviction")
     assert printed == f"sglang-mla-eviction {version}\n"
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_without_sglang_a_command_says_what_to_install(command, tmp_path):
+    (tmp_path / "sglang_mla_eviction").symlink_to(Path(tools.__file__).parents[1])
+    script = (
+        "from sglang_mla_eviction.tools.cli.main import main; raise SystemExit(main())"
+    )
+    # With no site-packages.
+    words = sys.executable, "-S", "-B", "-c", script, command
+    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2 and f"pip install sglang=={SUPPORTED_SGLANG}" in line
+
+
+def test_with_sglang_alone_missing_the_advice_is_the_same(plan, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sglang.version", None)
+    assert "pip install sglang==" in plan(DEEPSEEK_V3)
+
+
+def test_a_field_that_the_config_class_derives_need_not_be_stated(plan):
+    hy4 = DEEPSEEK_V32 | {"architectures": ["HYV4ForCausalLM"], "model_type": "hy_v4"}
+    stated = plan(hy4 | {"first_k_dense_replace": 1})
+    del hy4["first_k_dense_replace"]
+    assert stated["active"] and plan(hy4) == stated
+
+
+def test_a_field_that_nothing_supplies_is_named(plan):
+    config = {k: v for k, v in DEEPSEEK_V4.items() if k != "compress_ratios"}
+    assert "compress_ratios" in plan(config)
+
+
+def test_values_are_checked_also_if_the_class_supplies_the_latent(plan):
+    config = {k: v for k, v in DEEPSEEK_V3.items() if k != "kv_lora_rank"}
+    assert "bad `intermediate_size`" in plan(config | {"intermediate_size": -1})
 
 
 def test_auto_is_fp8_if_the_checkpoint_declares_it():

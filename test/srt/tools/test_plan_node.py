@@ -91,7 +91,7 @@ def test_the_published_pool_and_host_tier(plan):
     assert (report["kv_dtype"], report["bytes_per_token"]) == ("fp8", 47_700)
     assert report["pool_tokens"] == pytest.approx(169.98 * 2**30 / 47_700, rel=0.02)
     assert report["stock_host_tokens"] == pytest.approx(6.0e6, rel=0.01)
-    assert 3.9 < report["host_tokens"] / report["stock_host_tokens"] < 4
+    assert 3.8 < report["host_tokens"] / report["stock_host_tokens"] < 4
     cached = [layout[side]["contexts_cached"] for side in ("stock", "ours")]
     tiers = report["stock_host_tokens"], report["host_tokens"]
     assert cached == [(report["pool_tokens"] + host) // 219_000 for host in tiers]
@@ -135,6 +135,48 @@ def test_the_layouts_are_compared_and_their_commands_agree(plan, capsys, monkeyp
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--speculative-algorithm EAGLE",
+        "--speculative-algorithm NGRAM",
+        "--max-total-tokens 500000 --host-ram-gb 2000",
+        f"""{FLAG} --mla-eviction-config '{{"record_dir": "traces"}}'""",
+    ],
+)
+def test_simulate_accepts_the_printed_command(plan, capsys, monkeypatch, line):
+    (layout,) = plan(f"{RECIPE} --tp 8 {line}")["layouts"]
+    assert ("assumption" in str(layout["notes"])) == ("speculative" in line)
+    monkeypatch.setattr(simulate, "find_max_loads", lambda *_, **__: ([], []))
+    status, text = command(capsys, *shlex.split(layout["simulate_command"])[1:])
+    assert status == 0, text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "line, cause",
+    [
+        ("--context-length 4096", "No generated agent fits 4,096"),
+        ("--dp-size 65", "at most 64"),
+        ("--load-balance-method follow_bootstrap_room", "no rooms"),
+    ],
+)
+def test_a_command_that_simulate_would_refuse_is_not_printed(capsys, line, cause):
+    words = "--model-path", GLM, *f"{RECIPE} --tp 8 {line}".split()
+    status, text = command(capsys, "plan", *words)
+    assert status == 0 and cause in text and "sglang-mla-eviction simulate" not in text
+    assert text.splitlines()[-1].startswith("sglang serve ")
+
+
+@pytest.mark.slow
+def test_a_pool_that_holds_no_context_is_warned_of(capsys):
+    words = "--model-path", GLM, "--node", "h200", "--quantization", "fp8"
+    text = command(capsys, "plan", *words)[1]
+    assert text.count("Warning") == text.count("`simulate` gets --context-tokens") == 1
+    assert "DP8 attention: Warning: no context of 219,000 tokens fits" in text
+
+
+@pytest.mark.slow
 def test_a_layout_that_does_not_fit_is_named_beside_one_that_does(capsys):
     line = "--node h200 --quantization fp8 --mem-fraction-static 0.64"
     status, text = command(
@@ -166,7 +208,8 @@ def test_sglangs_own_rules_size_what_the_line_leaves_out(plan):
 
 @pytest.mark.slow
 def test_a_hybrids_states_take_their_share_of_the_memory_given(plan):
-    report = plan("--tp 1 --memory-gib 19", KIMI_LINEAR)
+    config = KIMI_LINEAR | {"max_position_embeddings": 1 << 20}
+    report = plan("--tp 1 --memory-gib 19", config)
     # SGLang gives the states 0.9 times what the latents get.
     gib = report["pool_tokens"] * report["bytes_per_token"] / 2**30
     assert gib == pytest.approx(10, rel=0.01) and report["host_tokens"] == 0

@@ -187,6 +187,14 @@ def test_clients_can_be_set_on_a_released_recording(command, tiny_model):
     )
 
 
+def test_refusals_come_together_and_before_a_trace_is_read(command, tmp_path):
+    words = "--speculative-algorithm", "EAGLE", "--dp-size", 65, "--pp-size", 2
+    config = "--mla-eviction-config", '{"record_dir": "traces"}'
+    status, text = command(tmp_path / "missing.jsonl", *words, *config)
+    causes = "--acceptance-length", "at most 64", "--pp-size", "record_dir"
+    assert status == 2 and all(cause in text for cause in causes), text
+
+
 def test_the_model_must_be_named(command, chat):
     assert "Pass --model-path" in command(chat, model=None)[1]
 

@@ -5,7 +5,7 @@ from support.inputs import DEEPSEEK_V3, model_folder
 from support.simulations import MODEL
 
 from sglang.srt.arg_groups.speculative_hook import _auto_choose_speculative_params
-from sglang.srt.server_args import ServerArgs
+from sglang.srt.server_args import REMOVED_FLAGS, ServerArgs
 from sglang_mla_eviction.tools.simulate.flags import launch_line, parse_flags
 from sglang_mla_eviction.tools.simulate.hardware import Speculation
 from sglang_mla_eviction.tools.simulate.speculation import speculation_of
@@ -74,6 +74,13 @@ def test_a_config_files_flags_are_judged_like_the_others(tmp_path):
     (file := tmp_path / "a.yml").write_text("pp-size: 2\ntp-size: many\nconfig: b.yml")
     message = refusal("--config", file)
     assert all(word in message for word in ("--pp-size", "'many'", "one file"))
+
+
+def test_all_of_a_config_files_removed_flags_are_named(tmp_path):
+    keys = [flag.removeprefix("--") for flag in REMOVED_FLAGS]
+    (file := tmp_path / "a.yml").write_text("".join(f"{key}: true\n" for key in keys))
+    message = refusal("--config", file, "--pp-size", 2)
+    assert all(f"--{key}" in message for key in (*keys, "pp-size"))
 
 
 def speculation(line, length=1.0, model=MODEL):

@@ -12,15 +12,11 @@ from ..model.capacity import cached_tokens
 from .simulate.flag_parsing import Parsed, parse
 from .simulate.flags import bad_values, is_refused
 from .simulate.hardware import NODE_GPUS
+from .simulate_line import simulate_line
 from .sizing.device_pool import DoesNotFit, has_own_draft
 from .sizing.launch_plan import LaunchPlan, Machine, plan_launch
 from .sizing.model_config import load_mla_model
-from .workloads.coding_agents import (
-    FIRST_TOKEN_TARGET_S,
-    MIN_CONTEXT_TOKENS,
-    longest_context_tokens,
-    usual_context_tokens,
-)
+from .workloads.coding_agents import usual_context_tokens
 
 _PARALLELISM = frozenset(("tp_size", "dp_size", "attn_dp_size", "nnodes"))
 _HOST_SIZES = frozenset(("enable_hierarchical_cache", "hicache_ratio", "hicache_size"))
@@ -56,7 +52,9 @@ class Layout(msgspec.Struct, kw_only=True):
     sizes: LaunchPlan | None = None
     stock: Side | None = None
     ours: Side | None = None
+    # None also if `simulate` cannot run the layout, and then a note says why.
     simulate_command: str | None = None
+    notes: list[str] = []
 
 
 class NodePlan(msgspec.Struct, kw_only=True):
@@ -170,37 +168,23 @@ def _layout(
             ),
         )
 
-    refused = set(filter(is_refused, line.changed))
-    flags = line.words_without(left_out | refused | {"enable_mla_aware_eviction"})
-    options = _simulate_options(sizes, machine, context_tokens)
+    command, notes = simulate_line(
+        model_path, line, left_out | _OURS, added, sizes, machine, context_tokens
+    )
+    if sizes.pool_tokens < context_tokens:
+        notes.insert(
+            0,
+            f"Warning: no context of {context_tokens:,} tokens fits a rank's pool of "
+            f"{sizes.pool_tokens:,}, so the server would refuse such prompts.",
+        )
     return Layout(
         name=name,
         sizes=sizes,
         stock=side(sizes.stock_host_tokens),
         ours=side(sizes.host_tokens, FLAG, *our_config),
-        simulate_command=shlex.join(
-            ["sglang-mla-eviction", "simulate", "--model-path", model_path]
-            + [*options, *flags, *added]
-        ),
+        simulate_command=command,
+        notes=notes,
     )
-
-
-def _simulate_options(
-    sizes: LaunchPlan, machine: Machine, context_tokens: int
-) -> list[str]:
-    longest = longest_context_tokens(sizes.window_tokens)
-    options: dict[str, object] = {
-        "--node": machine.node,
-        "--context-tokens": max(min(context_tokens, longest), MIN_CONTEXT_TOKENS),
-        "--first-token-target": FIRST_TOKEN_TARGET_S,
-        "--router": "sticky-random" if sizes.ranks > 1 else None,
-    }
-    # `simulate` would estimate another pool: it takes a --tp-size of 1 for a node.
-    if machine.kv_gib is not None or sizes.tp_size == 1:
-        options |= {"--pool-tokens": sizes.pool_tokens, "--kv-dtype": sizes.kv_dtype}
-    elif machine.host_ram_gb:
-        options["--host-ram-gb"] = f"{machine.host_ram_gb:g}"
-    return [str(word) for pair in options.items() if pair[1] for word in pair]
 
 
 def _notes(line: Parsed, plans: Sequence[LaunchPlan], adds_host: bool) -> list[str]:
@@ -219,10 +203,8 @@ def _notes(line: Parsed, plans: Sequence[LaunchPlan], adds_host: bool) -> list[s
             "With several ranks, the counts assume that each session stays on one. "
             "Stock needs a router for that."
         )
-    if given.speculative_algorithm:
-        if not has_own_draft(line.changed):
-            notes.append("The draft's weights and KV are not counted.")
-        notes.append("Give `simulate` the --acceptance-length that your server logs.")
+    if given.speculative_algorithm and not has_own_draft(line.changed):
+        notes.append("The draft's weights and KV are not counted.")
     if plans[0].tp_size != NODE_GPUS:
         notes.append(
             f"Give `simulate` --hardware, as its pass times are for {NODE_GPUS} GPUs."

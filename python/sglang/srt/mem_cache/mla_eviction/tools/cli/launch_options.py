@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import argparse
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
 from ...config import CONFIG_FLAG, parse_config
-from ...observe.recording import MAX_TP_SIZE, RecordedServer
-from ..routing import MAX_RANKS
-from ..simulate.flags import LaunchLine, launch_line
+from ...observe.recording import RecordedServer
+from ..simulate.flags import LaunchLine, bad_ranks, launch_line
 from ..simulate.hardware import NODE_GPUS, NodeType, gpus_per_replica
 from ..simulate.scenario import Scenario
 from ..simulate.speculation import speculation_of
 from ..sizing.device_pool import DoesNotFit, sizes_the_pool
 from ..sizing.host_tier import host_ratio_for
 from ..sizing.launch_plan import LaunchPlan, Machine, plan_launch
+from ..sizing.model_config import load_mla_model
 from ..sizing.sizes import SIZING_FLAGS, kernels_of
-from ..traces.reading import MAX_REQUEST_TOKENS
+from ..traces.reading import MAX_POOL_TOKENS, MAX_REQUEST_TOKENS
 from ..traces.trace import Trace
-from .inputs import MAX_POOL_TOKENS, kv_dtype, page_size
+from .inputs import kv_dtype, page_size
 from .options import launch_words, require_model
 
 logger = logging.getLogger(__name__)
@@ -37,15 +37,19 @@ _SHARED_OPTIONS = {
 
 
 def read_launch_line(options: argparse.Namespace, words: Sequence[str]) -> LaunchLine:
-    """Parses SGLang's flags, and fills in the `options` that only they give."""
-    line = launch_line(launch_words(options, words), SIZING_FLAGS)
-    _fill_in(options, line.given)
-    require_model(options.model_path)
-    if parse_config(options.mla_eviction_config).record_dir is not None:
-        raise ValueError(
-            f"Drop record_dir from {CONFIG_FLAG}: simulated requests would be mistaken "
-            "for real ones."
-        )
+    """Parses SGLang's flags, and fills in the `options` that only they give. Raises
+    one ValueError for all that is refused, before any trace is read."""
+
+    def problems(given: argparse.Namespace) -> Iterator[str]:
+        _fill_in(options, given)
+        yield from bad_ranks(given)
+        for check in (_check_model, _check_sizes, _check_config, _check_speculation):
+            try:
+                check(options, given)
+            except ValueError as error:
+                yield str(error)
+
+    line = launch_line(launch_words(options, words), SIZING_FLAGS, problems)
     if line.given.tp_size not in (1, NODE_GPUS) and not options.hardware:
         logger.warning("--node stands for eight GPUs a replica. Pass --hardware.")
     if line.given.speculative_algorithm and not line.given.max_running_requests:
@@ -74,12 +78,31 @@ def _fill_in(options: argparse.Namespace, given: argparse.Namespace) -> None:
     for name, theirs in _SHARED_OPTIONS.items():
         if getattr(options, name) is None:
             setattr(options, name, getattr(given, theirs))
+    if given.max_total_tokens and not options.pool_tokens:
+        options.pool_tokens = [given.max_total_tokens]
+
+
+def _check_model(options: argparse.Namespace, _: argparse.Namespace) -> None:
+    load_mla_model(require_model(options.model_path))
+
+
+def _check_sizes(options: argparse.Namespace, _: argparse.Namespace) -> None:
     if (options.page_size or 0) >= MAX_REQUEST_TOKENS:
         raise ValueError(f"--page-size must be below {MAX_REQUEST_TOKENS:,}.")
-    if (tokens := given.max_total_tokens) and not options.pool_tokens:
-        if tokens >= MAX_POOL_TOKENS:
-            raise ValueError(f"--max-total-tokens must be below {MAX_POOL_TOKENS:,}.")
-        options.pool_tokens = [tokens]
+    if max(options.pool_tokens or [0]) >= MAX_POOL_TOKENS:
+        raise ValueError(f"--max-total-tokens must be below {MAX_POOL_TOKENS:,}.")
+
+
+def _check_config(options: argparse.Namespace, _: argparse.Namespace) -> None:
+    if parse_config(options.mla_eviction_config).record_dir is not None:
+        raise ValueError(
+            f"Drop record_dir from {CONFIG_FLAG}: simulated requests would be mistaken "
+            "for real ones."
+        )
+
+
+def _check_speculation(options: argparse.Namespace, given: argparse.Namespace) -> None:
+    speculation_of(given, options.model_path, options.acceptance_length)
 
 
 def stock_scenario(
@@ -96,7 +119,6 @@ def stock_scenario(
     if host:
         kernels = msgspec.structs.replace(kernels, has_host_tier=True)
     speculation = speculation_of(given, options.model_path, options.acceptance_length)
-    _check_ranks(given)
     return Scenario(
         trace=trace,
         model_path=options.model_path,
@@ -119,7 +141,6 @@ def stock_scenario(
 
 def estimate_server(options: argparse.Namespace, line: LaunchLine) -> LaunchPlan:
     """Sizes the launch line as `plan` does, by default for a whole node."""
-    _check_ranks(line.given)
     tp_size = gpus_per_replica(line.given.tp_size)
     given = argparse.Namespace(**vars(line.given) | {"tp_size": tp_size})
     paged = {"page_size": options.page_size} if options.page_size else {}
@@ -161,17 +182,6 @@ def estimated_scenario(
         tp_size=plan.tp_size,
         flags=(*scenario.flags, *(host if plan.host_tokens else ())),
     )
-
-
-def _check_ranks(given: argparse.Namespace) -> None:
-    if given.dp_size * given.attn_dp_size > MAX_RANKS:
-        raise ValueError(f"A simulation has at most {MAX_RANKS} data-parallel ranks.")
-    if given.tp_size > MAX_TP_SIZE:
-        raise ValueError(f"--tp-size must be at most {MAX_TP_SIZE:,}.")
-    if (gpus := gpus_per_replica(given.tp_size)) % given.attn_dp_size:
-        raise ValueError(f"--attn-dp-size must divide the {gpus} GPUs of a replica.")
-    if given.load_balance_method == "follow_bootstrap_room":
-        raise ValueError("Cannot simulate follow_bootstrap_room: there are no rooms.")
 
 
 def _host_flags(

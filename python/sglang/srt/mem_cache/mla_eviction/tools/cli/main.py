@@ -12,10 +12,13 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from ...config import FLAG
+from ... import tools
 
 # Each has a module NAME_command.
 COMMANDS = ("validate", "plan", "replay", "simulate", "calibrate")
+_PROGRAM = "sglang-mla-eviction"
+# Not the plugin's constant: importing that already needs SGLang's dependencies.
+_SGLANG = "sglang==1.0.1"
 
 
 def _add(parser: argparse.ArgumentParser, *names: str, help: str, **more: Any) -> None:
@@ -24,8 +27,10 @@ def _add(parser: argparse.ArgumentParser, *names: str, help: str, **more: Any) -
 
 
 def _parser() -> argparse.ArgumentParser:
+    from ...config import FLAG
+
     parser = argparse.ArgumentParser(
-        prog="sglang-mla-eviction",
+        prog=_PROGRAM,
         description=f"Tools for SGLang's {FLAG}.",
         epilog="Exit status: 0 for success, 1 for a failed validation, 2 for an error.",
     )
@@ -46,17 +51,26 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _run(argv)
+    except ModuleNotFoundError as error:
+        cause = f"{error}. Install SGLang with its dependencies: pip install {_SGLANG}"
+    except (ValueError, OSError) as error:
+        cause = str(error)
+    print(f"{_PROGRAM}: {cause}", file=sys.stderr)
+    return 2
+
+
+def _run(argv: Sequence[str] | None) -> int:
     parser = _parser()
     options, others = parser.parse_known_args(argv)
     takes_others = getattr(options.module, "takes_sglang_flags", lambda _: False)
     if others and not takes_others(options):
         parser.error(f"unrecognized arguments: {' '.join(others)}")
+    # Loading a model's config raises the root logger's level, which would hide ours.
+    logging.getLogger(tools.__name__).setLevel(logging.WARNING)
     if options.command != "validate":
         # SGLang remarks on the missing GPU, which these commands do not need.
         warnings.filterwarnings("ignore", module="sglang[.]")
         logging.getLogger("sglang").setLevel(logging.ERROR)
-    try:
-        return options.module.run(options, others)
-    except (ValueError, OSError) as error:
-        print(f"{parser.prog}: {error}", file=sys.stderr)
-        return 2
+    return options.module.run(options, others)

@@ -94,11 +94,14 @@ def _remarks(layouts: list[Json]) -> Iterator[str]:
             yield f"{layout['name']}: {layout['error']}"
         elif reason := layout["sizes"]["why_host_not_shared"]:
             yield f"{layout['name']}: the host tier is not shared, as {reason}."
+        yield from (f"{layout['name']}: {note}" for note in layout["notes"])
 
 
 def _commands(layout: Json) -> str:
+    lines = f"{layout['stock']['launch_line']}\n{layout['ours']['launch_line']}"
+    if layout["simulate_command"] is None:
+        return f"# {layout['name']}: stock and ours\n{lines}"
     return (
         f"# {layout['name']}: stock, ours, and the simulation that checks them\n"
-        f"{layout['stock']['launch_line']}\n{layout['ours']['launch_line']}\n"
-        f"{layout['simulate_command']}"
+        f"{lines}\n{layout['simulate_command']}"
     )

@@ -22,6 +22,27 @@ class _Parser(argparse.ArgumentParser):
         raise ValueError(message)
 
 
+class _Merger(ConfigArgumentMerger):
+    """Goes on past a key that SGLang refuses, and adds its message to `errors`."""
+
+    def __init__(self, parser: argparse.ArgumentParser, errors: list[str]):
+        super().__init__(parser)
+        self._errors = errors
+
+    def _convert_config_to_args(self, config: dict[str, object]) -> list[str]:
+        words = []
+        for key, value in config.items():
+            try:
+                words += super()._convert_config_to_args({key: value})
+            except ValueError as error:
+                self._errors.append(_naming(f"--{key}", error))
+        return words
+
+
+def _naming(flag: str, error: ValueError) -> str:
+    return str(error) if flag in str(error) else f"{flag}: {error}"
+
+
 class Flag(NamedTuple):
     # As typed, with its values.
     words: list[str]
@@ -52,27 +73,26 @@ def parse(words: Sequence[str]) -> Parsed:
     # So that an `auto` that is given can be told from none.
     parser.set_defaults(kv_cache_dtype=None)
     usual = parser.parse_args(_REQUIRED)
-    flags, errors = [], []
+    flags: list[Flag] = []
+    errors: list[str] = []
     # One at a time, since argparse stops at its first error.
-    for flag in _by_flag(_with_config(parser, list(words))):
+    for flag in _by_flag(_with_config(_Merger(parser, errors), list(words))):
         try:
             unset = argparse.Namespace(**dict.fromkeys(vars(usual)))
             found = vars(parser.parse_args([*_REQUIRED, *flag], unset))
             names = {name for name, value in found.items() if value not in (None, "")}
             flags.append(Flag(flag, names))
         except ValueError as error:
-            errors.append(
-                str(error) if flag[0] in str(error) else f"{flag[0]}: {error}"
-            )
+            errors.append(_naming(flag[0], error))
     given = parser.parse_args([*_REQUIRED, *(word for f in flags for word in f.words)])
     changed = {k: v for k, v in vars(given).items() if v != getattr(usual, k, None)}
     return Parsed(given, changed, errors, flags)
 
 
-def _with_config(parser: argparse.ArgumentParser, words: list[str]) -> list[str]:
+def _with_config(merger: _Merger, words: list[str]) -> list[str]:
     """Puts the config file's flags first, so that the others win."""
     try:
-        return ConfigArgumentMerger(parser).merge_config_with_args(words)
+        return merger.merge_config_with_args(words)
     except AttributeError:
         reason = "each of its keys must be the name of a flag"
     except (ValueError, TypeError, OSError, RecursionError, yaml.YAMLError) as error:

@@ -6,11 +6,14 @@ import argparse
 import logging
 import math
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from ...observe.recording import MAX_TP_SIZE
+from ..routing import MAX_RANKS
 from ..sizing.sizes import SIZING_FLAGS
 from .flag_parsing import parse
+from .hardware import gpus_per_replica
 
 # By name, since a flag that is new to us may need a GPU, a peer or a socket.
 SIMULATED = frozenset(
@@ -135,9 +138,14 @@ class LaunchLine(NamedTuple):
     changed: dict[str, object]
 
 
-def launch_line(flags: Sequence[str], also_read: Collection[str] = ()) -> LaunchLine:
+def launch_line(
+    flags: Sequence[str],
+    also_read: Collection[str] = (),
+    more_problems: Callable[[argparse.Namespace], Iterable[str]] = lambda _: (),
+) -> LaunchLine:
     """Sorts flags into those passed on and those ignored. The caller honours the fields
-    in `also_read`. Raises one ValueError for all that are refused."""
+    in `also_read`. Raises one ValueError for all that are refused, and for what
+    `more_problems` finds in the parsed flags."""
     given, changed, errors, _ = parse(flags)
     problems = [f"SGLang refuses a flag: {error}" for error in errors]
     problems += bad_values(given)
@@ -155,6 +163,7 @@ def launch_line(flags: Sequence[str], also_read: Collection[str] = ()) -> Launch
             problems.append(
                 f"Cannot simulate {flag}: {next(reasons, _OTHER_REASON)}. Drop it."
             )
+    problems += more_problems(given)
     if problems:
         raise ValueError("\n".join(problems))
     return LaunchLine(given, passed, ignored, changed)
@@ -182,3 +191,15 @@ def bad_values(given: argparse.Namespace) -> Iterator[str]:
             yield f"--{name.replace('_', '-')} must be at least 1."
     if not (0 <= (given.hicache_ratio or 0) < math.inf and given.hicache_size >= 0):
         yield "--hicache-ratio and --hicache-size must be 0 or more."
+
+
+def bad_ranks(given: argparse.Namespace) -> Iterator[str]:
+    """Checks that the ranks, and the way to choose among them, can be simulated."""
+    if given.dp_size * given.attn_dp_size > MAX_RANKS:
+        yield f"A simulation has at most {MAX_RANKS} data-parallel ranks."
+    if given.tp_size > MAX_TP_SIZE:
+        yield f"--tp-size must be at most {MAX_TP_SIZE:,}."
+    if (gpus := gpus_per_replica(given.tp_size)) % max(given.attn_dp_size, 1):
+        yield f"--attn-dp-size must divide the {gpus} GPUs of a replica."
+    if given.load_balance_method == "follow_bootstrap_room":
+        yield "Cannot simulate follow_bootstrap_room: there are no rooms."

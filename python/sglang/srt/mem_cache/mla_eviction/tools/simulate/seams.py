@@ -58,6 +58,9 @@ SIMULATOR_SEAMS: dict[str, str | None] = {
     "utils.server_args_config_parser.ConfigArgumentMerger.merge_config_with_args": (
         "cli_args"
     ),
+    "utils.server_args_config_parser.ConfigArgumentMerger._convert_config_to_args": (
+        "config"
+    ),
     "speculative.dflash_utils.parse_dflash_draft_config": "draft_hf_config",
     f"{_DSPARK}.parse_dspark_draft_config": "draft_hf_config",
     f"{_DSPARK}.checkpoint_bundles_dspark_draft": "hf_config",

@@ -58,6 +58,18 @@ def speculation_of(
     return Speculation(acceptance_length, steps, verified)
 
 
+def assumed_acceptance_length(
+    given: argparse.Namespace, model_path: str
+) -> float | None:
+    """Returns the tokens a pass if each draft token is accepted half the time, or None
+    without speculation. Raises ValueError as `speculation_of` does."""
+    named = SpeculativeAlgorithm.from_string(given.speculative_algorithm)
+    if named.is_none():
+        return None
+    most = _draft(named.name, given, model_path).most_tokens
+    return round(2 - 0.5 ** (most - 1), 2)
+
+
 def _draft(name: str, given: argparse.Namespace, model_path: str) -> _DraftShape:
     if name in _BEYOND_BLOCK:
         return _block_draft(name, given, model_path)

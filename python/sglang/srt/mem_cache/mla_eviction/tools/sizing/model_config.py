@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +17,8 @@ from sglang.srt.hf_transformers.mistral_utils import is_mistral_model
 from ...model.flops import why_not_mla
 from ..replay.driver import publish_server_args
 
+logger = logging.getLogger(__name__)
+
 # SGLang resolves its arguments for this name without asking for a GPU.
 NO_MODEL = "dummy"
 _CONFIG, _MISTRAL_CONFIG = "config.json", "params.json"
@@ -23,8 +26,8 @@ _CONFIG, _MISTRAL_CONFIG = "config.json", "params.json"
 _Layers = Annotated[int, msgspec.Meta(ge=1, le=4096)]
 _Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 24)]
-# Each field's spellings, and its type. A config class fills the first two groups in
-# from its namesake model when the file leaves them out.
+# Each field's spellings, and its type. The file or its config class must give the
+# first two groups.
 _SHAPE_FIELDS: dict[str, object] = {
     "hidden_size": _Size,
     "num_attention_heads": _Size,
@@ -56,7 +59,7 @@ _OPTIONAL_FIELDS: dict[str, object] = {
     # Of linear attention.
     "num_heads head_dim": _Count | None,
 }
-# DeepSeek-V4's. Its config class would fill each of them in.
+# DeepSeek-V4's.
 _COMPRESSED_FIELDS: dict[str, object] = {
     "num_hidden_layers": _Layers,
     "compress_ratios": list[_Count],
@@ -112,22 +115,24 @@ def load_mla_model(model_path: str) -> configs.ModelConfig:
         names = field.split()
         return [*(renamed[name] for name in names if name in renamed), *names]
 
+    def check(kinds: dict[str, object]) -> None:
+        for field, kind in kinds.items():
+            for name in filter(stated.__contains__, spellings(field)):
+                try:
+                    msgspec.convert(stated[name], kind)
+                except msgspec.ValidationError as error:
+                    raise ValueError(f"{where} has a bad `{name}`: {error}.") from None
+
     # DeepSeek-VL2 states only what differs from its config class.
     relies_on_defaults = "language_config" in stated
-    # Other kinds of model give the same names other types.
-    kinds: dict[str, object] = {}
-    if is_compressed := stated.get("architectures") in _COMPRESSED_ARCHITECTURES:
+    is_compressed = stated.get("architectures") in _COMPRESSED_ARCHITECTURES
+    kinds = _SHAPE_FIELDS | _EXPERT_FIELDS | _OPTIONAL_FIELDS
+    if is_compressed:
         kinds = _COMPRESSED_FIELDS | _SHARING_FIELDS
-        if lacking := [name for name in _COMPRESSED_FIELDS if name not in stated]:
-            raise ValueError(f"{where} lacks `{lacking[0]}`. Add it.")
-    elif "kv_lora_rank" in stated or relies_on_defaults:
-        kinds = _SHAPE_FIELDS | _EXPERT_FIELDS | _OPTIONAL_FIELDS
-    for field, kind in kinds.items():
-        for name in filter(stated.__contains__, spellings(field)):
-            try:
-                msgspec.convert(stated[name], kind)
-            except msgspec.ValidationError as error:
-                raise ValueError(f"{where} has a bad `{name}`: {error}.") from None
+    # Other kinds of model give the same names other types. So this check waits for
+    # SGLang's verdict, unless the file shows its kind.
+    if is_compressed or "kv_lora_rank" in stated or relies_on_defaults:
+        check(kinds)
     if not (stated.get("architectures") or renamed or relies_on_defaults):
         raise ValueError(f"{where} lacks `architectures`.")
 
@@ -141,15 +146,26 @@ def load_mla_model(model_path: str) -> configs.ModelConfig:
         ) from None
     if reason := why_not_mla(model):
         raise NotMLA(reason)
-    if is_compressed:
-        return model
+    check(kinds)
 
     config = model.hf_text_config
     sparse = any(getattr(config, name, None) for name in _EXPERTS.split())
-    for field in (*_SHAPE_FIELDS, *(_EXPERT_FIELDS if sparse else ())):
-        names = spellings(field)
-        if stated.keys().isdisjoint(names) and not relies_on_defaults:
-            raise ValueError(f"{where} lacks `{names[0]}`. Add it.")
+    needed = _SHAPE_FIELDS | (_EXPERT_FIELDS if sparse else {})
+    supplied = []
+    for field in _COMPRESSED_FIELDS if is_compressed else needed:
+        if stated.keys().isdisjoint(names := spellings(field)):
+            found = next((name for name in names if hasattr(config, name)), None)
+            if found is None:
+                raise ValueError(f"{where} lacks `{names[0]}`. Add it.")
+            supplied.append(f"`{found}` is {getattr(config, found)}")
+    if supplied:
+        # A default may be another model's, so a field that was lost would go unseen.
+        logger.warning(
+            "%s leaves fields to SGLang's config class, so as on a server %s.",
+            *(where, ", ".join(supplied)),
+        )
+    if is_compressed:
+        return model
     # The pool is built from these two before anything else reads them.
     for name in ("kv_lora_rank", "qk_rope_head_dim"):
         if getattr(model, name) is None:

@@ -1,4 +1,5 @@
-# One server on eight H200s or larger GPUs, and a PodMonitor for the Prometheus Operator.
+# One server on eight H200s or larger GPUs with 1.5 TB of RAM, and a PodMonitor for the
+# Prometheus Operator. `sglang-mla-eviction plan` estimates what it holds from its `args`.
 # First build the image from deploy/Dockerfile. If your nodes pull from a registry, push it
 # there and put that name in `image`. Then create the secret:
 #   kubectl create secret generic sglang --from-literal=admin-key=...
@@ -39,7 +40,11 @@ spec:
           args:
             - --model-path=zai-org/GLM-5.2-FP8
             - --tp-size=8
-            - --attn-dp-size=8
+            # No DP attention: on an H200, a coding agent's context would not fit its pools.
+            - --kv-cache-dtype=fp8_e4m3
+            - --enable-hierarchical-cache
+            - --hicache-write-policy=write_back
+            - --hicache-size=120
             - --host=0.0.0.0
             - --port=30000
             - --admin-api-key=$(ADMIN_KEY)
@@ -53,6 +58,8 @@ spec:
           ports:
             - {name: http, containerPort: 30000}
           resources:
+            # The host tier takes about 1,010 GB of this.
+            requests: {memory: 1200G}
             limits: {nvidia.com/gpu: 8}
           startupProbe:
             httpGet: {path: /health, port: http}

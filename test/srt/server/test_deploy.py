@@ -13,7 +13,9 @@ import pytest
 import yaml
 from benchlib import agents
 from benchlib.server import free_port, running, serve
+from benchlib.settings import GLM
 from support import load
+from support.commands import command
 from support.server_flags import COMMON, OFF, TWO_CORES
 
 from sglang_mla_eviction.admission.default_bound import LONG_BOUND_S
@@ -170,3 +172,17 @@ def test_the_kubernetes_example_has_its_image_its_weights_and_no_service_links()
     (mount,) = (m["name"] for m in CONTAINER["volumeMounts"] if m["mountPath"] == home)
     (volume,) = (each for each in POD["spec"]["volumes"] if each["name"] == mount)
     assert volume["persistentVolumeClaim"]["claimName"] == CLAIM["metadata"]["name"]
+
+
+@pytest.mark.slow
+def test_the_kubernetes_example_serves_agents_on_its_hardware(capsys):
+    model, *flags = CONTAINER["args"]
+    assert model.endswith("GLM-5.2-FP8") and "eight H200s" in MANIFEST
+    ram_gb = CONTAINER["resources"]["requests"]["memory"].removesuffix("G")
+    words = "--node", "h200", "--host-ram-gb", ram_gb, "--quantization", "fp8", *flags
+    status, text = command(capsys, "plan", "--json", "--model-path", GLM, *words)
+    assert status == 0, text
+    (layout,) = json.loads(text)["layouts"]
+    assert layout["notes"] == []
+    assert layout["ours"]["contexts_running"] >= 2
+    assert layout["ours"]["contexts_cached"] >= 32

@@ -4,8 +4,10 @@ READY := .venv/.ready
 SOURCE := python/sglang/srt/mem_cache/mla_eviction
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps
 TWO_WORKERS := --numprocesses 2 --dist loadgroup
+FIND_SGLANG := import importlib.util as u, sys; \
+	u.find_spec("sglang") or sys.exit("SGLang is not installed, so no server is tested.")
 
-.PHONY: demo test test-fast test-matrix test-gpu soak bench chart hunt bench-census report patch lint lock
+.PHONY: demo test test-fast test-matrix test-gpu soak bench chart hunt bench-census bench-gpu report patch lint lock
 
 demo: $(READY)
 	$(BIN)/python benchmark/demo.py $(if $(TRACE),--trace "$(TRACE)") \
@@ -15,7 +17,7 @@ test: $(READY)
 	$(BIN)/python -m pytest $(TWO_WORKERS)
 
 test-fast: $(READY)
-	$(BIN)/python -m pytest $(TWO_WORKERS) -m 'not (slow or matrix or soak)'
+	$(BIN)/python -m pytest $(TWO_WORKERS) -m 'not (slow or gpu or matrix or soak)'
 
 test-matrix: $(READY)
 	$(INSTALL) smg==1.13.0 kubernetes-validate==1.37.0 importlib-resources==7.1.0
@@ -42,14 +44,20 @@ report: $(if $(MODEL),,$(READY))
 	$(if $(MODEL),$(PYTHON),$(BIN)/python) benchmark/report.py \
 		$(if $(MODEL),--model "$(MODEL)") $(FLAGS)
 
-# These two use $(PYTHON) as it is, which needs only torch, triton and pytest.
+# These use $(PYTHON) as it is. The first two need only torch, triton and pytest, and
+# leave out the servers where SGLang is missing. FLAGS go to every server.
+test-gpu: export SERVER_FLAGS = $(FLAGS)
 test-gpu:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "torch finds no GPU"'
 	$(PYTHON) -m pytest -s test/srt/census/test_census_kernel.py \
 		test/srt/host_sharing/test_pinning.py
+	if $(PYTHON) -c '$(FIND_SGLANG)'; then $(PYTHON) -m pytest -v -m gpu test/srt/gpu; fi
 
 bench-census:
 	$(PYTHON) benchmark/census.py
+
+bench-gpu:
+	$(PYTHON) benchmark/gpu.py $(FLAGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

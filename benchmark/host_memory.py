@@ -17,8 +17,7 @@ from sglang_mla_eviction.tools.cli.options import number
 
 RANKS, POOL_TOKENS = 2, 2048
 FLAGS = ("--tp-size", RANKS, "--max-total-tokens", POOL_TOKENS, "--page-size", 16)
-FLAGS += ("--enable-hierarchical-cache", *host_tier.CPU_FLAGS, "--enable-metrics")
-FLAGS += ("--skip-tokenizer-init",)
+FLAGS += ("--enable-hierarchical-cache", "--enable-metrics", "--skip-tokenizer-init")
 # The server's processes, before they have a host tier.
 SERVER_BYTES = 4e9
 

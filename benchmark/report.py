@@ -238,7 +238,7 @@ def main():
     )
     has_host, env = HICACHE in flags, None
     if has_host and not options.model:
-        flags, env = [*host_tier.CPU_FLAGS, *flags], host_tier.one_core_a_rank()
+        env = host_tier.one_core_a_rank()
     metrics = ["--enable-metrics"] if has_host else []
     flags = ["--max-total-tokens", str(pool), *metrics, *flags]
     trace = read_trace(options.trace) if options.trace else fixed.chat()

@@ -13,8 +13,6 @@ from sglang_mla_eviction.host_sharing.sockets import sockets_of
 
 from . import agents
 
-# The only copies that the CPU platform can make.
-CPU_FLAGS = "--hicache-io-backend=direct", "--hicache-mem-layout=layer_first"
 CONTEXTS_A_POOL = 8
 _MOST_CPU_RANKS = 16
 

@@ -11,6 +11,7 @@ from benchlib.server import CPU_FLAGS, cpu_environment, serve
 from support import load
 from support.harness import FLAG, new_driver, publish_server_args
 from support.inputs import model_folder
+from support.markdown import table_of
 
 from sglang.srt.runtime_context import get_context
 from sglang_mla_eviction.tools.cli.main import main
@@ -194,9 +195,7 @@ def test_the_report_compares_host_sharing_on_and_off(tmp_path):
     subprocess.run(command, cwd=Path(__file__).parents[3], check=True)
     report = (tmp_path / "report.md").read_text()
     assert report.count("PASSED") == 3
-    table = report.partition("## The host tier")[2].splitlines()
-    header, _, *rows = ([*map(str.strip, t.split("|"))] for t in table if "|" in t)
-    stock, shared, private = (dict(zip(header, row, strict=True)) for row in rows)
+    stock, shared, private = table_of(report.partition("## The host tier")[2])
     assert (shared["Sharing"], private["Sharing"]) == ("2 ranks", "off")
     assert private["Host tokens"] == stock["Host tokens"] != shared["Host tokens"]
     assert float(shared["on the host"]) > 1.5 * float(private["on the host"]) > 0

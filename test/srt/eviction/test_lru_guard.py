@@ -122,21 +122,21 @@ def in_batches(driver, prompts):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("earlier_rounds", [0, 120])
+@pytest.mark.parametrize("earlier_rounds", [0, 400])
 def test_a_sudden_return_of_old_prompts_costs_no_more_than_the_credit(earlier_rounds):
     """No old prompt returns during `validate`'s first pass, so no mistake shows."""
-    pool_tokens, hit_tokens = 32_768, []
+    pool_tokens, hit_tokens = 131_072, []
     prompts = [prompt for _, prompt in make_prompts(pool_tokens, None)]
     for flags in ((), (FLAG,)):
-        driver, draw = new_driver(pool_tokens, 16, flags), random.Random(0)
+        driver, draw = new_driver(pool_tokens, 64, flags), random.Random(0)
         waiting = []
         for _ in range(earlier_rounds):
-            waiting.append(fresh(256))
+            waiting.append(fresh(512))
             driver.serve(waiting[-1])
-            driver.serve(fresh(1024))
-            if len(waiting) > 30:
-                driver.serve(waiting.pop(0) + fresh(1))
-        in_batches(driver, [fresh(draw.randint(100, 900)) for _ in range(256)])
+            driver.serve(fresh(1500))
+            if len(waiting) > 80:
+                driver.serve(waiting.pop(0) + fresh(64))
+        in_batches(driver, [fresh(draw.randint(100, 900)) for _ in range(1000)])
         if flags:
             credit = driver.cache.guard.policy.lru_guard._credit
         hit_tokens.append(in_batches(driver, prompts + prompts[::-1]))

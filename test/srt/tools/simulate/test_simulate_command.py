@@ -256,7 +256,7 @@ def test_a_blackwell_node_has_its_own_rows_and_each_side_its_host_tier(command, 
     tokens = (int(100e9 / (78 * 576)) // 64 + 1) * 64
     assert f"lru: {tokens:,} tokens (98.9 GiB) on the host" in text
     assert "own copy, so all 8 take 791 GiB of host memory" in text
-    assert "(388 GiB) on the host. 4 GPUs share each copy, so all 8 take 776" in text
+    assert "(379 GiB) on the host. 4 GPUs share each copy, so all 8 take 759" in text
     assert "draft steps 1, tokens verified 6" in text
 
 

@@ -58,7 +58,7 @@ def test_the_nets_lean_is_a_gauge():
         )
 
     driver = new_driver(1024, page=4)
-    assert lru_fraction(driver) == 0.5
+    assert lru_fraction(driver) == 0.95
     returns_among_one_offs(driver.serve, 200)
     assert lru_fraction(driver) == 0
     assert (

@@ -76,7 +76,7 @@ def keep_cudas_rules(chunk_mib=256):
 
     building.pretend_host_tier = install
     common._cuda_host_register = HOST_REGISTER
-    hook_registrations.__wrapped__()
+    hook_registrations.cache_clear()
     envs.SGLANG_HICACHE_HOST_REGISTER_CHUNK_GB.set(chunk_mib)
     return runtime
 

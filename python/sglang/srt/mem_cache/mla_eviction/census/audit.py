@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from sglang.srt.managers.scheduler_components.internal_state import _UpdateHandler
-
 from ..feature import log_fallback
 from .rows import beams_in_use, pages_are_sharded, rows_in_use
 
@@ -22,7 +20,6 @@ if TYPE_CHECKING:
     )
     from sglang.srt.mem_cache.allocator import BaseTokenToKVPoolAllocator
 
-    from ..feature import UpdateHandlers
     from ..radix_cache import MLARadixCache
 
 logger = logging.getLogger(__name__)
@@ -41,9 +38,6 @@ class Auditor:
 
     def add_to_state(self, state: dict[str, Any]) -> None:
         state[AUDIT_KEY] = self._result
-
-    def update_handlers(self) -> UpdateHandlers:
-        return {AUDIT_KEY: _UpdateHandler(lambda *_: None, lambda *_: self.audit())}
 
     def audit(self) -> None:
         cache = self._cache

@@ -97,7 +97,10 @@ def _create_cache(
         return original(ctx)
     from ..host_sharing.planning import plan_host_sharing
     from .host_pool_hook import hook_host_pools, set_host_pool_sharing
+    from .registration_hook import hook_registrations
 
+    if ctx.enable_hierarchical_cache:
+        hook_registrations()
     plan = plan_host_sharing(ctx)
     if plan.tier is not None:
         hook_host_pools()

@@ -10,7 +10,6 @@ from sglang.srt.mem_cache.pool_host import common
 
 from ..extension import host_pool_sharing as extension
 from ..extension.host_pool_sharing import HostPoolSharing
-from .registration_hook import hook_registrations
 from .wrapping import wrap, wrap_method
 
 if TYPE_CHECKING:
@@ -30,7 +29,6 @@ REPLICATED_POOLS = (
 @functools.cache
 def hook_host_pools() -> None:
     """Patches how pools are built. They differ only within `sharing_host_pools`."""
-    hook_registrations()
     for pool in REPLICATED_POOLS:
         wrap(f"mem_cache.{pool}.__init__", _build_replicated)
     wrap("mem_cache.pool_host.base.HostKVCache._allocate_host_buffer", _grow_pool)

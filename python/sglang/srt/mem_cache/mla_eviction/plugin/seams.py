@@ -83,8 +83,9 @@ ATTRIBUTES = {
     "utils.aio_rwlock.RWLock": "_waiting_writers _writer_active",
     _HICACHE: "ack_load_queue ack_write_queue l2_transfer_engine load_queue "
     "mem_pool_host write_policy write_queue",
-    f"{_HOST}.base.HostKVCache": "num_release_slots page_num page_size pool_label "
-    "release_slots size",
+    f"{_HOST}.base.HostKVCache": "logical_page_size num_release_slots page_num "
+    "page_size pool_label release_slots size",
+    f"{_HOST}.mla.MLATokenToKVPoolHost": "get_hybrid_pool_buffer",
     f"{_HOST}.group.HostPoolGroup": "anchor_entry available_size entries get_pool "
     "logical_size",
     f"{_HOST}.base": "_host_memory_budget ranks_per_host",
@@ -229,6 +230,10 @@ SEAMS: dict[str, str | None] = {
     "managers.cache_controller.HiCacheController.__init__": None,
     f"{_HOST}.base.HostKVCache._allocate_host_buffer": "",
     f"{_HOST}.base.HostKVCache._merge_release_slots": "",
+    f"{_HOST}.base.HostKVCache.backup_from_device_all_layer_physical": "device_pool "
+    "host_indices device_indices io_backend",
+    f"{_HOST}.base.HostKVCache.load_to_device_per_layer_physical": "device_pool "
+    "host_indices device_indices layer_id io_backend is_draft",
     "mem_cache.memory_pool_host.LogicalHostPool._merge_release_slots": "",
     f"{_ASSEMBLER}._deepseek_v4_num_host_pages": "params kvcache page_size "
     "swa_page_size c128_attn_allocator",

@@ -12,6 +12,11 @@ from sglang.srt.runtime_context import get_observability
 
 from . import cuda_runtime, host_copies, streams
 
+# HiCache's copies finish this late, in the background.
+COPY_DELAY_S = os.environ.get("CPU_PLATFORM_COPY_DELAY_S")
+# "FIXED,EACH": a pass keeps the device busy for FIXED seconds, plus EACH for a token.
+PASS_TIME_S = os.environ.get("CPU_PLATFORM_PASS_TIME_S")
+
 
 class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
     _enum = PlatformEnum.OOT
@@ -24,17 +29,18 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
         return False
 
     def init_backend(self) -> None:
-        # With this variable, HiCache's copies finish that late, in the background.
-        if delay_s := os.environ.get("CPU_PLATFORM_COPY_DELAY_S"):
-            streams.install(float(delay_s))
+        if COPY_DELAY_S or PASS_TIME_S:
+            streams.install(float(COPY_DELAY_S or 0))
 
     def post_load_model(self, model: torch.nn.Module) -> None:
         _always_attend_to_latents()
         _attend_from_new_tokens_only()
         shim_hicache()
         _raise_pending_errors(model)
-        if streams.is_installed():
+        if COPY_DELAY_S:
             _attend_in_stream_order()
+        if PASS_TIME_S:
+            _run_ahead_of_the_device(model, *map(float, PASS_TIME_S.split(",")))
         _shim_dp_attention()
         _skip_linear_attention(model)
         if get_observability().kv_canary != "none":
@@ -102,6 +108,18 @@ def _raise_pending_errors(model: torch.nn.Module) -> None:
     # SGLang calls the outermost `forward` directly, which skips that module's hooks.
     for part in model.children():
         part.register_forward_pre_hook(lambda *_: cuda_runtime.runtime.check_launch())
+
+
+def _run_ahead_of_the_device(model, fixed_s: float, token_s: float) -> None:
+    """A launch returns once the model has computed, and the pass's events wait."""
+    forward = model.forward
+
+    def launch(input_ids, *args, **kwargs):
+        seconds = fixed_s + token_s * len(input_ids)
+        torch.cpu.current_stream().submit(lambda: None, seconds)
+        return forward(input_ids, *args, **kwargs)
+
+    model.forward = launch
 
 
 def _attend_in_stream_order() -> None:

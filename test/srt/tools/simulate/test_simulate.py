@@ -24,6 +24,7 @@ from sglang_mla_eviction.tools.simulate.run import run as simulate
 from sglang_mla_eviction.tools.simulate.scheduler import assign_prefill_slots
 from sglang_mla_eviction.tools.simulate.seams import SIMULATOR_SEAMS
 from sglang_mla_eviction.tools.sizing.sizes import model_costs
+from sglang_mla_eviction.tools.traces.tokens import VOCABULARY, prompt_and_answer
 
 
 def timeline_and_counts(server):
@@ -89,7 +90,35 @@ def test_a_client_takes_the_next_session_when_its_own_ends():
     assert sent == [(0, 0), (2, 6), (1, 7), (3, 20)]
 
 
+def test_laps_share_no_prefix():
+    def start(block, lap):
+        return tuple(prompt_and_answer(request(0, block, 1), 0, 4, lap)[0][:2])
+
+    # The block whose first token in lap 0 is that of block 0 in lap 1.
+    twin = start(0, 1)[0] - 1
+    assert start(twin, 0)[0] == start(0, 1)[0]
+    starts = [start(block, lap) for block in (0, 1, twin) for lap in range(-500, 500)]
+    assert len(set(starts)) == len(starts)
+    assert all(0 < token < VOCABULARY for each in starts for token in each)
+
+
 # ---- The Scheduler ----
+
+
+@pytest.mark.slow
+def test_namespaces_share_nothing_and_priorities_order_the_queue():
+    requests = [
+        msgspec.structs.replace(request(0, 0, 4), namespace=space, priority=priority)
+        for space, priority in ((0, 1), (7, None), (7, 9))
+    ]
+    plain = ("--max-running-requests=1", "--disable-overlap-schedule")
+    ranked = (*plain, "--enable-priority-scheduling", "--default-priority-value=5")
+    sides = (plain, ranked, (*ranked, "--schedule-low-priority-values-first"))
+    scenarios = [scenario(requests, *flags, node=SECOND_A_PASS) for flags in sides]
+    found = inspect(scenarios, lambda server: server.clients.timeline)
+    orders = [timeline.first_token_s.argsort().tolist() for timeline in found]
+    assert orders == [[0, 1, 2], [2, 1, 0], [0, 1, 2]]
+    assert (found[0].hit_tokens > 0).tolist() == [False, False, True]
 
 
 @pytest.mark.slow

@@ -44,7 +44,7 @@ _CORE_METHODS = {
 }
 # By class or module, the attributes and methods that we use and need no signature of.
 ATTRIBUTES = {
-    _SCHEDULER: "_request_dispatcher chunked_req "
+    _SCHEDULER: "_request_dispatcher chunked_prefill_size chunked_req "
     "enable_priority_scheduling forward_ct get_num_allocatable_reqs invariant_checker "
     "ipc_channels pause_state request_lists "
     "max_queued_requests max_running_requests metrics_collector "
@@ -70,8 +70,8 @@ ATTRIBUTES = {
     "mm_inputs "
     "custom_logit_processor lora_id routed_dp_rank sampling_params session_params",
     "managers.schedule_batch.ScheduleBatch": "batch_is_full decoding_reqs extend_lens "
-    "extend_num_tokens forward_mode global_num_tokens is_extend_in_batch prefix_lens "
-    "reqs",
+    "extend_num_tokens forward_iter forward_mode global_num_tokens is_extend_in_batch "
+    "launch_ts prefix_lens reqs",
     "managers.tokenizer_manager.TokenizerManager": "_create_tokenized_object "
     "_result_dispatcher elastic_worker_count is_pause last_receive_tstamp "
     "load_snapshot_reader model_update_lock rid_to_state server_args",
@@ -216,6 +216,7 @@ SEAMS: dict[str, str | None] = {
     f"{_PLANNER}.waiting_queue_prefix_matched": "waiting_queue",
     f"{_PARTS}.prefill_admission.CLIP_MAX_NEW_TOKENS": None,
     f"{_PARTS}.request_list.IndexedReqList.set_on_leave": "callback",
+    f"{_PARTS}.request_list.IndexedReqList.reorder": "items",
     "beam_search.beam_group.BeamGroup.extra_uncached_tokens": "",
     "beam_search.beam_group.BeamGroup.num_member_rows": None,
     "beam_search.fork.StagedOrphans.old_mapping": None,

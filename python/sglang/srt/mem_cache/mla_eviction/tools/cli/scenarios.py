@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 from collections.abc import Sequence
 
 import msgspec
@@ -27,6 +28,8 @@ from .launch_options import (
 )
 from .load_options import loads_of, target_of
 
+logger = logging.getLogger(__name__)
+
 
 def scenarios_of(
     options: argparse.Namespace, sglang_flags: Sequence[str], node: NodeType
@@ -42,6 +45,8 @@ def scenarios_of(
     elif options.host_ram_gb:
         raise ValueError("--host-ram-gb counts only where the pool is estimated.")
     warn_of_ignored(line, is_estimated=plan is not None)
+    if not line.given.enable_priority_scheduling:
+        _warn_of_priorities(traces)
 
     def servers(trace: Trace) -> list[Scenario]:
         if plan and not trace.server:
@@ -56,6 +61,16 @@ def scenarios_of(
         for load in loads_of(options)
     ]
     return [[s, s.with_plugin(options.mla_eviction_config)] for s in stock], plan
+
+
+def _warn_of_priorities(traces: Sequence[Trace]) -> None:
+    for trace in traces:
+        if len({request.priority for request in trace.requests}) > 1:
+            logger.warning(
+                "%s has priorities, which do not order the queue without "
+                "--enable-priority-scheduling. Pass it if your server has it.",
+                trace.name,
+            )
 
 
 def _generated(

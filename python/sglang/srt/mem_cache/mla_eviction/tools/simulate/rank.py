@@ -156,8 +156,13 @@ class Rank:
 
     def request(self, sent: Send) -> tuple[io_struct.TokenizedGenerateReqInput, array]:
         """Returns what the tokenizer would send, and the answer that is to come."""
-        prompt, answer = prompt_and_answer(sent.request, sent.turn, self._block_tokens)
+        prompt, answer = prompt_and_answer(
+            sent.request, sent.turn, self._block_tokens, sent.lap
+        )
         answer[-1] = END_OF_TEXT
+        namespace, priority = sent.request.namespace, sent.request.priority
+        if priority is None and self._scheduler.enable_priority_scheduling:
+            priority = self._scheduler.server_args.default_priority_value
         sampling = SamplingParams(
             max_new_tokens=self._asked_tokens or len(answer),
             ignore_eos=self._asked_tokens is None,
@@ -172,7 +177,8 @@ class Rank:
             return_logprob=False,
             logprob_start_len=-1,
             top_logprobs_num=0,
-            cache_salt=str(sent.lap) if sent.lap else None,
+            cache_salt=str(namespace) if namespace else None,
+            priority=priority,
             **dict.fromkeys(
                 ("input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob")
             ),

@@ -14,6 +14,8 @@ END_OF_TEXT = 0
 # Half of the ids name blocks, and half requests. SGLang takes those above for images.
 _IDS = 499_979
 VOCABULARY = 2 * _IDS + 1
+# Each lap shifts the blocks' ids by this much, which spreads the laps evenly.
+_LAP_STEP = 309_004
 
 
 def answer_length(request: TraceRequest) -> int:
@@ -34,15 +36,18 @@ def ending_at_a_block(request: TraceRequest, block: int) -> TraceRequest:
 
 
 def prompt_and_answer(
-    request: TraceRequest, index: int, block: int
+    request: TraceRequest, index: int, block: int, lap: int = 0
 ) -> tuple[array, array]:
-    """Repeats each block's id as its tokens. The rest are this request's alone."""
+    """Repeats each block's id as its tokens. The rest are this request's alone. Each
+    `lap` of a repeated trace has prefixes of its own."""
     length = request.input_length + answer_length(request)
     blocks = request.blocks[: -(-length // block)]
     ids = array("q", [1 + _IDS + index % _IDS]) * max(length, len(blocks) * block)
     # Written in place, since a long prompt takes megabytes.
     rows = np.frombuffer(ids, np.int64, len(blocks) * block).reshape(-1, block)
-    rows[:] = 1 + blocks[:, None] % _IDS
+    rows[:] = 1 + (blocks[:, None] + lap * _LAP_STEP % _IDS) % _IDS
+    # A shifted id may be another block's in another lap. This token tells them apart.
+    rows[:1, 1:2] = 1 + blocks[:1, None] % _IDS
     del rows
     answer = ids[request.input_length : length]
     del ids[request.input_length :]

@@ -22,6 +22,9 @@ class TraceRequest(msgspec.Struct, frozen=True):
     duration_ms: float | None = None
     # How often that server's cache had been flushed. No block is shared across a flush.
     flushes: int = 0
+    # An opaque id of its cache namespace. 0 is the default one.
+    namespace: int = 0
+    priority: int | None = None
 
 
 class Trace(msgspec.Struct, frozen=True):

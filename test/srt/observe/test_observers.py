@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+import sys
 
 import pytest
 from support.harness import FLAG, flush, follow, new_driver
@@ -104,6 +105,30 @@ def test_a_recording_has_keyed_chained_hashes_of_real_traffic_only(tmp_path):
     first, second_turn, salted = runs[0]
     assert len(first) == 3 and first == second_turn
     assert set(first).isdisjoint(salted + runs[1][0])
+
+
+def test_a_recording_has_keyed_ids_of_namespaces_but_none_of_the_default(tmp_path):
+    runs = []
+    for name in "ab":
+        driver, recorder = record(tmp_path / name)
+        for salt in (None, "one", "two"):
+            driver.serve(fresh(8), cache_salt=salt)
+        flush(driver)
+        driver.serve(fresh(8), cache_salt="one")
+        driver.serve(fresh(8), extra_key="one")
+        default, *others = recorded(recorder)
+        assert default.keys().isdisjoint({"namespace", "priority"})
+        runs.append([row["namespace"] for row in others])
+    one, two, one_again, other_key = runs[0]
+    assert one == one_again and len({0, one, two, other_key}) == 4
+    assert set(runs[0]).isdisjoint(runs[1])
+
+
+def test_a_recording_has_priorities_but_not_sglangs_stand_in_for_none(tmp_path):
+    driver, recorder = record(tmp_path)
+    for priority in (0, -3, None, sys.maxsize, -sys.maxsize - 1):
+        driver.serve(fresh(8), priority=priority)
+    assert [row.get("priority") for row in recorded(recorder)] == [0, -3, *[None] * 3]
 
 
 def test_a_recording_notes_each_flush_and_shares_no_hash_across_one(tmp_path):

@@ -105,6 +105,14 @@ def test_a_log_as_users_save_it_reads_like_a_clean_one(save, line):
     assert read(save(line)) == [(0, 64, 0, [0])]
 
 
+def test_a_log_has_namespaces_and_priorities(save):
+    fields = [{}, {"cache_salt": "a", "priority": 0}, {"lora_path": "a"}]
+    fields += [{"cache_salt": "a", "priority": -2}]
+    log = "".join(event(n, str(n), input_ids=[5], **f) for n, f in enumerate(fields))
+    found = [(r.namespace, r.priority) for r in read_trace(save(log)).requests]
+    assert found == [(0, None), (1, 0), (2, None), (1, -2)]
+
+
 def test_a_log_of_arrivals_alone_goes_by_the_lines_dates(save):
     fields = json.dumps({"event": "request.received", "obj": {"input_ids": [5] * 64}})
     log = "".join(f"[2026-03-01 10:00:0{second}] {fields}\n" for second in (1, 3))

@@ -53,6 +53,6 @@ class Recording(CacheFeature):
             config.record_max_mb << 20,
             parallel.dp_rank or parallel.attn_dp_rank,
         )
+        self.subscribe(self._recorder.handlers())
         # The writer's thread may have stopped it since the last request.
-        notice: events.Handlers = {events.RequestAdmitted: lambda _: self.refresh()}
-        self.subscribe({**self._recorder.handlers(), **notice})
+        self.subscribe({events.RequestAdmitted: lambda _: self.refresh()})

@@ -6,8 +6,10 @@ import hashlib
 import logging
 import os
 import queue
+import sys
 import threading
 import time
+import weakref
 from array import array
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,9 +17,18 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 import torch
 
+from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.runtime_context import get_parallel
 
-from ..events import CapacityChanged, Flushed, Handlers, RequestFinished
+from ..cache.requests import namespace_hash
+from ..events import (
+    CapacityChanged,
+    Flushed,
+    Handlers,
+    Request,
+    RequestAdmitted,
+    RequestFinished,
+)
 from ..model.latent import latent_pool
 from .recording import RecordedRequest, RecordedServer, RecordedSharing
 
@@ -30,6 +41,7 @@ logger = logging.getLogger(__name__)
 _BLOCKS_PER_POOL = 65536
 # A writer that falls this far behind ends the recording, which bounds our memory.
 _MAX_QUEUED_TOKENS = 16 << 20
+_DEFAULT_NAMESPACE = namespace_hash(RadixKey(array("q")))
 _KV_DTYPES = {
     torch.bfloat16: "bf16",
     torch.float8_e4m3fn: "fp8_e4m3",
@@ -43,6 +55,7 @@ class _Finished(NamedTuple):
     arrival_s: float
     ended_s: float
     namespace: int
+    priority: int | None
     flushes: int
     prompt_tokens: int
     tokens: array
@@ -60,6 +73,7 @@ class Recorder:
         self._room_bytes, self._flushes = max_bytes, 0
         self._start_s = time.perf_counter()
         self._queue: queue.Queue[_Finished] = queue.Queue()
+        self._priorities = weakref.WeakKeyDictionary[Request, int]()
         # Each is written by one thread only.
         self._tokens_queued = self._tokens_written = 0
         self.why_stopped: str | None = None
@@ -79,6 +93,7 @@ class Recorder:
 
     def handlers(self) -> Handlers:
         return {
+            RequestAdmitted: self._on_admitted,
             RequestFinished: self._on_finished,
             CapacityChanged: self._on_resized,
             Flushed: self._on_flush,
@@ -94,6 +109,10 @@ class Recorder:
     def _on_flush(self, _: Flushed) -> None:
         self._flushes += 1
 
+    def _on_admitted(self, event: RequestAdmitted) -> None:
+        if event.req is not None and event.req.priority is not None:
+            self._priorities[event.request] = event.req.priority
+
     def _on_finished(self, event: RequestFinished) -> None:
         if self.why_stopped:
             return
@@ -104,8 +123,9 @@ class Recorder:
             self._stop("the disk does not keep up")
         else:
             times = event.arrival_s, time.perf_counter()
+            sender = namespace, self._priorities.get(event.request)
             self._queue.put(
-                _Finished(*times, namespace, self._flushes, len(prompt), tokens)
+                _Finished(*times, *sender, self._flushes, len(prompt), tokens)
             )
 
     def _write_forever(self) -> None:
@@ -132,13 +152,13 @@ class Recorder:
     def _line(self, request: _Finished) -> bytes:
         digest = hashlib.blake2b(key=self._secret, digest_size=8)
         digest.update(request.namespace.to_bytes(8, "little"))
+        namespace = _as_id(digest)
         # So that a reader that knows only Mooncake's fields finds no hit past a flush.
         digest.update(request.flushes.to_bytes(8, "little"))
         hash_ids, size = [], self._block_tokens
         for end in range(size, len(request.tokens) + 1, size):
             digest.update(request.tokens[end - size : end])
-            # 53 bits, which every JSON reader keeps exact.
-            hash_ids.append(int.from_bytes(digest.digest(), "little") >> 11)
+            hash_ids.append(_as_id(digest))
         row = RecordedRequest(
             timestamp=round(1000 * (request.arrival_s - self._start_s), 3),
             input_length=request.prompt_tokens,
@@ -149,11 +169,21 @@ class Recorder:
             duration_ms=round(1000 * max(request.ended_s - request.arrival_s, 0), 3),
             flushes=request.flushes,
         )
+        if request.namespace != _DEFAULT_NAMESPACE:
+            row.namespace = namespace
+        # Under priority scheduling, SGLang puts an end of that range in place of None.
+        if type(request.priority) is int and abs(request.priority) < sys.maxsize:
+            row.priority = request.priority
         return msgspec.json.encode(row) + b"\n"
 
     def _stop(self, reason: str) -> None:
         self.why_stopped = reason
         logger.warning("The recording %s has stopped: %s.", self.path, reason)
+
+
+def _as_id(digest: hashlib.blake2b) -> int:
+    """Keeps 53 bits, which every JSON reader keeps exact."""
+    return int.from_bytes(digest.digest(), "little") >> 11
 
 
 def _describe(cache: MLARadixCache) -> RecordedServer:

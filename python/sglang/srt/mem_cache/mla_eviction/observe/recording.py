@@ -70,3 +70,6 @@ class RecordedRequest(msgspec.Struct, kw_only=True):
     duration_ms: float | None = None
     # How often the cache had been flushed when it ended. Early recordings lack it.
     flushes: int = 0
+    # A keyed hash of its cache namespace. Left out for the default one.
+    namespace: int | msgspec.UnsetType = msgspec.UNSET
+    priority: int | msgspec.UnsetType = msgspec.UNSET

@@ -93,6 +93,8 @@ def build_trace(
                 request.blocks,
                 *turn,
                 flushes=request.flushes,
+                namespace=request.namespace,
+                priority=request.priority,
             )
         )
     return Trace(block_tokens, requests, raw.name, has_timestamps=not untimed)

@@ -30,7 +30,14 @@ logger = logging.getLogger(__name__)
 MOONCAKE_BLOCK_TOKENS, BAILIAN_BLOCK_TOKENS = 512, 16
 # mypy does not take a union for a `type`.
 _Server = cast("type[RecordedServer | None]", RecordedServer | None)
-_Duration = cast("type[float | None]", Duration | None)
+
+
+class _RecordedFields(msgspec.Struct):
+    """Read only in our recordings, since other traces may mean something else."""
+
+    duration_ms: Duration | None = None
+    namespace: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    priority: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] | None = None
 
 
 class MooncakeRow(msgspec.Struct):
@@ -50,9 +57,8 @@ class MooncakeRow(msgspec.Struct):
     block_size: BlockTokens | None = None
     version: Annotated[int, msgspec.Meta(le=RECORDING_VERSION)] = RECORDING_VERSION
     flushes: Annotated[int, msgspec.Meta(ge=0)] = 0
-    # Other traces may mean something else by these two.
+    # Marks a recording. Other traces may mean something else by it.
     server: msgspec.Raw = msgspec.Raw(b"null")
-    duration_ms: msgspec.Raw = msgspec.Raw(b"null")
 
 
 def read(lines: Iterable[Line], name: str, options: ReadOptions) -> Trace:
@@ -76,9 +82,9 @@ def read(lines: Iterable[Line], name: str, options: ReadOptions) -> Trace:
         sizes.add(line, row, block)
         request = _add(raw, row, block)
         if row.block_size and servers[stated]:
-            request.duration_ms = decode(
-                row.duration_ms, _Duration, f"{line}, duration_ms"
-            )
+            more = decode(line.text, _RecordedFields, str(line))
+            request.duration_ms, request.priority = more.duration_ms, more.priority
+            request.namespace = more.namespace or 0
 
     if unanswered:
         logger.warning(

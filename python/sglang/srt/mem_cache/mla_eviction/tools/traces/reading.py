@@ -75,6 +75,8 @@ class RawRequest(msgspec.Struct, gc=False):
     parent: Hashable | None = None
     duration_ms: float | None = None
     flushes: int = 0
+    namespace: int = 0
+    priority: int | None = None
 
 
 class RawTrace:

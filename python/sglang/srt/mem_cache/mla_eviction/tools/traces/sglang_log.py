@@ -48,6 +48,7 @@ class _Input(msgspec.Struct):
     cache_salt: str | list[str | None] | None = None
     extra_key: str | list[str | None] | None = None
     lora_path: str | list[str | None] | None = None
+    priority: int | None = None
 
 
 class _Meta(msgspec.Struct):
@@ -73,6 +74,7 @@ class _Prompt(NamedTuple):
     rid: str | None
     tokens: list[int]
     namespace: tuple[str | None, ...]
+    priority: int | None
     samples: int
 
 
@@ -90,6 +92,7 @@ class _Log:
         self._raw, self._options = RawTrace(name), options
         self._unfinished: dict[str, RawRequest] = {}
         self._answered = 0
+        self._namespaces: dict[tuple[str | None, ...], int] = {}
         # Requests for several samples end under new ids, one for each.
         self._replaced: set[int] = set()
         self._warnings: Counter[str] = Counter()
@@ -141,8 +144,11 @@ class _Log:
         return build_trace(raw, self._options.hashed_tokens, self._options, "s")
 
     def _start(self, prompt: _Prompt, time_s: float | None) -> RawRequest:
-        blocks = self._blocks(prompt, [])
-        return self._raw.add(RawRequest(time_s, len(prompt.tokens), 0, blocks))
+        request = RawRequest(time_s, len(prompt.tokens), 0, self._blocks(prompt, []))
+        request.priority, numbers = prompt.priority, self._namespaces
+        if any(prompt.namespace):
+            request.namespace = numbers.setdefault(prompt.namespace, len(numbers) + 1)
+        return self._raw.add(request)
 
     def _finish(self, prompt: _Prompt, out: _Output, time_s: float | None) -> None:
         meta, answer = out.meta_info, out.output_ids or []
@@ -196,7 +202,7 @@ class _Log:
                 raise ValueError(f"{line}: bad input_ids or n: {error}.") from None
             keys = (obj.cache_salt, obj.extra_key, obj.lora_path)
             namespace = tuple(_batch_item(key, index) or None for key in keys)
-            yield _Prompt(rid, tokens, namespace, samples)
+            yield _Prompt(rid, tokens, namespace, obj.priority, samples)
 
     def _seconds(self, line: Line, event: _LogEvent) -> float | None:
         if (text := event.timestamp or self._line_date) is None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from benchlib.server import serve
-from support import load
+from support import hold_times, load
 from support.commands import rows_of, write
 from support.environments import ROOT, SITE, new_environment, run
 from support.server_flags import HICACHE, TWO_CORES
@@ -205,8 +205,10 @@ def test_the_patched_ranks_share_a_host_pool_as_the_plugins_do(
 @pytest.mark.matrix
 def test_the_whole_series_serves_with_admission(patched, tiny_model, stock_run):
     launcher = (patched(COMMITS)[1], "-m", "sglang.launch_server")
-    with serve(tiny_model, *FLAGS, launcher=launcher) as server:
+    flags = (*FLAGS, *hold_times.LOG_FLAGS)
+    with serve(tiny_model, *flags, launcher=launcher, env=load.PROBES) as server:
         load.stress(server, stock_run)
+        hold_times.check_logs(server, hold_times.check(server))
         assert load.total(server, "sglang:mla_admission_active") == 1
         info = server.get("/server_info", headers=load.ADMIN).json()
         assert info["internal_states"][0]["mla_eviction"]["admission"]

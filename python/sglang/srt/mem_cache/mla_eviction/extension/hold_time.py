@@ -1,4 +1,4 @@
-"""Carries the time for which a request was held from the scheduler to its reply."""
+"""The time for which admission held a request, which its reply and the logs show."""
 
 from __future__ import annotations
 
@@ -7,11 +7,17 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
     from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.observability.req_time_stats import SchedulerReqTimeStats
 
+# Its name in `meta_info`, in the logs and among a request's time stats.
 KEY = "mla_hold_s"
 
 
 def note_hold(scheduler: Scheduler, req: Req, seconds: float) -> None:
     """Adds a hold that has just ended to the request's total."""
-    stats = req.time_stats
-    setattr(stats, KEY, getattr(stats, KEY, 0.0) + seconds)
+    setattr(req.time_stats, KEY, round((hold_s(req.time_stats) or 0.0) + seconds, 3))
+
+
+def hold_s(stats: SchedulerReqTimeStats) -> float | None:
+    """Returns None for a request that was never held."""
+    return getattr(stats, KEY, None)

@@ -13,7 +13,7 @@ from .. import api
 from ..config import config_of
 from ..extension.client_timeout import add_patience
 from ..extension.host_pool_sharing import sharing_host_pools
-from . import check_seams
+from . import check_seams, hold_time_hook
 from .dispatch_hook import set_dispatch_policy
 from .wrapping import wrap, wrap_method
 
@@ -21,12 +21,14 @@ if TYPE_CHECKING:
     from sglang.srt.entrypoints.http_server import ORJSONRequest, _GlobalState
     from sglang.srt.managers.data_parallel_controller import DataParallelController
     from sglang.srt.managers.io_struct import (
+        AbortReq,
         GetInternalStateReq,
         GetInternalStateReqOutput,
         SetInternalStateReq,
         SetInternalStateReqOutput,
     )
     from sglang.srt.managers.load_snapshot import ZmqShmLoadSnapshotReader
+    from sglang.srt.managers.req import Req
     from sglang.srt.managers.schedule_policies.bounded_lpm import BoundedLpmAdmission
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.managers.scheduler_components.internal_state import (
@@ -45,6 +47,7 @@ logger = logging.getLogger(__name__)
 _HTTP_SERVER = "sglang.srt.entrypoints.http_server"
 _CONTROLLER = "managers.data_parallel_controller.DataParallelController"
 _SCHEDULER = "managers.scheduler.Scheduler"
+_MANAGER = "managers.tokenizer_manager.TokenizerManager"
 _STATE = "managers.scheduler_components.internal_state.SchedulerInternalStateController"
 
 
@@ -68,10 +71,17 @@ def install_hooks() -> None:
     wrap(f"{_SCHEDULER}.on_idle", _on_idle)
     wrap(f"{_SCHEDULER}._poll_timeout_aborts", _add_ticks)
     wrap(f"{_SCHEDULER}.get_init_info", _get_init_info)
+    wrap(f"{_SCHEDULER}.get_output_streamer_class", _get_output_streamer_class)
+    wrap(f"{_SCHEDULER}.send_abort_output", _send_abort_output)
+    wrap(
+        "observability.req_time_stats.SchedulerReqTimeStats.convert_to_duration",
+        hold_time_hook.add_to_log,
+    )
     wrap(f"{_STATE}._update_handlers", _update_handlers)
     wrap(f"{_STATE}.set_internal_state", _set_internal_state)
     wrap(f"{_STATE}.get_internal_state", _get_internal_state)
-    wrap("managers.tokenizer_manager.TokenizerManager.__init__", _init_front_end)
+    wrap(f"{_MANAGER}.__init__", _init_front_end)
+    wrap(f"{_MANAGER}._handle_abort_req", hold_time_hook.read_from_abort)
     wrap(f"{_CONTROLLER}.init_dispatcher", _attach_controller)
     wrap(f"{_CONTROLLER}.get_init_info", _get_controllers_init_info)
     for pool in MLA_POOLS:
@@ -194,6 +204,23 @@ def _get_init_info(original: Callable[..., dict], scheduler: Scheduler) -> dict:
     return info
 
 
+def _get_output_streamer_class(
+    original: Callable[..., type], scheduler: Scheduler
+) -> type:
+    streamer = original(scheduler)
+    if not _enabled(scheduler.server_args):
+        return streamer
+    return hold_time_hook.with_hold_times(streamer, scheduler.rust_server is not None)
+
+
+def _send_abort_output(
+    original: Callable[..., None], scheduler: Scheduler, abort: AbortReq, req: Req
+) -> None:
+    if scheduler.mla_eviction is not None:
+        hold_time_hook.add_to_abort(scheduler, abort, req)
+    original(scheduler, abort, req)
+
+
 def _attach_controller(
     original: Callable[..., None], controller: DataParallelController
 ) -> None:
@@ -275,6 +302,7 @@ def _init_front_end(
     original(manager, *args, **more)
     if not _enabled(manager.server_args):
         return
+    wrap_method(manager, "update_request_meta_info", hold_time_hook.read_from_output)
     if isinstance(reader := manager.load_snapshot_reader, ZmqShmLoadSnapshotReader):
         poll = functools.partial(_poll_loads, reader)
         wrap_method(manager, "_create_tokenized_object", poll)

@@ -21,6 +21,8 @@ _PYTHON_CORE = "mem_cache.unified_cache.unified_tree_core.UnifiedTreeCore"
 _CONTROLLER = "managers.data_parallel_controller.DataParallelController"
 _SCHEDULER = "managers.scheduler.Scheduler"
 _PARTS = "managers.scheduler_components"
+_MANAGER = "managers.tokenizer_manager.TokenizerManager"
+_STREAMER = f"{_PARTS}.output_streamer.SchedulerOutputStreamer"
 _CHECKER = f"{_PARTS}.invariant_checker.SchedulerInvariantChecker"
 _STATE = f"{_PARTS}.internal_state.SchedulerInternalStateController"
 _LPM = "managers.schedule_policies.bounded_lpm"
@@ -46,7 +48,7 @@ _CORE_METHODS = {
 ATTRIBUTES = {
     _SCHEDULER: "_request_dispatcher chunked_prefill_size chunked_req "
     "enable_priority_scheduling forward_ct get_num_allocatable_reqs invariant_checker "
-    "ipc_channels pause_state request_lists "
+    "ipc_channels pause_state request_lists rust_server "
     "max_queued_requests max_running_requests metrics_collector "
     "metrics_collector_context model_config prefill_admission_no_token prefill_delayer "
     "prefill_launched_reqs processed_tokens_counter running_reqs "
@@ -72,10 +74,12 @@ ATTRIBUTES = {
     "managers.schedule_batch.ScheduleBatch": "batch_is_full decoding_reqs extend_lens "
     "extend_num_tokens forward_iter forward_mode global_num_tokens is_extend_in_batch "
     "launch_ts prefix_lens reqs",
-    "managers.tokenizer_manager.TokenizerManager": "_create_tokenized_object "
+    _MANAGER: "_create_tokenized_object "
     "_result_dispatcher elastic_worker_count is_pause last_receive_tstamp "
     "load_snapshot_reader model_update_lock rid_to_state server_args",
-    "managers.tokenizer_manager.ReqState": "finished",
+    "managers.tokenizer_manager.ReqState": "finished out_list",
+    "managers.io_struct.AbortReq": "finished_reason",
+    _STREAMER: "has_additional_customized_info is_generation",
     "managers.io_struct": "ContinueGenerationReqInput HealthCheckOutput "
     "tokenized_requests",
     f"{_PARTS}.ipc_channels.SchedulerIpcChannels": "send_to_tokenizer",
@@ -188,13 +192,23 @@ SEAMS: dict[str, str | None] = {
     f"{_SCHEDULER}._abort_on_queued_limit": "recv_req",
     f"{_SCHEDULER}._abort_unavailable": "req message",
     f"{_SCHEDULER}._poll_timeout_aborts": "",
-    "managers.tokenizer_manager.TokenizerManager.__init__": "server_args port_args",
+    f"{_SCHEDULER}.get_output_streamer_class": "",
+    f"{_SCHEDULER}.send_abort_output": "abort_req req",
+    f"{_STREAMER}.build_request_stats": "req",
+    f"{_STREAMER}.get_request_stats": "req completion_tokens",
+    f"{_STREAMER}.should_build_additional_customized_info": "",
+    f"{_STREAMER}.build_additional_customized_info": "reqs",
+    "observability.req_time_stats.SchedulerReqTimeStats.convert_to_duration": "",
+    f"{_MANAGER}.__init__": "server_args port_args",
+    f"{_MANAGER}._handle_abort_req": "recv_obj",
+    f"{_MANAGER}.update_request_meta_info": "meta_info state customized_info index "
+    "finish_reason",
     "entrypoints.http_server.ORJSONRequest.json": "",
     "entrypoints.http_server.app": None,
     "entrypoints.http_server.HEALTH_CHECK_TIMEOUT": None,
     "entrypoints.http_server.get_global_state": "",
     "entrypoints.http_server.set_global_state": "global_state",
-    "managers.tokenizer_manager.TokenizerManager._dispatch_to_scheduler": "obj",
+    f"{_MANAGER}._dispatch_to_scheduler": "obj",
     f"{_CHECKER}.register": "check",
     f"{_CHECKER}._requests_owning_rows": "",
     f"{_PARTS}.internal_state._UpdateHandler": "validate apply accepts_none",
@@ -216,6 +230,7 @@ SEAMS: dict[str, str | None] = {
     f"{_PLANNER}.waiting_queue_prefix_matched": "waiting_queue",
     f"{_PARTS}.prefill_admission.CLIP_MAX_NEW_TOKENS": None,
     f"{_PARTS}.request_list.IndexedReqList.set_on_leave": "callback",
+    f"{_PARTS}.request_list.IndexedReqList._leave": "reqs",
     f"{_PARTS}.request_list.IndexedReqList.reorder": "items",
     "beam_search.beam_group.BeamGroup.extra_uncached_tokens": "",
     "beam_search.beam_group.BeamGroup.num_member_rows": None,

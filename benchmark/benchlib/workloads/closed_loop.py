@@ -32,9 +32,9 @@ def _answer(draw, median) -> int:
 # A workload draws its parameters once, and returns a function that makes sessions.
 
 
-def agents(draw, pause=(0.3, 8), fan_out=0):
+def agents(draw, pause=(0.3, 8), fan_out=0, answers=(60, 400)):
     system, first = draw.system_prompt(16_000), draw.log_uniform(10_000, 50_000)
-    result, answer = draw.log_uniform(300, 2000), draw.log_uniform(60, 400)
+    result, answer = draw.log_uniform(300, 2000), draw.log_uniform(*answers)
     pace, turns = draw.log_uniform(*pause), draw.log_uniform(5, 20)
     spread = draw.uniform(0.2, 1.3)
 
@@ -56,6 +56,10 @@ def agents(draw, pause=(0.3, 8), fan_out=0):
 
 def slow_agents(draw):
     return agents(draw, pause=(15, 200))
+
+
+def long_answers(draw):
+    return agents(draw, answers=(600, 1600))
 
 
 def sub_agents(draw):
@@ -128,6 +132,13 @@ def hot_prefix(draw):
 
 WORKLOADS = (*[agents] * 2, slow_agents, sub_agents, documents, rollouts, batches, chat)
 RANK_WORKLOADS = (*WORKLOADS[1:], short_beside_long, hot_prefix)
+# A session's cache namespace, from the numbers of its workload and of itself.
+TENANTS = {
+    "": lambda workload, session: 0,
+    "a tenant a workload": lambda workload, session: 1 + workload,
+    "a small tenant": lambda workload, session: 1 + (session % 8 == 7),
+    "a salt a session": lambda workload, session: 1 + session,
+}
 
 
 class ClosedLoopMix(NamedTuple):
@@ -136,21 +147,23 @@ class ClosedLoopMix(NamedTuple):
     scenario: Scenario
 
 
-def _draw_trace(draw, workloads, requests) -> tuple[list[TraceRequest], list[int]]:
+def _draw_trace(
+    draw, workloads, requests, namespace_of=TENANTS[""]
+) -> tuple[list[TraceRequest], list[int]]:
     """Gives each workload about as many requests. Also returns their tokens."""
     makers = {workload(draw): 0 for workload in workloads}
     rows, numbers, sizes = [], itertools.count(), []
     while len(rows) < requests:
         make, root, children = min(makers, key=makers.get), next(numbers), {}
+        namespace = namespace_of(list(makers).index(make), root)
         for turn in make():
             prompt, session, parent = turn.prompt[: draw.context_blocks], root, None
             if turn.child is not None:
                 session, parent = children.setdefault(turn.child, next(numbers)), root
             lengths = BLOCK_TOKENS * len(prompt), turn.answer_tokens
             blocks = np.array(prompt)
-            rows.append(
-                TraceRequest(0, *lengths, blocks, session, 1e3 * turn.pause_s, parent)
-            )
+            timing = session, 1e3 * turn.pause_s, parent
+            rows.append(TraceRequest(0, *lengths, blocks, *timing, namespace=namespace))
             makers[make] += 1
             sizes.append(sum(lengths))
     return rows, sizes
@@ -159,8 +172,10 @@ def _draw_trace(draw, workloads, requests) -> tuple[list[TraceRequest], list[int
 def mix(seed: int, requests: int = 300) -> ClosedLoopMix:
     """One to three workloads, in a closed loop."""
     draw = Generator(seed, BLOCK_TOKENS, CONTEXT_TOKENS, text_spread=0.4)
-    workloads = draw.choices(WORKLOADS, k=draw.choice([1, 1, 2, 2, 3]))
-    rows, sizes = _draw_trace(draw, workloads, requests)
+    kinds = *WORKLOADS, *[long_answers] * 2
+    workloads = draw.choices(kinds, k=draw.choice([1, 1, 2, 2, 3]))
+    tenants = draw.choice(["", *TENANTS])
+    rows, sizes = _draw_trace(draw, workloads, requests, TENANTS[tenants])
     sessions = len({row.session for row in rows if row.parent is None})
     clients = max(min(round(draw.log_uniform(6, 40)), sessions * 2 // 3), 2)
     # The clients' contexts, over what the cache holds.
@@ -174,6 +189,7 @@ def mix(seed: int, requests: int = 300) -> ClosedLoopMix:
         notes.append(f"timeout {load.timeout_s} s")
     is_sparse = draw.random() < 0.5
     notes += ["host"] * bool(host_ratio) + ["sparse"] * is_sparse
+    notes += [tenants] * bool(tenants)
     description = f"{', '.join(w.__name__ for w in workloads)}; {', '.join(notes)}"
     scenario = Scenario(
         trace=Trace(BLOCK_TOKENS, rows),

@@ -28,6 +28,7 @@ class Tick(AbortReq):
     SGLang's timeouts do: to exactly the ranks of one waiting queue."""
 
     now_s: float = 0.0
+    measured: tuple[float, ...] = ()
 
 
 class Clock:
@@ -40,6 +41,8 @@ class Clock:
         self._is_alone = ranks == 1
         self._started_s: float | None = None
         self._received_s = 0.0
+        self._own_measured: tuple[float, ...] = ()
+        self._received_measured: tuple[float, ...] = ()
         # Since the last tick.
         self._passes = self._turns = 0
         self._recv_interval = get_schedule().scheduler_recv_interval
@@ -54,6 +57,12 @@ class Clock:
     def now_s(self) -> float:
         return self._own_s() if self._is_alone else self._received_s
 
+    def first_ranks(self, measured: tuple[float, ...]) -> tuple[float, ...]:
+        """Takes what this rank has measured by its own clock, and returns what the
+        first rank had at the last tick. That is empty until a tick has brought it."""
+        self._own_measured = tuple(measured)
+        return measured if self._is_alone else self._received_measured
+
     def _own_s(self) -> float:
         return 0.0 if self._started_s is None else time.monotonic() - self._started_s
 
@@ -63,7 +72,7 @@ class Clock:
         if self._is_alone or (now_s := self._own_s()) < self._received_s + TICK_S:
             return []
         # An empty id would name every request.
-        return [Tick(rid=__name__, now_s=now_s)]
+        return [Tick(rid=__name__, now_s=now_s, measured=self._own_measured)]
 
     def count_turn(self, passes: int) -> None:
         """Counts a turn of the event loop, and the forward passes since the last one.
@@ -81,4 +90,5 @@ class Clock:
     def _set(self, tick: Tick) -> None:
         # SGLang replays the aborts that came while the KV cache was released.
         self._received_s = max(self._received_s, tick.now_s)
+        self._received_measured = tick.measured
         self._passes = self._turns = 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -111,7 +112,7 @@ class SchedulerAdapter(AdmissionPolicy):
             return
         # A released request did not fit, so SGLang would admit nothing until another
         # ends. Let warm turns pass it, once for each running request.
-        self._retries += self._last_verdict is Verdict.AHEAD
+        self._retries += self._last_verdict is Verdict.IN_TURN
         with self._guarded():
             if self._retries <= self._running_requests and not controller.is_head_due:
                 self._unfit_head = self._last_offered
@@ -124,24 +125,44 @@ class SchedulerAdapter(AdmissionPolicy):
                     self._retries = 0
                 self._queue.remove(req, hung_up=True)
 
-    def displaced_by(self, recv_req: Req) -> Req | None:
-        """Names the newest held request, so that a full queue refuses no warm turn."""
+    def displaced_by(self, recv_req: Req) -> list[Req] | None:
+        """Lets a warm turn into a queue that holds have filled, since its conversation
+        would break."""
+        queue, controller = self._queue, self._controller
         with self._guarded():
-            self._queue.catch_up()
-            self._queue.add(recv_req)
-            last = self._controller.held.newest()
-            priority = self._queue.priority_of(recv_req)
-            leaves = last.key if last and last.priority <= priority else recv_req
-            self._queue.remove(leaves, hung_up=False)
-            if leaves is not recv_req:
-                return leaves
+            queue.catch_up()
+            queue.add(recv_req)
+            turn = controller.requests[recv_req]
+            is_warm = turn.is_under_way and recv_req in controller.ready
+            displaced = self._displaced(turn.priority) if is_warm else None
+            for req in [recv_req] if displaced is None else displaced:
+                queue.remove(req, hung_up=False)
+            return displaced
         return None
+
+    def _displaced(self, priority: int) -> list[Req] | None:
+        delayed, scheduler = self._queue.holds.delayed, self._scheduler
+        held = [
+            waiting
+            for waiting in reversed(self._controller.held.order)
+            if waiting.key in delayed and waiting.priority <= priority
+        ]
+        # A keep-alive may have told a stream's client that it will be served. One with
+        # n > 1 first sends its prompt alone, and that does not stream.
+        if others := [
+            w for w in held if not w.key.stream and w.key.sampling_params.max_new_tokens
+        ]:
+            return [min(others, key=lambda w: (w.priority, w.is_under_way)).key]
+        has_room = (
+            len(scheduler.waiting_queue) - len(held) < scheduler.max_queued_requests
+        )
+        return [] if has_room else None
 
     def _held_offers(self) -> Iterator[tuple[Req, Verdict]]:
         """Yields held requests in order, up to the first that has to stay held."""
         for waiting, verdict in self._controller.verdicts(self._passed_over):
             if verdict is Verdict.HOLD:
-                self._queue.note_head_held()
+                self._queue.holds.delay_all()
                 return
             if waiting.key is self._unfit_head and not self._controller.is_head_due:
                 return
@@ -150,14 +171,14 @@ class SchedulerAdapter(AdmissionPolicy):
 
     def _offers(self) -> Iterator[Req]:
         """Yields the ready and the released requests, merged by priority."""
-        level = self._queue.priority_of
-        ready = self._still_ready()
+        requests, ready = self._controller.requests, self._still_ready()
         upcoming = deque(itertools.islice(ready, 1))
         # What stock leaves of a long prefill's chunk is for short requests.
         held = () if self._scheduler.chunked_req else self._held_offers()
         for req, verdict in held:
-            least = level(req) + (verdict is Verdict.AHEAD)
-            while upcoming and level(upcoming[0]) >= least:
+            level, arrival_s = requests[req].place()
+            place = level, arrival_s if verdict is Verdict.IN_TURN else math.inf
+            while upcoming and requests[upcoming[0]].place() < place:
                 yield upcoming.pop()
                 upcoming.extend(itertools.islice(ready, 1))
             yield req

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import math
 from array import array
 from collections import Counter
@@ -14,32 +15,36 @@ from ..model.capacity import Capacity
 from ..reuse.hang_ups import fingerprint
 from ..reuse.next_turn import is_next_turn
 from ..reuse.tracker import ReuseTracker
+from .default_bound import DefaultBound
 from .held_queue import HeldQueue
-from .prefill_time import PrefillTimeEstimator
+from .prefill_time import PrefillTime
 from .retries import HangUp, RetryTracker
-from .waiting_request import Key, WaitingRequest
+from .tenants import Tenants
+from .waiting_request import Key, Prefill, WaitingRequest
 from .working_set import ContextClass, WorkingSet, add, at_or_above, delayed_requests
 
 # A turn is warm with this much of it cached. Holding it would put more at risk than its
-# missing tokens displace. With the rest of it, a turn goes first if there is room.
+# missing tokens displace.
 _WARM_SHARE = 0.75
 # This share of a usual context is too little to wait for.
 _SMALL_SHARE = 0.125
-# A request that is not expected back frees its room as it ends, so it may take more.
-_ONE_OFF_SHARE = 0.75
-# With less of the traffic expected back, there is nothing for such a request to harm.
+# A request that is not expected back frees its room as it ends, so it may take a usual
+# context. With less than this share of the traffic expected back, it may take any.
 _MIN_RETURNING_SHARE = 0.25
 # Held requests leave this share of the cache free, since contexts grow with every turn
 # and some come back unexpected. The head may take more of it the longer it has waited.
 _HEADROOM_SHARE = 0.125
+# A tenant within its share is held for this share of what stock would make it wait,
+# which is an estimate. So no choice of salts gets a request to the front.
+_SHARE_OF_STOCKS_WAIT = 0.5
 
 
 class Verdict(enum.Enum):
     HOLD = enum.auto()
     # Behind the ready requests of its priority.
-    GO = enum.auto()
-    # Ahead of them.
-    AHEAD = enum.auto()
+    LAST = enum.auto()
+    # Among them, in the order of arrival.
+    IN_TURN = enum.auto()
 
 
 class AdmissionController(Generic[Key]):
@@ -54,17 +59,20 @@ class AdmissionController(Generic[Key]):
         reuse: ReuseTracker,
         capacity: Capacity,
         now_s: float,
+        chunk_tokens: int,
         max_overtaken: int | None = None,
-        has_overlap: bool = False,
     ):
         """With `max_overtaken`, no request waits for room: warm turns only go first,
         past at most that many others."""
         self._reuse, self._capacity, self._now_s = reuse, capacity, now_s
-        self._max_overtaken = max_overtaken
-        pool_flops = capacity.miss_flops(0, 1) * capacity.device_tokens
-        self.prefill_time = PrefillTimeEstimator(pool_flops, now_s, has_overlap)
-        self._working_set = WorkingSet(capacity.miss_flops, self.prefill_time.seconds)
-        self.held: HeldQueue[Key] = HeldQueue(self._prefill_s, capacity, now_s)
+        self._chunk_tokens, self._max_overtaken = chunk_tokens, max_overtaken
+        self.prefill_time = PrefillTime()
+        self._working_set = WorkingSet(capacity.miss_flops, self._seconds)
+        self.held: HeldQueue[Key] = HeldQueue(self._prefill_s)
+        self._default_bound = DefaultBound(capacity, self.held)
+        self._max_hold_s: float | None = None
+        self._timeout_s = math.inf
+        self._tenants = Tenants()
         self._retries: RetryTracker[Key] = RetryTracker()
         self.requests: dict[Key, WaitingRequest[Key]] = {}
         # In the order of their arrival.
@@ -77,10 +85,10 @@ class AdmissionController(Generic[Key]):
         self._reserved_tokens: Counter[int] = Counter()
         self._reserved_requests: Counter[int] = Counter()
         self._running_requests = 0
+        # Sums over the ready requests' prefills.
+        self._ready_passes = self._ready_flops = 0
         # The head's wait so far, divided by the requests that its prefill would delay.
         self._wait_credit_s = 0.0
-        # What is left of the last released request's prefill, which earns no credit.
-        self._prefill_backlog_s = 0.0
         # Sums over admitted contexts, which decay over a cache's worth of tokens.
         self._tokens = self._returning_tokens = self._returning_squares = 0.0
 
@@ -93,20 +101,52 @@ class AdmissionController(Generic[Key]):
 
     # ---- Requests and time ----
 
-    def time_passed(self, now_s: float, running_requests: int) -> None:
-        """Advances the clock. Call it once a pass, after counting the last pass in
-        `prefill_time`."""
-        own_s = self.prefill_time.read(now_s)
-        paid_s = min(own_s, self._prefill_backlog_s)
-        self._prefill_backlog_s -= paid_s
-        if self.held:
-            delayed = delayed_requests(self._running_requests)
-            self._wait_credit_s += (own_s - paid_s) / delayed
+    def set_bounds(self, max_hold_s: float | None, timeout_s: float | None) -> None:
+        """Sets the bound on waits, where None is the default and 0 is no bound, and the
+        wait after which SGLang aborts a request."""
+        self._max_hold_s, self._timeout_s = max_hold_s, timeout_s or math.inf
+        self.held.note_change(math.inf)
+
+    @property
+    def bound_s(self) -> float:
+        """The bound that is in force, which may be infinite."""
+        if self._max_hold_s is None:
+            return self._default_bound.seconds
+        return self._max_hold_s or math.inf
+
+    def time_passed(
+        self, now_s: float, running_requests: int, was_for_peers: bool = False
+    ) -> None:
+        """Advances the clock, once a pass. `was_for_peers` says that the time went to
+        other ranks of DP attention, so that no hold here has gained anything by it."""
+        seconds = 0.0 if was_for_peers else now_s - self._now_s
+        if not self.held or any(w.was_held for w in self.prefilling.values()):
+            self.held.start_s = now_s
         else:
+            self._wait_credit_s += seconds / delayed_requests(self._running_requests)
+        if not self.held:
             self._wait_credit_s = 0.0
+        running_tokens = self._working_set.running_tokens
+        self._default_bound.time_passed(seconds, running_tokens, bool(self.prefilling))
+        # Estimates and the default bound drift, so each second counts as a change.
+        self.held.note_change(now_s - self._now_s)
         self._now_s, self._running_requests = now_s, running_requests
         self._working_set.advance(now_s)
-        self.held.time_passed(now_s)
+
+    def plan(self) -> None:
+        """Brings the deadlines up to date. Call it once a pass, after the arrivals."""
+        if not (held := self.held).needs_pacing:
+            return
+        for waiting in (order := held.order):
+            if (
+                waiting.spared_s <= self._now_s
+                and waiting.priority == order[0].priority
+            ):
+                self._dequeue(waiting)
+                self._enqueue(waiting, ready=True)
+        other_tokens = self._working_set.running_tokens + self._reserved_tokens.total()
+        self._default_bound.update(self._held_prefill_s, other_tokens)
+        held.set_pace(self.bound_s, self._timeout_s)
 
     def arrived(
         self,
@@ -126,9 +166,11 @@ class AdmissionController(Generic[Key]):
             known_tokens, known[-1].owner.prompt_tokens
         )
         shared_tokens = max(hit_tokens - self._working_set.claim(known), 0)
+        mark = fingerprint(prompt, namespace)
         self.requests[key] = waiting = WaitingRequest(
             key=key,
-            fingerprint=fingerprint(prompt, namespace),
+            fingerprint=mark,
+            tenant=self._tenants.tenant_of(namespace, mark, is_under_way),
             priority=priority,
             arrival_s=self._now_s,
             try_start_s=self._now_s,
@@ -139,10 +181,16 @@ class AdmissionController(Generic[Key]):
             is_under_way=is_under_way,
             is_exempt=is_exempt,
         )
+        self._tenants.enter(key, waiting.tenant, waiting.need_tokens)
+        if self._tenants.is_within_share(waiting.tenant, self._capacity.tokens):
+            # Under stock it would wait for about the prefills of all that is held here.
+            waiting.spared_s = (
+                self._now_s + _SHARE_OF_STOCKS_WAIT * self._held_prefill_s
+            )
         if (hang_up := self._retries.arrived(waiting)) is not None:
             self._enqueue_retry(waiting, hang_up)
         else:
-            self._enqueue(waiting, self._is_ready(waiting))
+            self._enqueue(waiting)
 
     def rematched(self, key: Key, hit_tokens: int) -> None:
         """Classifies a waiting request again, after its cached prefix has changed."""
@@ -155,26 +203,28 @@ class AdmissionController(Generic[Key]):
         waiting.shared_tokens = min(waiting.shared_tokens + max(gained, 0), hit_tokens)
         # A warm turn that stayed ready after losing its context would evict the next
         # turn's, and a full queue would thrash for good.
-        keeps_its_place = was_ready and not was_warm
-        self._enqueue(waiting, keeps_its_place or self._is_ready(waiting))
+        self._enqueue(waiting, ready=was_ready and not was_warm)
 
     def admitted(self, key: Key) -> None:
         """Notes that the scheduler has put the request in a batch."""
         waiting = self.launched[key] = self.prefilling[key] = self.requests.pop(key)
         self._retries.left_queue(waiting)
+        saved_s = 0.0
         if key in self.held:
-            self._wait_credit_s = 0.0
-            self._prefill_backlog_s += self._prefill_s(waiting)
-            self.held.set_next_start(self._now_s + self._prefill_backlog_s)
+            waiting.was_held, self._wait_credit_s = True, 0.0
         else:
-            flops = self._capacity.miss_flops(waiting.shared_tokens, waiting.hit_tokens)
-            self.held.default_bound.saved(self.prefill_time.seconds(flops))
+            saved_s = self._prefill_s(waiting) - self.prefill_time.seconds(
+                *waiting.warm
+            )
+        self._default_bound.admitted(waiting.need_tokens, saved_s)
         self._dequeue(waiting)
         self._reserve(waiting, 1)
 
     def served(self, key: Key) -> None:
         """Notes an admitted request's first token."""
-        self.held.default_bound.served(self.prefilling.pop(key).waited_s(self._now_s))
+        waiting = self.prefilling.pop(key)
+        self._default_bound.served(waiting.waited_s(self._now_s))
+        self.held.note_change(waiting.was_held)
 
     def left(self, key: Key, hung_up: bool = False) -> None:
         """Forgets a request that will get no first token. The next held request
@@ -185,9 +235,10 @@ class AdmissionController(Generic[Key]):
             waiting = self.requests.pop(key)
             self._retries.left_queue(waiting)
             self._dequeue(waiting)
+            self._tenants.leave(key)
         if not hung_up:
             return
-        self.held.default_bound.hung_up(hang_up := HangUp.of(waiting, self._now_s))
+        self._default_bound.hung_up(hang_up := HangUp.of(waiting, self._now_s))
         if (retry := self._retries.hung_up(waiting, hang_up)) is not None:
             self._dequeue(retry)
             self._enqueue_retry(retry, hang_up)
@@ -196,17 +247,15 @@ class AdmissionController(Generic[Key]):
         """Frees the room that was reserved for an admitted request, if any still is."""
         if (waiting := self.launched.pop(key, None)) is not None:
             self._reserve(waiting, -1)
+            self._tenants.leave(key)
 
     def backlog(self) -> tuple[float, float]:
         """Returns the oldest wait, and the seconds that all waiting prefills take."""
-        arrivals_s = (waiting.arrival_s for waiting in self.requests.values())
-        ready, miss = (self.requests[k] for k in self.ready), self._capacity.miss_flops
-        flops = sum(miss(w.hit_tokens, w.prompt_tokens) for w in ready)
-        held_s = sum(map(self._prefill_s, self.held.in_order()))
-        return (
-            self._now_s - min(arrivals_s, default=self._now_s),
-            self.prefill_time.seconds(flops) + held_s,
-        )
+        firsts = [*itertools.islice(self.requests.values(), 1), *self.held.order[:1]]
+        firsts += [self.requests[key] for key in itertools.islice(self.ready, 1)]
+        oldest_s = min((waiting.arrival_s for waiting in firsts), default=self._now_s)
+        ready_s = self.prefill_time.seconds(self._ready_passes, self._ready_flops)
+        return self._now_s - oldest_s, ready_s + self._held_prefill_s
 
     # ---- Verdicts ----
 
@@ -216,7 +265,7 @@ class AdmissionController(Generic[Key]):
         """Yields each held request in order, with its verdict. A verdict assumes that
         all before it are admitted, but for those in `passed_over` by then."""
         ahead_tokens = ahead = 0
-        for waiting in self.held.in_order():
+        for waiting in self.held.order:
             yield waiting, self._verdict(waiting, ahead_tokens, ahead)
             if waiting.key not in passed_over:
                 ahead_tokens, ahead = ahead_tokens + waiting.need_tokens, ahead + 1
@@ -231,34 +280,32 @@ class AdmissionController(Generic[Key]):
     ) -> Verdict:
         wait_credit_s = 0.0 if ahead else self._wait_credit_s
         prefill_s = self._prefill_s(waiting)
-        if wait_credit_s > prefill_s or (not ahead and self.is_head_due):
-            return self._by_arrival(waiting)
+        if (
+            # Both are 0 until prefills have been timed.
+            wait_credit_s >= prefill_s
+            or (not ahead and self.is_head_due)
+            or self._now_s >= waiting.arrival_s + self.bound_s
+        ):
+            return Verdict.IN_TURN
         if self._max_overtaken is not None:
             is_long = len(self.held) > self._max_overtaken
-            return self._by_arrival(waiting) if is_long else Verdict.GO
+            return Verdict.IN_TURN if is_long else Verdict.LAST
         usage = self._working_set.usage(waiting.priority, self._running_requests)
-        headroom_share = _HEADROOM_SHARE * (1 - wait_credit_s / (prefill_s or 1))
+        headroom_share = _HEADROOM_SHARE * (1 - wait_credit_s / prefill_s)
         filled_tokens = self._filled_tokens_with(waiting, ahead_tokens, ahead)
         if filled_tokens <= (1 - headroom_share) * self._capacity.tokens or not (
             usage.idle_s or self._has_returning_traffic
         ):
-            return self._by_arrival(waiting)
+            return Verdict.IN_TURN
         # Stop holding once the wait exceeds the time to recompute all idle contexts.
-        return Verdict.GO if wait_credit_s >= usage.idle_s else Verdict.HOLD
-
-    def _by_arrival(self, waiting: WaitingRequest[Key]) -> Verdict:
-        """Releases a request in order of arrival among the ready ones, so that neither
-        group starves."""
-        first = self.requests[next(iter(self.ready), waiting.key)]
-        ours, theirs = ((-w.priority, w.arrival_s) for w in (waiting, first))
-        return Verdict.AHEAD if ours <= theirs else Verdict.GO
+        return Verdict.LAST if wait_credit_s >= usage.idle_s else Verdict.HOLD
 
     @property
     def _has_returning_traffic(self) -> bool:
         return self._returning_tokens >= _MIN_RETURNING_SHARE * self._tokens
 
     def _filled_tokens_with(
-        self, waiting: WaitingRequest[Key], ahead_tokens: int = 0, ahead: int = 0
+        self, waiting: WaitingRequest[Key], ahead_tokens: int, ahead: int
     ) -> int:
         """Returns how full the cache would be with this request, and those ahead of
         it."""
@@ -280,54 +327,69 @@ class AdmissionController(Generic[Key]):
             or new_tokens <= _SMALL_SHARE * usual_tokens
         ):
             return True
-        # If held, it would lose its cached part too, so it gets any room first.
-        if (
-            waiting.is_under_way
-            and waiting.hit_tokens > (1 - _WARM_SHARE) * waiting.prompt_tokens
-            and self._filled_tokens_with(waiting) <= self._capacity.tokens
-        ):
-            return True
         return not self._is_expected_back(waiting) and (
-            waiting.need_tokens <= _ONE_OFF_SHARE * usual_tokens
-            or not self._has_returning_traffic
+            waiting.need_tokens <= usual_tokens or not self._has_returning_traffic
         )
 
     def _is_expected_back(self, waiting: WaitingRequest[Key]) -> bool:
-        flops = self._capacity.miss_flops(waiting.shared_tokens, waiting.prompt_tokens)
         kind = ContextClass.of(waiting.prompt_tokens, waiting.is_under_way)
-        return not self.prefill_time.seconds(flops) or self._working_set.expects(
-            kind, flops, self._running_requests
+        prefill_s = self._prefill_s(waiting)
+        return not prefill_s or self._working_set.expects(
+            kind, prefill_s, self._running_requests
         )
 
-    def _prefill_s(self, waiting: WaitingRequest[Key]) -> float:
-        """Estimates its prefill time. Only shared tokens count as cached, since its own
-        may be evicted while it is held."""
-        flops = self._capacity.miss_flops(waiting.shared_tokens, waiting.prompt_tokens)
-        return self.prefill_time.seconds(flops)
+    def _prefill(self, hit_tokens: int, prompt_tokens: int) -> Prefill:
+        flops = self._capacity.miss_flops(hit_tokens, prompt_tokens)
+        return Prefill(self._passes(prompt_tokens - hit_tokens), flops)
 
-    def _enqueue(self, waiting: WaitingRequest[Key], ready: bool) -> None:
-        if ready:
-            self.ready[waiting.key] = None
-            self._reserve(waiting, 1)
-        else:
+    def _passes(self, tokens: int) -> int:
+        return -(-tokens // self._chunk_tokens)
+
+    def _seconds(self, tokens: int, flops: int) -> float:
+        return self.prefill_time.seconds(self._passes(tokens), flops)
+
+    def _prefill_s(self, waiting: WaitingRequest[Key]) -> float:
+        return self.prefill_time.seconds(*waiting.cold)
+
+    @property
+    def _held_prefill_s(self) -> float:
+        return self.prefill_time.seconds(self.held.passes, self.held.flops)
+
+    def _enqueue(self, waiting: WaitingRequest[Key], ready: bool = False) -> None:
+        waiting.cold = self._prefill(waiting.shared_tokens, waiting.prompt_tokens)
+        waiting.warm = self._prefill(waiting.hit_tokens, waiting.prompt_tokens)
+        if not (ready or self._is_ready(waiting)):
             self.held.join(waiting)
+            return
+        # Only a retry, or a request that changes sides, came before any of the others.
+        later = [
+            *itertools.takewhile(
+                lambda key: self.requests[key].arrival_s > waiting.arrival_s,
+                reversed(self.ready),
+            )
+        ]
+        self.ready[waiting.key] = None
+        for key in reversed(later):
+            self.ready[key] = self.ready.pop(key)
+        self._count_ready(waiting, 1)
 
     def _enqueue_retry(self, retry: WaitingRequest[Key], hang_up: HangUp) -> None:
         """Gives a retry the place of its first try."""
         hang_up.pass_to(retry)
-        self.held.default_bound.came_back(hang_up)
-        self._enqueue(retry, self._is_ready(retry))
-        if retry.key in self.ready:
-            for key in list(self.ready):
-                if self.requests[key].arrival_s > retry.arrival_s:
-                    self.ready[key] = self.ready.pop(key)
+        self._default_bound.came_back(hang_up)
+        self._enqueue(retry)
 
     def _dequeue(self, waiting: WaitingRequest[Key]) -> None:
         if waiting.key in self.held:
-            self.held.remove(waiting.key)
+            self.held.remove(waiting)
         else:
             del self.ready[waiting.key]
-            self._reserve(waiting, -1)
+            self._count_ready(waiting, -1)
+
+    def _count_ready(self, waiting: WaitingRequest[Key], sign: int) -> None:
+        self._reserve(waiting, sign)
+        self._ready_passes += sign * waiting.warm.passes
+        self._ready_flops += sign * waiting.warm.flops
 
     def _reserve(self, waiting: WaitingRequest[Key], sign: int) -> None:
         add(self._reserved_tokens, waiting.priority, sign * waiting.need_tokens)
@@ -340,6 +402,7 @@ class AdmissionController(Generic[Key]):
         if (waiting := self.launched.get(event.req)) is None:
             return
         self.end_launch(waiting.key)
+        self._tenants.enter(event.request, waiting.tenant, waiting.need_tokens)
         record, known = self._reuse.access_of(event.request)
         kind = ContextClass.of(tokens := waiting.prompt_tokens, waiting.is_under_way)
         hit_tokens = event.request.hit_tokens
@@ -353,6 +416,7 @@ class AdmissionController(Generic[Key]):
     def _on_released(self, event: events.RequestReleased) -> None:
         record, _ = self._reuse.access_of(event.request)
         self._working_set.end(record, self._now_s)
+        self._tenants.leave(event.request)
 
 
 def _is_warm(waiting: WaitingRequest[Key]) -> bool:

@@ -1,59 +1,95 @@
-"""The limits on a wait when the operator has set none.
+"""The bound on a wait when the operator has set none.
 
-A pool that thrashes makes a request wait for up to one *round*, the time to prefill
-every live context once. A hold may last that long, and longer by the prefill that warm
-turns have saved in the last round. So holds that gain little are short.
+Where holds gain nothing, it is about stock's longest wait. It grows with the gain,
+which is the time that stock would need for the turns served, over the time they took.
 
-Coding agents hang up after 300 s without a token, so the bound stays under that. When
-a round takes as long, stock fails them too, and only a longer bound gains anything. It
-is used while the clients of such waits are seen to stay or to come back.
+Coding agents hang up after 300 s without a token, so the bound has a cap below that.
+When stock's wait is as long, stock fails them too, and only a longer bound gains
+anything. That one is used while such clients are seen to stay or to come back.
 """
 
 from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING
 
-from ..model.capacity import Capacity
-from .retries import HangUp
+if TYPE_CHECKING:
+    from ..model.capacity import Capacity
+    from .held_queue import HeldQueue
+    from .retries import HangUp
 
-# Those agents' timeout, and the bounds that leave time for one such try and for two.
-_CLIENT_TIMEOUT_S = 300
-SHORT_BOUND_S, LONG_BOUND_S = 270, 570
+# They leave time for one try of 300 s, and for two.
+SHORT_CAP_S, LONG_CAP_S = 270, 570
+# A gain of 5% allows 1.5 times stock's wait, and one of 30% allows 8 times.
+_GAIN_EXPONENT = 8
 
 
 class DefaultBound:
-    def __init__(self, capacity: Capacity):
-        self._capacity = capacity
+    def __init__(self, capacity: Capacity, held: HeldQueue):
+        self._capacity, self._held = capacity, held
         # As it was when a request was last held.
-        self._round_s = float(SHORT_BOUND_S)
-        # The seconds of prefill saved in a second, averaged over a round.
-        self._saved_rate = 0.0
-        # Of the requests with such a wait: those that were served, less those lost.
+        self._bound_s = float(SHORT_CAP_S)
+        # Sums that decay over the bound: the time, what stock would have needed beyond
+        # it, the time that it would have spent decoding, and the turns' tokens.
+        self._elapsed_s = self._gained_s = self._decode_s = self._turn_tokens = 0.0
+        # Requests that were served after a client's first try would have timed out,
+        # minus those whose clients left by then.
         self._net_served = 0
 
-    def time_passed(self, seconds: float, held_requests: int) -> None:
-        self._saved_rate *= math.exp(-seconds / self._round_s)
-        # What clients did in one overload says nothing of the next.
-        self._net_served = max(-held_requests, min(self._net_served, held_requests))
+    @property
+    def seconds(self) -> float:
+        return self._bound_s if self._held else SHORT_CAP_S
 
-    def saved(self, prefill_s: float) -> None:
-        self._saved_rate += prefill_s / self._round_s
+    def time_passed(self, seconds: float, running_tokens: int, prefills: bool) -> None:
+        """Counts the loss: stock would decode the held requests that fit the device in
+        the same passes as the running ones."""
+        held, decode_s, lost_s = self._held, 0.0, 0.0
+        if held and not prefills:
+            mean_tokens = held.tokens // len(held) + 1
+            free_tokens = max(self._capacity.device_tokens - running_tokens, 0)
+            more_tokens = min(free_tokens // mean_tokens, len(held)) * mean_tokens
+            decode_s = seconds * running_tokens / (running_tokens + more_tokens or 1)
+            lost_s = seconds - decode_s
+        kept = 1 / (1 + seconds / self._bound_s)
+        self._elapsed_s = self._elapsed_s * kept + seconds
+        self._gained_s = self._gained_s * kept - lost_s
+        self._decode_s = self._decode_s * kept + decode_s
+        self._turn_tokens *= kept
+
+    def admitted(self, tokens: int, saved_s: float) -> None:
+        """Counts the gain: the prefill that a turn has saved, as far as the held
+        contexts would have displaced its own."""
+        if self._held:
+            displaced_share = min(self._held.tokens / self._capacity.tokens, 1)
+            self._gained_s += saved_s * displaced_share
+            self._turn_tokens += tokens
 
     def served(self, waited_s: float) -> None:
-        self._net_served += waited_s > _CLIENT_TIMEOUT_S
+        self._net_served += waited_s > LONG_CAP_S - SHORT_CAP_S
 
     def hung_up(self, hang_up: HangUp) -> None:
-        self._net_served -= hang_up.waited_s > SHORT_BOUND_S
+        self._net_served -= hang_up.waited_s > SHORT_CAP_S
 
     def came_back(self, hang_up: HangUp) -> None:
-        self._net_served += hang_up.waited_s > SHORT_BOUND_S
+        self._net_served += hang_up.waited_s > SHORT_CAP_S
 
-    def limits_s(self, held_prefill_s: float, held_tokens: int) -> tuple[float, float]:
-        """Returns the bound, and the wait that the holds have earned."""
-        if not (held_prefill_s and held_tokens):
-            return SHORT_BOUND_S, math.inf
-        # Requests are held only while the cache is full, presumably of their like.
-        self._round_s = held_prefill_s * (1 + self._capacity.tokens / held_tokens)
-        is_long = self._net_served > 0 and self._round_s > SHORT_BOUND_S
-        earned_s = self._round_s * (1 + self._saved_rate)
-        return LONG_BOUND_S if is_long else SHORT_BOUND_S, earned_s
+    def update(self, held_prefill_s: float, other_tokens: int) -> None:
+        """`other_tokens` are those of the running and the ready requests."""
+        held, capacity = self._held, self._capacity
+        # What clients did in one overload says nothing of the next.
+        self._net_served = max(-len(held), min(self._net_served, len(held)))
+        if not (held_prefill_s and held.tokens):
+            return
+        # A pool that thrashes prefills every live context in turn. Requests are held
+        # only while the cache is full, presumably of their like.
+        round_s = held_prefill_s * (1 + capacity.tokens / held.tokens)
+        # What does not fit the device also waits for others' answers to end.
+        excess_tokens = max(other_tokens + held.tokens - capacity.device_tokens, 0)
+        stock_s = round_s
+        if self._turn_tokens:
+            stock_s += excess_tokens * self._decode_s / self._turn_tokens
+        gain = 1 + max(self._gained_s, 0) / max(self._elapsed_s, stock_s)
+        # Not `**`, which may round differently on another rank's machine.
+        earned_s = math.prod([gain] * _GAIN_EXPONENT, start=stock_s)
+        is_long = self._net_served > 0 and round_s > SHORT_CAP_S
+        self._bound_s = min(earned_s, LONG_CAP_S if is_long else SHORT_CAP_S)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from sglang.srt.managers.scheduler_components.internal_state import (
@@ -17,7 +19,7 @@ from ..config import LONGEST_HOLD_S
 from ..conflicts import why_conflicting
 from ..feature import CacheFeature, State, UpdateHandlers
 from .adapter import SchedulerAdapter
-from .default_bound import SHORT_BOUND_S
+from .default_bound import SHORT_CAP_S
 from .hold_metrics import HoldMetrics
 from .queue_tracker import QueueTracker, ServerLimits
 
@@ -54,9 +56,12 @@ class Admission(CacheFeature):
             dict.fromkeys(changes, lambda _: self.refresh()),
             lambda error: self.fall_back(error),
         )
-        self._scheduler.invariant_checker.register(
-            StateCheck(CheckPhase.LAUNCH, lambda: self.is_on, self._count_launch)
-        )
+        for phase, note in (
+            (CheckPhase.LAUNCH, QueueTracker.on_launch),
+            (CheckPhase.RESULT, QueueTracker.on_result),
+        ):
+            check = StateCheck(phase, lambda: self.is_on, partial(self._note, note))
+            self._scheduler.invariant_checker.register(check)
 
     def obstacle(self) -> str | None:
         if (cache := self.runtime.cache) is not None and cache.guard.reuse is None:
@@ -86,17 +91,21 @@ class Admission(CacheFeature):
     def stop(self) -> None:
         super().stop()
         self._scheduler.set_admission_policy(None)
-        self.queue = None
-        if self._metrics is not None:
-            self._metrics.end_all(self.runtime.clock.now_s())
+        queue, self.queue = self.queue, None
+        if queue is not None:
+            for req in list(queue.holds.delayed):
+                queue.end_hold(req)
+        self.set_max_hold(self._max_hold_s)
 
     def set_max_hold(self, seconds: float | None) -> None:
         """None is the default bound, and 0 is no bound."""
         self._max_hold_s = seconds
         if self.queue is not None:
             self.queue.set_max_hold(seconds)
-        if self._metrics is not None:
-            self._metrics.set_bound(SHORT_BOUND_S if seconds is None else seconds)
+        if self._metrics is not None and not (
+            self.queue and self._scheduler.waiting_queue
+        ):
+            self._metrics.show(SHORT_CAP_S if seconds is None else seconds)
 
     def add_to_state(self, state: State) -> None:
         super().add_to_state(state)
@@ -110,10 +119,9 @@ class Admission(CacheFeature):
         handler = _UpdateHandler(_check_hold, set_max_hold, accepts_none=True)
         return super().update_handlers() | {MAX_HOLD_KEY: handler}
 
-    def _count_launch(self, batch: ScheduleBatch) -> None:
-        assert self.queue is not None
+    def _note(self, note: Callable[..., None], batch: ScheduleBatch) -> None:
         with self.guarded():
-            self.queue.count_launch(batch)
+            note(self.queue, batch)
 
 
 def _check_hold(key: str, value: object) -> None:

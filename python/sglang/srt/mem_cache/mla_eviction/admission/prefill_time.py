@@ -1,76 +1,82 @@
-"""Estimates how long this rank's prefills take, by the clock that its peers share."""
+"""Times the prefill passes that the device runs, and prices other prefills by them."""
 
 from __future__ import annotations
 
-# The usual pass is averaged over about this many.
-_PASSES_REMEMBERED = 256
-# A pass may wait for a pause of the engine, or under DP attention for a rank with
-# longer contexts. So one reading counts for at most this many usual ones.
-_SLOWEST_PASS, _SLOWEST_PREFILL = 1.25, 4
+import math
+from collections import defaultdict, deque
+from typing import NamedTuple
+
+# A sample is at most this many passes in a row. Each size of pass keeps this many.
+_SAMPLE_LENGTH = 5
+# Passes within this factor of FLOPs are of one size.
+_SIZE_RATIO = 4
 
 
-class PrefillTimeEstimator:
-    def __init__(self, memory_flops: int, now_s: float, has_overlap: bool = False):
-        """Averages the time of prefill over about the last `memory_flops`."""
-        self._memory_flops, self._read_s = memory_flops, now_s
-        self._has_overlap = has_overlap
-        self._pass_s = self._passes_seen = 0.0
-        self._prefill_s = self._prefill_flops = 0.0
-        # Since the last reading.
-        self._passes = self._flops = 0
-        self._was_idle = self._follows_prefill = False
-        self._has_peer = self._follows_peer = False
+class PrefillTime(NamedTuple):
+    """A fixed time for each pass, and a time for each FLOP. Both are 0 until passes
+    have been timed."""
 
-    def seconds(self, flops: float) -> float:
-        """Returns the time to prefill that much, or 0 until a prefill has been
-        timed."""
-        return flops * self._prefill_s / (self._prefill_flops or 1)
+    pass_s: float = 0.0
+    flop_s: float = 0.0
+    # A pass that is far larger than any seen so far is priced as one of this size.
+    most_flops: float = 0.0
 
-    def count(self, passes: int, prefill_flops: int = 0) -> None:
-        """Counts passes that ran this rank's own requests, and their prefill FLOPs."""
-        self._passes += passes
-        self._flops += prefill_flops
+    def seconds(self, passes: int, flops: float) -> float:
+        return passes * self.pass_s + min(flops, passes * self.most_flops) * self.flop_s
 
-    def count_peer_prefill(self) -> None:
-        """Notes a pass that will take as long as another rank's larger prefill."""
-        self._has_peer = True
 
-    def count_idle(self) -> None:
-        """Notes a turn of the event loop that ran no pass."""
-        self._was_idle = True
+class PrefillTimer:
+    """Measures from a pass's launch, or from the result of the prefill before it, to
+    its own result. A result waits for the device, however far the host runs ahead."""
 
-    def read(self, now_s: float) -> float:
-        """Times the passes counted since the last reading. Returns the seconds since
-        then that were not spent waiting for other ranks."""
-        if (elapsed_s := now_s - self._read_s) <= 0:
-            return 0.0
-        passes, flops, own_s = self._passes, self._flops, elapsed_s
-        if not self._was_idle:
-            # With overlap scheduling, a pass's time shows one reading late.
-            if self._follows_peer if self._has_overlap else self._has_peer:
-                self._time_prefill(0.0, flops if self._has_overlap else 0)
-            elif flops or self._follows_prefill:
-                self._time_prefill(elapsed_s - passes * self._pass_s, flops)
-            elif passes:
-                self._time_passes(elapsed_s / passes, passes)
-            own_s = passes * self._pass_s + self.seconds(flops)
-        self._read_s, self._follows_prefill = now_s, flops > 0
-        self._passes, self._flops, self._was_idle = 0, 0, False
-        self._follows_peer = self._has_peer
-        self._has_peer = False
-        return own_s
+    def __init__(self) -> None:
+        self.estimate = PrefillTime()
+        # By the number of each pass: its launch time, and its FLOPs.
+        self._in_flight: dict[int, tuple[float, int]] = {}
+        self._last_result_s = -math.inf
+        # The seconds and FLOPs of each pass of the sample that is being taken.
+        self._run: list[tuple[float, int]] = []
+        self._follows_sample = False
+        # By size, the mean seconds and FLOPs of a pass in the latest samples.
+        self._samples: defaultdict[int, deque[tuple[float, float]]] = defaultdict(
+            lambda: deque(maxlen=_SAMPLE_LENGTH)
+        )
 
-    def _time_prefill(self, seconds: float, flops: int) -> None:
-        if flops and self._prefill_flops > flops:
-            seconds = min(
-                seconds, _SLOWEST_PREFILL * self.seconds(flops) + self._pass_s
-            )
-        kept = 1 / (1 + flops / self._memory_flops)
-        self._prefill_s = max(self._prefill_s * kept + seconds, 0.0)
-        self._prefill_flops = self._prefill_flops * kept + flops
+    def launched(self, number: int, now_s: float, flops: int) -> None:
+        """`flops` is 0 for a pass that lasts as long as another rank's prefill."""
+        self._in_flight[number] = now_s, flops
 
-    def _time_passes(self, each_s: float, passes: int) -> None:
-        if self._passes_seen:
-            each_s = min(each_s, _SLOWEST_PASS * self._pass_s)
-        self._passes_seen = min(self._passes_seen, _PASSES_REMEMBERED) + passes
-        self._pass_s += (each_s - self._pass_s) * passes / self._passes_seen
+    def finished(self, number: int, now_s: float) -> None:
+        if (launch := self._in_flight.pop(number, None)) is None:
+            return
+        launch_s, flops = launch
+        if flops:
+            self._run.append((now_s - max(launch_s, self._last_result_s), flops))
+        self._last_result_s = now_s
+        # A slow launch of the next pass delays this result, and shortens the next one's
+        # time. So passes in a row are summed, and a short end of such a row is dropped.
+        is_whole = len(self._run) == _SAMPLE_LENGTH
+        if is_whole or not self._in_flight:
+            if self._run and (is_whole or not self._follows_sample):
+                self._add_sample()
+            self._run, self._follows_sample = [], bool(self._in_flight)
+
+    def _add_sample(self) -> None:
+        seconds, flops = (sum(x) / len(x) for x in zip(*self._run, strict=True))
+        self._samples[int(math.log(flops, _SIZE_RATIO))].append((seconds, flops))
+        # Medians, since a pass may have compiled a kernel or waited out a pause.
+        medians = [
+            sorted(each, key=lambda s: s[0] / s[1])[(len(each) - 1) // 2]
+            for _, each in sorted(self._samples.items())
+            if len(each) > 1
+        ]
+        if not medians:
+            return
+        # The line through the smallest and the largest size.
+        (low_s, low_flops), (high_s, high_flops) = medians[0], medians[-1]
+        pass_s = (low_s * high_flops - high_s * low_flops) / (
+            high_flops - low_flops or 1
+        )
+        pass_s = min(max(pass_s, 0.0), high_s)
+        flop_s = (high_s - pass_s) / high_flops
+        self.estimate = PrefillTime(pass_s, flop_s, _SIZE_RATIO * high_flops)

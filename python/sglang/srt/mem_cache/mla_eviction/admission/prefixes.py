@@ -4,7 +4,7 @@ whole prompt again."""
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, NamedTuple
 
 from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams, MatchResult
@@ -33,40 +33,70 @@ class Prefix(NamedTuple):
 
 
 class WaitingPrefixes:
+    """Indexes the matches, so that no question takes a pass over the queue. Dicts stand
+    for sets, since all ranks must go through them in one order."""
+
     def __init__(self, cache: MLARadixCache):
         self._cache = cache
         self._prefixes: dict[Req, Prefix] = {}
+        self._by_node: dict[int, dict[Req, None]] = {}
+        self._by_sample: dict[tuple[int, bytes], dict[Req, None]] = {}
 
     def __getitem__(self, req: Req) -> Prefix:
         return self._prefixes[req]
 
     def match(self, req: Req) -> Prefix:
         """Matches the request's prompt, without protecting the prefix from eviction."""
+        self.forget(req)
         tokens = req.origin_input_ids
         key = RadixKey.from_req(
             req, tokens + req.output_ids if req.output_ids else tokens
         )
         match = self._cache.match_prefix(MatchPrefixParams(key=key))
         prefix = self._prefixes[req] = Prefix(key.token_ids, namespace_hash(key), match)
+        for index, entry in self._entries(prefix):
+            index.setdefault(entry, {})[req] = None
         # SGLang's load report and its prefill delayer go by this.
         req.num_matched_prefix_tokens = min(prefix.hit_tokens, len(key.token_ids) - 1)
         return prefix
 
     def forget(self, req: Req) -> None:
-        self._prefixes.pop(req, None)
+        prefix = self._prefixes.pop(req, None)
+        for index, entry in self._entries(prefix) if prefix else ():
+            del index[entry][req]
+            if not index[entry]:
+                del index[entry]
+
+    def _entries(self, prefix: Prefix) -> list[tuple[dict, Hashable]]:
+        halfway = (prefix.hit_tokens + len(prefix.tokens)) // 2
+        return [
+            (self._by_node, prefix.match.best_match_node),
+            (self._by_sample, _sample(prefix.tokens, _round_down(halfway))),
+        ]
 
     def has_shrunk(self, req: Req) -> bool:
         """Whether the last node of its match is gone. A prefix is evicted from its
         end."""
         return not self._cache.nodes.exists(self._prefixes[req].match.best_match_node)
 
-    def covered_by(self, prompt: array, reqs: Iterable[Req]) -> list[Req]:
+    def all_shrunk(self) -> list[Req]:
+        gone = (node for node in self._by_node if not self._cache.nodes.exists(node))
+        return [req for node in gone for req in self._by_node[node]]
+
+    def covered_by(self, prompt: array) -> list[Req]:
         """Returns the requests whose missing tokens `prompt` seems to have most of."""
-        found = []
-        for req in reqs:
-            prefix = self._prefixes[req]
-            start = (prefix.hit_tokens + len(prefix.tokens)) // 2
-            sample = slice(start, start + _SAMPLE_TOKENS)
-            if prefix.tokens[sample] == prompt[sample]:
-                found.append(req)
+        found: list[Req] = []
+        start = len(prompt)
+        while start:
+            start = _round_down(start - 1)
+            found += self._by_sample.get(_sample(prompt, start), ())
         return found
+
+
+def _sample(tokens: array, start: int) -> tuple[int, bytes]:
+    return start, tokens[start : start + _SAMPLE_TOKENS].tobytes()
+
+
+def _round_down(position: int) -> int:
+    """Keeps four leading bits, so that a prompt has few places to look at."""
+    return position & -1 << max(position.bit_length() - 4, 0)

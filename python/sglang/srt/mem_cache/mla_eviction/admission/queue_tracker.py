@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from sglang.srt.constants import is_health_check_request
 from sglang.srt.environ import envs
 from sglang.srt.managers.req_types import FINISH_ABORT
-from sglang.srt.runtime_context import get_schedule
 
 from .. import events
 from ..extension import client_timeout
+from ..extension.hold_time import note_hold
 from .controller import AdmissionController
+from .holds import Holds
+from .prefill_time import PrefillTime, PrefillTimer
 from .prefixes import WaitingPrefixes
 
 if TYPE_CHECKING:
@@ -61,12 +64,14 @@ class QueueTracker:
             cache.guard.reuse,
             cache.capacity,
             clock.now_s(),
+            scheduler.chunked_prefill_size or cache.capacity.device_tokens,
             max_overtaken,
-            get_schedule().launches_before_result,
         )
         self.prefixes = WaitingPrefixes(cache)
-        self._passes = self._launches = scheduler.forward_ct
-        self._ran_own_batch = False
+        self.holds: Holds[Req] = Holds()
+        self._timer = PrefillTimer()
+        self._launches = scheduler.forward_ct
+        self._ran_for_peers = False
         # Prompts whose tokens have come into the cache since the last look.
         self._stored: dict[events.Request, None] = {}
 
@@ -78,43 +83,39 @@ class QueueTracker:
             # That timeout also has to cover the transfer.
             half_s = self._limits.transfer_timeout_s / 2
             seconds = min(seconds or half_s, half_s)
-        self.controller.held.set_bounds(seconds, self._limits.waiting_timeout_s)
+        self.controller.set_bounds(seconds, self._limits.waiting_timeout_s)
 
-    def count_launch(self, batch: ScheduleBatch) -> None:
-        """Tells the prefill-time estimator of a batch that is being launched."""
-        self._count_skipped_passes(self._scheduler.forward_ct - 1)
-        mode, prefill_time = batch.forward_mode, self.controller.prefill_time
+    def on_launch(self, batch: ScheduleBatch) -> None:
+        mode, number = batch.forward_mode, batch.forward_iter
         # Under DP attention, a rank runs idle batches while others prefill, or has its
         # decode batch relabelled as a prefill.
-        self._ran_own_batch = not mode.is_idle()
         is_prefill = mode.is_extend() and batch.decoding_reqs is not batch.reqs
         own_tokens = batch.extend_num_tokens if is_prefill else 0
-        flops = 0
-        if batch.is_extend_in_batch and (
+        waits_for_peer = batch.is_extend_in_batch and (
             not is_prefill or own_tokens < max(batch.global_num_tokens or [0])
-        ):
-            prefill_time.count_peer_prefill()
+        )
+        self._ran_for_peers = waits_for_peer or mode.is_idle()
+        if waits_for_peer:
+            self._timer.launched(number, batch.launch_ts, 0)
         elif is_prefill:
             miss = self._cache.capacity.miss_flops
             spans = zip(batch.prefix_lens, batch.extend_lens, strict=True)
             flops = sum(miss(start, start + tokens) for start, tokens in spans)
-        prefill_time.count(self._ran_own_batch, flops)
-        self._passes += 1
+            self._timer.launched(number, batch.launch_ts, flops)
+
+    def on_result(self, batch: ScheduleBatch) -> None:
+        self._timer.finished(batch.forward_iter, time.monotonic())
 
     def begin_pass(self, running_requests: int) -> None:
-        scheduler, controller = self._scheduler, self.controller
-        # In a pipeline, one microbatch may be empty while another is under way.
-        is_busy = (
-            running_requests or controller.launched or scheduler.prefill_launched_reqs
+        scheduler, controller, clock = self._scheduler, self.controller, self._clock
+        passes, self._launches = (
+            scheduler.forward_ct - self._launches,
+            scheduler.forward_ct,
         )
-        if scheduler.forward_ct == self._launches and not (
-            is_busy or scheduler.chunked_req
-        ):
-            controller.prefill_time.count_idle()
-        self._clock.count_turn(scheduler.forward_ct - self._launches)
-        self._launches = scheduler.forward_ct
-        self._count_skipped_passes(scheduler.forward_ct)
-        controller.time_passed(self._clock.now_s(), running_requests)
+        clock.count_turn(passes)
+        controller.prefill_time = PrefillTime(*clock.first_ranks(self._timer.estimate))
+        for_peers = self._ran_for_peers and passes > 0
+        controller.time_passed(clock.now_s(), running_requests, for_peers)
         for req in list(controller.launched):
             if req.finished() or req.owner_list in (None, scheduler.waiting_queue):
                 controller.end_launch(req)
@@ -129,15 +130,20 @@ class QueueTracker:
         # Not after each chunk of a long prompt.
         if self._stored and scheduler.chunked_req is None:
             self._rematch_stored_prefixes()
-        controller.held.plan()
+        controller.plan()
         if self._metrics is not None:
-            self._metrics.refresh(controller, self._clock.now_s())
+            held = len(self.holds.delayed), controller.held.is_overrun
+            self._metrics.show(controller.bound_s, *held, *controller.backlog())
 
     def catch_up(self) -> None:
         """Adds the requests that have joined the waiting queue since the last call."""
         waiting, requests = self._scheduler.waiting_queue, self.controller.requests
         if len(waiting) != len(requests):
-            for req in [req for req in waiting if req not in requests]:
+            # They usually join at the back.
+            joined = waiting[len(requests) :]
+            if any(req in requests for req in joined):
+                joined = [req for req in waiting if req not in requests]
+            for req in joined:
                 self.add(req)
 
     def add(self, req: Req) -> None:
@@ -165,22 +171,27 @@ class QueueTracker:
     def remove(self, req: Req, hung_up: bool) -> None:
         if req not in self.controller.requests:
             return
+        self.end_hold(req)
         if req.lock is not None:
-            self.controller.admitted(req)
+            controller = self.controller
+            order, place = controller.held.order, controller.requests[req].place()
+            if order and order[0].place() < place:
+                self.holds.delay_all()
+            controller.admitted(req)
         else:
             self.controller.left(req, hung_up)
         self.prefixes.forget(req)
-        if self._metrics is not None:
-            self._metrics.left(req, self._clock.now_s())
+
+    def end_hold(self, req: Req) -> None:
+        if (seconds := self.holds.left(req, self._clock.now_s())) is not None:
+            note_hold(self._scheduler, req, seconds)
+            if self._metrics is not None:
+                self._metrics.holds.observe(seconds)
 
     def is_still_ready(self, req: Req) -> bool:
         if req in self.controller.ready and self.prefixes.has_shrunk(req):
             self._rematch(req)
         return req in self.controller.ready
-
-    def note_head_held(self) -> None:
-        if self._metrics is not None:
-            self._metrics.head_held()
 
     def priority_of(self, req: Req) -> int:
         """Returns its priority, of which a higher one goes first."""
@@ -188,13 +199,6 @@ class QueueTracker:
             return 0
         low_first = self._scheduler.schedule_low_priority_values_first
         return -req.priority if low_first else req.priority
-
-    def _count_skipped_passes(self, passes: int) -> None:
-        """Counts the passes that a simulator has taken within one launch."""
-        self.controller.prefill_time.count(
-            self._ran_own_batch * (passes - self._passes)
-        )
-        self._passes = passes
 
     def _on_stored(self, event: events.PrefixStored) -> None:
         # No held request lacks only an answer, or a warm turn's few new tokens.
@@ -206,18 +210,18 @@ class QueueTracker:
     def _rematch_stored_prefixes(self) -> None:
         """Matches again the held requests whose prefix another request has just
         cached."""
-        held = [waiting.key for waiting in self.controller.held.in_order()]
-        found = (self.prefixes.covered_by(each.prompt, held) for each in self._stored)
+        found = (self.prefixes.covered_by(each.prompt) for each in self._stored)
         for req in dict.fromkeys(req for reqs in found for req in reqs):
-            self._rematch(req)
+            if req in self.controller.held:
+                self._rematch(req)
         self._stored.clear()
 
     def _report_evicted_prefixes(self) -> None:
         """Keeps the load report true after a prefill, which may have evicted a part of
         a held request's prefix."""
-        for waiting in self.controller.held.in_order():
-            if self.prefixes.has_shrunk(waiting.key):
-                self.prefixes.match(waiting.key)
+        for req in self.prefixes.all_shrunk():
+            if req in self.controller.held:
+                self.prefixes.match(req)
 
     def _rematch(self, req: Req) -> None:
         self.controller.rematched(req, self.prefixes.match(req).hit_tokens)
@@ -226,10 +230,9 @@ class QueueTracker:
     def _after_enqueue(self, req: Req) -> None:
         if req in self.controller.ready:
             self._cache.keep_for_waiting(self.prefixes[req].match)
-            if self._metrics is not None:
-                self._metrics.left(req, self._clock.now_s())
-        elif self._metrics is not None:
-            self._metrics.joined(req, self._clock.now_s())
+            self.end_hold(req)
+        else:
+            self.holds.joined(req, self._clock.now_s())
 
 
 def _patience_s(req: Req) -> float:

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
 Key = TypeVar("Key", bound=Hashable)
 
 
+class Prefill(NamedTuple):
+    passes: int
+    flops: int
+
+
 class WaitingRequest(msgspec.Struct, Generic[Key], eq=False, kw_only=True):
     key: Key
     # Of its prompt and cache namespace.
     fingerprint: int
+    tenant: int | None
     # A higher one goes first.
     priority: int
     # When its first try came, and when this one did.
@@ -32,6 +38,18 @@ class WaitingRequest(msgspec.Struct, Generic[Key], eq=False, kw_only=True):
     # It continues a conversation, which would break if the request failed.
     is_under_way: bool
     is_exempt: bool
+    # Its prefill if only the shared tokens are cached, since its own may be evicted
+    # while it is held.
+    cold: Prefill = Prefill(0, 0)
+    # Its prefill with its whole hit.
+    warm: Prefill = Prefill(0, 0)
+    # When it becomes ready, because its tenant uses little of the cache.
+    spared_s: float = math.inf
+    # The scheduler admitted it from the held queue.
+    was_held: bool = False
+
+    def place(self) -> tuple[int, float]:
+        return -self.priority, self.arrival_s
 
     @property
     def need_tokens(self) -> int:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -17,8 +17,11 @@ from ..reuse.ledger import Ledger, Share
 from ..reuse.next_turn import is_next_turn
 from .reuse_intervals import AGE_EDGES_S, ReuseIntervalHistogram
 
-# Idle contexts are watched after their eviction too. This bounds the memory for that.
-_MAX_IDLE_CONTEXTS = 8192
+T = TypeVar("T")
+
+# Idle contexts are watched after their eviction too. This bounds the memory for them,
+# and that for cache namespaces.
+MAX_REMEMBERED = 8192
 # The head waits as long as its prefill would delay the running requests and itself,
 # added up, for at most this many. Forced prefills then take a ninth of the time, and a
 # longer wait could win back no more than that.
@@ -71,11 +74,11 @@ def delayed_requests(running_requests: int) -> int:
     return min(running_requests + 1, _MAX_DELAYED_REQUESTS)
 
 
-def add(by_priority: Counter[int], priority: int, amount: int) -> None:
-    """Adds to a count, and drops it at zero, since clients can choose any priority."""
-    by_priority[priority] += amount
-    if not by_priority[priority]:
-        del by_priority[priority]
+def add(counts: Counter[T], key: T, amount: int) -> None:
+    """Adds to a count, and drops it at zero, since clients can choose any key."""
+    counts[key] += amount
+    if not counts[key]:
+        del counts[key]
 
 
 def at_or_above(by_priority: Counter[int], priority: int) -> int:
@@ -86,9 +89,10 @@ class WorkingSet:
     """Every call is amortized O(1) in the number of contexts."""
 
     def __init__(
-        self, flops: Callable[[int, int], int], seconds: Callable[[float], float]
+        self, flops: Callable[[int, int], int], seconds: Callable[[int, int], float]
     ):
-        """`flops` prices the tokens between two depths, and `seconds` those FLOPs."""
+        """`flops` prices the tokens between two depths, and `seconds` a prefill of so
+        many tokens and FLOPs."""
         self._flops, self._seconds = flops, seconds
         self._histograms: defaultdict[ContextClass, ReuseIntervalHistogram] = (
             defaultdict(ReuseIntervalHistogram)
@@ -112,24 +116,28 @@ class WorkingSet:
         """Returns the size of the working set at this priority and above."""
         if (key := (priority, running_requests)) not in self._usages:
             tokens = at_or_above(self._running_tokens, priority)
-            idle_flops = idle = 0
+            idle_s, idle = 0.0, 0
             for (level, kind, age), cohort in self._cohorts.items():
-                flops = cohort.flops / cohort.contexts
+                count = cohort.contexts
+                prefill_s = self._seconds(cohort.tokens // count, cohort.flops // count)
                 if level >= priority and self.expects(
-                    kind, flops, running_requests, age
+                    kind, prefill_s, running_requests, age
                 ):
                     tokens += cohort.tokens
-                    idle_flops += cohort.flops
+                    idle_s += count * prefill_s
                     idle += cohort.open_contexts
             running = at_or_above(self._running_contexts, priority)
-            self._usages[key] = Usage(tokens, self._seconds(idle_flops), running, idle)
+            self._usages[key] = Usage(tokens, idle_s, running, idle)
         return self._usages[key]
 
+    @property
+    def running_tokens(self) -> int:
+        return self._running_tokens.total()
+
     def expects(
-        self, kind: ContextClass, flops: float, running_requests: int, age: int = 0
+        self, kind: ContextClass, prefill_s: float, running_requests: int, age: int = 0
     ) -> bool:
         """Whether such a context is likely to return soon."""
-        prefill_s = self._seconds(flops)
         within_s = prefill_s * delayed_requests(running_requests)
         return self._histograms[kind].is_expected(age, prefill_s, within_s)
 
@@ -180,7 +188,7 @@ class WorkingSet:
         self._by_age[0].append((now_s, record))
         if record.wont_return:
             self._forget(record)
-        elif len(ledger.idle) > _MAX_IDLE_CONTEXTS:
+        elif len(ledger.idle) > MAX_REMEMBERED:
             self._forget(next(iter(ledger.idle)))
 
     def advance(self, now_s: float) -> None:

@@ -59,5 +59,6 @@ class AdmissionPolicy(ABC):
         """Notes requests that have left the waiting queue, admitted or not."""
 
     @abstractmethod
-    def displaced_by(self, recv_req: Req) -> Req | None:
-        """Names a waiting request that a full queue should refuse in its place."""
+    def displaced_by(self, recv_req: Req) -> list[Req] | None:
+        """Names the waiting requests, if any, that a full queue should refuse in place
+        of this one. With None, the scheduler decides."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.managers.schedule_policies.rankers.base import prefill_work
+
+from .wrapping import wrap_method
 
 if TYPE_CHECKING:
     from sglang.srt.managers.prefill_delayer import PrefillDelayerSinglePassExecutor
@@ -47,9 +49,11 @@ class PlannerStandIn:
         self._on_lpm_change = self._planner.on_bounded_lpm_state_change
         self._planner.on_bounded_lpm_state_change = None
         scheduler.waiting_queue.set_on_leave(self._on_leave)
+        wrap_method(scheduler.waiting_queue, "reorder", self._reorder)
 
     def remove(self) -> None:
         vars(self._scheduler).update(self._stock)
+        del self._scheduler.waiting_queue.reorder
         self._planner.on_bounded_lpm_state_change = self._on_lpm_change
         self._on_lpm_change(self._planner.bounded_lpm_active)
 
@@ -88,9 +92,8 @@ class PlannerStandIn:
         scheduler, limit = self._scheduler, self._scheduler.max_queued_requests
         is_full = limit is not None and len(scheduler.waiting_queue) >= limit
         if is_full and (displaced := self._policy.displaced_by(recv_req)) is not None:
-            scheduler._abort_unavailable(
-                displaced, message="The request queue is full."
-            )
+            for req in displaced:
+                scheduler._abort_unavailable(req, message="The request queue is full.")
             return False
         return self._stock["_abort_on_queued_limit"](recv_req)
 
@@ -106,6 +109,11 @@ class PlannerStandIn:
                     self.waiting_queue_len = stand_in._pending_requests
 
         return lambda: Noted
+
+    def _reorder(self, original: Callable[..., None], reqs: Iterable[Req]) -> None:
+        # Checking that the order is the same would take a pass over the queue.
+        if reqs is not self._scheduler.waiting_queue:
+            original(reqs)
 
     def _on_leave(self, reqs: list[Req]) -> None:
         self._planner.retire_waiting_members(reqs)

@@ -15,7 +15,7 @@ from support import load
 KEY = "mla_hold_s"
 LOG_FLAGS = ("--log-requests", "--log-requests-level", 0)
 LOG_FLAGS += ("--enable-request-time-stats-logging",)
-BOUND_S = 0.3
+HELD = "sglang:mla_admission_held_requests"
 OLDEST_WAIT = "sglang:mla_admission_oldest_wait_seconds"
 
 
@@ -23,72 +23,66 @@ def held_rid():
     return f"until-due-{uuid.uuid4().hex}"
 
 
-def alone(server, **fields):
-    for token, new_tokens in ((12, 1), (13, 60)):
-        reply = server.generate([token] * 300, new_tokens, rid=held_rid(), **fields)
-        yield reply["meta_info"]
+def abort(server, rid):
+    server.post("/abort_request", {"rid": rid}, headers=load.ADMIN)
 
 
-def streamed(server, **fields):
-    body = greedy([14] * 300, 5) | {"rid": held_rid(), "stream": True} | fields
-    lines = server.post("/generate", body).text.splitlines()
-    *earlier, last = (json.loads(e[6:]) for e in lines if e.startswith("data: {"))
-    assert not any(KEY in chunk["meta_info"] for chunk in earlier)
-    return last["meta_info"]
-
-
-def batch_beside_a_stream(server, **fields):
-    """The stream's outputs share their messages with those of the held requests."""
-    body = greedy([15] * 4, 600) | {"rid": "beside", "stream": True} | fields
-    stream = server.post("/generate", body, stream=True).iter_lines()
-    next(stream)
-    prompts = [[16] * 300, [17] * 4, [18] * 300]
-    rids = [held_rid(), uuid.uuid4().hex, held_rid()]
-    batch = server.generate(prompts, 3, rid=rids, **fields)
-    server.post("/abort_request", {"rid": "beside"}, headers=load.ADMIN)
-    assert not any(KEY.encode() in line for line in stream)
-    return [reply["meta_info"] for reply in batch]
-
-
-def ended_by(end, server, token, **fields):
-    """Calls `end` with the id of a request that is being held."""
-    load.eventually(lambda: load.total(server, OLDEST_WAIT) == 0)
+def post_and_hold(server, body, held=1, end=None):
+    """Returns the reply. The hold has no bound, so that it happens at any machine's
+    speed, until `end` is called or, without one, a bound is set."""
+    assert load.update(server, max_hold_s=0)
+    load.eventually(lambda: load.total(server, HELD) == 0)
     with ThreadPoolExecutor(1) as client:
-        rid = held_rid()
-        held = client.submit(server.generate, [token] * 300, 2, rid=rid, **fields)
-        load.eventually(lambda: load.total(server, OLDEST_WAIT) > 0)
-        end(rid)
-    return held.result()["meta_info"]
+        reply = client.submit(server.post, "/generate", body)
+        load.eventually(
+            lambda: load.total(server, HELD) == held and load.total(server, OLDEST_WAIT)
+        )
+        if end is None:
+            assert load.update(server, max_hold_s=0.01)
+        else:
+            end()
+    return reply.result()
 
 
 def check(server, **fields):
     """Returns the last `meta_info` of each request."""
 
-    def abort(rid):
-        server.post("/abort_request", {"rid": rid}, headers=load.ADMIN)
+    def body(token, new_tokens, tokens=300):
+        return greedy([token] * tokens, new_tokens) | {"rid": held_rid()} | fields
 
-    def switch_off(_):
-        assert load.update(server, admission=0)
+    def meta_info(body, end=None):
+        return post_and_hold(server, body, end=end).json()["meta_info"]
 
-    assert load.update(server, max_hold_s=BOUND_S)
     # Admission holds nothing before it has timed some prefills.
     for token in range(20, 28):
         server.generate([token] * 300, 1, **fields)
-    found = [*alone(server, **fields), streamed(server, **fields)]
-    found += batch_beside_a_stream(server, **fields)
+    found = [meta_info(body(12, 1)), meta_info(body(13, 60))]
 
-    assert load.update(server, max_hold_s=0)
-    found.append(aborted := ended_by(abort, server, 19, **fields))
+    lines = post_and_hold(server, body(14, 5) | {"stream": True}).text.splitlines()
+    *earlier, last = (json.loads(e[6:]) for e in lines if e.startswith("data: {"))
+    assert not any(KEY in chunk["meta_info"] for chunk in earlier)
+    found.append(last["meta_info"])
+
+    # This stream's outputs share their messages with those of the batch.
+    beside = body(15, 600, tokens=4) | {"rid": "beside", "stream": True}
+    next(stream := server.post("/generate", beside, stream=True).iter_lines())
+    batch = body(0, 3) | {"rid": [held_rid(), uuid.uuid4().hex, held_rid()]}
+    batch["input_ids"] = [[16] * 300, [17] * 4, [18] * 300]
+    found += [each["meta_info"] for each in post_and_hold(server, batch, 2).json()]
+    abort(server, "beside")
+    assert not any(KEY.encode() in line for line in stream)
+
+    aborted = body(19, 2)
+    found.append(meta_info(aborted, lambda: abort(server, aborted["rid"])))
     reason = {"type": "abort", "message": "Abort in waiting queue"}
-    assert aborted["finish_reason"] == reason
-    found.append(ended_by(switch_off, server, 10, **fields))
+    assert found[-1]["finish_reason"] == reason
+    found.append(meta_info(body(10, 2), lambda: load.update(server, admission=0)))
     assert load.update(server, admission=1, max_hold_s=None)
 
-    for meta_info in found:
-        if meta_info["id"].startswith("until-due"):
-            assert type(meta_info[KEY]) is float and meta_info[KEY] > 0
-        else:
-            assert KEY not in meta_info
+    were_held = [each["id"].startswith("until-due") for each in found]
+    assert [KEY in each for each in found] == were_held, found
+    holds_s = [each[KEY] for each in found if KEY in each]
+    assert {*map(type, holds_s)} == {float} and holds_s[0] > 0
     return found
 
 

@@ -8,7 +8,7 @@ from benchlib import cli
 from benchlib.settings import DEEPSEEK_V3
 from benchlib.workloads import closed_loop, open_loop
 
-from sglang_mla_eviction.admission import controller, reuse_intervals, working_set
+from sglang_mla_eviction.admission import controller, default_bound, working_set
 from sglang_mla_eviction.tools.replay import run as replay
 from sglang_mla_eviction.tools.replay.playback import slots_needed
 from sglang_mla_eviction.tools.replay.scenario import POLICIES, HostTier, ReplayScenario
@@ -21,15 +21,12 @@ PLACEMENT_ALONE = '{"admission": false}'
 CONSTANT_RANGES = {
     (controller, "_WARM_SHARE"): (0.6, 0.875),
     (controller, "_SMALL_SHARE"): (0.0625, 0.25),
-    (controller, "_ONE_OFF_SHARE"): (0.5, 1),
     (controller, "_MIN_RETURNING_SHARE"): (0.125, 0.5),
     (working_set, "_MAX_DELAYED_REQUESTS"): (4, 16),
     (controller, "_HEADROOM_SHARE"): (0.0625, 0.25),
-    (reuse_intervals, "_CONTEXTS_REMEMBERED"): (8, 32),
-    (reuse_intervals, "_RETURNING_SHARE"): (0.35, 0.65),
-    (reuse_intervals, "_STILL_EXPECTED_SHARE"): (0.0625, 0.25),
-    (reuse_intervals, "_PRIOR_ABSENCES"): (1, 4),
-    (reuse_intervals, "_TRIAL_SHARE"): (0.0625, 0.25),
+    (controller, "_SHARE_OF_STOCKS_WAIT"): (0.25, 1),
+    (working_set, "_PAUSES_REMEMBERED"): (16, 64),
+    (default_bound, "_GAIN_EXPONENT"): (4, 16),
 }
 
 
@@ -88,7 +85,7 @@ class Gain(NamedTuple):
 
     def stock(self, figure: str) -> float:
         """The best of any setting, for this figure."""
-        best = max if figure == "turns_per_min" else min
+        best = max if "_per_" in figure else min
         return best(getattr(result, figure) for result in self.stocks)
 
     def ratio(self, figure: str) -> float:
@@ -96,7 +93,8 @@ class Gain(NamedTuple):
 
     def __str__(self) -> str:
         return (
-            f"{self.seed}: turns a minute {self.ratio('turns_per_min'):.2f}, turn "
+            f"{self.seed}: turns a minute {self.ratio('turns_per_min'):.2f}, output "
+            f"{self.ratio('output_tokens_per_s_per_gpu'):.2f}, turn "
             f"{self.ratio('turn_s'):.2f}, p99 {self.ratio('first_token_p99_s'):.2f}, "
             f"broken {self.stock('broken_sessions')} -> {self.ours.broken_sessions}, "
             f"failed {self.stock('failed_sessions')} -> {self.ours.failed_sessions} "
@@ -133,6 +131,7 @@ def summarize(gains, verbose):
     small = [gain for gain in gains if gain.ratio("turns_per_min") < 1.1]
     rows = [
         row("Turns a minute", "turns_per_min"),
+        row("Output tokens a second", "output_tokens_per_s_per_gpu"),
         row("Mean turn", "turn_s"),
         row("p99 first token", "first_token_p99_s"),
         row("The same, with under 10% gained", "first_token_p99_s", small or gains),

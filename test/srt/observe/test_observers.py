@@ -127,7 +127,10 @@ def test_a_recording_has_keyed_ids_of_namespaces_but_none_of_the_default(tmp_pat
 def test_a_recording_has_priorities_but_not_sglangs_stand_in_for_none(tmp_path):
     driver, recorder = record(tmp_path)
     for priority in (0, -3, None, sys.maxsize, -sys.maxsize - 1):
-        driver.serve(fresh(8), priority=priority)
+        # With no checkpoint before its end, as a request for one token.
+        driver.admit(req := driver.request(fresh(8), priority=priority))
+        driver.decode(req, [0])
+        driver.finish(req)
     assert [row.get("priority") for row in recorded(recorder)] == [0, -3, *[None] * 3]
 
 

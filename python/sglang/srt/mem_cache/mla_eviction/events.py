@@ -79,6 +79,7 @@ class RequestFinished(msgspec.Struct, frozen=True):
     output: array
     # On the clock of time.perf_counter. Ranks differ in it.
     arrival_s: float
+    priority: int | None = None
 
 
 class ChainArrived(msgspec.Struct, frozen=True):

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from ..extension.admission_policy import AdmissionPolicy
+from ..extension.client_timeout import may_stream
 from .chunk_sharing import CANDIDATES, share_chunk
 from .controller import Verdict
 
@@ -102,9 +103,7 @@ class SchedulerAdapter(AdmissionPolicy):
 
     def end_pass(self, running_batch: ScheduleBatch) -> None:
         controller = self._controller
-        self._refused.update(
-            req for req in self._chunk_shares if req in controller.ready
-        )
+        self._refused |= self._chunk_shares.keys() & controller.ready.keys()
         if not (
             self._last_offered in controller.held
             and self._scheduler.prefill_admission_no_token
@@ -140,29 +139,22 @@ class SchedulerAdapter(AdmissionPolicy):
             return displaced
         return None
 
-    def _displaced(self, priority: int) -> list[Req] | None:
-        delayed, scheduler = self._queue.holds.delayed, self._scheduler
-        held = [
-            waiting
-            for waiting in reversed(self._controller.held.order)
-            if waiting.key in delayed and waiting.priority <= priority
+    def _displaced(self, level: int) -> list[Req] | None:
+        held, scheduler = self._controller.held, self._scheduler
+        delayed = [
+            w for w in filter(held.is_delayed, held.order) if w.priority <= level
         ]
-        # A keep-alive may have told a stream's client that it will be served. One with
-        # n > 1 first sends its prompt alone, and that does not stream.
-        if others := [
-            w for w in held if not w.key.stream and w.key.sampling_params.max_new_tokens
-        ]:
+        # A keep-alive may have told a stream's client that it will be served.
+        if others := [w for w in reversed(delayed) if not may_stream(w.key)]:
             return [min(others, key=lambda w: (w.priority, w.is_under_way)).key]
-        has_room = (
-            len(scheduler.waiting_queue) - len(held) < scheduler.max_queued_requests
-        )
-        return [] if has_room else None
+        counted = len(scheduler.waiting_queue) - len(delayed)
+        return [] if counted < scheduler.max_queued_requests else None
 
     def _held_offers(self) -> Iterator[tuple[Req, Verdict]]:
         """Yields held requests in order, up to the first that has to stay held."""
         for waiting, verdict in self._controller.verdicts(self._passed_over):
             if verdict is Verdict.HOLD:
-                self._queue.holds.delay_all()
+                self._controller.held.delay_all()
                 return
             if waiting.key is self._unfit_head and not self._controller.is_head_due:
                 return

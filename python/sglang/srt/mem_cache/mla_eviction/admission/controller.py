@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import enum
-import itertools
 import math
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import islice, takewhile
 from typing import Generic
 
 from .. import events
@@ -18,7 +18,7 @@ from ..reuse.tracker import ReuseTracker
 from .default_bound import DefaultBound
 from .held_queue import HeldQueue
 from .prefill_time import PrefillTime
-from .retries import HangUp, RetryTracker
+from .retries import RetryTracker
 from .tenants import Tenants
 from .waiting_request import Key, Prefill, WaitingRequest
 from .working_set import ContextClass, WorkingSet, add, at_or_above, delayed_requests
@@ -60,14 +60,18 @@ class AdmissionController(Generic[Key]):
         capacity: Capacity,
         now_s: float,
         chunk_tokens: int,
+        on_hold_end: Callable[[Key, float], None],
         max_overtaken: int | None = None,
     ):
         """With `max_overtaken`, no request waits for room: warm turns only go first,
         past at most that many others."""
+        self._on_hold_end = on_hold_end
         self._reuse, self._capacity, self._now_s = reuse, capacity, now_s
         self._chunk_tokens, self._max_overtaken = chunk_tokens, max_overtaken
         self.prefill_time = PrefillTime()
-        self._working_set = WorkingSet(capacity.miss_flops, self._seconds)
+        self._working_set = WorkingSet(
+            lambda *depths: self.prefill_time.seconds(*self._prefill(*depths))
+        )
         self.held: HeldQueue[Key] = HeldQueue(self._prefill_s)
         self._default_bound = DefaultBound(capacity, self.held)
         self._max_hold_s: float | None = None
@@ -105,7 +109,7 @@ class AdmissionController(Generic[Key]):
         """Sets the bound on waits, where None is the default and 0 is no bound, and the
         wait after which SGLang aborts a request."""
         self._max_hold_s, self._timeout_s = max_hold_s, timeout_s or math.inf
-        self.held.note_change(math.inf)
+        self.held.changes = math.inf
 
     @property
     def bound_s(self) -> float:
@@ -126,26 +130,23 @@ class AdmissionController(Generic[Key]):
             self._wait_credit_s += seconds / delayed_requests(self._running_requests)
         if not self.held:
             self._wait_credit_s = 0.0
-        running_tokens = self._working_set.running_tokens
+        running_tokens = self._working_set.running_tokens.total()
         self._default_bound.time_passed(seconds, running_tokens, bool(self.prefilling))
         # Estimates and the default bound drift, so each second counts as a change.
-        self.held.note_change(now_s - self._now_s)
+        self.held.changes += now_s - self._now_s
         self._now_s, self._running_requests = now_s, running_requests
-        self._working_set.advance(now_s)
+        self._working_set.advance(now_s, running_requests)
 
     def plan(self) -> None:
         """Brings the deadlines up to date. Call it once a pass, after the arrivals."""
         if not (held := self.held).needs_pacing:
             return
-        for waiting in (order := held.order):
-            if (
-                waiting.spared_s <= self._now_s
-                and waiting.priority == order[0].priority
-            ):
-                self._dequeue(waiting)
-                self._enqueue(waiting, ready=True)
-        other_tokens = self._working_set.running_tokens + self._reserved_tokens.total()
-        self._default_bound.update(self._held_prefill_s, other_tokens)
+        for each in (order := held.order):
+            if each.spared_s <= self._now_s and each.priority == order[0].priority:
+                self._dequeue(each)
+                self._enqueue(each, ready=True)
+        others = self._working_set.running_tokens + self._reserved_tokens
+        self._default_bound.update(self._held_prefill_s, others.total())
         held.set_pace(self.bound_s, self._timeout_s)
 
     def arrived(
@@ -184,11 +185,10 @@ class AdmissionController(Generic[Key]):
         self._tenants.enter(key, waiting.tenant, waiting.need_tokens)
         if self._tenants.is_within_share(waiting.tenant, self._capacity.tokens):
             # Under stock it would wait for about the prefills of all that is held here.
-            waiting.spared_s = (
-                self._now_s + _SHARE_OF_STOCKS_WAIT * self._held_prefill_s
-            )
-        if (hang_up := self._retries.arrived(waiting)) is not None:
-            self._enqueue_retry(waiting, hang_up)
+            wait_s = _SHARE_OF_STOCKS_WAIT * self._held_prefill_s
+            waiting.spared_s = self._now_s + wait_s
+        if (last_try := self._retries.arrived(waiting)) is not None:
+            self._enqueue_retry(waiting, last_try)
         else:
             self._enqueue(waiting)
 
@@ -209,22 +209,25 @@ class AdmissionController(Generic[Key]):
         """Notes that the scheduler has put the request in a batch."""
         waiting = self.launched[key] = self.prefilling[key] = self.requests.pop(key)
         self._retries.left_queue(waiting)
-        saved_s = 0.0
+        own_s = cold_s = self._prefill_s(waiting)
         if key in self.held:
-            waiting.was_held, self._wait_credit_s = True, 0.0
+            self._wait_credit_s = 0.0
         else:
-            saved_s = self._prefill_s(waiting) - self.prefill_time.seconds(
-                *waiting.warm
-            )
-        self._default_bound.admitted(waiting.need_tokens, saved_s)
+            own = self._prefill(waiting.hit_tokens, waiting.prompt_tokens)
+            own_s = self.prefill_time.seconds(*own)
+        self._default_bound.admitted(waiting.need_tokens, cold_s - own_s)
+        if self.held and self.held.order[0].place() < waiting.place():
+            self.held.delay_all()
         self._dequeue(waiting)
+        self.end_hold(waiting)
         self._reserve(waiting, 1)
 
     def served(self, key: Key) -> None:
         """Notes an admitted request's first token."""
         waiting = self.prefilling.pop(key)
-        self._default_bound.served(waiting.waited_s(self._now_s))
-        self.held.note_change(waiting.was_held)
+        this_try_s = self._now_s - waiting.try_start_s
+        self._default_bound.served(waiting.earlier_tries_s + this_try_s)
+        self.held.changes += waiting.was_held
 
     def left(self, key: Key, hung_up: bool = False) -> None:
         """Forgets a request that will get no first token. The next held request
@@ -235,13 +238,18 @@ class AdmissionController(Generic[Key]):
             waiting = self.requests.pop(key)
             self._retries.left_queue(waiting)
             self._dequeue(waiting)
+            self.end_hold(waiting)
             self._tenants.leave(key)
-        if not hung_up:
-            return
-        self._default_bound.hung_up(hang_up := HangUp.of(waiting, self._now_s))
-        if (retry := self._retries.hung_up(waiting, hang_up)) is not None:
-            self._dequeue(retry)
-            self._enqueue_retry(retry, hang_up)
+        if hung_up:
+            retry = self._retries.hung_up(waiting, self._now_s)
+            self._default_bound.count_client(waiting.earlier_tries_s, -1)
+            if retry is not None:
+                self._dequeue(retry)
+                self._enqueue_retry(retry, waiting)
+
+    def end_hold(self, waiting: WaitingRequest[Key]) -> None:
+        if self.held.is_delayed(waiting):
+            self._on_hold_end(waiting.key, self._now_s - waiting.held_since_s)
 
     def end_launch(self, key: Key) -> None:
         """Frees the room that was reserved for an admitted request, if any still is."""
@@ -251,8 +259,8 @@ class AdmissionController(Generic[Key]):
 
     def backlog(self) -> tuple[float, float]:
         """Returns the oldest wait, and the seconds that all waiting prefills take."""
-        firsts = [*itertools.islice(self.requests.values(), 1), *self.held.order[:1]]
-        firsts += [self.requests[key] for key in itertools.islice(self.ready, 1)]
+        firsts = [*islice(self.requests.values(), 1), *self.held.order[:1]]
+        firsts += [self.requests[key] for key in islice(self.ready, 1)]
         oldest_s = min((waiting.arrival_s for waiting in firsts), default=self._now_s)
         ready_s = self.prefill_time.seconds(self._ready_passes, self._ready_flops)
         return self._now_s - oldest_s, ready_s + self._held_prefill_s
@@ -290,63 +298,43 @@ class AdmissionController(Generic[Key]):
         if self._max_overtaken is not None:
             is_long = len(self.held) > self._max_overtaken
             return Verdict.IN_TURN if is_long else Verdict.LAST
-        usage = self._working_set.usage(waiting.priority, self._running_requests)
+        room, level = self._working_set, waiting.priority
+        idle_tokens = at_or_above(room.idle_tokens, level)
+        tokens = at_or_above(room.running_tokens + self._reserved_tokens, level)
+        active = at_or_above(room.running_contexts + self._reserved_requests, level)
+        filled_tokens = self._capacity.filled_tokens(
+            tokens + idle_tokens + ahead_tokens + waiting.need_tokens,
+            active + ahead + 1,
+            at_or_above(room.idle_contexts, level),
+        )
         headroom_share = _HEADROOM_SHARE * (1 - wait_credit_s / prefill_s)
-        filled_tokens = self._filled_tokens_with(waiting, ahead_tokens, ahead)
         if filled_tokens <= (1 - headroom_share) * self._capacity.tokens or not (
-            usage.idle_s or self._has_returning_traffic
+            idle_tokens or self._is_expected_back(waiting)
         ):
             return Verdict.IN_TURN
         # Stop holding once the wait exceeds the time to recompute all idle contexts.
-        return Verdict.LAST if wait_credit_s >= usage.idle_s else Verdict.HOLD
-
-    @property
-    def _has_returning_traffic(self) -> bool:
-        return self._returning_tokens >= _MIN_RETURNING_SHARE * self._tokens
-
-    def _filled_tokens_with(
-        self, waiting: WaitingRequest[Key], ahead_tokens: int, ahead: int
-    ) -> int:
-        """Returns how full the cache would be with this request, and those ahead of
-        it."""
-        usage = self._working_set.usage(waiting.priority, self._running_requests)
-        reserved_tokens = at_or_above(self._reserved_tokens, waiting.priority)
-        reserved = at_or_above(self._reserved_requests, waiting.priority)
-        return self._capacity.filled_tokens(
-            usage.tokens + reserved_tokens + ahead_tokens + waiting.need_tokens,
-            usage.running_contexts + reserved + ahead + 1,
-            usage.idle_contexts,
-        )
+        is_paid = wait_credit_s * waiting.need_tokens >= prefill_s * idle_tokens
+        return Verdict.LAST if is_paid else Verdict.HOLD
 
     def _is_ready(self, waiting: WaitingRequest[Key]) -> bool:
         usual_tokens = self._returning_squares / (self._returning_tokens or 1)
         new_tokens = waiting.prompt_tokens - waiting.hit_tokens
-        if (
-            waiting.is_exempt
-            or _is_warm(waiting)
-            or new_tokens <= _SMALL_SHARE * usual_tokens
-        ):
+        is_short = new_tokens <= _SMALL_SHARE * usual_tokens
+        if waiting.is_exempt or _is_warm(waiting) or is_short:
             return True
         return not self._is_expected_back(waiting) and (
-            waiting.need_tokens <= usual_tokens or not self._has_returning_traffic
+            waiting.need_tokens <= usual_tokens
+            or self._returning_tokens < _MIN_RETURNING_SHARE * self._tokens
         )
 
     def _is_expected_back(self, waiting: WaitingRequest[Key]) -> bool:
         kind = ContextClass.of(waiting.prompt_tokens, waiting.is_under_way)
         prefill_s = self._prefill_s(waiting)
-        return not prefill_s or self._working_set.expects(
-            kind, prefill_s, self._running_requests
-        )
+        return not prefill_s or self._working_set.expected_for_s(kind, prefill_s) > 0
 
     def _prefill(self, hit_tokens: int, prompt_tokens: int) -> Prefill:
-        flops = self._capacity.miss_flops(hit_tokens, prompt_tokens)
-        return Prefill(self._passes(prompt_tokens - hit_tokens), flops)
-
-    def _passes(self, tokens: int) -> int:
-        return -(-tokens // self._chunk_tokens)
-
-    def _seconds(self, tokens: int, flops: int) -> float:
-        return self.prefill_time.seconds(self._passes(tokens), flops)
+        passes = -((hit_tokens - prompt_tokens) // self._chunk_tokens)
+        return Prefill(passes, self._capacity.miss_flops(hit_tokens, prompt_tokens))
 
     def _prefill_s(self, waiting: WaitingRequest[Key]) -> float:
         return self.prefill_time.seconds(*waiting.cold)
@@ -357,26 +345,21 @@ class AdmissionController(Generic[Key]):
 
     def _enqueue(self, waiting: WaitingRequest[Key], ready: bool = False) -> None:
         waiting.cold = self._prefill(waiting.shared_tokens, waiting.prompt_tokens)
-        waiting.warm = self._prefill(waiting.hit_tokens, waiting.prompt_tokens)
         if not (ready or self._is_ready(waiting)):
-            self.held.join(waiting)
+            self.held.join(waiting, self._now_s)
             return
+        self.end_hold(waiting)
+        waiting.held_since_s = waiting.held_number = math.inf
         # Only a retry, or a request that changes sides, came before any of the others.
-        later = [
-            *itertools.takewhile(
-                lambda key: self.requests[key].arrival_s > waiting.arrival_s,
-                reversed(self.ready),
-            )
-        ]
-        self.ready[waiting.key] = None
-        for key in reversed(later):
-            self.ready[key] = self.ready.pop(key)
+        others = (self.requests[key] for key in reversed(self.ready))
+        later = [*takewhile(lambda w: w.arrival_s > waiting.arrival_s, others)]
+        for each in (waiting, *reversed(later)):
+            self.ready[each.key] = self.ready.pop(each.key, None)
         self._count_ready(waiting, 1)
 
-    def _enqueue_retry(self, retry: WaitingRequest[Key], hang_up: HangUp) -> None:
-        """Gives a retry the place of its first try."""
-        hang_up.pass_to(retry)
-        self._default_bound.came_back(hang_up)
+    def _enqueue_retry(self, retry: WaitingRequest[Key], last: WaitingRequest) -> None:
+        retry.follow(last)
+        self._default_bound.count_client(last.earlier_tries_s, 1)
         self._enqueue(retry)
 
     def _dequeue(self, waiting: WaitingRequest[Key]) -> None:
@@ -388,8 +371,9 @@ class AdmissionController(Generic[Key]):
 
     def _count_ready(self, waiting: WaitingRequest[Key], sign: int) -> None:
         self._reserve(waiting, sign)
-        self._ready_passes += sign * waiting.warm.passes
-        self._ready_flops += sign * waiting.warm.flops
+        passes, flops = self._prefill(waiting.hit_tokens, waiting.prompt_tokens)
+        self._ready_passes += sign * passes
+        self._ready_flops += sign * flops
 
     def _reserve(self, waiting: WaitingRequest[Key], sign: int) -> None:
         add(self._reserved_tokens, waiting.priority, sign * waiting.need_tokens)
@@ -415,7 +399,7 @@ class AdmissionController(Generic[Key]):
 
     def _on_released(self, event: events.RequestReleased) -> None:
         record, _ = self._reuse.access_of(event.request)
-        self._working_set.end(record, self._now_s)
+        self._working_set.end(record)
         self._tenants.leave(event.request)
 
 

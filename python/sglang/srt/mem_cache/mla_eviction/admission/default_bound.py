@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ..model.capacity import Capacity
     from .held_queue import HeldQueue
-    from .retries import HangUp
 
 # They leave time for one try of 300 s, and for two.
 SHORT_CAP_S, LONG_CAP_S = 270, 570
@@ -67,11 +66,9 @@ class DefaultBound:
     def served(self, waited_s: float) -> None:
         self._net_served += waited_s > LONG_CAP_S - SHORT_CAP_S
 
-    def hung_up(self, hang_up: HangUp) -> None:
-        self._net_served -= hang_up.waited_s > SHORT_CAP_S
-
-    def came_back(self, hang_up: HangUp) -> None:
-        self._net_served += hang_up.waited_s > SHORT_CAP_S
+    def count_client(self, waited_s: float, sign: int) -> None:
+        """Counts one that has hung up as -1, and as 1 if it comes back."""
+        self._net_served += sign * (waited_s > SHORT_CAP_S)
 
     def update(self, held_prefill_s: float, other_tokens: int) -> None:
         """`other_tokens` are those of the running and the ready requests."""

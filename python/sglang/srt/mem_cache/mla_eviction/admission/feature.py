@@ -91,10 +91,10 @@ class Admission(CacheFeature):
     def stop(self) -> None:
         super().stop()
         self._scheduler.set_admission_policy(None)
-        queue, self.queue = self.queue, None
-        if queue is not None:
-            for req in list(queue.holds.delayed):
-                queue.end_hold(req)
+        if self.queue is not None:
+            for waiting in self.queue.controller.held.order:
+                self.queue.controller.end_hold(waiting)
+        self.queue = None
         self.set_max_hold(self._max_hold_s)
 
     def set_max_hold(self, seconds: float | None) -> None:
@@ -102,9 +102,7 @@ class Admission(CacheFeature):
         self._max_hold_s = seconds
         if self.queue is not None:
             self.queue.set_max_hold(seconds)
-        if self._metrics is not None and not (
-            self.queue and self._scheduler.waiting_queue
-        ):
+        elif self._metrics is not None:
             self._metrics.show(SHORT_CAP_S if seconds is None else seconds)
 
     def add_to_state(self, state: State) -> None:

@@ -30,11 +30,14 @@ class HeldQueue(Generic[Key]):
         self.order: list[WaitingRequest[Key]] = []
         # Sums over the queue.
         self.tokens = self.passes = self.flops = 0
+        # A request is *delayed* once this queue has been made to wait, or been passed.
+        # Until then it waits only as it would under stock.
+        self.delayed_requests = self._joins = self._delayed_joins = 0
         # When the last released request had its first token, or the first was held.
         self.start_s = 0.0
         # The pause that may come before each second of prefill.
         self._pace = math.inf
-        self._changes = 0.0
+        self.changes = 0.0
         # Whether a request would miss the bound, even if all were released now.
         self.is_overrun = False
 
@@ -44,7 +47,10 @@ class HeldQueue(Generic[Key]):
     def __contains__(self, key: Key) -> bool:
         return key in self._keys
 
-    def join(self, waiting: WaitingRequest[Key]) -> None:
+    def join(self, waiting: WaitingRequest[Key], now_s: float) -> None:
+        self._joins += 1
+        if waiting.held_since_s == math.inf:
+            waiting.held_since_s, waiting.held_number = now_s, self._joins
         self._keys.add(waiting.key)
         self.order = self.order.copy()
         bisect.insort(self.order, waiting, key=WaitingRequest.place)
@@ -60,14 +66,18 @@ class HeldQueue(Generic[Key]):
         self.tokens += sign * waiting.need_tokens
         self.passes += sign * waiting.cold.passes
         self.flops += sign * waiting.cold.flops
-        self.note_change()
+        self.delayed_requests += sign * self.is_delayed(waiting)
+        self.changes += 1
 
-    def note_change(self, count: float = 1) -> None:
-        self._changes += count
+    def delay_all(self) -> None:
+        self.delayed_requests, self._delayed_joins = len(self.order), self._joins
+
+    def is_delayed(self, waiting: WaitingRequest[Key]) -> bool:
+        return waiting.held_number <= self._delayed_joins
 
     @property
     def needs_pacing(self) -> bool:
-        return self._changes >= max(1, len(self.order) / _REQUESTS_PER_CHANGE)
+        return self.changes >= max(1, len(self.order) / _REQUESTS_PER_CHANGE)
 
     @property
     def head_due_s(self) -> float:
@@ -79,7 +89,7 @@ class HeldQueue(Generic[Key]):
     def set_pace(self, bound_s: float, timeout_s: float) -> None:
         """Spreads each request's time to spare over all the prefills up to its own.
         Otherwise they would come due together, and thrash."""
-        self._pace, self.is_overrun, self._changes, total_s = math.inf, False, 0, 0.0
+        self._pace, self.is_overrun, self.changes, total_s = math.inf, False, 0, 0.0
         for waiting in self.order:
             ahead_s, total_s = total_s, total_s + self._prefill_s(waiting)
             due_s = min(

@@ -49,9 +49,8 @@ class WaitingPrefixes:
         """Matches the request's prompt, without protecting the prefix from eviction."""
         self.forget(req)
         tokens = req.origin_input_ids
-        key = RadixKey.from_req(
-            req, tokens + req.output_ids if req.output_ids else tokens
-        )
+        tokens = tokens + req.output_ids if req.output_ids else tokens
+        key = RadixKey.from_req(req, tokens)
         match = self._cache.match_prefix(MatchPrefixParams(key=key))
         prefix = self._prefixes[req] = Prefix(key.token_ids, namespace_hash(key), match)
         for index, entry in self._entries(prefix):

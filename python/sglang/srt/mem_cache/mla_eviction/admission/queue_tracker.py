@@ -14,7 +14,6 @@ from .. import events
 from ..extension import client_timeout
 from ..extension.hold_time import note_hold
 from .controller import AdmissionController
-from .holds import Holds
 from .prefill_time import PrefillTime, PrefillTimer
 from .prefixes import WaitingPrefixes
 
@@ -32,16 +31,18 @@ class ServerLimits(NamedTuple):
     """What admission reads from one rank's environment and sizes."""
 
     waiting_timeout_s: float
-    transfer_timeout_s: float
-    max_running_requests: int
+    longest_hold_s: float
+    max_overtaken: int | None
 
     @staticmethod
     def of(scheduler: Scheduler) -> ServerLimits:
-        return ServerLimits(
-            max(envs.SGLANG_REQ_WAITING_TIMEOUT.get(), 0),
-            envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get(),
-            scheduler.max_running_requests,
-        )
+        timeout_s = max(envs.SGLANG_REQ_WAITING_TIMEOUT.get(), 0)
+        if scheduler.server_args.disaggregation_mode != "prefill":
+            return ServerLimits(timeout_s, 0, None)
+        # A waiting request has reserved a decode server's memory, and one of two
+        # metadata slots for each that may run. Its timeout has to cover the transfer.
+        half_s = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get() / 2
+        return ServerLimits(timeout_s, half_s, scheduler.max_running_requests)
 
 
 class QueueTracker:
@@ -56,19 +57,15 @@ class QueueTracker:
         self._scheduler, self._cache = scheduler, cache
         self._clock, self._limits, self._metrics = clock, limits, metrics
         assert cache.guard.reuse is not None
-        # On a prefill server a waiting request has reserved a decode server's memory,
-        # and a metadata slot, of which there are two for each request that may run.
-        self._only_prefills = scheduler.server_args.disaggregation_mode == "prefill"
-        max_overtaken = limits.max_running_requests if self._only_prefills else None
         self.controller: AdmissionController[Req] = AdmissionController(
             cache.guard.reuse,
             cache.capacity,
             clock.now_s(),
             scheduler.chunked_prefill_size or cache.capacity.device_tokens,
-            max_overtaken,
+            self._on_hold_end,
+            limits.max_overtaken,
         )
         self.prefixes = WaitingPrefixes(cache)
-        self.holds: Holds[Req] = Holds()
         self._timer = PrefillTimer()
         self._launches = scheduler.forward_ct
         self._ran_for_peers = False
@@ -79,10 +76,8 @@ class QueueTracker:
         return {**self.controller.handlers(), events.PrefixStored: self._on_stored}
 
     def set_max_hold(self, seconds: float | None) -> None:
-        if self._only_prefills:
-            # That timeout also has to cover the transfer.
-            half_s = self._limits.transfer_timeout_s / 2
-            seconds = min(seconds or half_s, half_s)
+        if longest_s := self._limits.longest_hold_s:
+            seconds = min(seconds or longest_s, longest_s)
         self.controller.set_bounds(seconds, self._limits.waiting_timeout_s)
 
     def on_launch(self, batch: ScheduleBatch) -> None:
@@ -108,10 +103,8 @@ class QueueTracker:
 
     def begin_pass(self, running_requests: int) -> None:
         scheduler, controller, clock = self._scheduler, self.controller, self._clock
-        passes, self._launches = (
-            scheduler.forward_ct - self._launches,
-            scheduler.forward_ct,
-        )
+        passes = scheduler.forward_ct - self._launches
+        self._launches = scheduler.forward_ct
         clock.count_turn(passes)
         controller.prefill_time = PrefillTime(*clock.first_ranks(self._timer.estimate))
         for_peers = self._ran_for_peers and passes > 0
@@ -119,20 +112,17 @@ class QueueTracker:
         for req in list(controller.launched):
             if req.finished() or req.owner_list in (None, scheduler.waiting_queue):
                 controller.end_launch(req)
-        if controller.prefilling:
-            self._report_evicted_prefixes()
+        was_prefilling = bool(controller.prefilling)
         for req in list(controller.prefilling):
             if req.output_ids:
                 controller.served(req)
             elif req.finished() or req.owner_list is None:
                 controller.left(req, isinstance(req.finished_reason, FINISH_ABORT))
         self.catch_up()
-        # Not after each chunk of a long prompt.
-        if self._stored and scheduler.chunked_req is None:
-            self._rematch_stored_prefixes()
+        self._follow_the_cache(was_prefilling)
         controller.plan()
         if self._metrics is not None:
-            held = len(self.holds.delayed), controller.held.is_overrun
+            held = controller.held.delayed_requests, controller.held.is_overrun
             self._metrics.show(controller.bound_s, *held, *controller.backlog())
 
     def catch_up(self) -> None:
@@ -149,11 +139,7 @@ class QueueTracker:
     def add(self, req: Req) -> None:
         """Hands a new waiting request to the controller. A retracted request, a
         session's turn and a health check are always ready."""
-        is_exempt = (
-            req.retracted_stain
-            or req.session is not None
-            or is_health_check_request(req.rid)
-        )
+        is_exempt = req.retracted_stain or req.session is not None
         self.controller.end_launch(req)
         self.controller.prefilling.pop(req, None)
         prefix = self.prefixes.match(req)
@@ -163,30 +149,19 @@ class QueueTracker:
             prefix.namespace,
             prefix.hit_tokens,
             self.priority_of(req),
-            is_exempt,
+            is_exempt or is_health_check_request(req.rid),
             _patience_s(req),
         )
-        self._after_enqueue(req)
+        self._protect_if_ready(req)
 
     def remove(self, req: Req, hung_up: bool) -> None:
         if req not in self.controller.requests:
             return
-        self.end_hold(req)
         if req.lock is not None:
-            controller = self.controller
-            order, place = controller.held.order, controller.requests[req].place()
-            if order and order[0].place() < place:
-                self.holds.delay_all()
-            controller.admitted(req)
+            self.controller.admitted(req)
         else:
             self.controller.left(req, hung_up)
         self.prefixes.forget(req)
-
-    def end_hold(self, req: Req) -> None:
-        if (seconds := self.holds.left(req, self._clock.now_s())) is not None:
-            note_hold(self._scheduler, req, seconds)
-            if self._metrics is not None:
-                self._metrics.holds.observe(seconds)
 
     def is_still_ready(self, req: Req) -> bool:
         if req in self.controller.ready and self.prefixes.has_shrunk(req):
@@ -200,6 +175,11 @@ class QueueTracker:
         low_first = self._scheduler.schedule_low_priority_values_first
         return -req.priority if low_first else req.priority
 
+    def _on_hold_end(self, req: Req, seconds: float) -> None:
+        note_hold(req, seconds)
+        if self._metrics is not None:
+            self._metrics.holds.observe(seconds)
+
     def _on_stored(self, event: events.PrefixStored) -> None:
         # No held request lacks only an answer, or a warm turn's few new tokens.
         if (request := event.request) is None or not self.controller.held:
@@ -207,32 +187,28 @@ class QueueTracker:
         if 2 * request.hit_tokens < len(request.prompt) > event.found_tokens:
             self._stored[request] = None
 
-    def _rematch_stored_prefixes(self) -> None:
-        """Matches again the held requests whose prefix another request has just
-        cached."""
-        found = (self.prefixes.covered_by(each.prompt) for each in self._stored)
-        for req in dict.fromkeys(req for reqs in found for req in reqs):
-            if req in self.controller.held:
-                self._rematch(req)
-        self._stored.clear()
-
-    def _report_evicted_prefixes(self) -> None:
-        """Keeps the load report true after a prefill, which may have evicted a part of
-        a held request's prefix."""
-        for req in self.prefixes.all_shrunk():
-            if req in self.controller.held:
+    def _follow_the_cache(self, was_prefilling: bool) -> None:
+        """Matches again the held requests whose prefix may have changed."""
+        held = self.controller.held
+        # A prefill may have evicted a part of one, and the load report has to say so.
+        for req in self.prefixes.all_shrunk() if was_prefilling else ():
+            if req in held:
                 self.prefixes.match(req)
+        # Another request may have cached one. Not after each chunk of a long prompt.
+        if self._stored and self._scheduler.chunked_req is None:
+            found = (self.prefixes.covered_by(each.prompt) for each in self._stored)
+            for req in dict.fromkeys(req for reqs in found for req in reqs):
+                if req in held:
+                    self._rematch(req)
+            self._stored.clear()
 
     def _rematch(self, req: Req) -> None:
         self.controller.rematched(req, self.prefixes.match(req).hit_tokens)
-        self._after_enqueue(req)
+        self._protect_if_ready(req)
 
-    def _after_enqueue(self, req: Req) -> None:
+    def _protect_if_ready(self, req: Req) -> None:
         if req in self.controller.ready:
             self._cache.keep_for_waiting(self.prefixes[req].match)
-            self.end_hold(req)
-        else:
-            self.holds.joined(req, self._clock.now_s())
 
 
 def _patience_s(req: Req) -> float:

@@ -41,12 +41,15 @@ class WaitingRequest(msgspec.Struct, Generic[Key], eq=False, kw_only=True):
     # Its prefill if only the shared tokens are cached, since its own may be evicted
     # while it is held.
     cold: Prefill = Prefill(0, 0)
-    # Its prefill with its whole hit.
-    warm: Prefill = Prefill(0, 0)
     # When it becomes ready, because its tenant uses little of the cache.
     spared_s: float = math.inf
-    # The scheduler admitted it from the held queue.
-    was_held: bool = False
+    # When it joined the held queue, and as which of all that have joined it.
+    held_since_s: float = math.inf
+    held_number: float = math.inf
+
+    @property
+    def was_held(self) -> bool:
+        return self.held_since_s < math.inf
 
     def place(self) -> tuple[int, float]:
         return -self.priority, self.arrival_s
@@ -56,6 +59,10 @@ class WaitingRequest(msgspec.Struct, Generic[Key], eq=False, kw_only=True):
         """The tokens that it adds to the working set."""
         return self.prompt_tokens - self.shared_tokens
 
-    def waited_s(self, now_s: float) -> float:
-        """Returns its time on the server, without the pauses between its tries."""
-        return self.earlier_tries_s + now_s - self.try_start_s
+    def follow(self, last_try: WaitingRequest) -> None:
+        """Takes over the place of a try whose client has hung up."""
+        self.arrival_s = last_try.arrival_s
+        self.earlier_tries_s = last_try.earlier_tries_s
+        self.patience_s = min(self.patience_s, last_try.patience_s)
+        # That try has taken the conversation's own tokens out of the working set.
+        self.shared_tokens = min(self.shared_tokens, last_try.shared_tokens)

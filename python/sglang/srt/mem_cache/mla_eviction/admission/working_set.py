@@ -2,10 +2,16 @@
 
 Soon is as long as a request of that size would be held at the head of the queue.
 Whatever else the cache holds is room.
+
+A return is seen when the request arrives, whether or not its tokens are still cached
+and however long it then waits. So if holds keep clients from coming back, as with
+questions about documents, contexts are seen to return later and the holds stop.
 """
 
 from __future__ import annotations
 
+import heapq
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
@@ -15,21 +21,22 @@ import msgspec
 from ..reuse.history import AccessRecord, KnownSpan
 from ..reuse.ledger import Ledger, Share
 from ..reuse.next_turn import is_next_turn
-from .reuse_intervals import AGE_EDGES_S, ReuseIntervalHistogram
 
 T = TypeVar("T")
 
-# Idle contexts are watched after their eviction too. This bounds the memory for them,
-# and that for cache namespaces.
+# Idle contexts are remembered after their eviction too. This bounds the memory for
+# them, and that for cache namespaces.
 MAX_REMEMBERED = 8192
 # The head waits as long as its prefill would delay the running requests and itself,
 # added up, for at most this many. Forced prefills then take a ninth of the time, and a
 # longer wait could win back no more than that.
 _MAX_DELAYED_REQUESTS = 8
+# The pauses of this many contexts of a class predict the next one's.
+_PAUSES_REMEMBERED = 32
 
 
 class ContextClass(NamedTuple):
-    """Contexts of one class are assumed to return after similar intervals."""
+    """Contexts of one class are assumed to return after similar pauses."""
 
     is_under_way: bool
     # Sizes within a factor of 4 share it.
@@ -40,33 +47,12 @@ class ContextClass(NamedTuple):
         return ContextClass(is_under_way, (prompt_tokens.bit_length() + 1) // 2)
 
 
-class Usage(NamedTuple):
-    tokens: int
-    # The time to recompute those of them that are idle.
-    idle_s: float
-    # Each of these needs its recurrent state, in a hybrid.
-    running_contexts: int
-    idle_contexts: int
-
-
 class _Context(msgspec.Struct, gc=False):
     kind: ContextClass
     priority: int
-    # From its release on.
-    idle_since_s: float = 0.0
-    age: int = 0
-    flops_per_token: int = 0
-    # Its next turn has come. The tokens that this left over need no recurrent state.
-    is_continued: bool = False
-
-
-class _Cohort(msgspec.Struct, gc=False):
-    """The idle contexts of one priority, kind and age."""
-
-    contexts: int = 0
-    open_contexts: int = 0
-    tokens: int = 0
-    flops: int = 0
+    # From its release, until its pause is known.
+    idle_since_s: float | None = None
+    is_expected: bool = False
 
 
 def delayed_requests(running_requests: int) -> int:
@@ -86,69 +72,47 @@ def at_or_above(by_priority: Counter[int], priority: int) -> int:
 
 
 class WorkingSet:
-    """Every call is amortized O(1) in the number of contexts."""
-
-    def __init__(
-        self, flops: Callable[[int, int], int], seconds: Callable[[int, int], float]
-    ):
-        """`flops` prices the tokens between two depths, and `seconds` a prefill of so
-        many tokens and FLOPs."""
-        self._flops, self._seconds = flops, seconds
-        self._histograms: defaultdict[ContextClass, ReuseIntervalHistogram] = (
-            defaultdict(ReuseIntervalHistogram)
+    def __init__(self, prefill_s: Callable[[int, int], float]):
+        """`prefill_s` prices the tokens between two depths."""
+        self._prefill_s = prefill_s
+        # A pause is infinite if its context stayed away for longer than any hold.
+        self._pauses_s: defaultdict[ContextClass | None, deque[float]] = defaultdict(
+            lambda: deque(maxlen=_PAUSES_REMEMBERED)
         )
+        self._now_s, self._running_requests = 0.0, 0
         self.clear()
 
     def clear(self) -> None:
-        """Forgets all contexts, and keeps the reuse intervals that it has learned."""
+        """Forgets all contexts, and keeps the pauses that it has learned."""
         self._ledger = Ledger()
         self._contexts: dict[AccessRecord, _Context] = {}
-        self._running_tokens: Counter[int] = Counter()
-        self._running_contexts: Counter[int] = Counter()
-        self._cohorts: dict[tuple[int, ContextClass, int], _Cohort] = {}
-        # The records that entered each bin of age, the oldest first. Some have left.
-        self._by_age: list[deque[tuple[float, AccessRecord]]] = [
-            deque() for _ in AGE_EDGES_S
-        ]
-        self._usages: dict[tuple[int, int], Usage] = {}
+        # When to look at an idle context again.
+        self._timers: list[tuple[float, int, int, AccessRecord]] = []
+        # By priority.
+        self.running_tokens: Counter[int] = Counter()
+        self.running_contexts: Counter[int] = Counter()
+        self.idle_tokens: Counter[int] = Counter()
+        self.idle_contexts: Counter[int] = Counter()
 
-    def usage(self, priority: int, running_requests: int) -> Usage:
-        """Returns the size of the working set at this priority and above."""
-        if (key := (priority, running_requests)) not in self._usages:
-            tokens = at_or_above(self._running_tokens, priority)
-            idle_s, idle = 0.0, 0
-            for (level, kind, age), cohort in self._cohorts.items():
-                count = cohort.contexts
-                prefill_s = self._seconds(cohort.tokens // count, cohort.flops // count)
-                if level >= priority and self.expects(
-                    kind, prefill_s, running_requests, age
-                ):
-                    tokens += cohort.tokens
-                    idle_s += count * prefill_s
-                    idle += cohort.open_contexts
-            running = at_or_above(self._running_contexts, priority)
-            self._usages[key] = Usage(tokens, idle_s, running, idle)
-        return self._usages[key]
-
-    @property
-    def running_tokens(self) -> int:
-        return self._running_tokens.total()
-
-    def expects(
-        self, kind: ContextClass, prefill_s: float, running_requests: int, age: int = 0
-    ) -> bool:
-        """Whether such a context is likely to return soon."""
-        within_s = prefill_s * delayed_requests(running_requests)
-        return self._histograms[kind].is_expected(age, prefill_s, within_s)
+    def expected_for_s(self, kind: ContextClass, prefill_s: float) -> float:
+        """Returns for how long such a context is expected back, or 0 if it is not."""
+        # A class that has none yet goes by all classes' pauses.
+        pauses_s = self._pauses_s[kind] or self._pauses_s[None]
+        within_s = prefill_s * delayed_requests(self._running_requests)
+        short_s = [pause_s for pause_s in pauses_s if pause_s <= within_s]
+        # A majority of one is too often chance.
+        if (absent := len(pauses_s) - len(short_s)) and len(short_s) <= absent + 1:
+            return 0.0
+        # The margin spares a new server from having to thrash before it learns.
+        return max(short_s, default=0.0) + prefill_s / _MAX_DELAYED_REQUESTS
 
     def claim(self, known: Sequence[KnownSpan]) -> int:
         """Takes these tokens out of the idle contexts, for a request that has arrived
         for them. Returns how many were idle."""
-        idle = self._ledger.idle
         return sum(
             self._take(owner, share, end_tokens)
             for owner, _, end_tokens in known
-            if (share := idle.get(owner))
+            if (share := self._ledger.idle.get(owner))
         )
 
     def begin(
@@ -164,86 +128,72 @@ class WorkingSet:
                 self._take(owner, share, end_tokens)
         # A hit that is too fine for the history stays with whoever brought it.
         borrowed = max(hit_tokens - (known[-1].end_tokens if known else 0), 0)
-        self._ledger.begin(
-            record, record.prompt_tokens - borrowed, record.prompt_tokens
-        )
+        tokens = record.prompt_tokens - borrowed
+        self._ledger.begin(record, tokens, record.prompt_tokens)
         self._contexts[record] = _Context(kind, priority)
-        add(self._running_contexts, priority, 1)
-        self._count_running(priority, record.prompt_tokens - borrowed)
+        add(self.running_contexts, priority, 1)
+        add(self.running_tokens, priority, tokens)
 
-    def end(self, record: AccessRecord, now_s: float) -> None:
+    def end(self, record: AccessRecord) -> None:
         ledger = self._ledger
         if (running := ledger.running.get(record)) is None:
             return
         context = self._contexts[record]
-        add(self._running_contexts, context.priority, -1)
-        self._count_running(context.priority, -running.tokens)
+        add(self.running_contexts, context.priority, -1)
+        add(self.running_tokens, context.priority, -running.tokens)
         share = ledger.end(record, record.prompt_tokens + record.answer_tokens)
         if share is None:
             del self._contexts[record]
             return
-        flops = self._flops(share.end_tokens - share.tokens, share.end_tokens)
-        context.idle_since_s, context.flops_per_token = now_s, flops // share.tokens
-        self._count_idle(context, 1, share.tokens)
-        self._by_age[0].append((now_s, record))
-        if record.wont_return:
-            self._forget(record)
-        elif len(ledger.idle) > MAX_REMEMBERED:
-            self._forget(next(iter(ledger.idle)))
+        prefill_s = self._prefill_s(share.end_tokens - share.tokens, share.end_tokens)
+        expected_s = self.expected_for_s(context.kind, prefill_s)
+        if prefill_s and not record.wont_return:
+            context.idle_since_s, context.is_expected = self._now_s, expected_s > 0
+            gone_s = max(prefill_s * _MAX_DELAYED_REQUESTS, expected_s)
+            for is_gone, after_s in enumerate((expected_s, gone_s)):
+                timer = self._now_s + after_s, record.number, is_gone, record
+                heapq.heappush(self._timers, timer)
+        add(self.idle_tokens, context.priority, share.tokens * context.is_expected)
+        add(self.idle_contexts, context.priority, context.is_expected)
+        if len(ledger.idle) > MAX_REMEMBERED:
+            oldest, share = next(iter(ledger.idle.items()))
+            self._stop_expecting(self._contexts.pop(oldest), share)
+            ledger.take(oldest, share, share.tokens)
 
-    def advance(self, now_s: float) -> None:
-        """Ages the idle contexts, and counts those that have stayed away."""
-        for age, entered in enumerate(self._by_age):
-            while entered and entered[0][0] + AGE_EDGES_S[age] <= now_s:
-                since_s, record = entered.popleft()
-                if (share := self._ledger.idle.get(record)) is None:
-                    continue
-                context = self._contexts[record]
-                histogram = self._histograms[context.kind]
-                histogram.observe(age, share.tokens, share.end_tokens, returned=False)
-                if age + 1 == len(AGE_EDGES_S):
-                    self._forget(record)
-                    continue
-                self._count_idle(context, -1, -share.tokens)
-                context.age += 1
-                self._count_idle(context, 1, share.tokens)
-                self._by_age[age + 1].append((since_s, record))
+    def advance(self, now_s: float, running_requests: int) -> None:
+        """Stops expecting the contexts that have stayed away."""
+        self._now_s, self._running_requests = now_s, running_requests
+        while self._timers and self._timers[0][0] <= now_s:
+            *_, is_gone, record = heapq.heappop(self._timers)
+            if (context := self._contexts.get(record)) is not None:
+                self._stop_expecting(context, self._ledger.idle[record])
+                if is_gone:
+                    self._end_pause(context, math.inf)
 
     def _take(self, record: AccessRecord, share: Share, up_to_tokens: int) -> int:
         context, is_running = self._contexts[record], record in self._ledger.running
         wanted = up_to_tokens - (share.end_tokens - share.tokens)
-        if not (tokens := self._ledger.take(record, share, wanted)):
-            return 0
+        tokens = self._ledger.take(record, share, wanted)
         if is_running:
-            self._count_running(context.priority, -tokens)
+            add(self.running_tokens, context.priority, -tokens)
             return tokens
-        histogram = self._histograms[context.kind]
-        histogram.observe(context.age, tokens, share.end_tokens, returned=True)
-        self._count_idle(context, 0 if share.tokens else -1, -tokens)
+        add(self.idle_tokens, context.priority, -tokens * context.is_expected)
+        # Not for a system prompt that others share.
+        if tokens > share.tokens or is_next_turn(up_to_tokens, record.prompt_tokens):
+            self._end_pause(context, self._now_s)
+            self._stop_expecting(context, share)
         if not share.tokens:
             del self._contexts[record]
-        elif is_next_turn(up_to_tokens, record.prompt_tokens):
-            cohort = self._cohorts[context.priority, context.kind, context.age]
-            cohort.open_contexts -= not context.is_continued
-            context.is_continued = True
         return tokens
 
-    def _forget(self, record: AccessRecord) -> None:
-        share = self._ledger.idle[record]
-        self._count_idle(self._contexts.pop(record), -1, -share.tokens)
-        self._ledger.take(record, share, share.tokens)
+    def _end_pause(self, context: _Context, end_s: float) -> None:
+        if context.idle_since_s is not None:
+            for kind in (context.kind, None):
+                self._pauses_s[kind].append(end_s - context.idle_since_s)
+            context.idle_since_s = None
 
-    def _count_running(self, priority: int, tokens: int) -> None:
-        add(self._running_tokens, priority, tokens)
-        self._usages.clear()
-
-    def _count_idle(self, context: _Context, contexts: int, tokens: int) -> None:
-        key = context.priority, context.kind, context.age
-        cohort = self._cohorts.setdefault(key, _Cohort())
-        cohort.contexts += contexts
-        cohort.open_contexts += 0 if context.is_continued else contexts
-        cohort.tokens += tokens
-        cohort.flops += tokens * context.flops_per_token
-        if not cohort.contexts:
-            del self._cohorts[key]
-        self._usages.clear()
+    def _stop_expecting(self, context: _Context, share: Share) -> None:
+        if context.is_expected:
+            context.is_expected = False
+            add(self.idle_tokens, context.priority, -share.tokens)
+            add(self.idle_contexts, context.priority, -1)

@@ -60,7 +60,9 @@ class RequestLog:
         if req.finished() and not is_health_check_request(req.rid):
             request = self._admitted.get(req) or _describe(req)
             arrival_s = req.time_stats.scheduler_recv_time or time.perf_counter()
-            self._events.publish(RequestFinished(request, req.output_ids, arrival_s))
+            self._events.publish(
+                RequestFinished(request, req.output_ids, arrival_s, req.priority)
+            )
 
     def direct_insert(self, key: RadixKey) -> Request:
         tokens = key.raw_token_ids()

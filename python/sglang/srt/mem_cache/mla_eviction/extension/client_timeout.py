@@ -53,5 +53,11 @@ def patience_s(req: Req) -> float | None:
     return seconds if isinstance(seconds, float) and _is_valid(seconds) else None
 
 
+def may_stream(req: Req) -> bool:
+    """Whether its client may be getting keep-alives."""
+    # A stream with n > 1 first sends its prompt alone, and that does not stream.
+    return req.stream or req.sampling_params.max_new_tokens == 0
+
+
 def _is_valid(seconds: float) -> bool:
     return 0 < seconds < math.inf

@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
-    from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.observability.req_time_stats import SchedulerReqTimeStats
 
 # Its name in `meta_info`, in the logs and among a request's time stats.
 KEY = "mla_hold_s"
 
 
-def note_hold(scheduler: Scheduler, req: Req, seconds: float) -> None:
+def note_hold(req: Req, seconds: float) -> None:
     """Adds a hold that has just ended to the request's total."""
     setattr(req.time_stats, KEY, round((hold_s(req.time_stats) or 0.0) + seconds, 3))
 

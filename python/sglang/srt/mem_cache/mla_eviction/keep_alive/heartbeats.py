@@ -10,6 +10,8 @@ import msgspec
 
 from sglang.srt.managers.io_struct import HealthCheckOutput
 
+from ..extension.client_timeout import may_stream
+
 if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
 
@@ -18,8 +20,7 @@ def heartbeats(reqs: Iterable[Req]) -> Iterator[HealthCheckOutput]:
     """One for each HTTP worker that has a stream among `reqs`."""
     rids: defaultdict[str | None, list[str]] = defaultdict(list)
     for req in reqs:
-        # A stream with n > 1 first sends its prompt alone, and that does not stream.
-        if req.stream or req.sampling_params.max_new_tokens == 0:
+        if may_stream(req):
             rids[req.http_worker_ipc].append(req.rid)
     for worker, own in rids.items():
         # Every front end can decode and relay this type, and stock's ignore it.

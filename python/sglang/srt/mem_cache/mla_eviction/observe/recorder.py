@@ -9,7 +9,6 @@ import queue
 import sys
 import threading
 import time
-import weakref
 from array import array
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -21,14 +20,7 @@ from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.runtime_context import get_parallel
 
 from ..cache.requests import namespace_hash
-from ..events import (
-    CapacityChanged,
-    Flushed,
-    Handlers,
-    Request,
-    RequestAdmitted,
-    RequestFinished,
-)
+from ..events import CapacityChanged, Flushed, Handlers, RequestFinished
 from ..model.latent import latent_pool
 from .recording import RecordedRequest, RecordedServer, RecordedSharing
 
@@ -73,7 +65,6 @@ class Recorder:
         self._room_bytes, self._flushes = max_bytes, 0
         self._start_s = time.perf_counter()
         self._queue: queue.Queue[_Finished] = queue.Queue()
-        self._priorities = weakref.WeakKeyDictionary[Request, int]()
         # Each is written by one thread only.
         self._tokens_queued = self._tokens_written = 0
         self.why_stopped: str | None = None
@@ -93,7 +84,6 @@ class Recorder:
 
     def handlers(self) -> Handlers:
         return {
-            RequestAdmitted: self._on_admitted,
             RequestFinished: self._on_finished,
             CapacityChanged: self._on_resized,
             Flushed: self._on_flush,
@@ -109,10 +99,6 @@ class Recorder:
     def _on_flush(self, _: Flushed) -> None:
         self._flushes += 1
 
-    def _on_admitted(self, event: RequestAdmitted) -> None:
-        if event.req is not None and event.req.priority is not None:
-            self._priorities[event.request] = event.req.priority
-
     def _on_finished(self, event: RequestFinished) -> None:
         if self.why_stopped:
             return
@@ -123,7 +109,7 @@ class Recorder:
             self._stop("the disk does not keep up")
         else:
             times = event.arrival_s, time.perf_counter()
-            sender = namespace, self._priorities.get(event.request)
+            sender = namespace, event.priority
             self._queue.put(
                 _Finished(*times, *sender, self._flushes, len(prompt), tokens)
             )

@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from sglang.srt.mem_cache.pool_host.common import _CUDA_HOST_REGISTERED_RANGES_ATTR
+from sglang.srt.mem_cache.pool_host import common
 
 from ..extension.transfer_splitting import note_registrations, split_at_registrations
-from .wrapping import wrap
+from .wrapping import wrap, wrap_method
 
 if TYPE_CHECKING:
     import torch
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @functools.cache
 def hook_registrations() -> None:
-    wrap("mem_cache.pool_host.common._cuda_host_register", _register)
+    wrap_method(common, "_cuda_host_register", _register)
     for copy in ("backup_from_device_all_layer", "load_to_device_per_layer"):
         wrap(f"mem_cache.pool_host.base.HostKVCache.{copy}_physical", _copy_in_parts)
 
@@ -30,7 +30,7 @@ def _register(
     registration_granularity_bytes: int | None = None,
 ) -> None:
     original(buffer, registration_granularity_bytes)
-    ranges = getattr(buffer, _CUDA_HOST_REGISTERED_RANGES_ATTR, ())
+    ranges = getattr(buffer, common._CUDA_HOST_REGISTERED_RANGES_ATTR, ())
     note_registrations(buffer, ranges, registration_granularity_bytes)
 
 

@@ -93,10 +93,8 @@ def new_hicache_driver(
 
 def pretend_host_tier() -> None:
     """Patches out the host tier's copies. They need a GPU, and no model reads them."""
-    # Two functions, since a hook on one name replaces its function under every name.
-    common._cuda_host_register = lambda *_, **__: None
-    mla.transfer_kv_direct = nothing = lambda *_, **__: None
-    memory_pool_host.transfer_kv_direct = nothing
+    common._cuda_host_register = nothing = lambda *_, **__: None
+    mla.transfer_kv_direct = memory_pool_host.transfer_kv_direct = nothing
     for pools in (mla, mamba):
         pools.transfer_kv_per_layer_direct_pf_lf = nothing
         pools.transfer_kv_all_layer_direct_lf_pf = nothing

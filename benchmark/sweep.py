@@ -8,7 +8,12 @@ from benchlib import cli
 from benchlib.settings import DEEPSEEK_V3
 from benchlib.workloads import closed_loop, open_loop
 
-from sglang_mla_eviction.admission import controller, default_bound, working_set
+from sglang_mla_eviction.admission import (
+    controller,
+    default_bound,
+    waiting_request,
+    working_set,
+)
 from sglang_mla_eviction.tools.replay import run as replay
 from sglang_mla_eviction.tools.replay.playback import slots_needed
 from sglang_mla_eviction.tools.replay.scenario import POLICIES, HostTier, ReplayScenario
@@ -19,7 +24,7 @@ from sglang_mla_eviction.tools.workers import run_in_workers
 WORST_SHOWN, PAGE = 5, 64
 PLACEMENT_ALONE = '{"admission": false}'
 CONSTANT_RANGES = {
-    (controller, "_WARM_SHARE"): (0.6, 0.875),
+    (waiting_request, "_WARM_SHARE"): (0.6, 0.875),
     (controller, "_SMALL_SHARE"): (0.0625, 0.25),
     (controller, "_MIN_RETURNING_SHARE"): (0.125, 0.5),
     (working_set, "_MAX_DELAYED_REQUESTS"): (4, 16),

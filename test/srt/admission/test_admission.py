@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import sweep
+from msgspec.structs import replace
 from support.harness import FLAG, new_driver
 from support.inputs import model_folder
 from support.overload import (
@@ -13,6 +14,7 @@ from support.overload import (
     POOL_TOKENS,
     agents,
     bounded,
+    on_arrival,
     served,
 )
 from support.simulations import BLOCK, inspect, request, scenario
@@ -24,22 +26,6 @@ from sglang_mla_eviction.conflicts import check_conflicts, why_conflicting
 from sglang_mla_eviction.tools.replay.driver import publish_server_args
 from sglang_mla_eviction.tools.simulate import run as simulate
 from sglang_mla_eviction.tools.simulate.clients import Load
-
-
-def on_arrival(change):
-    """Changes each request on its way to the Scheduler."""
-
-    def install(server):
-        build = server.rank.request
-
-        def changed(act):
-            sent, answer = build(act)
-            change(act.turn, sent)
-            return sent, answer
-
-        server.rank.request = changed
-
-    return install
 
 
 @pytest.mark.parametrize(
@@ -63,6 +49,35 @@ def test_agents_that_overflow_the_pool_stop_thrashing():
     assert not off.is_on and ours.is_on and ours.holds
     assert ours.prefill_flops.sum() < 0.5 * stock.prefill_flops.sum()
     assert ours.turn_s < 0.6 * stock.turn_s
+
+
+@pytest.mark.slow
+def test_the_default_bound_keeps_the_gain_when_turns_are_mostly_decode():
+    requests = [
+        request(0, 1000 * n, CONTEXT_BLOCKS + turn, 600 + 9 * n, n, 0.1)
+        for n in range(12)
+        for turn in range(10)
+    ]
+    stock, ours, unbounded = (
+        np.nanmax(run.ended_s) for run in served(requests, (), (FLAG,), bounded(0))
+    )
+    assert stock - ours > 0.75 * (stock - unbounded) > 0.1 * stock
+
+
+@pytest.mark.slow
+def test_a_small_tenant_waits_no_longer_than_under_stock():
+    chats = [request(20 + 12 * n, 50_000 + 1000 * n, CONTEXT_BLOCKS) for n in range(6)]
+    chats = [replace(chat, namespace=1) for chat in chats]
+    stock, ours = served([*agents(turns=30), *chats], (), (FLAG,))
+    assert ours.waits_s[-6:].max() <= stock.waits_s[-6:].max() < ours.waits_s.max()
+    assert ours.turn_s < 0.6 * stock.turn_s
+
+
+@pytest.mark.slow
+def test_a_salt_for_each_session_keeps_the_gain():
+    salted = [replace(each, namespace=1 + each.session) for each in agents()]
+    stock, ours = served(salted, (), (FLAG,))
+    assert ours.holds and ours.turn_s < 0.6 * stock.turn_s
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """What admission has to know about SGLang's scheduler, on the real one."""
 
 import re
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from support.overload import (
     POOL_TOKENS,
     agents,
     bounded,
+    on_arrival,
     served,
 )
 from support.simulations import BLOCK, inspect, request, scenario
@@ -41,7 +43,7 @@ def is_holding(server):
         and next(controller.verdicts(set()))[1] is Verdict.HOLD
         and not (controller.ready or scheduler.chunked_req)
         and len(scheduler.waiting_queue) == len(controller.held)
-        and len(scheduler.running_reqs) > 1
+        and 1 < len(scheduler.running_reqs) < 5
     )
 
 
@@ -71,19 +73,43 @@ def test_it_has_each_name_that_the_scheduler_asks_its_planner_for():
     assert len(asked) == 8 and asked <= set(dir(PlannerStandIn))
 
 
-def test_a_full_queue_refuses_held_contexts_and_no_warm_turn():
-    flags = ("--max-queued-requests", "3")
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_full_queue_refuses_new_contexts_and_no_warm_turn(streams):
+    def watch(server):
+        scheduler, timeline = server.scheduler, server.clients.timeline
+        refuse, timeline.displaced = scheduler._abort_unavailable, []
+
+        def refusing(req, **more):
+            timeline.displaced += [req.rid] * (req in scheduler.waiting_queue)
+            refuse(req, **more)
+
+        scheduler._abort_unavailable = refusing
+        on_arrival(lambda _, sent: setattr(sent, "stream", streams))(server)
+
+    flags = *ON, "--max-queued-requests", "3"
     # A new one comes every two seconds, and the pool has room for five.
     requests = [
         request(2 * n, 1000 * n, CONTEXT_BLOCKS + turn, 100, n, 0.1 if turn else None)
         for n in range(24)
         for turn in range(12)
     ]
-    (ours,) = served(requests, (*ON, *flags), load=Load(tries=1))
+    (ours,) = served(requests, flags, load=Load(tries=1), change=watch)
     assert ours.is_on and ours.holds and len(ours.failed_sessions) > 5
     refused = np.flatnonzero(ours.aborted)
     turns = refused[refused % 12 > 0]
     assert len(turns) < len(refused) / 4
+    assert bool(ours.displaced) != streams
+
+
+def test_short_requests_that_fill_the_queue_displace_no_long_prompt():
+    short = [request(20 + n / 8, 90_000 + n, 1, 200) for n in range(300)]
+    long = [request(25 + 2 * n, 50_000 + 1000 * n, CONTEXT_BLOCKS) for n in range(15)]
+    flags = "--max-running-requests", "16", "--max-queued-requests", "16"
+    options = {"load": Load(clients=4, tries=1), "pool_tokens": 30 * POOL_TOKENS}
+    requests = [*agents(4, 30), *short, *long]
+    stock, ours = served(requests, flags, (*ON, *flags), **options)
+    served_stock, served_ours = ((~run.aborted[-15:]).sum() for run in (stock, ours))
+    assert stock.aborted.any() and served_ours >= 0.8 * served_stock > 0
 
 
 def test_a_cold_request_that_does_not_fit_shuts_no_warm_turn_out():
@@ -105,7 +131,7 @@ def test_passes_that_are_run_for_peers_do_not_use_up_a_hold():
         idle = scheduler.dp_attn_adapter.get_idle_batch()
         for _ in range(500):
             scheduler.forward_ct += 1
-            queue.count_launch(idle)
+            queue.on_launch(idle)
             server.clock.now_s += 0.2
             queue.begin_pass(2)
         return queue.controller._wait_credit_s - before
@@ -122,7 +148,7 @@ def test_a_peers_prefill_does_not_change_the_price_of_ours(is_relabelled):
             scheduler.running_batch,
         )
         queue.begin_pass(2)
-        before_s = queue.controller.prefill_time.seconds(1e15)
+        before_s = queue.controller.prefill_time.seconds(9, 1e15)
         batch.prepare_for_decode()
         batch.is_extend_in_batch = True
         batch.global_num_tokens = [len(batch.reqs), 8192]
@@ -130,10 +156,12 @@ def test_a_peers_prefill_does_not_change_the_price_of_ours(is_relabelled):
             batch.convert_decode_to_extend()
         for _ in range(500):
             scheduler.forward_ct += 1
-            queue.count_launch(batch)
+            batch.forward_iter, batch.launch_ts = scheduler.forward_ct, time.monotonic()
+            queue.on_launch(batch)
             server.clock.now_s += 1
+            queue.on_result(batch)
             queue.begin_pass(2)
-        return before_s, queue.controller.prefill_time.seconds(1e15)
+        return before_s, queue.controller.prefill_time.seconds(9, 1e15)
 
     before_s, after_s = while_holding(look)
     assert after_s == before_s > 0
@@ -218,7 +246,7 @@ def test_a_held_request_goes_once_another_has_brought_its_prefix():
 def test_the_load_report_has_the_lines_true_new_tokens():
     def look(server):
         scheduler = server.scheduler
-        requests = controller_of(server).held.in_order()
+        requests = controller_of(server).held.order
         true = sum(waiting.prompt_tokens - waiting.hit_tokens for waiting in requests)
         return scheduler.load_inquirer.get_num_waiting_uncached_tokens(), true
 
@@ -239,6 +267,8 @@ def test_the_prefill_delayer_hears_only_of_requests_that_may_go(coalesce):
 
     def look(server):
         scheduler = server.scheduler
+        # SGLang asks the delayer only about a request that has room.
+        server.run(lambda: is_holding(server) and len(scheduler.running_reqs) < 4)
         scheduler.prefill_delayer = delayer = Delayer(
             coalesce=coalesce,
             _coalesce_params=SimpleNamespace(chunk=8192),
@@ -250,10 +280,10 @@ def test_the_prefill_delayer_hears_only_of_requests_that_may_go(coalesce):
         for bound_s in (0, 0.001):
             scheduler.mla_eviction.features["admission"].set_max_hold(bound_s)
             scheduler.get_new_batch_prefill(scheduler.running_batch)
-        return delayer.heard
+        return delayer.heard, len(scheduler.waiting_queue)
 
-    # Over three wait, and the bound lets only the first of them go.
-    assert while_holding(look) == [(False, 0), (True, 1)]
+    heard, waiting = while_holding(look)
+    assert heard == [(False, 0), (True, waiting)]
 
 
 def test_a_request_may_join_the_queue_at_the_front():
@@ -276,7 +306,7 @@ def test_bounded_lpm_gives_up_a_member_that_loses_its_context():
     def look(server):
         scheduler, controller = server.scheduler, controller_of(server)
         planner, adapter = scheduler.stock_planner, scheduler.schedule_planner._policy
-        req = controller.held.in_order()[-1].key
+        req = controller.held.order[-1].key
         controller.rematched(req, len(req.origin_input_ids) - 1)
         planner._bounded.members, planner._bounded.active = [req], True
         adapter._ranked, WaitingPrefixes.has_shrunk = [req], lambda *_: True

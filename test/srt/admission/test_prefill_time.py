@@ -1,42 +1,77 @@
-"""The estimate of a prefill's time, from the passes that a rank has run."""
+"""The estimate of a prefill's time, from passes on a modelled device."""
 
+import itertools
+import random
 import unittest
 
-from support.admission_driver import PASS_S
+from sglang_mla_eviction.admission.prefill_time import PrefillTimer
 
-from sglang_mla_eviction.admission.prefill_time import PrefillTimeEstimator
+PASS_S, FLOP_S, CHUNK_FLOPS = 0.05, 1e-4, 4000
+DECODE, IDLE = (0.01, 0), None
+# The host's share of a pass's time, and whether it launches before the last result.
+LOOPS = {"serial": (0.1, False), "overlap": (0.1, True), "slow launches": (1, True)}
+
+
+def prefill(flops):
+    """The seconds and FLOPs of each of its passes."""
+    chunks = [min(CHUNK_FLOPS, flops - done) for done in range(0, flops, CHUNK_FLOPS)]
+    return [(PASS_S + FLOP_S * chunk, chunk) for chunk in chunks]
+
+
+def run(passes, loop="overlap"):
+    """Follows SGLang's event loop. A pass of negative FLOPs is another rank's."""
+    (launch_share, overlaps), timer = LOOPS[loop], PrefillTimer()
+    now_s, device_free_s, in_flight = 0.0, 0.0, []
+    for number, each in enumerate([*passes, IDLE]):
+        if each is not IDLE:
+            seconds, flops = each
+            if flops:
+                timer.launched(number, now_s, max(flops, 0))
+            device_free_s = max(device_free_s, now_s) + seconds
+            now_s += launch_share * seconds
+            in_flight.append((number, device_free_s))
+        while len(in_flight) > (overlaps and each is not IDLE):
+            done, end_s = in_flight.pop(0)
+            timer.finished(done, now_s := max(now_s, end_s))
+        now_s += 30 * (each is IDLE)
+    return timer.estimate
 
 
 class PrefillTimeTest(unittest.TestCase):
-    def run_passes(self, passes, late_by=0):
-        """Each has its seconds and FLOPs. Returns the estimator and its own time."""
-        prefill_time, now_s, own_s = PrefillTimeEstimator(10**6, 0.0), 0.0, 0.0
-        times_s = [PASS_S] * late_by + [seconds for seconds, _ in passes]
-        for (_, flops), seconds in zip(passes, times_s, strict=False):
-            prefill_time.count(1, flops)
-            own_s += prefill_time.read(now_s := now_s + seconds)
-        return prefill_time, own_s
+    def assert_near(self, estimate, *sizes):
+        for flops in sizes:
+            passes = prefill(flops)
+            ratio = estimate.seconds(len(passes), flops) / sum(s for s, _ in passes)
+            self.assertTrue(1 / 1.5 < ratio < 1.5, (flops, ratio))
 
-    def test_prefill_is_priced_with_and_without_overlap(self):
-        passes = ([(PASS_S, 0)] * 20 + [(PASS_S + 0.5, 1000)] + [(PASS_S, 0)] * 2) * 9
-        for late_by in (0, 1):
-            prefill_time, _ = self.run_passes(passes, late_by)
-            self.assertAlmostEqual(prefill_time.seconds(2000), 1, delta=0.05)
+    def test_it_is_right_after_a_few_prefills_in_any_loop(self):
+        gaps = {"idle": [DECODE, IDLE], "busy": [DECODE] * 9, "full": []}
+        for loop, gap in itertools.product(LOOPS, gaps):
+            # One pass, a short last chunk, and more passes than a sample has.
+            for flops in (3000, 8100, 20_100):
+                with self.subTest(loop=loop, gap=gap, flops=flops):
+                    self.assert_near(
+                        run((prefill(flops) + gaps[gap]) * 10, loop), flops
+                    )
 
-    def test_a_peers_prefill_is_not_timed_as_ours(self):
-        own = [(PASS_S + 0.5, 1000, False)] * 2
-        peers, decode = [(3.0, 0, True)] * 5, [(PASS_S, 0, False)] * 20
-        passes = (decode + peers + own + peers + decode + own) * 5 + decode
-        for has_overlap in (False, True):
-            prefill_time, now_s = PrefillTimeEstimator(10**6, 0.0, has_overlap), 0.0
-            times_s = [PASS_S] * has_overlap + [seconds for seconds, *_ in passes]
-            for (_, flops, is_peers), seconds in zip(passes, times_s, strict=False):
-                if is_peers:
-                    prefill_time.count_peer_prefill()
-                prefill_time.count(1, flops)
-                prefill_time.read(now_s := now_s + seconds)
-            self.assertAlmostEqual(prefill_time.seconds(2000), 1, delta=0.01)
+    def test_a_pass_has_a_fixed_cost_however_rare_long_prefills_are(self):
+        draw, passes = random.Random(0), (prefill(9000) + [IDLE]) * 2
+        for _ in range(500):
+            passes += prefill(draw.randint(20, 200)) + [DECODE] * 3
+        self.assert_near(run(passes), 50, 1000, 40_000)
 
-    def test_waiting_for_peers_is_not_this_ranks_time(self):
-        _, own_s = self.run_passes([(PASS_S, 0)] * 300 + [(0.5, 0)] * 60)
-        self.assertAlmostEqual(own_s, 360 * PASS_S, delta=0.1)
+    def test_a_slow_warm_up_alone_gives_no_estimate(self):
+        self.assertEqual(run([(9.0, 3), IDLE]).seconds(1, 600), 0)
+
+    def test_tiny_passes_do_not_price_a_long_prefill(self):
+        estimate = run((prefill(1) + [IDLE]) * 9)
+        self.assertLess(estimate.seconds(1, CHUNK_FLOPS), 5 * PASS_S)
+
+    def test_one_stalled_pass_changes_nothing(self):
+        usual = (prefill(900) + [IDLE]) * 2
+        for stalled in ((60.0, 900), (60.0, CHUNK_FLOPS * 8), (60.0, 1)):
+            self.assert_near(run([*usual, stalled, IDLE]), 900)
+
+    def test_another_ranks_prefill_is_not_timed_as_ours(self):
+        peers = [(3.0, -1)] * 3
+        self.assert_near(run((peers + prefill(8000) + peers + [DECODE]) * 3), 8000)

@@ -22,6 +22,9 @@ class WaitingPrefixesTest(CacheTestCase):
         self.assertFalse(self.prefixes.has_shrunk(req))
         self.server.cache.evict(EvictParams(num_tokens=4))
         self.assertTrue(self.prefixes.has_shrunk(req))
+        self.assertEqual(self.prefixes.all_shrunk(), [req])
+        self.prefixes.forget(req)
+        self.assertEqual(self.prefixes.all_shrunk(), [])
 
     def test_a_prompt_brings_its_followers_and_not_all_who_share_its_start(self):
         system, document = fresh(40), fresh(400)
@@ -30,4 +33,4 @@ class WaitingPrefixesTest(CacheTestCase):
         for req in reqs:
             self.prefixes.match(req)
         stored = array("q", system + document + fresh(8))
-        self.assertEqual(self.prefixes.covered_by(stored, reqs), reqs[:1])
+        self.assertEqual(self.prefixes.covered_by(stored), reqs[:1])

@@ -18,7 +18,7 @@ POOL_TOKENS = 4096
 
 class Hinted:
     """The cache with its LRU guard, once it has served traffic that it learned
-    from. A new guard keeps half of the cache in LRU's order."""
+    from. A new guard keeps most of the cache in LRU's order."""
 
     def __init__(self):
         self.driver, self.now_s = new_driver(POOL_TOKENS, page=4), 0.0

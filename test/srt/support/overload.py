@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sglang_mla_eviction.admission.queue_tracker import QueueTracker
+from sglang_mla_eviction.admission.controller import AdmissionController, Verdict
 from sglang_mla_eviction.config import CONFIG_FLAG
 from sglang_mla_eviction.tools.simulate.clients import Load
 from support.harness import FLAG
@@ -27,12 +27,33 @@ def agents(sessions=12, turns=8):
     ]
 
 
+def on_arrival(change):
+    """Changes each request on its way to the Scheduler."""
+
+    def install(server):
+        build = server.rank.request
+
+        def changed(act):
+            sent, answer = build(act)
+            change(act.turn, sent)
+            return sent, answer
+
+        server.rank.request = changed
+
+    return install
+
+
 def served(requests, *flag_sets, change=lambda server: None, **options):
     """Each run's timeline, with its number of holds and whether admission lasted."""
     holds = []
 
     def count_holds(server):
-        QueueTracker.note_head_held = lambda _: holds.append(1)
+        def verdict(*args, decide=AdmissionController._verdict):
+            if (found := decide(*args)) is Verdict.HOLD:
+                holds.append(1)
+            return found
+
+        AdmissionController._verdict = verdict
         change(server)
 
     def look(server):

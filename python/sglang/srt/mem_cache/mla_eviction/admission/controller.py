@@ -15,7 +15,7 @@ from ..model.capacity import Capacity
 from ..reuse.hang_ups import fingerprint
 from ..reuse.next_turn import is_next_turn
 from ..reuse.tracker import ReuseTracker
-from .default_bound import DefaultBound
+from .default_bound import LONG_CAP_S, DefaultBound
 from .held_queue import HeldQueue
 from .prefill_time import PrefillTime
 from .retries import RetryTracker
@@ -23,9 +23,6 @@ from .tenants import Tenants
 from .waiting_request import Key, Prefill, WaitingRequest
 from .working_set import ContextClass, WorkingSet, add, at_or_above, delayed_requests
 
-# A turn is warm with this much of it cached. Holding it would put more at risk than its
-# missing tokens displace.
-_WARM_SHARE = 0.75
 # This share of a usual context is too little to wait for.
 _SMALL_SHARE = 0.125
 # A request that is not expected back frees its room as it ends, so it may take a usual
@@ -69,13 +66,10 @@ class AdmissionController(Generic[Key]):
         self._reuse, self._capacity, self._now_s = reuse, capacity, now_s
         self._chunk_tokens, self._max_overtaken = chunk_tokens, max_overtaken
         self.prefill_time = PrefillTime()
-        self._working_set = WorkingSet(
-            lambda *depths: self.prefill_time.seconds(*self._prefill(*depths))
-        )
+        self._working_set = WorkingSet(self._seconds)
         self.held: HeldQueue[Key] = HeldQueue(self._prefill_s)
         self._default_bound = DefaultBound(capacity, self.held)
         self._max_hold_s: float | None = None
-        self._timeout_s = math.inf
         self._tenants = Tenants()
         self._retries: RetryTracker[Key] = RetryTracker()
         self.requests: dict[Key, WaitingRequest[Key]] = {}
@@ -105,11 +99,12 @@ class AdmissionController(Generic[Key]):
 
     # ---- Requests and time ----
 
-    def set_bounds(self, max_hold_s: float | None, timeout_s: float | None) -> None:
+    def set_bounds(self, max_hold_s: float | None, timeout_s: float) -> None:
         """Sets the bound on waits, where None is the default and 0 is no bound, and the
-        wait after which SGLang aborts a request."""
-        self._max_hold_s, self._timeout_s = max_hold_s, timeout_s or math.inf
-        self.held.changes = math.inf
+        wait after which SGLang aborts a request, or 0."""
+        self._max_hold_s = max_hold_s
+        longest_s = LONG_CAP_S if max_hold_s is None else max_hold_s or math.inf
+        self.held.set_timeout(timeout_s if 0 < timeout_s < longest_s else math.inf)
 
     @property
     def bound_s(self) -> float:
@@ -147,7 +142,7 @@ class AdmissionController(Generic[Key]):
                 self._enqueue(each, ready=True)
         others = self._working_set.running_tokens + self._reserved_tokens
         self._default_bound.update(self._held_prefill_s, others.total())
-        held.set_pace(self.bound_s, self._timeout_s)
+        held.set_pace(self.bound_s)
 
     def arrived(
         self,
@@ -197,7 +192,7 @@ class AdmissionController(Generic[Key]):
         waiting = self.requests[key]
         if not (gained := hit_tokens - waiting.hit_tokens):
             return
-        was_ready, was_warm = key in self.ready, _is_warm(waiting)
+        was_ready, was_warm = key in self.ready, waiting.is_warm
         self._dequeue(waiting)
         waiting.hit_tokens = hit_tokens
         waiting.shared_tokens = min(waiting.shared_tokens + max(gained, 0), hit_tokens)
@@ -209,13 +204,11 @@ class AdmissionController(Generic[Key]):
         """Notes that the scheduler has put the request in a batch."""
         waiting = self.launched[key] = self.prefilling[key] = self.requests.pop(key)
         self._retries.left_queue(waiting)
-        own_s = cold_s = self._prefill_s(waiting)
-        if key in self.held:
+        saved_s = self._seconds(waiting.shared_tokens, waiting.prompt_tokens)
+        saved_s -= self._seconds(waiting.hit_tokens, waiting.prompt_tokens)
+        if is_held := key in self.held:
             self._wait_credit_s = 0.0
-        else:
-            own = self._prefill(waiting.hit_tokens, waiting.prompt_tokens)
-            own_s = self.prefill_time.seconds(*own)
-        self._default_bound.admitted(waiting.need_tokens, cold_s - own_s)
+        self._default_bound.admitted(waiting.need_tokens, 0 if is_held else saved_s)
         if self.held and self.held.order[0].place() < waiting.place():
             self.held.delay_all()
         self._dequeue(waiting)
@@ -280,7 +273,6 @@ class AdmissionController(Generic[Key]):
 
     @property
     def is_head_due(self) -> bool:
-        """Whether a deadline leaves the first held request no more time."""
         return self._now_s >= self.held.head_due_s
 
     def _verdict(
@@ -288,12 +280,9 @@ class AdmissionController(Generic[Key]):
     ) -> Verdict:
         wait_credit_s = 0.0 if ahead else self._wait_credit_s
         prefill_s = self._prefill_s(waiting)
-        if (
-            # Both are 0 until prefills have been timed.
-            wait_credit_s >= prefill_s
-            or (not ahead and self.is_head_due)
-            or self._now_s >= waiting.arrival_s + self.bound_s
-        ):
+        is_late = self._now_s >= waiting.arrival_s + self.bound_s
+        # The credit and the prefill are both 0 until prefills have been timed.
+        if wait_credit_s >= prefill_s or is_late or (not ahead and self.is_head_due):
             return Verdict.IN_TURN
         if self._max_overtaken is not None:
             is_long = len(self.held) > self._max_overtaken
@@ -320,7 +309,7 @@ class AdmissionController(Generic[Key]):
         usual_tokens = self._returning_squares / (self._returning_tokens or 1)
         new_tokens = waiting.prompt_tokens - waiting.hit_tokens
         is_short = new_tokens <= _SMALL_SHARE * usual_tokens
-        if waiting.is_exempt or _is_warm(waiting) or is_short:
+        if waiting.is_exempt or waiting.is_warm or is_short:
             return True
         return not self._is_expected_back(waiting) and (
             waiting.need_tokens <= usual_tokens
@@ -335,6 +324,9 @@ class AdmissionController(Generic[Key]):
     def _prefill(self, hit_tokens: int, prompt_tokens: int) -> Prefill:
         passes = -((hit_tokens - prompt_tokens) // self._chunk_tokens)
         return Prefill(passes, self._capacity.miss_flops(hit_tokens, prompt_tokens))
+
+    def _seconds(self, hit_tokens: int, prompt_tokens: int) -> float:
+        return self.prefill_time.seconds(*self._prefill(hit_tokens, prompt_tokens))
 
     def _prefill_s(self, waiting: WaitingRequest[Key]) -> float:
         return self.prefill_time.seconds(*waiting.cold)
@@ -401,7 +393,3 @@ class AdmissionController(Generic[Key]):
         record, _ = self._reuse.access_of(event.request)
         self._working_set.end(record)
         self._tenants.leave(event.request)
-
-
-def _is_warm(waiting: WaitingRequest[Key]) -> bool:
-    return waiting.hit_tokens >= _WARM_SHARE * waiting.prompt_tokens

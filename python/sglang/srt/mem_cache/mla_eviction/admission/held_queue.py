@@ -26,6 +26,7 @@ class HeldQueue(Generic[Key]):
     def __init__(self, prefill_s: Callable[[WaitingRequest[Key]], float]):
         self._prefill_s = prefill_s
         self._keys: set[Key] = set()
+        self._timeout_s = math.inf
         # A change replaces the list, since the scheduler may be going through it.
         self.order: list[WaitingRequest[Key]] = []
         # Sums over the queue.
@@ -37,6 +38,7 @@ class HeldQueue(Generic[Key]):
         self.start_s = 0.0
         # The pause that may come before each second of prefill.
         self._pace = math.inf
+        # Of the queue or of its prices, since the pace was set.
         self.changes = 0.0
         # Whether a request would miss the bound, even if all were released now.
         self.is_overrun = False
@@ -49,12 +51,22 @@ class HeldQueue(Generic[Key]):
 
     def join(self, waiting: WaitingRequest[Key], now_s: float) -> None:
         self._joins += 1
-        if waiting.held_since_s == math.inf:
+        if not waiting.was_held:
             waiting.held_since_s, waiting.held_number = now_s, self._joins
         self._keys.add(waiting.key)
         self.order = self.order.copy()
-        bisect.insort(self.order, waiting, key=WaitingRequest.place)
+        bisect.insort(self.order, waiting, key=self._place)
         self._count(waiting, 1)
+
+    def set_timeout(self, timeout_s: float) -> None:
+        """Sets the wait after which SGLang aborts a request. With one, conversations
+        that are under way go first, so that an overload sheds new ones."""
+        self._timeout_s, self.changes = timeout_s, math.inf
+        self.order = sorted(self.order, key=self._place)
+
+    def _place(self, waiting: WaitingRequest[Key]) -> tuple[int, bool, float]:
+        is_last = self._timeout_s < math.inf and not waiting.is_under_way
+        return -waiting.priority, is_last, waiting.arrival_s
 
     def remove(self, waiting: WaitingRequest[Key]) -> None:
         self._keys.remove(waiting.key)
@@ -82,20 +94,19 @@ class HeldQueue(Generic[Key]):
     @property
     def head_due_s(self) -> float:
         """When the head has to go, for every held request to meet its deadline."""
-        if not self.order or self._pace == math.inf:
-            return math.inf
-        return self.start_s + self._pace * self._prefill_s(self.order[0])
+        prefill_s = self._prefill_s(self.order[0]) if self.order else 0
+        return self.start_s + self._pace * prefill_s if prefill_s else math.inf
 
-    def set_pace(self, bound_s: float, timeout_s: float) -> None:
+    def set_pace(self, bound_s: float) -> None:
         """Spreads each request's time to spare over all the prefills up to its own.
         Otherwise they would come due together, and thrash."""
         self._pace, self.is_overrun, self.changes, total_s = math.inf, False, 0, 0.0
         for waiting in self.order:
             ahead_s, total_s = total_s, total_s + self._prefill_s(waiting)
-            due_s = min(
-                waiting.arrival_s + _SHARE_OF_BOUND * bound_s,
-                waiting.try_start_s + _SHARE_OF_BOUND * timeout_s,
-            )
+            due_s = waiting.arrival_s + _SHARE_OF_BOUND * bound_s
+            if waiting.is_under_way or not self.order[0].is_under_way:
+                timeout_s = _SHARE_OF_BOUND * self._timeout_s
+                due_s = min(due_s, waiting.try_start_s + timeout_s)
             self.is_overrun |= due_s < self.start_s + total_s
             # A client's patience counts only if the prefills ahead take less than its
             # whole wait. So one impatient client cannot flush the queue.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import chain, repeat
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -23,20 +24,9 @@ class HoldMetrics:
         self._gauges = [metrics.gauge(f"admission_{k}", _GAUGES[k]) for k in _GAUGES]
         text = "How long each held request waited, until it ran or was aborted."
         self.holds = metrics.histogram("admission_hold_seconds", text, _BUCKETS_S)
-        self._shown: tuple[float, ...] = ()
 
-    def show(
-        self,
-        bound_s: float,
-        held_requests: int = 0,
-        is_overrun: bool = False,
-        oldest_wait_s: float = 0,
-        prefill_s: float = 0,
-    ) -> None:
-        bound_s = bound_s if bound_s < math.inf else 0
-        # Rounded, so that most passes change nothing.
-        values = bound_s, held_requests, is_overrun, round(oldest_wait_s, 1), prefill_s
-        if values != self._shown:
-            self._shown = values
-            for gauge, value in zip(self._gauges, values, strict=True):
-                gauge.set(value)
+    def show(self, bound_s: float, *others: float) -> None:
+        """Sets the gauges in their order. Those without a value read 0."""
+        values = bound_s if bound_s < math.inf else 0, *others
+        for gauge, value in zip(self._gauges, chain(values, repeat(0)), strict=False):
+            gauge.set(value)

@@ -10,6 +10,10 @@ import msgspec
 
 Key = TypeVar("Key", bound=Hashable)
 
+# A turn is warm with this much of it cached. Holding it would put more at risk than its
+# missing tokens displace.
+_WARM_SHARE = 0.75
+
 
 class Prefill(NamedTuple):
     passes: int
@@ -46,6 +50,10 @@ class WaitingRequest(msgspec.Struct, Generic[Key], eq=False, kw_only=True):
     # When it joined the held queue, and as which of all that have joined it.
     held_since_s: float = math.inf
     held_number: float = math.inf
+
+    @property
+    def is_warm(self) -> bool:
+        return self.hit_tokens >= _WARM_SHARE * self.prompt_tokens
 
     @property
     def was_held(self) -> bool:

@@ -60,6 +60,10 @@ class PrefillTimeTest(unittest.TestCase):
             passes += prefill(draw.randint(20, 200)) + [DECODE] * 3
         self.assert_near(run(passes), 50, 1000, 40_000)
 
+    def test_a_decode_pass_that_runs_first_is_not_timed_as_prefill(self):
+        for loop in LOOPS:
+            self.assert_near(run((prefill(50) + [(PASS_S, 0)] * 4) * 6, loop), 50)
+
     def test_a_slow_warm_up_alone_gives_no_estimate(self):
         self.assertEqual(run([(9.0, 3), IDLE]).seconds(1, 600), 0)
 

@@ -26,14 +26,14 @@ class PrefillTime(NamedTuple):
 
 
 class PrefillTimer:
-    """Measures from a pass's launch, or from the result of the prefill before it, to
-    its own result. A result waits for the device, however far the host runs ahead."""
+    """Measures from a pass's launch, or from the end of the pass before it, to its own
+    result. A result waits for the device, however far the host runs ahead."""
 
     def __init__(self) -> None:
         self.estimate = PrefillTime()
         # By the number of each pass: its launch time, and its FLOPs.
         self._in_flight: dict[int, tuple[float, int]] = {}
-        self._last_result_s = -math.inf
+        self._last_end_s = self._decode_s = 0.0
         # The seconds and FLOPs of each pass of the sample that is being taken.
         self._run: list[tuple[float, int]] = []
         self._follows_sample = False
@@ -48,11 +48,15 @@ class PrefillTimer:
 
     def finished(self, number: int, now_s: float) -> None:
         if (launch := self._in_flight.pop(number, None)) is None:
+            # A decode pass, whose result is read late if a prefill was launched since.
+            if self._in_flight:
+                now_s = min(now_s, self._last_end_s + self._decode_s)
+            self._decode_s, self._last_end_s = now_s - self._last_end_s, now_s
             return
         launch_s, flops = launch
         if flops:
-            self._run.append((now_s - max(launch_s, self._last_result_s), flops))
-        self._last_result_s = now_s
+            self._run.append((now_s - max(launch_s, self._last_end_s), flops))
+        self._last_end_s = now_s
         # A slow launch of the next pass delays this result, and shortens the next one's
         # time. So passes in a row are summed, and a short end of such a row is dropped.
         is_whole = len(self._run) == _SAMPLE_LENGTH
@@ -74,9 +78,8 @@ class PrefillTimer:
             return
         # The line through the smallest and the largest size.
         (low_s, low_flops), (high_s, high_flops) = medians[0], medians[-1]
-        pass_s = (low_s * high_flops - high_s * low_flops) / (
-            high_flops - low_flops or 1
-        )
+        span_flops = high_flops - low_flops or 1
+        pass_s = (low_s * high_flops - high_s * low_flops) / span_flops
         pass_s = min(max(pass_s, 0.0), high_s)
         flop_s = (high_s - pass_s) / high_flops
         self.estimate = PrefillTime(pass_s, flop_s, _SIZE_RATIO * high_flops)

@@ -43,10 +43,8 @@ def switches(server):
 
 
 def check_agents(server, stock_run, **fields):
-    # The default bound would make the hits depend on the machine's speed.
-    assert load.update(server, max_hold_s=0)
+    """Under the default bound."""
     turns = agents.run(server, **load.AGENTS, **fields)
-    assert load.update(server, max_hold_s=None)
     assert [turn.output for turn in turns] == stock_run.agents_outputs
     # Of 36,000 that could. They are twice too many for the pool, so stock hits few.
     assert sum(turn.cached_tokens for turn in turns) > 18_000

@@ -52,7 +52,7 @@ CONTEXT_TOKENS = 131_072
 # All the ways into admission's code. None of them calls another.
 ADMISSION_ENTRIES = {
     SchedulerAdapter: ("begin_pass", "end_pass", "on_leave", "chunked_req_limit"),
-    QueueTracker: ("count_launch", "_on_stored"),
+    QueueTracker: ("on_launch", "on_result", "_on_stored"),
     AdmissionController: ("_on_admitted", "_on_released"),
 }
 

@@ -18,7 +18,7 @@ from support import load
 from support.commands import command
 from support.server_flags import COMMON, OFF, TWO_CORES
 
-from sglang_mla_eviction.admission.default_bound import LONG_BOUND_S
+from sglang_mla_eviction.admission.default_bound import LONG_CAP_S
 from sglang_mla_eviction.tools.simulate.flags import parse_flags
 
 ROOT = Path(__file__).parents[3]
@@ -158,7 +158,7 @@ def test_the_kubernetes_example_has_sglangs_flags_and_is_scraped():
     given = parse_flags(CONTAINER["args"][1:])
     assert (endpoint["port"], given.port) == (port["name"], port["containerPort"])
     assert given.enable_metrics and given.enable_mla_aware_eviction
-    assert POD["spec"]["terminationGracePeriodSeconds"] > LONG_BOUND_S
+    assert POD["spec"]["terminationGracePeriodSeconds"] > LONG_CAP_S
 
 
 def test_the_kubernetes_example_has_its_image_its_weights_and_no_service_links():

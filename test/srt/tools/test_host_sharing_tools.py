@@ -110,7 +110,8 @@ def test_the_same_flags_hold_more_tokens_in_no_more_ram(run, name, option, ram):
     stock, ours = json.loads(run(name, None, *words))["results"]
     pages = int(65 * host_growth(4, TOKEN_BYTES))
     assert (stock["host_tokens"], ours["host_tokens"]) == (65 * 64, pages * 64)
-    assert 0.97 * stock[ram] < ours[ram] <= stock[ram]
+    # The rest pays for three more ranks' page tables, at 56 bytes for each 4 KiB.
+    assert 0.95 * stock[ram] < ours[ram] <= stock[ram]
 
 
 def test_a_replay_says_who_shares_or_why_not(run):

@@ -122,4 +122,4 @@ def test_admission_counts_contexts_that_wont_return_as_room():
         server.serve(contexts[-1], kv_hints=hints)
         return server.verdict_of(server.arrive(fresh(800)))
 
-    assert (verdict(5), verdict(0)) == (Verdict.HOLD, Verdict.AHEAD)
+    assert (verdict(5), verdict(0)) == (Verdict.HOLD, Verdict.IN_TURN)

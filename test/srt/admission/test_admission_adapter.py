@@ -131,12 +131,14 @@ def test_passes_that_are_run_for_peers_do_not_use_up_a_hold():
         idle = scheduler.dp_attn_adapter.get_idle_batch()
         for _ in range(500):
             scheduler.forward_ct += 1
+            idle.forward_iter, idle.launch_ts = scheduler.forward_ct, time.monotonic()
             queue.on_launch(idle)
             server.clock.now_s += 0.2
+            queue.on_result(idle)
             queue.begin_pass(2)
         return queue.controller._wait_credit_s - before
 
-    assert while_holding(look) == 0
+    assert while_holding(look) == pytest.approx(0, abs=1e-6)
 
 
 @pytest.mark.parametrize("is_relabelled", [False, True])

@@ -19,12 +19,16 @@ def prefill(flops):
 
 
 def run(passes, loop="overlap"):
+    return time_passes(passes, loop).estimate
+
+
+def time_passes(passes, loop):
     """Follows SGLang's event loop. A pass of negative FLOPs is another rank's."""
     (launch_share, overlaps), timer = LOOPS[loop], PrefillTimer()
-    now_s, device_free_s, in_flight = 0.0, 0.0, []
+    now_s, device_free_s, in_flight, launches = 0.0, 0.0, [], 0
     for number, each in enumerate([*passes, IDLE]):
         if each is not IDLE:
-            seconds, flops = each
+            (seconds, flops), launches = each, launches + 1
             if flops:
                 timer.launched(number, now_s, max(flops, 0))
             device_free_s = max(device_free_s, now_s) + seconds
@@ -32,9 +36,9 @@ def run(passes, loop="overlap"):
             in_flight.append((number, device_free_s))
         while len(in_flight) > (overlaps and each is not IDLE):
             done, end_s = in_flight.pop(0)
-            timer.finished(done, now_s := max(now_s, end_s))
+            timer.finished(done, now_s := max(now_s, end_s), launches)
         now_s += 30 * (each is IDLE)
-    return timer.estimate
+    return timer
 
 
 class PrefillTimeTest(unittest.TestCase):
@@ -79,3 +83,17 @@ class PrefillTimeTest(unittest.TestCase):
     def test_another_ranks_prefill_is_not_timed_as_ours(self):
         peers = [(3.0, -1)] * 3
         self.assert_near(run((peers + prefill(8000) + peers + [DECODE]) * 3), 8000)
+
+
+class StallTest(unittest.TestCase):
+    def test_it_counts_the_passes_that_wait_whether_or_not_sglang_marks_them(self):
+        for loop, wait in itertools.product(("serial", "overlap"), ((1, -1), (1, 0))):
+            passes = [*prefill(9000), *[DECODE] * 20, *[wait] * 100, *[DECODE] * 20]
+            self.assertAlmostEqual(time_passes(passes, loop).stalled_s, 100, delta=0.1)
+
+    def test_slow_decoding_is_soon_usual_and_one_quick_result_does_not_undo_that(self):
+        slow = [(0.05, 0)] * 2000
+        learning_s = time_passes(slow, "serial").stalled_s
+        self.assertLess(learning_s, 50)
+        later = [*slow, *[(0, 0), *slow[:50]] * 20]
+        self.assertEqual(time_passes(later, "serial").stalled_s, learning_s)

@@ -4,19 +4,16 @@ waiting for many passes."""
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
+from sglang.srt.managers.req import Req
 from sglang.srt.managers.scheduler_components.prefill_admission import (
     CLIP_MAX_NEW_TOKENS,
+    PrefillAdder,
 )
 from sglang.srt.utils.common import ceil_align
 
-if TYPE_CHECKING:
-    from sglang.srt.managers.req import Req
-    from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAdder
-
-    from ..cache.nodes import NodeReader
-    from .prefixes import Prefix
+from ..cache.nodes import NodeReader
+from .prefixes import Prefix
 
 # Only this many are looked at for a chunk, which bounds the work.
 CANDIDATES = 16

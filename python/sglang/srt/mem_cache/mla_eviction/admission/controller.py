@@ -113,12 +113,10 @@ class AdmissionController(Generic[Key]):
             return self._default_bound.seconds
         return self._max_hold_s or math.inf
 
-    def time_passed(
-        self, now_s: float, running_requests: int, was_for_peers: bool = False
-    ) -> None:
-        """Advances the clock, once a pass. `was_for_peers` says that the time went to
-        other ranks of DP attention, so that no hold here has gained anything by it."""
-        seconds = 0.0 if was_for_peers else now_s - self._now_s
+    def time_passed(self, now_s: float, running: int, stalled_s: float = 0.0) -> None:
+        """Advances the clock, once a pass. No hold here has gained anything by the
+        `stalled_s` that went to other ranks of DP attention, or to a pause."""
+        seconds = max(now_s - self._now_s - max(stalled_s, 0.0), 0.0)
         if not self.held or any(w.was_held for w in self.prefilling.values()):
             self.held.start_s = now_s
         else:
@@ -129,8 +127,8 @@ class AdmissionController(Generic[Key]):
         self._default_bound.time_passed(seconds, running_tokens, bool(self.prefilling))
         # Estimates and the default bound drift, so each second counts as a change.
         self.held.changes += now_s - self._now_s
-        self._now_s, self._running_requests = now_s, running_requests
-        self._working_set.advance(now_s, running_requests)
+        self._now_s, self._running_requests = now_s, running
+        self._working_set.advance(now_s, running)
 
     def plan(self) -> None:
         """Brings the deadlines up to date. Call it once a pass, after the arrivals."""

@@ -11,11 +11,9 @@ anything. That one is used while such clients are seen to stay or to come back.
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from ..model.capacity import Capacity
-    from .held_queue import HeldQueue
+from ..model.capacity import Capacity
+from .held_queue import HeldQueue
 
 # They leave time for one try of 300 s, and for two.
 SHORT_CAP_S, LONG_CAP_S = 270, 570

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import math
 from itertools import chain, repeat
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from ..metrics import Metrics
+from ..metrics import Metrics
 
 _BUCKETS_S = (0.1, 0.3, 1, 3, 10, 30, 60, 120, 300, 600, 1200, 3600)
 _GAUGES = {

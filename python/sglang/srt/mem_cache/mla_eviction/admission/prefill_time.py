@@ -10,6 +10,9 @@ from typing import NamedTuple
 _SAMPLE_LENGTH = 5
 # Passes within this factor of FLOPs are of one size.
 _SIZE_RATIO = 4
+# A decode pass that takes twice the usual time has waited for another rank, or a pause.
+# The usual time starts low, and follows a low quantile, by these shares with each pass.
+_FIRST_DECODE_S, _DECODE_RISE, _DECODE_FALL = 0.01, 0.001, 0.01
 
 
 class PrefillTime(NamedTuple):
@@ -33,7 +36,9 @@ class PrefillTimer:
         self.estimate = PrefillTime()
         # By the number of each pass: its launch time, and its FLOPs.
         self._in_flight: dict[int, tuple[float, int]] = {}
-        self._last_end_s = self._decode_s = 0.0
+        self._launches, self._usual_s = 0, _FIRST_DECODE_S
+        # `stalled_s` adds up the passes that have waited for other ranks or a pause.
+        self._last_end_s = self._decode_s = self.stalled_s = 0.0
         # The seconds and FLOPs of each pass of the sample that is being taken.
         self._run: list[tuple[float, int]] = []
         self._follows_sample = False
@@ -43,20 +48,28 @@ class PrefillTimer:
         )
 
     def launched(self, number: int, now_s: float, flops: int) -> None:
-        """`flops` is 0 for a pass that lasts as long as another rank's prefill."""
+        """`flops` is 0 for a pass that lasts as long as another rank's work."""
         self._in_flight[number] = now_s, flops
 
-    def finished(self, number: int, now_s: float) -> None:
+    def finished(self, number: int, now_s: float, launches: int) -> None:
+        """`launches` counts all passes so far, since one result may cover several."""
+        passes, self._launches = max(launches - self._launches, 1), launches
         if (launch := self._in_flight.pop(number, None)) is None:
             # A decode pass, whose result is read late if a prefill was launched since.
             if self._in_flight:
                 now_s = min(now_s, self._last_end_s + self._decode_s)
-            self._decode_s, self._last_end_s = now_s - self._last_end_s, now_s
+            seconds, self._last_end_s = now_s - self._last_end_s, now_s
+            self._decode_s, usual_s = seconds / passes, self._usual_s
+            least_s = max(self._decode_s, usual_s / (1 + _DECODE_FALL * passes))
+            self._usual_s = min(least_s, usual_s * (1 + _DECODE_RISE * passes))
+            self.stalled_s += seconds * (self._decode_s > 2 * self._usual_s)
             return
         launch_s, flops = launch
+        seconds, self._last_end_s = now_s - max(launch_s, self._last_end_s), now_s
         if flops:
-            self._run.append((now_s - max(launch_s, self._last_end_s), flops))
-        self._last_end_s = now_s
+            self._run.append((seconds, flops))
+        else:
+            self.stalled_s += seconds
         # A slow launch of the next pass delays this result, and shortens the next one's
         # time. So passes in a row are summed, and a short end of such a row is dropped.
         is_whole = len(self._run) == _SAMPLE_LENGTH

@@ -5,17 +5,14 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from sglang.srt.managers.req import Req
 from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams, MatchResult
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
 from ..cache.requests import namespace_hash
-
-if TYPE_CHECKING:
-    from sglang.srt.managers.req import Req
-
-    from ..radix_cache import MLARadixCache
+from ..radix_cache import MLARadixCache
 
 # Two prompts that agree on this many tokens, half way into what one of them lacks,
 # probably share all before. A wrong guess costs one match.

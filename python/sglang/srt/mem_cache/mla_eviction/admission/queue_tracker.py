@@ -67,8 +67,7 @@ class QueueTracker:
         )
         self.prefixes = WaitingPrefixes(cache)
         self._timer = PrefillTimer()
-        self._launches = scheduler.forward_ct
-        self._ran_for_peers = False
+        self._launches, self._stalled_s = scheduler.forward_ct, 0.0
         # Prompts whose tokens have come into the cache since the last look.
         self._stored: dict[events.Request, None] = {}
 
@@ -89,8 +88,7 @@ class QueueTracker:
         waits_for_peer = batch.is_extend_in_batch and (
             not is_prefill or own_tokens < max(batch.global_num_tokens or [0])
         )
-        self._ran_for_peers = waits_for_peer or mode.is_idle()
-        if waits_for_peer:
+        if waits_for_peer or mode.is_idle():
             self._timer.launched(number, batch.launch_ts, 0)
         elif is_prefill:
             miss = self._cache.capacity.miss_flops
@@ -99,16 +97,17 @@ class QueueTracker:
             self._timer.launched(number, batch.launch_ts, flops)
 
     def on_result(self, batch: ScheduleBatch) -> None:
-        self._timer.finished(batch.forward_iter, time.monotonic())
+        launches = self._scheduler.forward_ct
+        self._timer.finished(batch.forward_iter, time.monotonic(), launches)
 
-    def begin_pass(self, running_requests: int) -> None:
+    def begin_pass(self, running: int) -> None:
         scheduler, controller, clock = self._scheduler, self.controller, self._clock
-        passes = scheduler.forward_ct - self._launches
-        self._launches = scheduler.forward_ct
-        clock.count_turn(passes)
-        controller.prefill_time = PrefillTime(*clock.first_ranks(self._timer.estimate))
-        for_peers = self._ran_for_peers and passes > 0
-        controller.time_passed(clock.now_s(), running_requests, for_peers)
+        clock.count_turn(scheduler.forward_ct - self._launches)
+        measured = clock.first_ranks((self._timer.stalled_s, *self._timer.estimate))
+        stalled_s, *estimate = measured or [0.0]
+        controller.prefill_time = PrefillTime(*estimate)
+        controller.time_passed(clock.now_s(), running, stalled_s - self._stalled_s)
+        self._launches, self._stalled_s = scheduler.forward_ct, stalled_s
         for req in list(controller.launched):
             if req.finished() or req.owner_list in (None, scheduler.waiting_queue):
                 controller.end_launch(req)

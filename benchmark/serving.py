@@ -21,6 +21,7 @@ from sglang_mla_eviction.tools.simulate.clients import Load
 from sglang_mla_eviction.tools.simulate.hardware import NODE_GPUS, NODES, with_figures
 from sglang_mla_eviction.tools.simulate.run import run as simulate
 from sglang_mla_eviction.tools.simulate.scenario import Scenario
+from sglang_mla_eviction.tools.simulate.store import StorageTier
 from sglang_mla_eviction.tools.traces.forms import read_trace
 from sglang_mla_eviction.tools.traces.reading import ReadOptions
 from sglang_mla_eviction.tools.traces.trace import Trace
@@ -39,6 +40,19 @@ LONG_PAUSES = Load(
     timeout_s=TIMEOUT_S,
     tries=5,
     ramp_s=12,
+)
+# The warm-up counts from when the last agent has started.
+HALF_HOUR_PAUSES = msgspec.structs.replace(
+    LONG_PAUSES,
+    longest_pause_s=1800,
+    ramp_s=15,
+    warm_up_s=600,
+    warms_up_after_ramp=True,
+    duration_s=1500,
+)
+# All agents come back at once, and the first ten minutes are measured.
+AFTER_RESTART = msgspec.structs.replace(
+    HALF_HOUR_PAUSES, ramp_s=0, warm_up_s=0, duration_s=600
 )
 
 
@@ -163,17 +177,60 @@ def host_sharing(
             "Seed": str(seed),
             "Host tokens": f"{result.host_tokens:,}",
             "Host GiB": f"{result.total_host_gib:,.0f}",
-            "Tokens/s/GPU": f"{result.tokens_per_s_per_gpu:,.0f}",
-            "output": f"{result.output_tokens_per_s_per_gpu:.1f}",
-            "Hit %": f"{result.hit_pct:.0f}",
-            "First token, s: median": f"{result.first_token_median_s:.1f}",
-            "p99": f"{result.first_token_p99_s:,.0f}",
-            "longest": f"{result.first_token_max_s:,.0f}",
-            "Failed sessions": str(result.failed_sessions),
+            **serving_figures(result),
         }
         for (count, setting, seed), result in zip(runs, results, strict=True)
     )
     print(format_columns(rows))
+
+
+def storage(
+    trace,
+    *,
+    agents=(64, 160, 256),
+    settings=("through-disk", "through-disk-flag"),
+    seeds=(0,),
+    layout="tp",
+    storage_gb=30_000.0,
+    storage_gb_s=25.0,
+    drained=False,
+    jobs=None,
+):
+    """As host-sharing, with a storage tier and pauses of up to half an hour."""
+    trace = agents_trace(trace)
+    tier = StorageTier(size_gb=storage_gb, gb_s=storage_gb_s, is_drained=drained)
+
+    def scenario(count, setting, seed):
+        timing = AFTER_RESTART if drained else HALF_HOUR_PAUSES
+        load = msgspec.structs.replace(timing, clients=count, seed=seed)
+        base = agentx_scenario(trace, LAYOUTS[layout], True, count, setting, seed)
+        return base.replace(load=load, storage=tier)
+
+    runs = list(itertools.product(agents, settings, seeds))
+    results = simulate([scenario(*run) for run in runs], jobs)
+    rows = (
+        {
+            "Agents": str(count),
+            "Setting": SETTINGS[setting].label,
+            "Seed": str(seed),
+            "Read, TB": f"{result.storage_read_gb / 1e3:.1f}",
+            **serving_figures(result),
+        }
+        for (count, setting, seed), result in zip(runs, results, strict=True)
+    )
+    print(format_columns(rows))
+
+
+def serving_figures(result):
+    return {
+        "Tokens/s/GPU": f"{result.tokens_per_s_per_gpu:,.0f}",
+        "output": f"{result.output_tokens_per_s_per_gpu:.1f}",
+        "Hit %": f"{result.hit_pct:.0f}",
+        "First token, s: median": f"{result.first_token_median_s:.1f}",
+        "p99": f"{result.first_token_p99_s:,.0f}",
+        "longest": f"{result.first_token_max_s:,.0f}",
+        "Failed sessions": str(result.failed_sessions),
+    }
 
 
 def any_trace(
@@ -240,9 +297,10 @@ def cpu_server(*, turns=6, seeds=(0, 1, 2)):
 
 if __name__ == "__main__":
     cli.main(
-        *(agentx, host_sharing, any_trace, cpu_server),
+        *(agentx, host_sharing, storage, any_trace, cpu_server),
         layout={"choices": LAYOUTS},
         settings={"choices": SETTINGS, "nargs": "+"},
         resend={"help": f"after {TIMEOUT_S} s with no token"},
         host_gb_s={"type": float},
+        drained={"help": "start from a store that has the agents' contexts"},
     )

@@ -65,6 +65,11 @@ class Server:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
 
+    def terminate(self) -> None:
+        """Sends SIGTERM, as an orchestrator does, and waits for the server to exit."""
+        self.process.terminate()
+        self.process.wait(300)
+
     def answers(self, route: str) -> bool:
         try:
             return self.get(route).ok
@@ -116,7 +121,7 @@ def running(command, port, is_ready, env=None, timeout_s=300):
                 cwd=folder,
                 start_new_session=True,
             )
-        server.pid = process.pid
+        server.process, server.pid = process, process.pid
         try:
             start = time.monotonic()
             while not is_ready(server):

@@ -35,6 +35,8 @@ def capped(running: int, attn_dp_size: int = 1) -> Setting:
 _LPM, _HICACHE = ("--schedule-policy=lpm",), hicache(0.75)
 # AgentX's recipe gives each GPU 270 GB, which is about 1.8 pools.
 _AGENTX_HICACHE = hicache(1.8)
+_DISK = "--hicache-storage-backend=fast_file"
+_THROUGH_DISK = *_AGENTX_HICACHE, _DISK, "--hicache-write-policy=write_through"
 SETTINGS = {
     "stock": Setting("Stock"),
     "hicache": Setting("Stock with HiCache", _HICACHE),
@@ -53,5 +55,13 @@ SETTINGS = {
     "prefill": Setting("The flag, admission on", ours(admission=True)),
     "agentx": Setting("Stock, with AgentX's HiCache", _AGENTX_HICACHE),
     "agentx-flag": Setting("The same with the flag", (*_AGENTX_HICACHE, FLAG)),
+    "agentx-disk": Setting("Stock, with a disk", (*_AGENTX_HICACHE, _DISK)),
+    "agentx-disk-flag": Setting(
+        "The flag, with a disk", (*_AGENTX_HICACHE, _DISK, FLAG)
+    ),
+    "through-disk": Setting("Stock, with a disk and write-through", _THROUGH_DISK),
+    "through-disk-flag": Setting(
+        "The flag, with a disk and write-through", (*_THROUGH_DISK, FLAG)
+    ),
 }
 STOCK, OURS = SETTINGS["stock"], SETTINGS["flag"]

@@ -18,6 +18,7 @@ LAYERS = (
     "eviction",
     "cache",
     "radix_cache",
+    "storage",
     "admission census hints host_sharing keep_alive observe placement",
     "factory features",
     "runtime",

@@ -333,7 +333,7 @@ def test_a_waiting_prompt_is_matched_once_however_many_chunks_go_by():
     assert inspect([run], lambda _: len(matches), count) == [len(requests)]
 
 
-def test_admission_stands_aside_while_storage_is_attached(tmp_path, monkeypatch):
+def test_admission_stays_on_as_storage_comes_and_goes(tmp_path, monkeypatch):
     def look(server):
         scheduler, states = server.scheduler, []
         cache = scheduler.tree_cache
@@ -356,5 +356,5 @@ def test_admission_stands_aside_while_storage_is_attached(tmp_path, monkeypatch)
     monkeypatch.setenv("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR", str(tmp_path))
     run = scenario([request(0, 0, 1)], *ON, *HOST, pool_tokens=4096)
     through, back = 3 * 4096 + 64, 4 * 4096 + 64
-    expected = [(through, "on"), (back, "standing_aside"), (back, "on")]
+    expected = [(through, "on"), (back, "on"), (back, "on")]
     assert inspect([run], look) == [expected]

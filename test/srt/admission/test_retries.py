@@ -1,6 +1,5 @@
 """Requests that their clients send again."""
 
-
 from support.admission_driver import (
     CONTEXT_TOKENS,
 )

@@ -1,6 +1,5 @@
 """How long the admission controller holds each tenant."""
 
-
 from support.controller_case import ControllerCase
 from support.inputs import fresh
 

@@ -134,6 +134,18 @@ def test_outputs_equal_stocks(bed, prompts, stock, ranks, backend, policy):
     assert bed.differing(replies, stock(ranks)) == []
 
 
+def test_outputs_equal_stocks_with_a_disk(bed, prompts, stock, tmp_path):
+    """The ranks read it in shares, straight into the pinned pool."""
+    flags = "--hicache-storage-backend=fast_file", f"--file-storage-path={tmp_path}"
+    flags += ('--hicache-storage-backend-extra-config={"prefetch_threshold":16}',)
+    with bed.serve_ours(2, HOST_POOLS * bed.pool_tokens, *flags) as server:
+        replies = send(server, prompts)
+        check_the_host_was_used(server, replies, ranks=2)
+    tiers = (reply.get("cached_tokens_details") or {} for reply in replies)
+    assert sum(bool(each.get("storage")) for each in tiers) > len(replies) / 10
+    assert bed.differing(replies, stock(2)) == []
+
+
 def test_lost_writes_change_the_outputs(bed, prompts, stock):
     host_tokens, hooks = HOST_POOLS * bed.pool_tokens, ["support.lost_writes"]
     with bed.serve_ours(2, host_tokens, hooks=hooks) as server:

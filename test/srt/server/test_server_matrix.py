@@ -122,9 +122,8 @@ def test_hicache_with_a_storage_backend(write, tiny_model, stock_run, tmp_path):
     with start(tiny_model, f"{HICACHE} {flags}", env) as server:
         ((_, _, counts),) = stress(server, stock_run)
         assert counts["host_victims"] > 20
-        assert "storage backend" in load.why_standing_aside(server, "admission")
+        assert load.is_active(server, "admission")
         assert load.total(server, "sglang:cached_tokens_total", cache_source="storage")
-        assert load.total(server, "sglang:mla_admission_hold_seconds_count") == 0
         ours, lru = (
             load.total(
                 server, "sglang:mla_saved_flops_total", cache=f"{name}_with_host"

@@ -8,6 +8,7 @@ is released. Each rank then writes its report to PATH.RANK.
 import json
 import os
 import re
+import time
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from sglang.srt.managers.cache_controller import HiCacheController
 from sglang.srt.mem_cache.pool_host import base
 from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
 from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
+from sglang.srt.mem_cache.storage.fast_file.fast_file_store import HiCacheFastFile
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang_cpu_platform.cuda_runtime import runtime
 from sglang_mla_eviction.host_sharing import trial
@@ -31,6 +33,7 @@ counts = Counter()
 # For each layer and host slot, the checksum that a pool of this rank's own would have.
 expected = defaultdict(dict)
 ever_backed_up, used_slots, written_in_this_pass = set(), set(), set()
+storage_faults = set()
 
 # What SGLang may spend on all ranks' host pools, whatever else the machine runs.
 base.available_host_memory_bytes = lambda **_: (
@@ -45,8 +48,22 @@ if trial_bytes := os.environ.get("TRIAL_BYTES"):
     trial.FULL_TRIAL_BYTES = int(trial_bytes)
 
 
+class FromStorage:
+    """Equals the checksum of any row that this rank has ever backed up."""
+
+    def __eq__(self, checksum):
+        return checksum in ever_backed_up
+
+
 def report(cache):
     pass
+
+
+def break_storage(cache, rank=None, fault=None):
+    """Ends any earlier fault."""
+    storage_faults.clear()
+    if rank == RANK:
+        storage_faults.add(fault)
 
 
 def delay(cache, write_s, load_s):
@@ -142,13 +159,34 @@ def _start_writing(original, controller):
     return original(controller)
 
 
-@wrap(MLATokenToKVPoolHost, "set_from_flat_data_page")
-def _prefetch(original, pool, start, page):
-    for layer, rows in enumerate(page.view(pool.layer_num, pool.page_size, -1)):
-        sums = [each if each in ever_backed_up else None for each in checksums(rows)]
-        expected[layer].update(enumerate(sums, int(start)))
-    counts["prefetched"] += pool.page_size
-    return original(pool, start, page)
+@wrap(UnifiedRadixCache, "_handle_prefetch_result")
+def _prefetched(original, cache, operation):
+    slots = operation.host_indices[: operation.completed_tokens].tolist()
+    for layer in range(latents(cache.cache_controller).layer_num):
+        expected[layer].update(dict.fromkeys(slots, FromStorage()))
+    counts["prefetched"] += len(slots)
+    return original(cache, operation)
+
+
+@wrap(HiCacheFastFile, "_read_page_buffers")
+def _read_page(original, backend, *args):
+    counts["pages_read"] += 1
+    if "slow" in storage_faults:
+        time.sleep(0.01)
+    if "failed" in storage_faults:
+        raise OSError("injected")
+    # "skipped" claims to have read a page that it has not.
+    return "skipped" in storage_faults or original(backend, *args)
+
+
+@wrap(HiCacheFastFile, "_writev_exact")
+def _write_page(original, backend, fd, buffers):
+    if "slow_writes" in storage_faults:
+        time.sleep(0.2)
+    if "full" not in storage_faults:
+        return original(backend, fd, buffers)
+    with open("/dev/full", "wb") as full:
+        return original(backend, full.fileno(), buffers)
 
 
 @wrap(MLATokenToKVPoolHost, "backup_from_device_all_layer")

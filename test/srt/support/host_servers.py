@@ -44,7 +44,7 @@ def start(model, flags, ranks=2, caches=1, **env):
     """`flags` begin with the write policy."""
     words, env = _launch_line(flags, env)
     with tempfile.TemporaryDirectory() as storage:
-        env["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"] = storage
+        env.setdefault("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR", storage)
         with serve(model, *words, env=env) as server:
             server.ranks, server.caches = ranks, caches
             yield server

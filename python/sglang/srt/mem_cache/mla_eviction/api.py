@@ -28,6 +28,15 @@ def check_args(args: ServerArgs) -> None:
         check_conflicts(args, config_of(args))
 
 
+def extra_exit_time_s(args: ServerArgs) -> float:
+    """How much longer than usual the schedulers get to exit, for the drain."""
+    if not (args.enable_mla_aware_eviction and args.enable_hierarchical_cache):
+        return 0
+    config = config_of(args)
+    # A pipeline's schedulers never exit by themselves, so all of it would be spent.
+    return config.drain_limit_s if args.pp_size == 1 else config.drain_s or 0
+
+
 def cache_class(ctx: TreeCacheBuildContext) -> Callable[..., MLARadixCache] | None:
     """What the cache factory should build with the flag on. None is the stock cache."""
     from .factory import select_cache_class

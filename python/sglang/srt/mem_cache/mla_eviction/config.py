@@ -24,6 +24,8 @@ CONFIG_HELP = (
 LONGEST_HOLD_S = 86_400
 # As late as keeps any silence under 10 s, since an error after it has no HTTP status.
 KEEP_ALIVE_S = 9.5
+# Enough to write a node's device pools, which are under 200 GB of latents, at 7 GB/s.
+DRAIN_S = 30
 HostSharingMode = Literal["socket", "machine", "off"]
 
 
@@ -52,6 +54,8 @@ class MLAEvictionConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     host_sharing: HostSharingMode | None = None
     # The silence after which a stream gets a keep-alive. 0 sends none.
     keep_alive_s: Annotated[float, msgspec.Meta(ge=0, le=LONGEST_HOLD_S)] | None = None
+    # How long a server that stops may write its cache to storage. 0 is no drain.
+    drain_s: Annotated[float, msgspec.Meta(ge=0, le=3600)] | None = None
 
     def wants(self, setting: bool | None) -> bool:
         return self.policy == "learned" if setting is None else setting
@@ -62,6 +66,12 @@ class MLAEvictionConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
             return self.keep_alive_s
         only_observes = self.policy == "lru" and not self.admission
         return 0 if only_observes else KEEP_ALIVE_S
+
+    @property
+    def drain_limit_s(self) -> float:
+        if self.drain_s is not None:
+            return self.drain_s
+        return 0 if self.policy == "lru" else DRAIN_S
 
     @property
     def host_sharing_mode(self) -> HostSharingMode:

@@ -137,6 +137,11 @@ class CapacityChanged(msgspec.Struct, frozen=True):
     """A storage backend has come or gone, and the write policy may have changed."""
 
 
+class Closing(msgspec.Struct, frozen=True):
+    """The event loop has ended. The host pools and the storage backend are still there,
+    and this is the one event whose subscribers may write to them."""
+
+
 class PolicyStopped(msgspec.Struct, frozen=True):
     """A bug has stopped the eviction policy until restart."""
 
@@ -156,12 +161,18 @@ Event = (
     | SessionClosed
     | Flushed
     | CapacityChanged
+    | Closing
     | PolicyStopped
 )
 # Takes the type of event that it is listed under.
 Handler = Callable[[Any], None]
 Handlers = Mapping[type[Event], Handler]
 OnFailure = Callable[[Exception], None]
+
+
+def reraise(error: Exception) -> None:
+    """The `on_failure` of subscribers without which the server must not go on."""
+    raise error
 
 
 class Events:

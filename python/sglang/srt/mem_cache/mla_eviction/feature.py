@@ -22,6 +22,9 @@ from sglang.srt.managers.scheduler_components.internal_state import (
 if TYPE_CHECKING:
     from prometheus_client import Gauge
 
+    from sglang.srt.managers.io_struct import BaseReq
+    from sglang.srt.managers.req import Req
+
     from .events import Handlers
     from .metrics import Metrics
     from .radix_cache import MLARadixCache
@@ -133,6 +136,12 @@ class Feature:
 
     def on_idle(self) -> None:
         """The scheduler's event loop has made a turn with no batch."""
+
+    def on_request(self, req: Req) -> None:
+        """The scheduler has built a request, and has not matched its prefix yet."""
+
+    def on_weights_update(self, request: BaseReq, succeeded: bool) -> None:
+        """The scheduler has handled a message that may have changed the weights."""
 
     def add_to_init_info(self, info: State) -> None:
         """Adds to what the scheduler tells its parent process as it starts."""

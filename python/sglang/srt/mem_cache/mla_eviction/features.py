@@ -13,6 +13,7 @@ from .host_sharing.feature import HostSharing
 from .keep_alive.feature import KeepAliveStatus
 from .observe.feature import Recording, Savings
 from .placement.feature import PlacementStatus
+from .storage.feature import Storage
 
 if TYPE_CHECKING:
     from .feature import Feature
@@ -24,6 +25,7 @@ FEATURES: tuple[Callable[[Runtime], Feature], ...] = (
     Hints,
     # Before all that read the capacity.
     HostSharing,
+    Storage,
     Admission,
     KeepAliveStatus,
     PlacementStatus,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from sglang.srt.mem_cache.base_prefix_cache import (
+    CacheRequestHandle,
     InsertParams,
     InsertResult,
     MatchPrefixParams,
@@ -58,10 +59,6 @@ class _Checkpoint(NamedTuple):
     request: events.Request | None
 
 
-def _reraise(error: Exception) -> None:
-    raise error
-
-
 class MLARadixCache(BatchFreeingCache):
     """Evicts the leaf that saves the least prefill per page and unit of time held.
 
@@ -89,6 +86,8 @@ class MLARadixCache(BatchFreeingCache):
         self.host: HostLeaves | None = None
         # Host sharing's `Plan`, which the cache factory leaves here for the feature.
         self.host_sharing: Any = None
+        # Lets admission choose when a request's lookup in storage starts.
+        self.may_prefetch: Callable[[CacheRequestHandle], bool] | None = None
         # Stock's checkpoint and stock's walk call back into this class, and have no
         # parameter that could say what they are working on.
         self._checkpoint: _Checkpoint | None = None
@@ -137,7 +136,7 @@ class MLARadixCache(BatchFreeingCache):
             unlock: events.Handlers = {
                 events.PolicyStopped: lambda _: victims.unlock_all()
             }
-            self.events.subscribe(unlock, _reraise)
+            self.events.subscribe(unlock, events.reraise)
             self.use_scorer(policy.scorer)
 
     def attach_storage_backend(self, *args: Any, **kwargs: Any) -> tuple[bool, str]:
@@ -149,6 +148,22 @@ class MLARadixCache(BatchFreeingCache):
         result = super().detach_storage_backend()
         self._measure_capacity()
         return result
+
+    def prefetch_from_storage(
+        self, request: CacheRequestHandle, *args: Any, **kwargs: Any
+    ) -> bool | None:
+        if self.may_prefetch is not None and not self.may_prefetch(request):
+            return None
+        return super().prefetch_from_storage(request, *args, **kwargs)
+
+    def release_host_resources(self) -> None:
+        self.events.publish(events.Closing())
+        super().release_host_resources()
+
+    @property
+    def has_storage_below_host(self) -> bool:
+        """Whether there is storage, and the host is a cache and not just its buffer."""
+        return self.capacity.has_storage and self.host_memory_mode == "cache"
 
     def set_host_growth(self, growth: float) -> None:
         """The ranks share a host tier with `growth` times stock's tokens."""

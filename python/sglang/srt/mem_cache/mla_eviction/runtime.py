@@ -26,6 +26,8 @@ from .metrics import Metrics
 from .radix_cache import MLARadixCache
 
 if TYPE_CHECKING:
+    from sglang.srt.managers.io_struct import BaseReq
+    from sglang.srt.managers.req import Req
     from sglang.srt.managers.scheduler import Scheduler
 
 
@@ -72,6 +74,14 @@ class Runtime:
     def on_idle(self) -> None:
         for feature in self.features.values():
             feature.on_idle()
+
+    def on_request(self, req: Req) -> None:
+        for feature in self.features.values():
+            feature.on_request(req)
+
+    def on_weights_update(self, request: BaseReq, succeeded: bool) -> None:
+        for feature in self.features.values():
+            feature.on_weights_update(request, succeeded)
 
     def add_to_state(self, state: State) -> None:
         for feature in self.features.values():

@@ -15,7 +15,7 @@ from ..model.capacity import Capacity
 from ..reuse.hang_ups import fingerprint
 from ..reuse.next_turn import is_next_turn
 from ..reuse.tracker import ReuseTracker
-from .default_bound import LONG_CAP_S, DefaultBound
+from .default_bound import LONG_CAP_S, SHORT_CAP_S, DefaultBound
 from .held_queue import HeldQueue
 from .prefill_time import PrefillTime
 from .retries import RetryTracker
@@ -198,6 +198,24 @@ class AdmissionController(Generic[Key]):
         # turn's, and a full queue would thrash for good.
         self._enqueue(waiting, ready=was_ready and not was_warm)
 
+    def await_storage(self, key: Key) -> None:
+        """Keeps a request among the ready ones, since storage may have its context."""
+        self._dequeue(waiting := self.requests[key])
+        self._enqueue(waiting, ready=True)
+
+    def looked_up(self, key: Key, hit_tokens: int) -> None:
+        """Classifies a waiting request again, with what storage had of it."""
+        self._dequeue(waiting := self.requests[key])
+        waiting.hit_tokens = hit_tokens
+        waiting.shared_tokens = min(waiting.shared_tokens, hit_tokens)
+        self._enqueue(waiting)
+
+    def is_overdue(self, key: Key) -> bool:
+        """Whether it has waited too long for storage. The default bound follows what
+        holds gain, which says nothing of a read, so its cap counts here."""
+        bound_s = SHORT_CAP_S if self._max_hold_s is None else self.bound_s
+        return self._now_s >= self.requests[key].arrival_s + bound_s
+
     def admitted(self, key: Key) -> None:
         """Notes that the scheduler has put the request in a batch."""
         waiting = self.launched[key] = self.prefilling[key] = self.requests.pop(key)
@@ -301,7 +319,9 @@ class AdmissionController(Generic[Key]):
             return Verdict.IN_TURN
         # Stop holding once the wait exceeds the time to recompute all idle contexts.
         is_paid = wait_credit_s * waiting.need_tokens >= prefill_s * idle_tokens
-        return Verdict.LAST if is_paid else Verdict.HOLD
+        # Storage keeps what is displaced, until conversations come back without theirs.
+        is_stored = self._capacity.has_storage and not self.held.requests_under_way
+        return Verdict.LAST if is_paid or is_stored else Verdict.HOLD
 
     def _is_ready(self, waiting: WaitingRequest[Key]) -> bool:
         usual_tokens = self._returning_squares / (self._returning_tokens or 1)

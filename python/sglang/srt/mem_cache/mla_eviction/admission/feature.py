@@ -75,8 +75,8 @@ class Admission(CacheFeature):
         return None
 
     def temporary_obstacle(self) -> str | None:
-        if self.cache.capacity.has_storage:
-            return "the storage backend makes a miss too cheap to wait for"
+        if self.cache.capacity.has_storage and not self.cache.has_storage_below_host:
+            return "the host is only a buffer, so the cache cannot tell what is stored"
         return None
 
     def start(self) -> None:
@@ -92,8 +92,7 @@ class Admission(CacheFeature):
         super().stop()
         self._scheduler.set_admission_policy(None)
         if self.queue is not None:
-            for waiting in self.queue.controller.held.order:
-                self.queue.controller.end_hold(waiting)
+            self.queue.close()
         self.queue = None
         self.set_max_hold(self._max_hold_s)
 

@@ -30,7 +30,7 @@ class HeldQueue(Generic[Key]):
         # A change replaces the list, since the scheduler may be going through it.
         self.order: list[WaitingRequest[Key]] = []
         # Sums over the queue.
-        self.tokens = self.passes = self.flops = 0
+        self.tokens = self.passes = self.flops = self.requests_under_way = 0
         # A request is *delayed* once this queue has been made to wait, or been passed.
         # Until then it waits only as it would under stock.
         self.delayed_requests = self._joins = self._delayed_joins = 0
@@ -78,6 +78,7 @@ class HeldQueue(Generic[Key]):
         self.tokens += sign * waiting.need_tokens
         self.passes += sign * waiting.cold.passes
         self.flops += sign * waiting.cold.flops
+        self.requests_under_way += sign * waiting.is_under_way
         self.delayed_requests += sign * self.is_delayed(waiting)
         self.changes += 1
 

@@ -13,6 +13,7 @@ from sglang.srt.managers.req_types import FINISH_ABORT
 from .. import events
 from ..extension import client_timeout
 from ..extension.hold_time import note_hold
+from ..storage.lookups import Lookups
 from .controller import AdmissionController
 from .prefill_time import PrefillTime, PrefillTimer
 from .prefixes import WaitingPrefixes
@@ -66,6 +67,9 @@ class QueueTracker:
             limits.max_overtaken,
         )
         self.prefixes = WaitingPrefixes(cache)
+        self._lookups = Lookups(scheduler, cache, clock)
+        # The ready requests that would be held, unless storage has their context.
+        self._awaiting_storage: set[Req] = set()
         self._timer = PrefillTimer()
         self._launches, self._stalled_s = scheduler.forward_ct, 0.0
         # Prompts whose tokens have come into the cache since the last look.
@@ -73,6 +77,11 @@ class QueueTracker:
 
     def handlers(self) -> events.Handlers:
         return {**self.controller.handlers(), events.PrefixStored: self._on_stored}
+
+    def close(self) -> None:
+        self._lookups.close()
+        for waiting in self.controller.held.order:
+            self.controller.end_hold(waiting)
 
     def set_max_hold(self, seconds: float | None) -> None:
         if longest_s := self._limits.longest_hold_s:
@@ -119,6 +128,8 @@ class QueueTracker:
                 controller.left(req, isinstance(req.finished_reason, FINISH_ABORT))
         self.catch_up()
         self._follow_the_cache(was_prefilling)
+        if self._cache.capacity.has_storage:
+            self._follow_storage()
         controller.plan()
         if self._metrics is not None:
             held = controller.held.delayed_requests, controller.held.is_overrun
@@ -134,6 +145,8 @@ class QueueTracker:
                 joined = [req for req in waiting if req not in requests]
             for req in joined:
                 self.add(req)
+                if self._cache.capacity.has_storage and not self._defer_if_held(req):
+                    self._lookups.start(req)
 
     def add(self, req: Req) -> None:
         """Hands a new waiting request to the controller. A retracted request, a
@@ -161,11 +174,22 @@ class QueueTracker:
         else:
             self.controller.left(req, hung_up)
         self.prefixes.forget(req)
+        self._lookups.forget(req)
+        self._awaiting_storage.discard(req)
 
     def is_still_ready(self, req: Req) -> bool:
+        if req in self._awaiting_storage:
+            is_overdue = self.controller.is_overdue(req)
+            if not self._lookups.poll(req, is_overdue):
+                return False
+            if self._lookups.is_deferred(req):
+                return True
+            self._end_lookup(req)
         if req in self.controller.ready and self.prefixes.has_shrunk(req):
             self._rematch(req)
-        return req in self.controller.ready
+            if self._cache.capacity.has_storage and self._lookups.may_repeat(req):
+                self._defer_if_held(req)
+        return req in self.controller.ready and req not in self._awaiting_storage
 
     def priority_of(self, req: Req) -> int:
         """Returns its priority, of which a higher one goes first."""
@@ -200,6 +224,28 @@ class QueueTracker:
                 if req in held:
                     self._rematch(req)
             self._stored.clear()
+
+    def _defer_if_held(self, req: Req) -> bool:
+        if is_held := req in self.controller.held:
+            self.controller.await_storage(req)
+            self._awaiting_storage.add(req)
+            self._lookups.defer(req, self.controller.requests[req].place())
+        return is_held
+
+    def _follow_storage(self) -> None:
+        for req in self._lookups.find_ended():
+            self._end_lookup(req)
+        for req, waited_s in self._lookups.start_deferred():
+            if waited_s:
+                self._on_hold_end(req, waited_s)
+
+    def _end_lookup(self, req: Req) -> None:
+        hit_tokens = self.prefixes.match(req).hit_tokens
+        if req in self._awaiting_storage or req in self.controller.held:
+            self._awaiting_storage.discard(req)
+            self.controller.looked_up(req, hit_tokens)
+        self._lookups.ended(req, is_held=req in self.controller.held)
+        self._protect_if_ready(req)
 
     def _rematch(self, req: Req) -> None:
         self.controller.rematched(req, self.prefixes.match(req).hit_tokens)

@@ -53,6 +53,10 @@ class LeafScores:
             row, checked = int(self._floors.argmin()), row
         return self._nodes[slot] if score < np.inf else None
 
+    def highest_first(self) -> list[int]:
+        scores = self._scores[: len(self._nodes)]
+        return [self._nodes[slot] for slot in np.argsort(-scores, kind="stable")]
+
     def next_in_turn(self, count: int) -> list[int]:
         """Returns up to `count` leaves, cycling through all over successive calls."""
         start = self._cursor if self._cursor < len(self._nodes) else 0

@@ -27,6 +27,7 @@ class VictimOrder:
         # By last use, to find those whose protection ends.
         self._protected = LeafScores()
         self.lowest, self.next_in_turn = self._leaves.lowest, self._leaves.next_in_turn
+        self.highest_first = self._leaves.highest_first
         self.oldest_protected = self._protected.lowest
 
     def set_scored(self, node: int, score: float, in_session: bool) -> None:

@@ -7,20 +7,35 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     import torch
 
     from sglang.srt.managers.cache_controller import CacheOperation, HiCacheAck
-    from sglang.srt.mem_cache.hicache_storage import PoolTransfer
+    from sglang.srt.mem_cache.hicache_storage import (
+        HiCacheStorage,
+        HiCacheStorageExtraInfo,
+        PoolTransfer,
+    )
     from sglang.srt.mem_cache.l2_transfer import L2Transfer
     from sglang.srt.mem_cache.pool_host.base import HostKVCache
     from sglang.srt.mem_cache.pool_host.group import HostPoolGroup
 
 
+class PageBatch(NamedTuple):
+    """One read from storage, as the arguments of `_page_transfer_kv_batch`."""
+
+    keys: list[str]
+    host_indices: torch.Tensor
+    extra_info: HiCacheStorageExtraInfo
+    # The other pools that have a page for each of those.
+    sidecars: list[PoolTransfer]
+
+
 class HostPoolSharing(Protocol):
-    """All ranks make the same calls in one order, so each may be a collective."""
+    """All ranks make the same calls in one order, so each may be a collective. The
+    exception is `read_from_storage`, which a storage thread calls."""
 
     def try_building(self, build: Callable[[], None]) -> bool:
         """Calls `build`, which makes a cache's host pools and controller. If any group
@@ -51,7 +66,7 @@ class HostPoolSharing(Protocol):
     def attach(self, pools: HostPoolGroup) -> None:
         """Comes before all the calls below."""
 
-    def check_storage_backend(self, name: str) -> None:
+    def check_storage_backend(self, name: str, extra_config: dict | None) -> None:
         """Raises ValueError if this backend may not be attached."""
 
     def order_released(self, slots: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -72,6 +87,15 @@ class HostPoolSharing(Protocol):
         self, host_indices: torch.Tensor, transfers: Iterable[PoolTransfer]
     ) -> None:
         """Comes before a storage thread fills these slots."""
+
+    def read_from_storage(
+        self,
+        batch: PageBatch,
+        read: Callable[[PageBatch], int],
+        backend: HiCacheStorage,
+    ) -> int:
+        """Reads this rank's part with `read`. Both return how many pages at the start
+        of their batch this rank has no reason to doubt."""
 
 
 # While a cache's host pools are being built, and while a replicated one is.

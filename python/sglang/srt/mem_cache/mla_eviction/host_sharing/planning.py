@@ -23,10 +23,11 @@ from sglang.srt.utils import is_hip
 from ..config import HostSharingMode, config_of
 from ..conflicts import why_conflicting
 from ..model.latent import LatentLayout, latent_layout, latent_pool
+from .backends import why_storage_cannot_share
 from .peers import HostSharingError, Peers
 from .sizing import host_growth
 from .sockets import local_cpus, sockets_of
-from .tier import STORAGE_BACKENDS, SharedHostTier, memory_budget
+from .tier import SharedHostTier, memory_budget
 from .trial import PinningCost, free_device_bytes, run_trial
 
 if TYPE_CHECKING:
@@ -150,8 +151,8 @@ def growth_beside_hugetlb(
 def _obstacle(ctx: TreeCacheBuildContext, pool: KVCache) -> str | None:
     if reason := why_conflicting("host_sharing", ctx.server_args):
         return reason
-    if (backend := get_memory().hicache_storage_backend) not in STORAGE_BACKENDS:
-        return f"of the storage backends only file can use a shared pool, not {backend}"
+    if reason := why_storage_cannot_share(get_memory()):
+        return reason
     if is_hip():
         return "ROCm counts each rank's mapping against its limit on pinned memory"
     if not device_uses_allocator(pool.device):

@@ -15,21 +15,22 @@ import torch
 
 from sglang.srt.mem_cache.pool_host.base import _host_memory_budget
 
+from .backends import why_backend_cannot_share
 from .ordering import CopyOrder, Pages
 from .peers import HostSharingError, Peers
 from .pinning import logging_progress, pin, shared_buffer, unpin
+from .storage_reads import read_own_share
 
 if TYPE_CHECKING:
     from sglang.srt.managers.cache_controller import CacheOperation, HiCacheAck
-    from sglang.srt.mem_cache.hicache_storage import PoolTransfer
+    from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolTransfer
     from sglang.srt.mem_cache.l2_transfer import L2Transfer
     from sglang.srt.mem_cache.pool_host.base import HostKVCache
     from sglang.srt.mem_cache.pool_host.group import HostPoolGroup
 
-logger = logging.getLogger(__name__)
+    from ..extension.host_pool_sharing import PageBatch
 
-# Others bring their own memory, or read the pool on ranks that have not written it.
-STORAGE_BACKENDS = (None, "file")
+logger = logging.getLogger(__name__)
 
 
 class SharedHostTier:
@@ -170,11 +171,11 @@ class SharedHostTier:
 
     # ---- Serving ----
 
-    def check_storage_backend(self, name: str) -> None:
-        if name not in STORAGE_BACKENDS:
+    def check_storage_backend(self, name: str, extra_config: dict | None) -> None:
+        if reason := why_backend_cannot_share(name, extra_config):
             raise ValueError(
-                f"The ranks share their host pools, which the {name} backend cannot "
-                "use. Name it with --hicache-storage-backend at start-up, or set "
+                f"The ranks share their host pools, and {reason}. Name the backend "
+                "with --hicache-storage-backend at start-up, or set "
                 '{"host_sharing": "off"} in --mla-eviction-config.'
             )
 
@@ -206,9 +207,22 @@ class SharedHostTier:
     def before_prefetch(
         self, host_indices: torch.Tensor, transfers: Iterable[PoolTransfer]
     ) -> None:
-        # Every rank writes the same bytes, and SGLang waits for the last of them before
-        # it uses or frees the pages.
+        # SGLang waits for the last rank's read before it uses or frees the pages.
         self._begin(self._pages([host_indices], transfers), is_write=True)
+
+    def read_from_storage(
+        self,
+        batch: PageBatch,
+        read: Callable[[PageBatch], int],
+        backend: HiCacheStorage,
+    ) -> int:
+        private = [
+            entry.name
+            for entry in self.pools.entries
+            if entry.host_pool not in self._shared_pools
+        ]
+        position, ranks = self.peers.index, len(self.peers.ranks)
+        return read_own_share(batch, read, backend, position, ranks, private)
 
     def _begin(self, pages: Pages, is_write: bool) -> None:
         try:

@@ -17,7 +17,7 @@ from ..config import config_of
 from ..extension.dispatch_policy import DispatchPolicy
 from ..feature import SWITCH_ALL_KEY, SWITCH_PLACEMENT_KEY, StatusReporter
 from ..metrics import Metrics
-from .feature import CAPACITY_KEY, Placement, PlacementFailed
+from .feature import CAPACITY_KEY, SHARED_STORE_KEY, Placement, PlacementFailed
 from .placer import PlacementOutcome, Placer
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ class Dispatcher(Placement, DispatchPolicy):
         self._ranks: set[int] = set()
         self._read_s = -math.inf
         self._capacity_tokens = min(sizes, default=controller.max_total_num_tokens)
+        self._has_shared_store = all(info.get(SHARED_STORE_KEY) for info in infos)
         metrics = _controller_metrics()
         ranks = len(controller.workers)
         self._gauges = None if metrics is None else _Gauges(metrics, ranks)
@@ -47,7 +48,7 @@ class Dispatcher(Placement, DispatchPolicy):
         self.activate(None if self.obstacle() else StatusReporter(metrics))
 
     def start(self) -> None:
-        self.placer = Placer(self._capacity_tokens)
+        self.placer = Placer(self._capacity_tokens, self._has_shared_store)
 
     def stop(self) -> None:
         self.placer = None
@@ -101,6 +102,10 @@ class Dispatcher(Placement, DispatchPolicy):
         with self.guarded():
             if isinstance(message, io_struct.SetInternalStateReq):
                 self._follow_update(message.server_args)
+            elif isinstance(message, io_struct.DetachHiCacheStorageReqInput):
+                self._has_shared_store = False
+                if self.placer is not None:
+                    self.placer.has_shared_store = False
             elif (placer := self.placer) is None:
                 return
             elif isinstance(message, io_struct.FlushCacheReqInput):

@@ -14,10 +14,14 @@ if TYPE_CHECKING:
     from sglang.srt.server_args import ServerArgs
 
     from ..config import MLAEvictionConfig
+    from ..radix_cache import MLARadixCache
     from ..runtime import Runtime
 
 # In what a scheduler tells the controller as it starts.
 CAPACITY_KEY = "mla_eviction_capacity_tokens"
+SHARED_STORE_KEY = "mla_eviction_shared_store"
+# The others keep files, which only the ranks of one machine are sure to share.
+_NETWORK_BACKENDS = "mooncake", "hf3fs"
 
 
 class PlacementFailed(BaseReq):
@@ -65,3 +69,17 @@ class PlacementStatus(Placement):
     def add_to_init_info(self, info: State) -> None:
         if self._cache is not None and not self.obstacle():
             info[CAPACITY_KEY] = self._cache.capacity.tokens
+            info[SHARED_STORE_KEY] = _has_shared_store(self._cache)
+
+
+def _has_shared_store(cache: MLARadixCache) -> bool:
+    """Under the other write policies, storage lacks the contexts that are in use."""
+    controller = cache.cache_controller
+    return (
+        cache.capacity.has_storage
+        and controller.write_policy == "write_through"
+        and (
+            controller.storage_backend_type in _NETWORK_BACKENDS
+            or get_parallel().nnodes == 1
+        )
+    )

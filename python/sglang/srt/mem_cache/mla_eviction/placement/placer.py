@@ -27,6 +27,8 @@ _FILL_POWER = 4
 # A rank's lead in new contexts is remembered up to the first, and counts as at most
 # the second in requests. So it decides only between ranks that are almost idle.
 _MAX_LEAD, _MAX_LEAD_REQUESTS = 8, 2
+# Reading a token from a shared store is assumed to cost this share of prefilling it.
+_READ_SHARE = 0.125
 # An abort names only an id, which is kept for ten minutes at 100 requests a second.
 _MAX_REQUEST_IDS = 1 << 16
 
@@ -61,8 +63,10 @@ class _Match(NamedTuple):
 
 
 class Placer:
-    def __init__(self, capacity_tokens: int):
-        """`capacity_tokens` is what each rank's cache keeps."""
+    def __init__(self, capacity_tokens: int, has_shared_store: bool = False):
+        """`capacity_tokens` is what each rank's cache keeps. With a shared store, each
+        rank can read what any other has prefilled."""
+        self.has_shared_store = has_shared_store
         self._capacity_tokens, self._max_ranks = capacity_tokens, 0
         self.table, self.loads, self._returns = PrefixTable(), RankLoads(), Returns()
         # By id, the fingerprints and ranks of the latest requests.
@@ -94,6 +98,8 @@ class Placer:
         }
         home, gap_s, branches = self._match(options, hashes, prompt, namespace, now_s)
         self._returns.count(length, gap_s)
+        if self.has_shared_store and home is not None:
+            options = _with_reads(options, options[home].uncached_tokens)
         responsive = self.loads.responsive(ranks, now_s)
         choices = {rank: options[rank] for rank in options if rank in responsive}
 
@@ -218,6 +224,17 @@ class Placer:
 def _repeats_whole(prompt: array, namespace: int, last: Block) -> bool:
     """Another question about the same document differs before the last one's end."""
     return fingerprint(prompt[: last.prompt_tokens], namespace) == last.prompt_key
+
+
+def _with_reads(options: dict[int, _Option], new_tokens: int) -> dict[int, _Option]:
+    """Prices what a rank lacks of a stored context as a read, and not as a prefill."""
+    return {
+        rank: option._replace(
+            uncached_tokens=new_tokens
+            + int(_READ_SHARE * (option.uncached_tokens - new_tokens))
+        )
+        for rank, option in options.items()
+    }
 
 
 def _for_next_turn(options: dict[int, _Option], home: int) -> dict[int, _Option]:

@@ -13,7 +13,7 @@ from .. import api
 from ..config import config_of
 from ..extension.client_timeout import add_patience
 from ..extension.host_pool_sharing import sharing_host_pools
-from . import check_seams, hold_time_hook
+from . import check_seams, hold_time_hook, storage_hook
 from .dispatch_hook import set_dispatch_policy
 from .wrapping import wrap, wrap_method
 
@@ -84,6 +84,7 @@ def install_hooks() -> None:
     wrap(f"{_MANAGER}._handle_abort_req", hold_time_hook.read_from_abort)
     wrap(f"{_CONTROLLER}.init_dispatcher", _attach_controller)
     wrap(f"{_CONTROLLER}.get_init_info", _get_controllers_init_info)
+    storage_hook.install()
     for pool in MLA_POOLS:
         register_pool_attacher(pool, attach_mla)
 

@@ -70,12 +70,21 @@ def set_host_pool_sharing(cache: UnifiedRadixCache, sharing: HostPoolSharing) ->
     def attach_storage_backend(
         original: Callable[..., None], storage_backend: str, **options: Any
     ) -> None:
-        sharing.check_storage_backend(storage_backend)
+        extra_config = options.get("storage_backend_extra_config")
+        sharing.check_storage_backend(storage_backend, extra_config)
         original(storage_backend, **options)
+
+    def read_pages(original: Callable[..., int], operation: Any, *batch: Any) -> int:
+        return sharing.read_from_storage(
+            extension.PageBatch(*batch),
+            lambda share: original(operation, *share),
+            controller.storage_backend,
+        )
 
     wrap_method(controller, "start_writing", start_writing)
     wrap_method(controller, "start_loading", start_loading)
     wrap_method(controller, "attach_storage_backend", attach_storage_backend)
+    wrap_method(controller, "_page_transfer_kv_batch", read_pages)
     engine = controller.l2_transfer_engine
     wrap_method(engine, "submit_device_to_host", submit_device_to_host)
     _hook_prefetches(cache, sharing)

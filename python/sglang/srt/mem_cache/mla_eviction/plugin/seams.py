@@ -32,6 +32,12 @@ _COLLECTOR = "observability.metrics_collector.SchedulerMetricsCollector"
 _HOST = "mem_cache.pool_host"
 _ASSEMBLER = "mem_cache.hybrid_cache.hybrid_pool_assembler"
 _HICACHE = "mem_cache.hybrid_cache.hybrid_cache_controller.HybridCacheController"
+WEIGHT_UPDATER = f"{_PARTS}.weight_updater.SchedulerWeightUpdaterManager"
+# Its methods that can change the weights.
+WEIGHT_UPDATES = (
+    *(f"update_weights_from_{way}" for way in ("disk", "distributed", "tensor", "ipc")),
+    *("begin_weight_update", "plugin_weight_update", "end_weight_update"),
+)
 _CORE_METHODS = {
     "collect_path_info": "end_node_ids",
     "match_prefix": "params",
@@ -48,7 +54,8 @@ _CORE_METHODS = {
 ATTRIBUTES = {
     _SCHEDULER: "_request_dispatcher chunked_prefill_size chunked_req "
     "enable_priority_scheduling forward_ct get_num_allocatable_reqs invariant_checker "
-    "ipc_channels pause_state request_lists rust_server "
+    "decode_offload_manager enable_hierarchical_cache gracefully_exit tp_worker "
+    "weight_updater ipc_channels pause_state request_lists rust_server "
     "max_queued_requests max_running_requests metrics_collector "
     "metrics_collector_context model_config prefill_admission_no_token prefill_delayer "
     "prefill_launched_reqs processed_tokens_counter running_reqs "
@@ -64,6 +71,8 @@ ATTRIBUTES = {
     "managers.prefill_delayer.PrefillDelayer": "_coalesce_params",
     "managers.prefill_delayer.PrefillDelayerSinglePassExecutor": "_waiting_queue_len",
     "managers.req.Req": "beam_group bidir_prefix_len kv_rotation_base session_id "
+    "cache_request_handle extra_key skip_radix_cache_insert "
+    "storage_prefetch_last_match_len storage_prefetch_retry_attempts "
     "cached_tokens cached_tokens_host finished_reason http_worker_ipc stream "
     "cached_tokens_storage finished full_untruncated_fill_ids kv kv_hints last_node "
     "lock num_matched_prefix_tokens origin_input_ids output_ids owner_list prefix_len "
@@ -86,7 +95,15 @@ ATTRIBUTES = {
     f"{_PARTS}.pause_state.PauseState": "paused",
     "utils.aio_rwlock.RWLock": "_waiting_writers _writer_active",
     _HICACHE: "ack_load_queue ack_write_queue l2_transfer_engine load_queue "
-    "mem_pool_host write_policy write_queue",
+    "mem_pool_host write_policy write_queue prefetch_capacity_limit "
+    "prefetch_rate_limited storage_backend storage_backend_type write_storage",
+    _CACHE: "_all_reduce check_hicache_events check_prefetch_progress "
+    "has_ongoing_prefetch ongoing_backup ongoing_prefetch ongoing_write_through "
+    "prefetch_from_storage prefetch_stop_policy release_host_resources",
+    WEIGHT_UPDATER: "_session scheduler",
+    "managers.req.ReqKvInfo": "holds_kv retraction_backup",
+    "managers.tokenizer_manager": "_SCHEDULER_EXIT_TIMEOUT_SECS",
+    "mem_cache.hicache_storage.HiCacheFile": "_evictor _get_component_keys file_path",
     f"{_HOST}.base.HostKVCache": "logical_page_size num_release_slots page_num "
     "page_size pool_label release_slots size",
     f"{_HOST}.mla.MLATokenToKVPoolHost": "get_hybrid_pool_buffer",
@@ -261,6 +278,15 @@ SEAMS: dict[str, str | None] = {
     f"{_HICACHE}.start_loading": "",
     f"{_HICACHE}.attach_storage_backend": None,
     f"{_HICACHE}.allocate_storage_hit": None,
+    f"{_HICACHE}._page_transfer_kv_batch": "operation batch_hashes batch_host_indices "
+    "extra_info kv_derived_transfers",
+    f"{_CACHE}.backup_node_for_write_back": "node_id",
+    f"{_CACHE}.write_backup_storage": "node_id",
+    f"{_CACHE}.writing_check": "write_back finish_count",
+    f"{_SCHEDULER}._maybe_namespace_elastic_radix_cache": "req",
+    f"{_SCHEDULER}._prefetch_kvcache": "req storage_hit_end",
+    **{f"{WEIGHT_UPDATER}.{method}": "recv_req" for method in WEIGHT_UPDATES},
+    "distributed.communication_op.control_request_all_gather_object": "obj",
     f"{_CACHE}._alloc_prefetch_aux_staging": "info hit_tokens",
     "utils.numa_utils._query_numa_node_for_gpu": "device_id",
 }

@@ -8,6 +8,7 @@ from sglang.srt.server_args import ServerArgs
 from .. import api
 from . import check_seams, check_sglang_version, is_built_in
 from .hooks import install_hooks
+from .storage_hook import set_extra_exit_time
 
 
 class MLAServerArgs(ServerArgs):
@@ -30,3 +31,4 @@ class MLAServerArgs(ServerArgs):
         if setproctitle.getproctitle() != "sglang::detokenizer":
             check_seams()
             install_hooks()
+            set_extra_exit_time(api.extra_exit_time_s(self))

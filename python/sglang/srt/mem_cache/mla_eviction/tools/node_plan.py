@@ -42,6 +42,8 @@ class Side(msgspec.Struct, kw_only=True):
 
     contexts_running: int
     contexts_cached: int
+    # Storage has copies of the cached ones too, so it adds only the rest.
+    contexts_added_by_storage: int
     launch_line: str
 
 
@@ -100,7 +102,8 @@ def plan_node(
     if named.isdisjoint(_PARALLELISM):
         if adds_host := named.isdisjoint(_HOST_SIZES):
             words.append("--enable-hierarchical-cache")
-            if "hicache_write_policy" not in named:
+            # With storage, SGLang's default of write-through survives a crash.
+            if named.isdisjoint({"hicache_write_policy", "hicache_storage_backend"}):
                 words += "--hicache-write-policy", "write_back"
         tp = "--tp-size", str(NODE_GPUS)
         layouts = tp, (*tp, "--attn-dp-size", str(NODE_GPUS))
@@ -118,7 +121,12 @@ def plan_node(
         host_tokens=first.host_tokens,
         stock_host_tokens=first.stock_host_tokens,
         layouts=found,
-        notes=_notes(line, [each.sizes for each in found if each.sizes], adds_host),
+        notes=_notes(
+            line,
+            [each.sizes for each in found if each.sizes],
+            adds_host,
+            machine.storage_gb,
+        ),
     )
 
 
@@ -159,10 +167,13 @@ def _layout(
         kept_tokens = cached_tokens(sizes.pool_tokens, host_tokens, sizes.write_policy)
         running = min(sizes.pool_tokens // context_tokens, sizes.max_running_requests)
         flags = *line.words_without(left_out | _OURS), *added, *own
+        # A context that cannot run is never cached.
+        cached = running and sizes.ranks * (kept_tokens // context_tokens)
+        stored = running and sizes.storage_tokens // context_tokens
         return Side(
             contexts_running=sizes.ranks * running,
-            # A context that cannot run is never cached.
-            contexts_cached=running and sizes.ranks * (kept_tokens // context_tokens),
+            contexts_cached=cached,
+            contexts_added_by_storage=max(stored - cached, 0),
             launch_line=shlex.join(
                 ["sglang", "serve", "--model-path", model_path, *flags]
             ),
@@ -187,7 +198,9 @@ def _layout(
     )
 
 
-def _notes(line: Parsed, plans: Sequence[LaunchPlan], adds_host: bool) -> list[str]:
+def _notes(
+    line: Parsed, plans: Sequence[LaunchPlan], adds_host: bool, storage_gb: float
+) -> list[str]:
     given, notes = line.given, []
     if adds_host:
         notes.append(
@@ -202,6 +215,12 @@ def _notes(line: Parsed, plans: Sequence[LaunchPlan], adds_host: bool) -> list[s
         notes.append(
             "With several ranks, the counts assume that each session stays on one. "
             "Stock needs a router for that."
+        )
+    if given.hicache_storage_backend:
+        notes.append(
+            f"Storage is counted as {storage_gb:,g} GB, which --storage-gb changes. "
+            "Stock reads each page from it on every GPU, and the flag once for each "
+            "shared host copy."
         )
     if given.speculative_algorithm and not has_own_draft(line.changed):
         notes.append("The draft's weights and KV are not counted.")

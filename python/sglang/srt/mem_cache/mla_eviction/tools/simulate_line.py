@@ -63,6 +63,7 @@ def simulate_line(
         "--first-token-target": FIRST_TOKEN_TARGET_S,
         "--router": "sticky-random" if sizes.ranks > 1 else None,
         "--acceptance-length": acceptance_length,
+        "--storage-gb": sizes.storage_tokens and f"{machine.storage_gb:g}",
     }
     # `simulate` would take another pool: --max-total-tokens as it is, or a whole node's
     # for a --tp-size of 1.

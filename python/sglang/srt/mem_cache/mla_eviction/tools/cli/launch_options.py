@@ -16,13 +16,14 @@ from ..simulate.scenario import Scenario
 from ..simulate.speculation import speculation_of
 from ..sizing.device_pool import DoesNotFit, sizes_the_pool
 from ..sizing.host_tier import host_ratio_for
-from ..sizing.launch_plan import LaunchPlan, Machine, plan_launch
+from ..sizing.launch_plan import LaunchPlan, Machine, plan_launch, wants_host_tier
 from ..sizing.model_config import load_mla_model
 from ..sizing.sizes import SIZING_FLAGS, kernels_of
 from ..traces.reading import MAX_POOL_TOKENS, MAX_REQUEST_TOKENS
 from ..traces.trace import Trace
 from .inputs import kv_dtype, page_size
 from .options import launch_words, require_model
+from .storage_options import storage_of
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,13 @@ def read_launch_line(options: argparse.Namespace, words: Sequence[str]) -> Launc
     def problems(given: argparse.Namespace) -> Iterator[str]:
         _fill_in(options, given)
         yield from bad_ranks(given)
-        for check in (_check_model, _check_sizes, _check_config, _check_speculation):
+        for check in (
+            _check_model,
+            _check_sizes,
+            _check_config,
+            _check_speculation,
+            storage_of,
+        ):
             try:
                 check(options, given)
             except ValueError as error:
@@ -136,6 +143,7 @@ def stock_scenario(
         nnodes=given.nnodes,
         routing=options.router or given.load_balance_method,
         speculation=speculation,
+        storage=storage_of(options, given),
     )
 
 
@@ -187,13 +195,13 @@ def estimated_scenario(
 def _host_flags(
     given: argparse.Namespace, server: RecordedServer | None, pool_tokens: int
 ) -> list[str]:
-    """Turns the host tier on if it was recorded or given a size. A ratio of 0 turns it
+    """Turns the host tier on if it was recorded or is implied. A ratio of 0 turns it
     off, as in `replay`. The size is stock's, which sharing enlarges later."""
     flags = ["--enable-hierarchical-cache"]
     if given.hicache_ratio == 0 and not given.hicache_size:
         return []
     if server is None or server.stock_host_tokens is None:
-        return flags if given.hicache_ratio or given.hicache_size else []
+        return flags if wants_host_tier(given) else []
     ratio = host_ratio_for(server.stock_host_tokens, pool_tokens, server.page_size)
     flags.append(f"--hicache-ratio={ratio}")
     if server.write_policy is not None:

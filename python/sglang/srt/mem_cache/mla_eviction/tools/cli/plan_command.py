@@ -24,6 +24,7 @@ from .options import (
     require_model,
     show,
 )
+from .storage_options import add_storage_size, storage_of
 
 MAX_MEMORY_GIB = 1 << 20
 _MEMORY_GIB, _KV_DTYPE = 40.0, "bf16"
@@ -50,6 +51,7 @@ def add_arguments(add: Add) -> None:
         help=f"eight of these GPUs; {DEFAULT_NODE} if only SGLang's flags are given",
     )
     add_host_ram(add)
+    add_storage_size(add)
     add_context_tokens(add, "the length of the contexts that are counted")
 
 
@@ -66,7 +68,7 @@ def run(options: argparse.Namespace, sglang_flags: Sequence[str]) -> int:
     except ValueError as reason:
         report |= {"active": False, "reason": str(reason)}
     else:
-        if sglang_flags or any(own):
+        if sglang_flags or any(own) or options.storage_gb:
             with isolated():
                 report |= _plan_node(options, sglang_flags)
         else:
@@ -96,7 +98,10 @@ def _plan_node(options: argparse.Namespace, sglang_flags: Sequence[str]) -> Json
     line = read_flags(words)
     model = require_model(options.model_path or line.given.model_path)
     machine = Machine(
-        options.node or DEFAULT_NODE, options.host_ram_gb, options.memory_gib
+        options.node or DEFAULT_NODE,
+        options.host_ram_gb,
+        options.memory_gib,
+        storage_of(options, line.given).size_gb,
     )
     try:
         found = plan_node(model, line, machine, options.context_tokens)

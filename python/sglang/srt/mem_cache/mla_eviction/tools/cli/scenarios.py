@@ -111,6 +111,11 @@ def _with_clients(trace: Trace) -> Trace:
 
 def _under(load: Load, server: Scenario, is_closed: bool) -> Scenario:
     """A closed loop with no number of clients gets one, which a search replaces."""
+    if server.storage.is_drained and not (is_closed and load.duration_s):
+        raise ValueError(
+            "--storage-drained needs --clients and --duration, since only then do "
+            "clients join sessions that are under way."
+        )
     load = msgspec.structs.replace(
         load,
         clients=(load.clients or 1) if is_closed else None,

@@ -25,6 +25,7 @@ from .load_options import (
     target_of,
 )
 from .options import Add, add_host_ram, add_jobs, add_model, number, show
+from .storage_options import add_storage_arguments
 
 USAGE = "%(prog)s [TRACE ...] [OPTION ...] [SGLANG_FLAG ...]"
 
@@ -58,6 +59,7 @@ def add_arguments(add: Add) -> None:
         metavar="TOKENS",
         help="that a request gains in a pass of speculative decoding",
     )
+    add_storage_arguments(add)
     add_load_arguments(add)
     add_target_arguments(add)
     add("--plot", type=Path, metavar="FILE.png", help="draw latency against load")

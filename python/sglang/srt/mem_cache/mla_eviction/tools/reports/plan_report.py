@@ -45,18 +45,16 @@ def _node(report: Json) -> str:
         ["", *(layout["name"] for layout in fitting)],
         ([name, *(column[name] for column in columns)] for name in columns[0]),
     )
+    counts = {"Run at once": "contexts_running", "Stay cached": "contexts_cached"}
+    if first["storage_tokens"]:
+        counts["Storage adds"] = "contexts_added_by_storage"
     contexts = format_table(
-        [
-            f"Contexts of {report['context_tokens']:,} tokens",
-            "",
-            "Run at once",
-            "Stay cached",
-        ],
+        [f"Contexts of {report['context_tokens']:,} tokens", "", *counts],
         (
-            [layout["name"], side]
-            + [
-                f"{layout[side][key]:,}"
-                for key in ("contexts_running", "contexts_cached")
+            [
+                layout["name"],
+                side,
+                *(f"{layout[side][key]:,}" for key in counts.values()),
             ]
             for layout in fitting
             for side in ("stock", "ours")

@@ -129,6 +129,13 @@ def _host_tiers(runs: Sequence[SimulationResult]) -> Iterable[str]:
         )
         if run.why_host_not_shared:
             yield f" They do not share, as {run.why_host_not_shared}."
+    if (tier := runs[0].storage) is not None:
+        start = "with the clients' contexts" if tier.is_drained else "empty"
+        yield (
+            f"\nStorage holds {tier.size_gb:,g} GB, moves {tier.gb_s:g} GB/s with "
+            f"{tier.latency_ms:g} ms for each batch of pages, and starts {start}. Each "
+            "copy of the host tier reads a page from it for itself."
+        )
 
 
 def _name(run: SimulationResult) -> list[str]:

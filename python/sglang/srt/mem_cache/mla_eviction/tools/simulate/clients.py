@@ -74,6 +74,8 @@ class Send(NamedTuple):
     # How often the trace has been repeated. Repeats share no tokens.
     lap: int = 0
     is_last: bool = True
+    # The session's turn before this one, if a server that has stopped since served it.
+    stored_turn: TraceRequest | None = None
 
 
 class Cancel(NamedTuple):
@@ -99,14 +101,21 @@ class _Turn(msgspec.Struct):
     awaited: int = 0
     attempt: int = 0
     is_in_flight: bool = False
+    stored_turn: TraceRequest | None = None
 
 
 class Clients:
     """The load generator. A turn is named by its number in the timeline."""
 
     def __init__(
-        self, requests: Sequence[TraceRequest], load: Load, keep_alive_s: float = 0
+        self,
+        requests: Sequence[TraceRequest],
+        load: Load,
+        keep_alive_s: float = 0,
+        follows_drain: bool = False,
     ):
+        """With `follows_drain`, the turns that clients skip as they join a session were
+        served before the run, and are in storage."""
         self._patience_s = load.patience_s(keep_alive_s)
         self.timeline, self._requests, self._load = Timeline(requests), requests, load
         self.timeline.start_s = load.start_s
@@ -139,7 +148,8 @@ class Clients:
         firsts = itertools.islice(sessions, load.clients)
         for client, (lap, tree) in enumerate(firsts):
             turns = self._joined(tree) if is_timed else tree
-            self._begin(client, lap, turns, client * load.ramp_s)
+            stored = sorted(set(tree).difference(turns)) if follows_drain else ()
+            self._begin(client, lap, turns, client * load.ramp_s, stored)
 
     @property
     def next_s(self) -> float:
@@ -211,9 +221,15 @@ class Clients:
         return has_none and self.is_current(number, attempt)
 
     def _begin(
-        self, client: int, lap: int, tree: list[int], at_s: float | None
+        self,
+        client: int,
+        lap: int,
+        tree: list[int],
+        at_s: float | None,
+        stored: Sequence[int] = (),
     ) -> None:
         """Starts a session. With no `at_s`, turns with no delay go by timestamp."""
+        last_stored = {self._requests[i].session: self._requests[i] for i in stored}
         requests = [self._requests[index] for index in tree]
         if lap:
             tree = list(range(first := self.timeline.add(requests), first + len(tree)))
@@ -223,6 +239,7 @@ class Clients:
             tree, requests, waits_of(requests), strict=True
         ):
             self._turns[number] = turn = _Turn(request, session)
+            turn.stored_turn = last_stored.pop(request.session, None)
             if at_s is None and (request.delay_ms is None or not waits):
                 self._send_at(request.arrival_ms / 1e3 / self._load.rate, number)
             elif not waits:
@@ -245,7 +262,12 @@ class Clients:
         sent = number, turn.attempt, turn.request
         if (session := turn.session) is None:
             return Send(*sent)
-        return Send(*sent, session.number, session.lap, session.turns_left == 1)
+        is_last, stored_turn, turn.stored_turn = (
+            session.turns_left == 1,
+            turn.stored_turn,
+            None,
+        )
+        return Send(*sent, session.number, session.lap, is_last, stored_turn)
 
     def _retire(self, number: int, now_s: float) -> None:
         """Drops an ended turn, and schedules those that waited for it. If its session

@@ -32,6 +32,11 @@ SIMULATED = frozenset(
         "hicache_mem_layout",
         "hicache_ratio",
         "hicache_size",
+        "hicache_storage_backend",
+        "hicache_storage_backend_extra_config",
+        "hicache_storage_prefetch_policy",
+        "hicache_storage_prefetch_retry_max_attempts",
+        "hicache_storage_prefetch_retry_poll_interval",
         "hicache_write_policy",
         "hybrid_cache_checkpoints_level",
         "log_level",
@@ -125,7 +130,6 @@ _REASONS = {
     ("config",): "it reads one file, which `--config FILE` names on the command line",
     ("enable_prefill_delayer", "prefill_delayer"): "its ranks do not negotiate",
     ("disaggregation",): "it runs prefill and decode on one server",
-    ("hicache_storage",): "it has no storage tier",
     ("disable_radix_cache",): "there would be no cache to compare",
 }
 _OTHER_REASON = "it may change the result, in a way that is not simulated"

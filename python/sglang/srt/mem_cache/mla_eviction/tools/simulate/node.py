@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
@@ -12,6 +12,7 @@ import msgspec
 from ..routing import Router
 from .clients import Cancel, Clients, Send
 from .hardware import Work
+from .store import Job, JobProgress, Store
 
 if TYPE_CHECKING:
     from sglang.srt.managers.load_snapshot import LoadSnapshot
@@ -43,6 +44,7 @@ class RankReady(NamedTuple):
     events: list[Prefilled | Ended]
     has_requests: bool
     reports: list[LoadSnapshot]
+    storage_jobs: Sequence[Job] = ()
 
 
 class Delivery(NamedTuple):
@@ -51,6 +53,7 @@ class Delivery(NamedTuple):
     now_s: float
     # None ends the run.
     actions: list[Send | Cancel] | None
+    storage_progress: Sequence[JobProgress] = ()
 
 
 class PassDone(NamedTuple):
@@ -90,7 +93,9 @@ class SimulatedNode:
         replicas: int,
         attn_dp_size: int,
         pass_s: PassTime,
+        store: Store | None = None,
     ):
+        self._store = store
         self._clients, self._router, self._pass_s = clients, router, pass_s
         self._attn_dp_size, ranks = attn_dp_size, replicas * attn_dp_size
         self._replicas = [
@@ -113,6 +118,9 @@ class SimulatedNode:
                 self._record(event, replica.now_s)
             for report in message.reports:
                 self._router.reported(rank, report)
+            if self._store is not None:
+                for job in message.storage_jobs:
+                    self._store.submit(rank, job)
         else:
             replica.works[rank] = message
         if self._unready:
@@ -152,13 +160,19 @@ class SimulatedNode:
         def end_s(count: int) -> float:
             return start_s + (count + 1) * (first_s + count * growth_s / 2)
 
-        # The pass that is under way when a client next acts is the last.
-        skipped = bisect.bisect_left(range(skipped), self._clients.next_s, key=end_s)
+        # The pass that is under way at the next event is the last.
+        skipped = bisect.bisect_left(range(skipped), self._next_event_s(), key=end_s)
         replica.now_s = replica.last_pass_s = end_s(skipped)
         replica.has_run, replica.awaited, replica.works = True, set(replica.works), {}
         return [
             (rank, PassDone(replica.now_s, skipped)) for rank in sorted(replica.awaited)
         ]
+
+    def _next_event_s(self) -> float:
+        """When a client next acts, or a job in storage may end."""
+        return min(
+            self._clients.next_s, self._store.next_s if self._store else math.inf
+        )
 
     def _idle(self, replica: _Replica) -> None:
         if not any(self._is_busy[rank] for rank in replica.ranks):
@@ -172,7 +186,7 @@ class SimulatedNode:
             )
         step_s = max(_MIN_STALL_STEP_S, _STALL_STEP * stalled_s)
         replica.now_s = max(
-            replica.now_s, min(replica.now_s + step_s, self._clients.next_s)
+            replica.now_s, min(replica.now_s + step_s, self._next_event_s())
         )
 
     def _resume(self) -> Replies:
@@ -215,4 +229,5 @@ class SimulatedNode:
 
     def _take_inbox(self, rank: int, now_s: float) -> Delivery:
         actions, self._inboxes[rank] = self._inboxes[rank], []
-        return Delivery(now_s, actions)
+        progress = self._store.take_progress(rank, now_s) if self._store else ()
+        return Delivery(now_s, actions, progress)

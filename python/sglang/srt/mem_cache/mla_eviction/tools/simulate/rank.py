@@ -16,6 +16,7 @@ from ..traces.tokens import END_OF_TEXT, prompt_and_answer
 from .clients import Send
 from .model import SimulatedModel
 from .node import Delivery, Ended, PassDone, Prefilled, RankReady
+from .storage_threads import StorageThreads
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
@@ -74,11 +75,16 @@ class Rank:
         self._events: list[Prefilled | Ended] = []
         self.should_stop: Callable[[], bool | None] = lambda: None
         self._writer, self.received = _ReportWriter(1), IntakeCounter()
+        self._storage: StorageThreads | None = None
 
     def attach(
         self, scheduler: Scheduler, costs: ModelCosts, fast_forward: bool
     ) -> None:
         self._scheduler = scheduler
+        if scheduler.enable_hicache_storage:
+            self._storage = StorageThreads(
+                scheduler.tree_cache, lambda: self.clock.now_s
+            )
         SimulatedModel(
             scheduler,
             self.answers,
@@ -95,6 +101,9 @@ class Rank:
 
     def _step(self, work: Work) -> int:
         start_s, writer = self.clock.now_s, self._writer
+        # The node learns of these jobs after this pass, so it must not skip others.
+        if self._storage is not None and self._storage.collect():
+            work = work._replace(skippable=0)
         end_s, skipped = cast(PassDone, self.call_node(work))
         # The reports that skipped passes would have made.
         passes, interval = writer.publish_counter + skipped, writer.publish_interval
@@ -122,8 +131,12 @@ class Rank:
         if not self.should_stop():
             events, self._events = self._events, []
             reports, self._writer.reports = self._writer.reports, []
-            reply = self.call_node(RankReady(events, bool(self.answers), reports))
-            self.clock.now_s, actions = cast(Delivery, reply)
+            jobs = self._storage.take_jobs() if self._storage else ()
+            reply = self.call_node(RankReady(events, bool(self.answers), reports, jobs))
+            self.clock.now_s, actions, progress = cast(Delivery, reply)
+            if self._storage is not None:
+                for each in progress:
+                    self._storage.report(each)
         if actions is None:
             raise Stopped
         return [
@@ -152,6 +165,9 @@ class Rank:
 
     def _receive(self, sent: Send) -> io_struct.TokenizedGenerateReqInput:
         request, self.answers[request.rid] = self.request(sent)
+        if self._storage is not None and sent.stored_turn is not None:
+            earlier = self.request(sent._replace(request=sent.stored_turn))[0]
+            self._storage.preload(earlier.input_ids, earlier.cache_salt)
         return request
 
     def request(self, sent: Send) -> tuple[io_struct.TokenizedGenerateReqInput, array]:

@@ -17,6 +17,7 @@ from .load_search import FROM_ESTIMATE, LoadSearch
 from .scenario import Scenario
 from .server import SimulatedServer
 from .sessions import trees_of
+from .store import StorageTier
 from .target import Target
 
 # A search for a rate stays within this factor of where it began.
@@ -40,6 +41,9 @@ class SimulationResult(Summary, kw_only=True):
     why_host_not_shared: str | None
     # Over all copies.
     total_host_gib: float
+    storage: StorageTier | None
+    # By all GPUs, the warm-up included.
+    storage_read_gb: float
     rate: float
     clients: int | None
     # Requests that do not fit the pool or the context. They are not sent.
@@ -182,6 +186,8 @@ def _result(scenario: Scenario, server: SimulatedServer) -> SimulationResult:
         host_sharing_ranks=server.sharing.ranks,
         why_host_not_shared=server.sharing.reason,
         total_host_gib=host_copies * host_tokens * costs.bytes_per_token / 2**30,
+        storage=server.storage,
+        storage_read_gb=server.store.read_bytes / 1e9 if server.store else 0.0,
         rate=scenario.load.rate,
         clients=scenario.load.clients,
         ranks=scenario.ranks,

@@ -13,6 +13,7 @@ from ..sizing.sizes import Kernels, model_costs
 from ..traces.trace import Trace
 from .clients import Load
 from .hardware import DEFAULT_NODE, NODE_GPUS, NODES, ModelCosts, NodeType, Speculation
+from .store import StorageTier
 
 
 class Scenario(msgspec.Struct, frozen=True, kw_only=True):
@@ -41,6 +42,8 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
     nnodes: int = 1
     routing: Method = "auto"
     speculation: Speculation = Speculation()
+    # It counts only if the flags name a storage backend.
+    storage: StorageTier = StorageTier()
 
     @property
     def ranks(self) -> int:

@@ -34,6 +34,7 @@ from ..replay.hicache import pretend_host_tier
 from .models.weightless import EntryClass
 from .rank import Rank
 from .shortcuts import take_shortcuts
+from .storage_threads import patch_out_the_threads
 from .tiny_config import tiny_config_like
 
 _FIXED_FLAGS = (
@@ -70,6 +71,7 @@ def build_scheduler(
 
     _patch_out_the_device()
     _patch_out_the_weights()
+    patch_out_the_threads()
     take_shortcuts()
     _give_cache_the_real_config(model)
     with tempfile.TemporaryDirectory() as folder:

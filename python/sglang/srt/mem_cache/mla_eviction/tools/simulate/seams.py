@@ -28,6 +28,8 @@ SIMULATOR_SEAMS: dict[str, str | None] = {
     "mem_cache.unified_radix_cache.UnifiedRadixCache.init_load_back": "params",
     "managers.cache_controller.HiCacheController.move_indices": "host_indices "
     "device_indices",
+    "managers.cache_controller.HiCacheController._start_storage_worker_threads": "",
+    "managers.cache_controller.HiCacheController.dead_storage_workers": "",
     "mem_cache.radix_cache.RadixKey.page_aligned": "page_size",
     "environ.envs.SGLANG_EXTERNAL_MODEL_PACKAGE": None,
     "managers.tp_worker.TpModelWorker.forward_batch_generation": None,
@@ -46,6 +48,9 @@ SIMULATOR_SEAMS: dict[str, str | None] = {
     "mem_cache.kv_cache_configurator.get_available_gpu_memory": None,
     f"{_SIZER}._apply_token_constraints": "token_capacity",
     # Called.
+    "managers.cache_controller.PrefetchAck": "rid operation completed_tokens pool_hits "
+    "completed_req",
+    "mem_cache.utils.get_storage_hash_str": "key prior_hash page_size",
     f"{_SIZER}.config_from_budget": "budget_bytes cap_tokens",
     f"{_SIZER}.resolve_max_num_reqs": "token_capacity",
     f"{_SCHEDULER}.publish_load_snapshot": "force",

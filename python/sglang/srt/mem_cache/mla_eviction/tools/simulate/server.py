@@ -18,6 +18,7 @@ from sglang.srt.utils.common import ceil_align
 
 from ...config import parse_config
 from ...feature import Status
+from ...host_sharing.backends import why_storage_cannot_share
 from ..isolation import isolate
 from ..routing import STICKY_METHODS, Router, StickyRouter
 from ..sizing.host_sharing import Sharing
@@ -33,6 +34,7 @@ from .node import Delivery, PassDone, RankReady, SimulatedNode
 from .rank import Rank, Stopped
 from .scenario import Scenario
 from .scheduler import build_scheduler, size_host_states
+from .store import Store
 from .timeline import Timeline
 
 # SGLang reserves room for at most this much of an answer.
@@ -69,8 +71,16 @@ class SimulatedServer:
         if given.enable_mla_aware_eviction:
             config = parse_config(given.mla_eviction_config)
             keep_alive_s = config.keep_alive_interval_s
-            if given.enable_hierarchical_cache:
+            if reason := why_storage_cannot_share(given):
+                self.sharing = Sharing(reason=reason)
+            elif given.enable_hierarchical_cache:
                 self.sharing = scenario.host_sharing(config)
+        self.storage = scenario.storage if given.hicache_storage_backend else None
+        if self.storage and (costs.state_bytes or model.is_hybrid_swa):
+            raise ValueError(
+                "Cannot simulate --hicache-storage-backend for a model with recurrent "
+                "states or sliding windows. Drop it."
+            )
         # The ranks of a group decide alike, so one with a larger tier stands for all.
         if is_shared := self.sharing.ranks > 1:
             size_host_states(self._stock_host_ratio(given, costs))
@@ -87,7 +97,8 @@ class SimulatedServer:
                 f"No request fits a pool of {scenario.pool_tokens:,} tokens and a "
                 f"context of {self.scheduler.max_req_len:,}."
             )
-        self.clients = Clients(self._requests, scenario.load, keep_alive_s)
+        is_drained = self.storage is not None and self.storage.is_drained
+        self.clients = Clients(self._requests, scenario.load, keep_alive_s, is_drained)
         sizes = scenario.replicas, scenario.attn_dp_size
         pass_s = functools.partial(
             step_seconds,
@@ -96,7 +107,19 @@ class SimulatedServer:
             scenario.speculation,
             scenario.attn_dp_size,
         )
-        self.node = SimulatedNode(self.clients, self._router(), *sizes, pass_s)
+        self.store = self._store(costs)
+        self.node = SimulatedNode(
+            self.clients, self._router(), *sizes, pass_s, self.store
+        )
+
+    def _store(self, costs: ModelCosts) -> Store | None:
+        """Each GPU reads every page, unless a group of them shares its host copy."""
+        if self.storage is None:
+            return None
+        scenario = self._scenario
+        gpus = scenario.gpus_per_replica // scenario.attn_dp_size
+        page_bytes = scenario.page_size * costs.bytes_per_token
+        return Store(self.storage, page_bytes, max(gpus // self.sharing.ranks, 1))
 
     def run(self, should_stop: Callable[[], bool | None] = lambda: None) -> Timeline:
         """Serves the load, and asks `should_stop` between passes. With one rank, a
@@ -201,6 +224,9 @@ class SimulatedServer:
         ]
         if scenario.routing not in STICKY_METHODS:
             sizes += "--load-balance-method", scenario.routing
+        if given.hicache_storage_backend:
+            # This one needs no service, and none of its methods is called.
+            sizes += "--hicache-storage-backend", "sim"
         if costs.state_bytes:
             sizes += "--max-mamba-cache-size", self._state_slots(given, costs)
         sizes += "--hicache-size", 0, "--hicache-ratio", self._host_ratio(given, costs)

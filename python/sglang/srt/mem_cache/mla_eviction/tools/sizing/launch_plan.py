@@ -12,7 +12,7 @@ import msgspec
 from sglang.srt.configs.model_config import is_deepseek_v4
 
 from ...config import MLAEvictionConfig
-from ...host_sharing.tier import STORAGE_BACKENDS
+from ...host_sharing.backends import why_storage_cannot_share
 from ...model.flops import mla_layers
 from ..simulate.hardware import NODE_GPUS
 from .device_pool import DevicePool, DoesNotFit, estimate_pool
@@ -33,6 +33,8 @@ class Machine(NamedTuple):
     host_ram_gb: float | None = None
     # Replaces the memory that the weights leave on each GPU.
     kv_gib: float | None = None
+    # It counts only with a storage backend.
+    storage_gb: float = 0.0
 
     @property
     def ram_gb(self) -> float:
@@ -66,14 +68,19 @@ class LaunchPlan(msgspec.Struct, frozen=True, kw_only=True):
     host_tokens: int = 0
     host_sharing_ranks: int = 1
     why_host_not_shared: str | None = None
+    # Over all ranks, which share the store.
+    storage_tokens: int = 0
 
 
 def wants_host_tier(given: argparse.Namespace) -> bool:
-    """A ratio or a size turns the tier on, and a ratio of 0 turns it off."""
+    """A ratio, a size or storage turns the tier on, and a ratio of 0 turns it off."""
     if given.hicache_ratio == 0 and not given.hicache_size:
         return False
     return bool(
-        given.enable_hierarchical_cache or given.hicache_ratio or given.hicache_size
+        given.enable_hierarchical_cache
+        or given.hicache_ratio
+        or given.hicache_size
+        or given.hicache_storage_backend
     )
 
 
@@ -142,7 +149,17 @@ def plan_launch(
         host_tokens=sharing.grown_tokens(stock_tokens, pool.page_size),
         host_sharing_ranks=sharing.ranks,
         why_host_not_shared=sharing.reason,
+        storage_tokens=_storage_tokens(given, machine, pool),
     )
+
+
+def _storage_tokens(
+    given: argparse.Namespace, machine: Machine, pool: DevicePool
+) -> int:
+    """Storage has one copy of the latents. A hybrid's states there are not counted."""
+    if not given.hicache_storage_backend:
+        return 0
+    return int(machine.storage_gb * 1e9 * pool.tokens / pool.token_bytes)
 
 
 def _gpus_per_node(given: argparse.Namespace) -> int:
@@ -188,7 +205,7 @@ def _fitting_ratio(
 def _sharing(
     given: argparse.Namespace, config: MLAEvictionConfig, rows: PoolBytes
 ) -> Sharing:
-    if (backend := given.hicache_storage_backend) not in STORAGE_BACKENDS:
-        return Sharing(reason=f"the storage backend {backend} cannot use a shared pool")
+    if reason := why_storage_cannot_share(given):
+        return Sharing(reason=reason)
     parallelism = Parallelism(given.tp_size, given.attn_dp_size, given.nnodes)
     return plan_sharing(config, parallelism, None, rows.layout.bytes_per_token)

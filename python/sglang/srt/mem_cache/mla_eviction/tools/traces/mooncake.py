@@ -104,9 +104,9 @@ def read(lines: Iterable[Line], name: str, options: ReadOptions) -> Trace:
     sizes.finish(name, block, is_stated)
     if any(server and server.has_storage for server in servers.values()):
         logger.warning(
-            "%s was recorded with a storage backend, which is not modelled. What "
-            "either policy misses here would mostly be read from there, so the true "
-            "gain is near 0.",
+            "%s was recorded with a storage backend, from which most of these misses "
+            "would be read. `simulate` models one if you pass "
+            "--hicache-storage-backend, and `replay` does not.",
             name,
         )
     # Recordings of different servers may have been joined.

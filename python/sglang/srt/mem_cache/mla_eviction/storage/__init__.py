@@ -1,0 +1,1 @@
+"""What the flag adds to SGLang's storage backends."""

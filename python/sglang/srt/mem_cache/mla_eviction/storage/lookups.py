@@ -1,0 +1,148 @@
+"""Starts waiting requests' lookups in storage in turn, instead of all as they arrive.
+
+SGLang starts one for each request that arrives, until half of the host tier is being
+filled, and prefills the requests beyond that. What it has read has no lock, so in a
+long queue a context can be evicted again before its turn. Here a lookup waits while the
+contexts that were read ahead of it, and are not yet admitted, fill that half.
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from sglang.srt.runtime_context import get_memory
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.req import Req
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.mem_cache.base_prefix_cache import CacheRequestHandle
+
+    from ..clock import Clock
+    from ..radix_cache import MLARadixCache
+
+# A request's priority and arrival, of which the lowest goes first.
+Place = tuple[int, float]
+
+
+class Lookups:
+    def __init__(self, scheduler: Scheduler, cache: MLARadixCache, clock: Clock):
+        self._scheduler, self._cache, self._clock = scheduler, cache, clock
+        # The requests that wait for a lookup to start, in their order.
+        self._deferred: list[Req] = []
+        self._places: dict[Req, Place] = {}
+        self._deferred_at_s: dict[Req, float] = {}
+        # By id, the requests that have had one. SGLang may repeat theirs.
+        self._started: dict[str, Req] = {}
+        # Those whose lookup or read is under way, the oldest first.
+        self._fetching: dict[Req, None] = {}
+        # The prompt tokens of those that were deferred, until they are admitted.
+        self._read_ahead: dict[Req, int] = {}
+        self._read_ahead_tokens = 0
+        self._is_timing_out = False
+        cache.may_prefetch = self._may_prefetch
+
+    def close(self) -> None:
+        """Leaves the lookups to SGLang again."""
+        self._cache.may_prefetch = None
+        for req in self._scheduler.waiting_queue:
+            if req.rid not in self._started:
+                self._scheduler._prefetch_kvcache(req)
+
+    def defer(self, req: Req, place: Place) -> None:
+        self.forget(req)
+        self._places[req], self._deferred_at_s[req] = place, self._clock.now_s()
+        bisect.insort(self._deferred, req, key=self._places.__getitem__)
+
+    def is_deferred(self, req: Req) -> bool:
+        return req in self._places
+
+    def start(self, req: Req) -> None:
+        self._started[req.rid] = req
+        self._scheduler._prefetch_kvcache(req)
+
+    def start_deferred(self) -> Iterator[tuple[Req, float]]:
+        """Starts those for which the host has room, and yields each with its wait."""
+        controller = self._cache.cache_controller
+        while (
+            self._deferred
+            and self._read_ahead_tokens < controller.prefetch_capacity_limit
+            and not controller.prefetch_rate_limited()
+        ):
+            req = self._deferred[0]
+            waited_s = self._clock.now_s() - self._deferred_at_s[req]
+            self.forget(req)
+            self._read_ahead[req] = len(req.origin_input_ids)
+            self._read_ahead_tokens += self._read_ahead[req]
+            self.start(req)
+            is_ongoing = self._cache.has_ongoing_prefetch(req.cache_request_handle)
+            if self._cache.is_write_back and not is_ongoing:
+                self._start_below_device_prefix(req)
+            self._fetching[req] = None
+            yield req, waited_s
+
+    def _start_below_device_prefix(self, req: Req) -> None:
+        """SGLang looks nothing up below a prefix that is only on the device, as a
+        shared system prompt is under write-back."""
+        cache = self._cache
+        if not (cache.is_root(req.last_node) or cache.is_backuped(req.last_node)):
+            for step in cache.nodes.path(req.last_node):
+                if not cache.is_backuped(step.node_id):
+                    cache.backup_node_for_write_back(step.node_id)
+            self.start(req)
+
+    def find_ended(self) -> list[Req]:
+        """Returns the requests whose lookup, and read if any, has ended since."""
+        is_ongoing = self._cache.has_ongoing_prefetch
+        return [r for r in self._fetching if not is_ongoing(r.cache_request_handle)]
+
+    def ended(self, req: Req, is_held: bool) -> None:
+        """Follows a match of the request, after its lookup."""
+        self._fetching.pop(req, None)
+        # SGLang repeats a lookup only if the match falls below this.
+        req.storage_prefetch_last_match_len = req.num_matched_prefix_tokens
+        if is_held:
+            self._end_read_ahead(req)
+
+    def may_repeat(self, req: Req) -> bool:
+        """Counts another lookup against SGLang's limit for a request."""
+        req.storage_prefetch_retry_attempts += 1
+        most = get_memory().hicache_storage_prefetch_retry_max_attempts
+        return req.storage_prefetch_retry_attempts <= most
+
+    def poll(self, req: Req, is_late: bool) -> bool:
+        """Whether the request has stopped waiting for storage.
+
+        SGLang's timeout for a read runs from the first poll. Reads are serial, so only
+        the oldest is polled, or a slow disk would fail all that queue for it. Once that
+        one times out, all are polled, or a hung store would fail them one by one.
+        """
+        cache, handle = self._cache, req.cache_request_handle
+        if self.is_deferred(req):
+            return is_late
+        if (ongoing := cache.ongoing_prefetch.get(handle)) is None:
+            return True
+        is_oldest = req is next(iter(self._fetching), req)
+        polls_all = self._is_timing_out or cache.prefetch_stop_policy == "best_effort"
+        if not (is_oldest or polls_all or is_late):
+            return False
+        if has_ended := cache.check_prefetch_progress(handle):
+            self._is_timing_out = ongoing.operation.deadline_expired
+        return has_ended
+
+    def _end_read_ahead(self, req: Req) -> None:
+        self._read_ahead_tokens -= self._read_ahead.pop(req, 0)
+
+    def forget(self, req: Req) -> None:
+        if req in self._places:
+            self._deferred.remove(req)
+            del self._places[req], self._deferred_at_s[req]
+        self._started.pop(req.rid, None)
+        self._fetching.pop(req, None)
+        self._end_read_ahead(req)
+
+    def _may_prefetch(self, handle: CacheRequestHandle) -> bool:
+        if (req := self._started.get(handle.rid)) is not None:
+            self._fetching[req] = None
+        return req is not None

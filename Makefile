@@ -20,7 +20,8 @@ test-fast: $(READY)
 	$(BIN)/python -m pytest $(TWO_WORKERS) -m 'not (slow or gpu or matrix or soak)'
 
 test-matrix: $(READY)
-	$(INSTALL) smg==1.13.0 kubernetes-validate==1.37.0 importlib-resources==7.1.0
+	$(INSTALL) smg==1.13.0 kubernetes-validate==1.37.0 importlib-resources==7.1.0 \
+		mooncake-transfer-engine-non-cuda==0.3.13.post1
 	$(BIN)/python -m pytest -m matrix
 
 soak: $(READY)

@@ -301,6 +301,6 @@ if __name__ == "__main__":
         layout={"choices": LAYOUTS},
         settings={"choices": SETTINGS, "nargs": "+"},
         resend={"help": f"after {TIMEOUT_S} s with no token"},
-        host_gb_s={"type": float},
+        **dict.fromkeys(("host_gb_s", "storage_gb", "storage_gb_s"), {"type": float}),
         drained={"help": "start from a store that has the agents' contexts"},
     )

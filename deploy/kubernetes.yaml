@@ -13,6 +13,17 @@ spec:
     # The weights take about 750 GB, and are downloaded at the first start.
     requests: {storage: 1Ti}
 ---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: sglang-kv
+spec:
+  # Give it the storageClassName of your nodes' NVMe drives. It outlives the pod, so a
+  # restart is warm.
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests: {storage: 8Ti}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -30,8 +41,8 @@ spec:
     spec:
       # Or the Service below sets SGLANG_PORT to a URL, on which SGLang stops.
       enableServiceLinks: false
-      # Longer than the bound on holds, so that held requests are served before the pod stops.
-      terminationGracePeriodSeconds: 600
+      # 600 s to serve the held requests, 60 s for the drain, and 30 s for SGLang to exit.
+      terminationGracePeriodSeconds: 690
       containers:
         - name: sglang
           image: sglang-mla-eviction:0.3.0
@@ -43,13 +54,16 @@ spec:
             # No DP attention: on an H200, a coding agent's context would not fit its pools.
             - --kv-cache-dtype=fp8_e4m3
             - --enable-hierarchical-cache
-            - --hicache-write-policy=write_back
             - --hicache-size=120
+            - --hicache-storage-backend=fast_file
+            - --file-storage-path=/kv
+            - '--hicache-storage-backend-extra-config={"max_size": "8T", "read_workers": 4}'
             - --host=0.0.0.0
             - --port=30000
             - --admin-api-key=$(ADMIN_KEY)
             - --enable-metrics
             - --enable-mla-aware-eviction
+            - '--mla-eviction-config={"drain_s": 60}'
           env:
             - {name: HF_HOME, value: /weights}
             - name: ADMIN_KEY
@@ -74,11 +88,14 @@ spec:
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
             - {name: weights, mountPath: /weights}
+            - {name: kv, mountPath: /kv}
       volumes:
         - name: shm
           emptyDir: {medium: Memory}
         - name: weights
           persistentVolumeClaim: {claimName: sglang-weights}
+        - name: kv
+          persistentVolumeClaim: {claimName: sglang-kv}
 ---
 apiVersion: v1
 kind: Service

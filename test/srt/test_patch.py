@@ -21,7 +21,7 @@ from sglang_mla_eviction.config import CONFIG_HELP, FLAG, FLAG_HELP
 pytestmark = pytest.mark.slow
 
 ABSENT = "import importlib.util as u; assert not u.find_spec('sglang_mla_eviction')"
-COMMITS, FLAG_COMMIT, SHARING_COMMIT = 16, 10, 11
+COMMITS, FLAG_COMMIT, SHARING_COMMIT = 17, 10, 11
 HITS = "sglang:cached_tokens_total"
 UNIT_TESTS = "test/registered/unit"
 FLAGS = (FLAG, *load.POOL, "--page-size", 4, "--enable-metrics")

@@ -26,6 +26,7 @@ from sglang_mla_eviction.conflicts import check_conflicts, why_conflicting
 from sglang_mla_eviction.tools.replay.driver import publish_server_args
 from sglang_mla_eviction.tools.simulate import run as simulate
 from sglang_mla_eviction.tools.simulate.clients import Load
+from sglang_mla_eviction.tools.simulate.run import run as simulate
 
 
 @pytest.mark.parametrize(
@@ -263,3 +264,17 @@ def test_a_slice_of_the_random_sweep():
         each.ratio("turns_per_min") for each in sweep.against_stock(range(4), 150)
     ]
     assert min(ratios) > 0.95 and max(ratios) > 1.2
+
+
+def test_the_default_bound_grows_out_of_a_thrash_in_which_no_warm_turn_gets_through():
+    """All agents start at once, so the first bound is no more than their prefills."""
+    requests = [
+        request(0, 1000 * session, 32, 20, session, 0.2)
+        for session in range(24)
+        for _ in range(12)
+    ]
+    flags, load = ("--enable-hierarchical-cache",), Load(clients=24)
+    stock, ours = simulate(
+        [scenario(requests, *flags, *own, load=load) for own in ((), (FLAG,))]
+    )
+    assert ours.turns_per_min > 3 * stock.turns_per_min

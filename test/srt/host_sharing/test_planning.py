@@ -10,6 +10,7 @@ from support.inputs import model_folder
 from sglang_mla_eviction.config import parse_config
 from sglang_mla_eviction.conflicts import why_conflicting
 from sglang_mla_eviction.host_sharing import pinning, sizing, sockets
+from sglang_mla_eviction.host_sharing.backends import why_backend_cannot_share
 from sglang_mla_eviction.host_sharing.planning import (
     growth_beside_hugetlb,
     growth_on_device,
@@ -102,6 +103,24 @@ def test_a_staging_buffer_is_not_shared():
     mode = "--hicache-host-memory-mode=buffer_only"
     args = publish_server_args(model_folder(), *flags, mode)
     assert "buffer_only" in why_conflicting("host_sharing", args)
+
+
+@pytest.mark.parametrize(
+    "backend, config, reason",
+    [
+        ("fast_file", {}, None),
+        ("mooncake", {"master_server_address": "127.0.0.1:1"}, None),
+        (
+            "mooncake",
+            {"client_server_address": "127.0.0.1:1", "standalone_storage": True},
+            "standalone_storage",
+        ),
+        ("shm", {}, "the shm backend cannot"),
+    ],
+)
+def test_a_backend_that_brings_its_own_memory_is_named(backend, config, reason):
+    found = why_backend_cannot_share(backend, config)
+    assert reason in found if reason else found is None
 
 
 def test_a_hybrids_states_fill_a_shared_tier_as_soon_as_stocks():

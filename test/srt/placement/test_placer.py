@@ -67,6 +67,18 @@ class PlacerTest(unittest.TestCase):
         self.assertEqual({len(own) for own in ranks}, {1})
         self.assertEqual(set().union(*ranks), set(RANKS))
 
+    def test_with_a_shared_store_a_shorter_queue_is_worth_a_move(self):
+        def moves(has_shared_store, queued_tokens):
+            self.setUp()
+            self.placer.has_shared_store = has_shared_store
+            home = self.place(context := fresh(40_000))
+            self.loads[home] = {"num_waiting_uncached_tokens": queued_tokens}
+            return self.place(context + fresh(500)) != home
+
+        self.assertFalse(moves(False, 15_000))
+        self.assertTrue(moves(True, 15_000))
+        self.assertFalse(moves(True, 2_000))
+
     def test_a_context_that_will_return_goes_to_the_most_room(self):
         contexts = [fresh(size) for size in (60_000, 50_000, 20_000, 50_000)]
         for rank, context in enumerate(contexts):

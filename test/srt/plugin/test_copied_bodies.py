@@ -73,6 +73,17 @@ BODIES = {
         (HYBRID, "_reduce_prefetch_ack", "09e0803e"),
         (CACHE, "_drain_ack_prefetch", "27113d83"),
     ],
+    "host_sharing/storage_reads.py": [
+        (HICACHE, "_page_transfer", "01a9d8f7"),
+        (HICACHE, "_page_transfer_kv_batch", "030c5ffc"),
+    ],
+    "storage/lookups.py": [
+        (SCHEDULER, "_prefetch_kvcache", "29f68058"),
+        (SCHEDULER, "_prefetch_after_device_hit_loss", "5f405d40"),
+        (CACHE, "check_prefetch_progress", "786a6a60"),
+    ],
+    # A new way to change the weights would have its handler there.
+    "plugin/storage_hook.py": [(SCHEDULER, "init_request_dispatcher", "50b8690b")],
     "clock.py": [
         (SCHEDULER, "ingest_requests", "3661eb87"),
         (f"{PARTS}/request_receiver.py", "_broadcast_reqs_across_ranks", "dc50146f"),
@@ -81,6 +92,7 @@ BODIES = {
         (SCHEDULER, "_on_step_launch", "daca62ab"),
         (SCHEDULER, "_should_defer_prefill", "77038e2e"),
         (SCHEDULER, "init_ipc_channels", "cf5124ed"),
+        (HYBRID, "_storage_hit_query", "18c703c8"),
         ("managers/schedule_batch.py", "prepare_for_decode", "2ab6c444"),
         ("mem_cache/allocator/paged.py", "alloc_extend_naive", "ea974c1e"),
         (f"{PARTS}/new_token_ratio_tracker.py", "NewTokenRatioTracker", "c35ab7c3"),

@@ -18,14 +18,16 @@ from support import load
 from support.commands import command
 from support.server_flags import COMMON, OFF, TWO_CORES
 
+from sglang.srt.mem_cache.storage.fast_file.lru_file_evictor import parse_size_to_bytes
 from sglang_mla_eviction.admission.default_bound import LONG_CAP_S
+from sglang_mla_eviction.config import parse_config
 from sglang_mla_eviction.tools.simulate.flags import parse_flags
 
 ROOT = Path(__file__).parents[3]
 ALERTS = ROOT / "deploy/alerts.yml"
 RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
 MANIFEST = (ROOT / "deploy/kubernetes.yaml").read_text()
-CLAIM, DEPLOYMENT, SERVICE, MONITOR = yaml.safe_load_all(MANIFEST)
+CLAIM, KV_CLAIM, DEPLOYMENT, SERVICE, MONITOR = yaml.safe_load_all(MANIFEST)
 POD = DEPLOYMENT["spec"]["template"]
 (CONTAINER,) = POD["spec"]["containers"]
 SELECTOR = r"sglang:\w+(?:\{[^}]*\})?"
@@ -148,7 +150,7 @@ def test_the_dashboard_counts_each_data_parallel_rank_once(name, tmp_path):
 def test_the_kubernetes_example_fits_the_schema():
     from kubernetes_validate import validate
 
-    for resource in (CLAIM, DEPLOYMENT, SERVICE):
+    for resource in (CLAIM, KV_CLAIM, DEPLOYMENT, SERVICE):
         validate(resource, "1.37", strict=True)
 
 
@@ -158,7 +160,22 @@ def test_the_kubernetes_example_has_sglangs_flags_and_is_scraped():
     given = parse_flags(CONTAINER["args"][1:])
     assert (endpoint["port"], given.port) == (port["name"], port["containerPort"])
     assert given.enable_metrics and given.enable_mla_aware_eviction
-    assert POD["spec"]["terminationGracePeriodSeconds"] > LONG_CAP_S
+
+
+def test_the_kubernetes_example_keeps_its_cache_through_a_restart():
+    given = parse_flags(CONTAINER["args"][1:])
+    drain_s = parse_config(given.mla_eviction_config).drain_limit_s
+    assert POD["spec"]["terminationGracePeriodSeconds"] > LONG_CAP_S + drain_s + 15
+    assert claim_at(given.file_storage_path) == KV_CLAIM["metadata"]["name"]
+    files = json.loads(given.hicache_storage_backend_extra_config)["max_size"]
+    volume = KV_CLAIM["spec"]["resources"]["requests"]["storage"]
+    assert parse_size_to_bytes(files) < 0.95 * parse_size_to_bytes(volume)
+
+
+def claim_at(path):
+    (mount,) = (m["name"] for m in CONTAINER["volumeMounts"] if m["mountPath"] == path)
+    (volume,) = (each for each in POD["spec"]["volumes"] if each["name"] == mount)
+    return volume["persistentVolumeClaim"]["claimName"]
 
 
 def test_the_kubernetes_example_has_its_image_its_weights_and_no_service_links():
@@ -169,9 +186,7 @@ def test_the_kubernetes_example_has_its_image_its_weights_and_no_service_links()
     assert CONTAINER["image"] == built and tag == importlib.metadata.version(name)
 
     (home,) = (each["value"] for each in CONTAINER["env"] if each["name"] == "HF_HOME")
-    (mount,) = (m["name"] for m in CONTAINER["volumeMounts"] if m["mountPath"] == home)
-    (volume,) = (each for each in POD["spec"]["volumes"] if each["name"] == mount)
-    assert volume["persistentVolumeClaim"]["claimName"] == CLAIM["metadata"]["name"]
+    assert claim_at(home) == CLAIM["metadata"]["name"]
 
 
 @pytest.mark.slow
@@ -186,3 +201,4 @@ def test_the_kubernetes_example_serves_agents_on_its_hardware(capsys):
     assert layout["notes"] == []
     assert layout["ours"]["contexts_running"] >= 2
     assert layout["ours"]["contexts_cached"] >= 32
+    assert layout["ours"]["contexts_added_by_storage"] >= 400

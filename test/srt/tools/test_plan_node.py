@@ -240,3 +240,17 @@ def test_what_cannot_run_is_named_with_its_numbers(plan, line, causes):
 def test_a_model_without_mla_has_no_plan(plan):
     llama = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
     assert plan("--node b300", llama)["active"] is False
+
+
+def test_a_disk_adds_the_contexts_that_fit_it_beyond_the_cached_ones(plan):
+    line = f"{RECIPE} --context-tokens 100000 --hicache-storage-backend fast_file"
+    report = plan(f"{line} --storage-gb 20000")
+    stored = int(20e12 / report["bytes_per_token"] / 100_000)
+    for layout in report["layouts"]:
+        assert "--storage-gb 20000" in layout["simulate_command"]
+        assert layout["sizes"]["write_policy"] == "write_through"
+        for side in (layout["stock"], layout["ours"]):
+            kept = side["contexts_cached"] + side["contexts_added_by_storage"]
+            assert kept == pytest.approx(stored, abs=1)
+    assert report["host_tokens"] > 3 * report["stock_host_tokens"]
+    assert "needs --hicache-storage-backend" in plan(f"{RECIPE} --storage-gb 20000")

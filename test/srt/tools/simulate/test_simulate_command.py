@@ -19,6 +19,7 @@ from sglang_mla_eviction.tools.simulate import run as simulate
 from sglang_mla_eviction.tools.simulate.hardware import Hardware
 
 GLM = Path(__file__).parents[4] / "benchmark/glm-5.2"
+DISK = "--hicache-storage-backend=fast_file"
 
 
 @pytest.fixture
@@ -55,7 +56,10 @@ def chat(tmp_path):
         (["--nnodes", 0], "--nnodes must be at least 1"),
         (["--enable-prefill-delayer"], "do not negotiate"),
         (["--warm-up", 5], "needs --duration"),
-        (["--hicache-storage-backend", "file"], "no storage tier"),
+        (["--storage-gb", 5], "--storage-gb needs --hicache-storage-backend"),
+        ([DISK, "--hicache-ratio", 0], "needs a --hicache-ratio above 0"),
+        ([DISK, "--storage-drained"], "needs --clients and --duration"),
+        ([DISK, "--hicache-storage-backend-extra-config", "[1]"], "config is invalid"),
         (["--enable-lora"], "Cannot simulate --enable-lora"),
         (["--no-such-flag"], "--no-such-flag"),
         (["--schedule-policy", "best"], "--schedule-policy"),
@@ -268,3 +272,13 @@ def test_a_replay_shows_a_nodes_host_memory_too(chat, capsys):
     header, _, row = [[cell.strip() for cell in r] for r in rows if len(r) > 1][:3]
     shown = dict(zip(header, row, strict=True))
     assert (shown["Host GiB: a GPU"], shown["8 GPUs"]) == ("1.08", "8.61")
+
+
+def test_a_bare_storage_backend_keeps_what_the_pools_drop(command, tmp_path):
+    requests = [request(10 * i, 100 * (i % 12), 8, 3) for i in range(24)]
+    trace = write(tmp_path / "cycle.jsonl", rows_of(requests))
+    status, text = command(trace, "--pool-tokens", 8192, DISK, "--json")
+    assert status == 0, text
+    for result in json.loads(text)["results"]:
+        assert result["storage"]["size_gb"] == 30_000 and result["storage_read_gb"]
+        assert result["hit_pct"] > 49

@@ -24,7 +24,7 @@ def test_every_flag_that_may_change_the_result_is_refused_at_once():
         "--enable-hisparse",
         "--enable-unified-memory",
         "--radix-cache-backend=x",
-        "--hicache-storage-backend=file",
+        "--hicache-storage-key-scheme=unified",
         "--disaggregation-mode=decode",
         "--enable-session-radix-cache",
         "--enable-deterministic-inference",

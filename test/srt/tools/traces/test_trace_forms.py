@@ -241,4 +241,4 @@ def test_sessions_are_recovered_from_a_recording(save, took_ms, delay_ms):
 def test_a_recording_of_a_server_with_storage_comes_with_a_warning(save, notes):
     server = {"pool_tokens": 9999, "page_size": 64, "has_storage": True}
     read(save([row([1], timestamp=0, block_size=512, server=server)]))
-    assert "storage backend, which is not modelled" in notes()[0]
+    assert "with a storage backend" in notes()[0]

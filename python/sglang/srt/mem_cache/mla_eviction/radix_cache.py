@@ -442,9 +442,40 @@ class MLARadixCache(BatchFreeingCache):
         finally:
             self.guard.ask(lambda policy: policy.device.end_walk())
 
-    def _evict_device_walk(self, ct: ComponentType, *args: Any) -> None:
+    def _evict_device_walk(
+        self,
+        ct: ComponentType,
+        walk_quota: int,
+        request_cnt: int,
+        tracker: Tracker,
+        target_reached: Callable[[ComponentType], bool],
+        *rest: Any,
+    ) -> None:
         self._walks_states = ct != FULL
-        super()._evict_device_walk(ct, *args)
+        arguments = ct, walk_quota, request_cnt, tracker, target_reached, *rest
+        super()._evict_device_walk(*arguments)
+        # Pages are locked on the host until storage has them. If they fill it, a leaf
+        # can be neither copied nor dropped, and the allocation would fail.
+        while (
+            self.is_write_back
+            and self.ongoing_backup
+            and tracker[ct] < walk_quota
+            and not target_reached(ct)
+            and self.tree_core.component_evictable_size(ct)
+        ):
+            self._wait_for_storage_write()
+            super()._evict_device_walk(*arguments)
+
+    def _wait_for_storage_write(self) -> None:
+        """Waits for the oldest one. All ranks have the same writes, in one order."""
+        self._drain_storage_control_queues_impl(
+            n_storage_hit=0,
+            n_ack_prefetch=0,
+            n_backup=1,
+            n_release=0,
+            extra_release_counts=None,
+            log_metrics=True,
+        )
 
     def _is_in_session(self, node: int) -> bool:
         return self.enable_session_radix_cache and bool(

@@ -192,16 +192,26 @@ class AdmissionController(Generic[Key]):
             return
         was_ready, was_warm = key in self.ready, waiting.is_warm
         self._dequeue(waiting)
+        saved_s = self._saved_s(waiting)
         waiting.hit_tokens = hit_tokens
         waiting.shared_tokens = min(waiting.shared_tokens + max(gained, 0), hit_tokens)
         # A warm turn that stayed ready after losing its context would evict the next
         # turn's, and a full queue would thrash for good.
         self._enqueue(waiting, ready=was_ready and not was_warm)
+        # Without this, a bound too short to let warm turns through would never grow.
+        if was_ready and key in self.held:
+            self._default_bound.count_gain(0, saved_s)
 
-    def await_storage(self, key: Key) -> None:
-        """Keeps a request among the ready ones, since storage may have its context."""
-        self._dequeue(waiting := self.requests[key])
-        self._enqueue(waiting, ready=True)
+    def await_storage(self, key: Key) -> bool:
+        """Whether the request lacks enough to wait its turn for a lookup in storage.
+        If so, it counts as ready until `looked_up`."""
+        waiting = self.requests[key]
+        if key in self.held:
+            self._dequeue(waiting)
+            self._enqueue(waiting, ready=True)
+            return True
+        is_long = waiting.prompt_tokens - waiting.hit_tokens > self._chunk_tokens
+        return is_long and not (waiting.is_warm or waiting.is_exempt)
 
     def looked_up(self, key: Key, hit_tokens: int) -> None:
         """Classifies a waiting request again, with what storage had of it."""
@@ -220,11 +230,10 @@ class AdmissionController(Generic[Key]):
         """Notes that the scheduler has put the request in a batch."""
         waiting = self.launched[key] = self.prefilling[key] = self.requests.pop(key)
         self._retries.left_queue(waiting)
-        saved_s = self._seconds(waiting.shared_tokens, waiting.prompt_tokens)
-        saved_s -= self._seconds(waiting.hit_tokens, waiting.prompt_tokens)
         if is_held := key in self.held:
             self._wait_credit_s = 0.0
-        self._default_bound.admitted(waiting.need_tokens, 0 if is_held else saved_s)
+        saved_s = 0 if is_held else self._saved_s(waiting)
+        self._default_bound.count_gain(waiting.need_tokens, saved_s)
         if self.held and self.held.order[0].place() < waiting.place():
             self.held.delay_all()
         self._dequeue(waiting)
@@ -345,6 +354,10 @@ class AdmissionController(Generic[Key]):
 
     def _seconds(self, hit_tokens: int, prompt_tokens: int) -> float:
         return self.prefill_time.seconds(*self._prefill(hit_tokens, prompt_tokens))
+
+    def _saved_s(self, waiting: WaitingRequest[Key]) -> float:
+        warm_s = self._seconds(waiting.hit_tokens, waiting.prompt_tokens)
+        return self._prefill_s(waiting) - warm_s
 
     def _prefill_s(self, waiting: WaitingRequest[Key]) -> float:
         return self.prefill_time.seconds(*waiting.cold)

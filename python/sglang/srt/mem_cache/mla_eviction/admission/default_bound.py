@@ -53,7 +53,7 @@ class DefaultBound:
         self._decode_s = self._decode_s * kept + decode_s
         self._turn_tokens *= kept
 
-    def admitted(self, tokens: int, saved_s: float) -> None:
+    def count_gain(self, tokens: int, saved_s: float) -> None:
         """Counts the gain: the prefill that a turn has saved, as far as the held
         contexts would have displaced its own."""
         if self._held:

@@ -68,7 +68,7 @@ class QueueTracker:
         )
         self.prefixes = WaitingPrefixes(cache)
         self._lookups = Lookups(scheduler, cache, clock)
-        # The ready requests that would be held, unless storage has their context.
+        # The ready requests that are not offered until their lookup has ended.
         self._awaiting_storage: set[Req] = set()
         self._timer = PrefillTimer()
         self._launches, self._stalled_s = scheduler.forward_ct, 0.0
@@ -145,7 +145,7 @@ class QueueTracker:
                 joined = [req for req in waiting if req not in requests]
             for req in joined:
                 self.add(req)
-                if self._cache.capacity.has_storage and not self._defer_if_held(req):
+                if self._cache.capacity.has_storage and not self._defer_if_cold(req):
                     self._lookups.start(req)
 
     def add(self, req: Req) -> None:
@@ -188,7 +188,7 @@ class QueueTracker:
         if req in self.controller.ready and self.prefixes.has_shrunk(req):
             self._rematch(req)
             if self._cache.capacity.has_storage and self._lookups.may_repeat(req):
-                self._defer_if_held(req)
+                self._defer_if_cold(req)
         return req in self.controller.ready and req not in self._awaiting_storage
 
     def priority_of(self, req: Req) -> int:
@@ -225,12 +225,11 @@ class QueueTracker:
                     self._rematch(req)
             self._stored.clear()
 
-    def _defer_if_held(self, req: Req) -> bool:
-        if is_held := req in self.controller.held:
-            self.controller.await_storage(req)
+    def _defer_if_cold(self, req: Req) -> bool:
+        if is_cold := self.controller.await_storage(req):
             self._awaiting_storage.add(req)
             self._lookups.defer(req, self.controller.requests[req].place())
-        return is_held
+        return is_cold
 
     def _follow_storage(self) -> None:
         for req in self._lookups.find_ended():
@@ -244,7 +243,7 @@ class QueueTracker:
         if req in self._awaiting_storage or req in self.controller.held:
             self._awaiting_storage.discard(req)
             self.controller.looked_up(req, hit_tokens)
-        self._lookups.ended(req, is_held=req in self.controller.held)
+        self._lookups.ended(req, is_warm=self.controller.requests[req].is_warm)
         self._protect_if_ready(req)
 
     def _rematch(self, req: Req) -> None:

@@ -43,6 +43,7 @@ _CORE_METHODS = {
     "match_prefix": "params",
     "match_full_device_prefix": "key",
     "full_evictable_size": "",
+    "component_evictable_size": "component_type",
     "inc_full_pin": "node_id",
     "dec_full_pin": "node_id",
     "get_parent_node_id": "node_id",
@@ -54,7 +55,7 @@ _CORE_METHODS = {
 ATTRIBUTES = {
     _SCHEDULER: "_request_dispatcher chunked_prefill_size chunked_req "
     "enable_priority_scheduling forward_ct get_num_allocatable_reqs invariant_checker "
-    "decode_offload_manager enable_hierarchical_cache gracefully_exit tp_worker "
+    "enable_hierarchical_cache gracefully_exit tp_worker "
     "weight_updater ipc_channels pause_state request_lists rust_server "
     "max_queued_requests max_running_requests metrics_collector "
     "metrics_collector_context model_config prefill_admission_no_token prefill_delayer "
@@ -95,7 +96,7 @@ ATTRIBUTES = {
     f"{_PARTS}.pause_state.PauseState": "paused",
     "utils.aio_rwlock.RWLock": "_waiting_writers _writer_active",
     _HICACHE: "ack_load_queue ack_write_queue l2_transfer_engine load_queue "
-    "mem_pool_host write_policy write_queue prefetch_capacity_limit "
+    "mem_pool_host write_policy write_queue "
     "prefetch_rate_limited storage_backend storage_backend_type write_storage",
     _CACHE: "_all_reduce check_hicache_events check_prefetch_progress "
     "has_ongoing_prefetch ongoing_backup ongoing_prefetch ongoing_write_through "
@@ -281,6 +282,8 @@ SEAMS: dict[str, str | None] = {
     f"{_HICACHE}._page_transfer_kv_batch": "operation batch_hashes batch_host_indices "
     "extra_info kv_derived_transfers",
     f"{_CACHE}.backup_node_for_write_back": "node_id",
+    f"{_CACHE}._drain_storage_control_queues_impl": "n_storage_hit n_ack_prefetch "
+    "n_backup n_release extra_release_counts log_metrics",
     f"{_CACHE}.write_backup_storage": "node_id",
     f"{_CACHE}.writing_check": "write_back finish_count",
     f"{_SCHEDULER}._maybe_namespace_elastic_radix_cache": "req",

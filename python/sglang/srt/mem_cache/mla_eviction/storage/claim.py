@@ -11,12 +11,15 @@ information and whose contents are never read.
 from __future__ import annotations
 
 import hashlib
+import logging
 from typing import TYPE_CHECKING
 
 import torch
 
 if TYPE_CHECKING:
     from sglang.srt.managers.cache_controller import HiCacheController
+
+logger = logging.getLogger(__name__)
 
 
 def _key(name: str) -> str:
@@ -29,7 +32,12 @@ _IS_CLAIMED = _key("")
 def is_claimed_by_other(controller: HiCacheController, content: str) -> bool:
     # In the reverse order of `write_claim`, in case another replica is starting too.
     exists = controller.storage_backend.batch_exists
-    return bool(exists([_IS_CLAIMED]) and not exists([_key(content)]))
+    try:
+        return bool(exists([_IS_CLAIMED]) and not exists([_key(content)]))
+    except Exception:
+        # SGLang too takes a failed lookup for a miss, and starts.
+        logger.exception("Could not ask the store which weights its pages are from.")
+        return False
 
 
 def write_claim(controller: HiCacheController, owner: str | None) -> None:

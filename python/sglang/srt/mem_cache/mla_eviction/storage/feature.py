@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
+from sglang.srt.disaggregation.utils import decode_offloads_kvcache
 from sglang.srt.environ import envs
 from sglang.srt.managers import io_struct
 from sglang.srt.runtime_context import get_parallel
@@ -64,7 +65,7 @@ class Storage(Feature):
         return bool(
             getattr(tree, "enable_storage", False)
             or getattr(tree, "linker", None)
-            or self._scheduler.decode_offload_manager
+            or decode_offloads_kvcache()
         )
 
     # ---- The weights tag ----

@@ -2,8 +2,8 @@
 
 SGLang starts one for each request that arrives, until half of the host tier is being
 filled, and prefills the requests beyond that. What it has read has no lock, so in a
-long queue a context can be evicted again before its turn. Here a lookup waits while the
-contexts that were read ahead of it, and are not yet admitted, fill that half.
+long queue a context can be evicted again before its turn. Here a lookup waits while too
+many contexts have been read ahead of it, and are not admitted yet.
 """
 
 from __future__ import annotations
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from ..clock import Clock
     from ..radix_cache import MLARadixCache
 
+# Of what the host keeps beyond the device. The rest is for the other waiting requests'
+# contexts, and for pages on their way to storage.
+_READ_AHEAD_SHARE = 0.5
 # A request's priority and arrival, of which the lowest goes first.
 Place = tuple[int, float]
 
@@ -40,7 +43,7 @@ class Lookups:
         # The prompt tokens of those that were deferred, until they are admitted.
         self._read_ahead: dict[Req, int] = {}
         self._read_ahead_tokens = 0
-        self._is_timing_out = False
+        self._is_store_hung = False
         cache.may_prefetch = self._may_prefetch
 
     def close(self) -> None:
@@ -64,12 +67,7 @@ class Lookups:
 
     def start_deferred(self) -> Iterator[tuple[Req, float]]:
         """Starts those for which the host has room, and yields each with its wait."""
-        controller = self._cache.cache_controller
-        while (
-            self._deferred
-            and self._read_ahead_tokens < controller.prefetch_capacity_limit
-            and not controller.prefetch_rate_limited()
-        ):
+        while self._deferred and self._has_room_for(self._deferred[0]):
             req = self._deferred[0]
             waited_s = self._clock.now_s() - self._deferred_at_s[req]
             self.forget(req)
@@ -81,6 +79,13 @@ class Lookups:
                 self._start_below_device_prefix(req)
             self._fetching[req] = None
             yield req, waited_s
+
+    def _has_room_for(self, req: Req) -> bool:
+        tokens = self._read_ahead_tokens + len(req.origin_input_ids)
+        most_tokens = _READ_AHEAD_SHARE * self._cache.capacity.host_tokens
+        if self._read_ahead and tokens > most_tokens:
+            return False
+        return not self._cache.cache_controller.prefetch_rate_limited()
 
     def _start_below_device_prefix(self, req: Req) -> None:
         """SGLang looks nothing up below a prefix that is only on the device, as a
@@ -95,14 +100,16 @@ class Lookups:
     def find_ended(self) -> list[Req]:
         """Returns the requests whose lookup, and read if any, has ended since."""
         is_ongoing = self._cache.has_ongoing_prefetch
-        return [r for r in self._fetching if not is_ongoing(r.cache_request_handle)]
+        ended = [r for r in self._fetching if not is_ongoing(r.cache_request_handle)]
+        self._is_store_hung &= not ended
+        return ended
 
-    def ended(self, req: Req, is_held: bool) -> None:
+    def ended(self, req: Req, is_warm: bool) -> None:
         """Follows a match of the request, after its lookup."""
         self._fetching.pop(req, None)
         # SGLang repeats a lookup only if the match falls below this.
         req.storage_prefetch_last_match_len = req.num_matched_prefix_tokens
-        if is_held:
+        if not is_warm:
             self._end_read_ahead(req)
 
     def may_repeat(self, req: Req) -> bool:
@@ -116,19 +123,19 @@ class Lookups:
 
         SGLang's timeout for a read runs from the first poll. Reads are serial, so only
         the oldest is polled, or a slow disk would fail all that queue for it. Once that
-        one times out, all are polled, or a hung store would fail them one by one.
+        one times out with nothing read, no request waits longer than under stock.
         """
         cache, handle = self._cache, req.cache_request_handle
+        is_late |= self._is_store_hung or cache.prefetch_stop_policy == "best_effort"
         if self.is_deferred(req):
             return is_late
         if (ongoing := cache.ongoing_prefetch.get(handle)) is None:
             return True
-        is_oldest = req is next(iter(self._fetching), req)
-        polls_all = self._is_timing_out or cache.prefetch_stop_policy == "best_effort"
-        if not (is_oldest or polls_all or is_late):
+        if not (is_late or req is next(iter(self._fetching), req)):
             return False
         if has_ended := cache.check_prefetch_progress(handle):
-            self._is_timing_out = ongoing.operation.deadline_expired
+            read = ongoing.operation
+            self._is_store_hung = read.deadline_expired and not read.completed_tokens
         return has_ended
 
     def _end_read_ahead(self, req: Req) -> None:

@@ -120,7 +120,7 @@ class SimulatedNode:
                 self._router.reported(rank, report)
             if self._store is not None:
                 for job in message.storage_jobs:
-                    self._store.submit(rank, job)
+                    replica.now_s = max(replica.now_s, self._store.submit(rank, job))
         else:
             replica.works[rank] = message
         if self._unready:

@@ -12,6 +12,7 @@ from sglang.srt.managers.cache_controller import HiCacheController, PrefetchAck
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.utils import get_storage_hash_str
 
+from ...plugin.wrapping import wrap_method
 from .store import Job, JobProgress, Kind
 
 if TYPE_CHECKING:
@@ -32,6 +33,18 @@ class StorageThreads:
         self._operations: dict[int, tuple[Kind, Any]] = {}
         self._reads: dict[int, Any] = {}
         self._jobs: list[Job] = []
+        wrap_method(self._controller.ack_backup_queue, "get", self._wait_for_write)
+
+    def _wait_for_write(self, original: Callable[[], Any]) -> Any:
+        """Time cannot pass within an eviction. So the oldest write counts as done, and
+        the rank waits for it after this pass."""
+        if self._controller.ack_backup_queue.empty():
+            self.collect()
+            number = next(n for n, x in self._operations.items() if x[0] is Kind.WRITE)
+            pages = len(self._operations[number][1].hash_value)
+            self.report(JobProgress(number, pages, is_done=True))
+            self._add(Kind.AWAIT_WRITE, number, [])
+        return original()
 
     def preload(self, prompt: array, cache_salt: str | None) -> None:
         page = self._controller.page_size
@@ -63,6 +76,8 @@ class StorageThreads:
 
     def report(self, progress: JobProgress) -> None:
         controller, (number, pages, is_done) = self._controller, progress
+        if number not in self._operations:
+            return
         (kind, operation), tokens = (
             self._operations[number],
             pages * controller.page_size,

@@ -31,7 +31,8 @@ class Kind(enum.Enum):
     LOOKUP = enum.auto()
     READ = enum.auto()
     WRITE = enum.auto()
-    # These two take no time, and get no reply.
+    # These get no reply.
+    AWAIT_WRITE = enum.auto()
     CANCEL_READ = enum.auto()
     PRELOAD = enum.auto()
 
@@ -78,8 +79,14 @@ class Store:
         self._read_page_bytes, self.read_bytes = readers * page_bytes, 0
         self._progress: defaultdict[int, dict[int, JobProgress]] = defaultdict(dict)
 
-    def submit(self, rank: int, job: Job) -> None:
+    def submit(self, rank: int, job: Job) -> float:
+        """Returns the time until which the rank has to wait."""
         self._advance(job.issued_s)
+        if job.kind is Kind.AWAIT_WRITE:
+            writes = self._tasks[rank, Kind.WRITE]
+            while writes and writes[0].job.number <= job.number:
+                self._advance(self._ends[0][0])
+            return self._now_s
         if job.kind is Kind.PRELOAD:
             self._add(job.keys)
         elif job.kind is Kind.CANCEL_READ:
@@ -90,6 +97,7 @@ class Store:
             (tasks := self._tasks[rank, job.kind]).append(_Task(job))
             if len(tasks) == 1:
                 self._start_batch((rank, job.kind))
+        return job.issued_s
 
     def take_progress(self, rank: int, now_s: float) -> list[JobProgress]:
         self._advance(now_s)

@@ -26,7 +26,6 @@ from sglang_mla_eviction.conflicts import check_conflicts, why_conflicting
 from sglang_mla_eviction.tools.replay.driver import publish_server_args
 from sglang_mla_eviction.tools.simulate import run as simulate
 from sglang_mla_eviction.tools.simulate.clients import Load
-from sglang_mla_eviction.tools.simulate.run import run as simulate
 
 
 @pytest.mark.parametrize(
@@ -274,7 +273,7 @@ def test_the_default_bound_grows_out_of_a_thrash_in_which_no_warm_turn_gets_thro
         for _ in range(12)
     ]
     flags, load = ("--enable-hierarchical-cache",), Load(clients=24)
-    stock, ours = simulate(
+    stock, ours = simulate.run(
         [scenario(requests, *flags, *own, load=load) for own in ((), (FLAG,))]
     )
     assert ours.turns_per_min > 3 * stock.turns_per_min

@@ -452,8 +452,8 @@ class MLARadixCache(BatchFreeingCache):
         *rest: Any,
     ) -> None:
         self._walks_states = ct != FULL
-        arguments = ct, walk_quota, request_cnt, tracker, target_reached, *rest
-        super()._evict_device_walk(*arguments)
+        arguments = ct, walk_quota, request_cnt, tracker, target_reached
+        super()._evict_device_walk(*arguments, *rest)
         # Pages are locked on the host until storage has them. If they fill it, a leaf
         # can be neither copied nor dropped, and the allocation would fail.
         while (
@@ -464,7 +464,7 @@ class MLARadixCache(BatchFreeingCache):
             and self.tree_core.component_evictable_size(ct)
         ):
             self._wait_for_storage_write()
-            super()._evict_device_walk(*arguments)
+            super()._evict_device_walk(*arguments, *rest)
 
     def _wait_for_storage_write(self) -> None:
         """Waits for the oldest one. All ranks have the same writes, in one order."""

@@ -168,20 +168,13 @@ def host_sharing(
         base = agentx_scenario(trace, LAYOUTS["tp"], True, count, setting, seed)
         return base.replace(load=load, node=node)
 
-    runs = list(itertools.product(agents, settings, seeds))
-    results = simulate([scenario(*run) for run in runs], jobs)
-    rows = (
-        {
-            "Agents": str(count),
-            "Setting": SETTINGS[setting].label,
-            "Seed": str(seed),
+    def sizes(result):
+        return {
             "Host tokens": f"{result.host_tokens:,}",
             "Host GiB": f"{result.total_host_gib:,.0f}",
-            **serving_figures(result),
         }
-        for (count, setting, seed), result in zip(runs, results, strict=True)
-    )
-    print(format_columns(rows))
+
+    print_runs(scenario, itertools.product(agents, settings, seeds), sizes, jobs)
 
 
 def storage(
@@ -206,31 +199,33 @@ def storage(
         base = agentx_scenario(trace, LAYOUTS[layout], True, count, setting, seed)
         return base.replace(load=load, storage=tier)
 
-    runs = list(itertools.product(agents, settings, seeds))
+    def reads(result):
+        return {"Read, TB": f"{result.storage_read_gb / 1e3:.1f}"}
+
+    print_runs(scenario, itertools.product(agents, settings, seeds), reads, jobs)
+
+
+def print_runs(scenario, runs, more_columns, jobs):
+    """Simulates `scenario` for each number of agents, setting and seed in `runs`."""
+    runs = list(runs)
     results = simulate([scenario(*run) for run in runs], jobs)
     rows = (
         {
             "Agents": str(count),
             "Setting": SETTINGS[setting].label,
             "Seed": str(seed),
-            "Read, TB": f"{result.storage_read_gb / 1e3:.1f}",
-            **serving_figures(result),
+            **more_columns(result),
+            "Tokens/s/GPU": f"{result.tokens_per_s_per_gpu:,.0f}",
+            "output": f"{result.output_tokens_per_s_per_gpu:.1f}",
+            "Hit %": f"{result.hit_pct:.0f}",
+            "First token, s: median": f"{result.first_token_median_s:.1f}",
+            "p99": f"{result.first_token_p99_s:,.0f}",
+            "longest": f"{result.first_token_max_s:,.0f}",
+            "Failed sessions": str(result.failed_sessions),
         }
         for (count, setting, seed), result in zip(runs, results, strict=True)
     )
     print(format_columns(rows))
-
-
-def serving_figures(result):
-    return {
-        "Tokens/s/GPU": f"{result.tokens_per_s_per_gpu:,.0f}",
-        "output": f"{result.output_tokens_per_s_per_gpu:.1f}",
-        "Hit %": f"{result.hit_pct:.0f}",
-        "First token, s: median": f"{result.first_token_median_s:.1f}",
-        "p99": f"{result.first_token_p99_s:,.0f}",
-        "longest": f"{result.first_token_max_s:,.0f}",
-        "Failed sessions": str(result.failed_sessions),
-    }
 
 
 def any_trace(

@@ -59,6 +59,10 @@ SETTINGS = {
     "agentx-disk-flag": Setting(
         "The flag, with a disk", (*_AGENTX_HICACHE, _DISK, FLAG)
     ),
+    "agentx-disk-wait": Setting(
+        "Stock, with a disk and `wait_complete`",
+        (*_AGENTX_HICACHE, _DISK, "--hicache-storage-prefetch-policy=wait_complete"),
+    ),
     "through-disk": Setting("Stock, with a disk and write-through", _THROUGH_DISK),
     "through-disk-flag": Setting(
         "The flag, with a disk and write-through", (*_THROUGH_DISK, FLAG)

@@ -208,7 +208,9 @@ def serialize(tensors):
 def test_stocks_pages_hit_and_stay_apart_in_the_observing_mode(
     tiny_model, other_model, tmp_path
 ):
-    with serving(tiny_model, tmp_path, f"write_through {DISK}") as server:
+    # Stock fails on a pool of several registrations.
+    whole = {"SGLANG_HICACHE_HOST_REGISTER_CHUNK_GB": "256"}
+    with serving(tiny_model, tmp_path, f"write_through {DISK}", **whole) as server:
         right = ask(server, MANY[:4]).outputs
         load.flush(server)
     observing = f'{FLAG} --mla-eviction-config {{"policy":"lru"}}'

@@ -131,7 +131,8 @@ class Lookups:
             return is_late
         if (ongoing := cache.ongoing_prefetch.get(handle)) is None:
             return True
-        if not (is_late or req is next(iter(self._fetching), req)):
+        oldest = next((r for r in self._fetching if r in self._read_ahead), req)
+        if not (is_late or req is oldest):
             return False
         if has_ended := cache.check_prefetch_progress(handle):
             read = ongoing.operation

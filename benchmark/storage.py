@@ -13,17 +13,17 @@ from benchlib.testbed import Testbed
 from sglang_mla_eviction.tools.reports.tables import format_columns
 
 POLICIES = "write_through", "write_through_selective", "write_back"
-LAYERS, RANKS, CONTEXTS, CONTEXTS_A_POOL = 4, 2, 12, 4
+LAYERS, RANKS, CONTEXTS_A_POOL = 4, 2, 4
 
 
-def restart(*, cpu=False, policies=POLICIES):
-    """Serves three pools' worth of contexts that share a system prompt, stops the
+def restart(*, cpu=False, contexts=12, policies=POLICIES):
+    """Serves contexts that share a system prompt, of which a pool holds four. Stops the
     server with SIGTERM, and asks a new one for them again."""
     context_tokens, draw = 512 if cpu else 8192, random.Random(0)
     system = draw.choices(TOKEN_IDS, k=context_tokens // 4)
     # The last token never hits, so each has one more than its whole pages.
     own_tokens = context_tokens - len(system) + 1
-    prompts = [system + draw.choices(TOKEN_IDS, k=own_tokens) for _ in range(CONTEXTS)]
+    prompts = [system + draw.choices(TOKEN_IDS, k=own_tokens) for _ in range(contexts)]
 
     def measure(bed, policy, setting, store):
         flags = f"--max-total-tokens={CONTEXTS_A_POOL * context_tokens}", *setting.flags
@@ -44,7 +44,7 @@ def restart(*, cpu=False, policies=POLICIES):
         return {
             "Write policy": f"`{policy}`",
             "Setting": setting.label,
-            "Hit % after the restart": f"{100 * hits / CONTEXTS / context_tokens:.0f}",
+            "Hit % after the restart": f"{100 * hits / contexts / context_tokens:.0f}",
             "Pages read by all ranks": f"{pages:,.0f}",
             "Outputs that differ": str(differing),
         }

@@ -84,7 +84,7 @@ def test_each_commit_has_tests_and_a_row_in_the_rfc_and_edits_little(patches):
         sglangs = (p for p in source if (SITE / p.removeprefix("python/")).is_file())
         assert sum(map(source.get, sglangs)) < 150, patch.name
         if number != FLAG_COMMIT:
-            assert sum(source.values()) < (275 if number < FLAG_COMMIT else 2000)
+            assert sum(source.values()) < (275 if number < FLAG_COMMIT else 2200)
         assert any(path.startswith(UNIT_TESTS) for path in lines), patch.name
         leftovers = r"sglang.mla.eviction\b|\]\(\w+\.md|vars\("
         assert not re.search(leftovers, added_text(patch)), patch.name

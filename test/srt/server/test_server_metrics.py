@@ -64,10 +64,11 @@ def test_the_released_metrics_and_keys(server):
     statuses = {name: entry["status"] for name, entry in features.items()}
     on = "eviction, admission, keep_alive, pool_gauges, census, savings, recording"
     aside = dict.fromkeys(("host_sharing", "placement"), "standing_aside")
-    assert statuses == dict.fromkeys(on.split(", "), "on") | aside | {"hints": "off"}
+    off = dict.fromkeys(("hints", "storage"), "off")
+    assert statuses == dict.fromkeys(on.split(", "), "on") | aside | off
     (line,) = (x for x in server.log.splitlines() if f"MLA eviction: On: {on}." in x)
     assert "placement stands aside: the server has one data-parallel rank." in line
-    assert line.endswith("Not asked for: hints.")
+    assert line.endswith("Not asked for: hints, storage.")
     assert state["mla_eviction"]["latent"] == {
         "width": 576,
         "bytes_per_token": BYTES_PER_TOKEN,

@@ -55,7 +55,7 @@ _CORE_METHODS = {
 ATTRIBUTES = {
     _SCHEDULER: "_request_dispatcher chunked_prefill_size chunked_req "
     "enable_priority_scheduling forward_ct get_num_allocatable_reqs invariant_checker "
-    "enable_hierarchical_cache gracefully_exit tp_worker "
+    "enable_hierarchical_cache flush_cache gracefully_exit tp_worker "
     "weight_updater ipc_channels pause_state request_lists rust_server "
     "max_queued_requests max_running_requests metrics_collector "
     "metrics_collector_context model_config prefill_admission_no_token prefill_delayer "

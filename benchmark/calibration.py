@@ -21,7 +21,14 @@ from sglang_mla_eviction.tools.reports.tables import format_table
 from sglang_mla_eviction.tools.simulate.clients import Clients, Load
 from sglang_mla_eviction.tools.simulate.figures import summarize
 from sglang_mla_eviction.tools.simulate.fitting import Timed, fit
-from sglang_mla_eviction.tools.simulate.hardware import Hardware, NodeType, Work
+from sglang_mla_eviction.tools.simulate.hardware import (
+    Hardware,
+    NodeType,
+    Speculation,
+    Work,
+    node_type,
+    step_seconds,
+)
 from sglang_mla_eviction.tools.simulate.run import run as simulate
 from sglang_mla_eviction.tools.simulate.scenario import Scenario
 from sglang_mla_eviction.tools.sizing.sizes import model_costs
@@ -46,15 +53,16 @@ FIGURES = {
 }
 
 
-def estimates(node):
-    """Passes of SGLang with TP=8, fp8 weights and bf16 latents; and PCIe's GB/s."""
+def estimates(node, gpus):
+    """Passes of SGLang with TP, fp8 weights and bf16 latents; and PCIe's GB/s."""
     from aiconfigurator_core.sdk import common, config, models, perf_database
     from aiconfigurator_core.sdk.backends.factory import get_backend
 
-    database = perf_database.get_database(f"{node}_sxm", "sglang", "0.5.14")
+    system = node if node == "gb300" else f"{node}_sxm"
+    database = perf_database.get_database(system, "sglang", "0.5.14")
     layout = config.ModelConfig(
-        tp_size=8,
-        moe_tp_size=8,
+        tp_size=gpus,
+        moe_tp_size=gpus,
         moe_ep_size=1,
         kvcache_quant_mode=common.KVCacheQuantMode.bfloat16,
         fmha_quant_mode=common.FMHAQuantMode.bfloat16,
@@ -78,17 +86,22 @@ def estimates(node):
 
 
 def nodes():
-    """Fits each node type to AIConfigurator's estimates for DeepSeek-V3."""
+    """Fits each node type to AIConfigurator's estimates for DeepSeek-V3. A GB300 node
+    has four GPUs, so its figures are B300's, scaled by the two rows for four. The last
+    column is the error of `simulate`'s own figures for that replica."""
     costs, rows = model_costs(DEEPSEEK_V3, "bf16"), []
     fields = Hardware.__struct_fields__[:6]
-    for node in ("h100", "h200", "b200"):
-        passes, pcie_gb_s = estimates(node)
+    eights = ((node, 8) for node in ("h100", "h200", "b200", "b300"))
+    for node, gpus in (*eights, ("b300", 4), ("gb300", 4), ("b300", 2)):
+        passes, pcie_gb_s = estimates(node, gpus)
         host_gb_s = round(PCIE_SHARE * pcie_gb_s)
         hardware, errors = fit(costs, passes, host_gb_s)
         figures = (f"{getattr(hardware, name):g}" for name in fields)
         off = (f"{100 * of(abs(errors)):.0f}" for of in (np.mean, np.max))
-        rows.append([node, *figures, *off])
-    header = ["Node", *fields, "Error %: mean", "largest"]
+        own = node_type(node, False, gpus).hardware, costs, Speculation(), 1
+        misses = [abs(step_seconds(*own, works) / s - 1) for works, s in passes]
+        rows.append([node, str(gpus), *figures, *off, f"{100 * np.mean(misses):.0f}"])
+    header = ["Node", "GPUs", *fields, "Error %: mean", "largest", "as simulated"]
     print(format_table(header, rows))
 
 
@@ -167,7 +180,7 @@ def run_for_real(scenario):
         env["PYTHONPATH"] = str(Path(__file__).parent.resolve())
         with serve(scenario.model_path, *flags, env=env) as server:
             probed = HttpServer(server.url, None)
-            samples = list(Probe(probed, read_limits(probed)).samples())
+            samples = Probe(probed, read_limits(probed)).samples()
             server.flush_cache()
             log.read()
             clients = drive(server.url, scenario.trace, scenario.load, costs.prefill)
@@ -175,7 +188,7 @@ def run_for_real(scenario):
         passes = [Timed([Work(*work)], s) for *work, s in map(json.loads, log)]
     own, calibrated = (
         fit(costs, passes, 1, relative=False)[0],
-        fit(costs, samples, 1)[0],
+        fit(costs, samples, 1, prices_hits=True)[0],
     )
     print(f"{own}, load average {os.getloadavg()[0]:.1f}", flush=True)
     return real, own, calibrated

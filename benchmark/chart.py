@@ -1,6 +1,6 @@
 """Draws the README's chart, and prints its figures. It downloads nothing.
 
-It simulates GLM-5.2 on eight B300s, with the pool that `plan` estimates and the
+It simulates GLM-5.2 on eight B300s, with the pools that `plan` estimates and the
 generated coding agents, which give up and send a request again."""
 
 import itertools
@@ -8,29 +8,29 @@ from pathlib import Path
 
 import msgspec
 from benchlib import cli
-from benchlib.settings import GLM, SETTINGS, capped
+from benchlib.settings import GLM
 from matplotlib.figure import Figure
-from serving import TIMEOUT_S, TRIES
+from serving import B300, TIMEOUT_S, TRIES
 
-from sglang_mla_eviction.tools.node_plan import plan_node, read_flags
+from sglang_mla_eviction.tools.planning.node import plan_node, read_flags
 from sglang_mla_eviction.tools.reports.tables import format_columns
 from sglang_mla_eviction.tools.simulate.estimates import ramp_s
-from sglang_mla_eviction.tools.simulate.hardware import NODES
 from sglang_mla_eviction.tools.simulate.run import run as simulate
 from sglang_mla_eviction.tools.simulate.scenario import Scenario
 from sglang_mla_eviction.tools.sizing.launch_plan import Machine
 from sglang_mla_eviction.tools.workloads.coding_agents import LOAD, coding_agents
 
-# AgentX's, without its host tier.
-RECIPE = "--tp-size=8", "--quantization=modelopt_fp4", "--mem-fraction-static=0.85"
-BEST_CAP = "Stock, with its best cap"
-# Each line's style, and its setting. The best cap is chosen for each number of agents.
+# AgentX's, without its parallelism and its host tier.
+RECIPE = "--quantization=modelopt_fp4", "--mem-fraction-static=0.85"
+TP, DP, DCP = "TP8", "TP8 with DP8 attention", "TP8 with DCP8"
+# Each line's style, its layout in `plan`, and whether it has the flag.
 LINES = {
-    "Stock": ("C3.-", "stock"),
-    BEST_CAP: ("C7.:", None),
-    "The flag": ("C0o-", "flag"),
-    "Stock with HiCache": ("C1.--", "agentx"),
-    "The flag with HiCache": ("C2o--", "agentx-flag"),
+    "Stock, TP": ("C3.-", TP, False),
+    "Stock, DCP": ("C1.--", DCP, False),
+    "Stock, DP attention": ("C7.:", DP, False),
+    "The flag, TP": ("C0o-", TP, True),
+    "The flag, DCP": ("C9o--", DCP, True),
+    "The flag, DP attention": ("C2o:", DP, True),
 }
 PANELS = {
     "tokens_per_s_per_gpu": "Tokens a second a GPU",
@@ -39,47 +39,55 @@ PANELS = {
 }
 
 
-def stock_scenario(seed):
-    sizes = plan_node(GLM, read_flags(RECIPE), Machine("b300")).layouts[0].sizes
+def scenario_of(sizes, trace, seed):
+    """Stock's. Its router keeps each session on the rank that had the fewest."""
+    flags = ()
+    if sizes.host_tokens:
+        flags = "--enable-hierarchical-cache", f"--hicache-ratio={sizes.hicache_ratio}"
+        flags += (f"--hicache-write-policy={sizes.write_policy}",)
+    if sizes.attn_dp_size > 1:
+        # As in AgentX's recipe, since the default would leave each rank too little.
+        flags += ("--chunked-prefill-size=32768",)
     server = Scenario(
-        trace=coding_agents(sizes.window_tokens, seed=seed),
+        trace=trace,
         model_path=GLM,
         pool_tokens=sizes.pool_tokens,
+        page_size=sizes.page_size,
         kv_dtype=sizes.kv_dtype,
         kernels=sizes.kernels,
-        node=NODES["b300"],
+        flags=flags,
+        node=B300,
         tp_size=sizes.tp_size,
+        attn_dp_size=sizes.attn_dp_size,
+        dcp_size=sizes.dcp_size,
+        routing="fewest-sessions",
     )
     patience = {"timeout_s": TIMEOUT_S, "tries": TRIES}
     load = msgspec.structs.replace(LOAD, seed=seed, ramp_s=ramp_s(server), **patience)
     return server.replace(load=load)
 
 
-def measure(agents, caps, seed, jobs):
-    """Returns each line's points, as the setting that ran and its result."""
-    stock = stock_scenario(seed)
-    choices = {
-        label: [SETTINGS[name]] if name else list(map(capped, caps))
-        for label, (_, name) in LINES.items()
-    }
-    runs = list(itertools.product(itertools.chain(*choices.values()), agents))
-    scenarios = [
-        stock.replace(flags=flags, load=msgspec.structs.replace(stock.load, clients=n))
-        for (_, flags), n in runs
-    ]
-    results = dict(zip(runs, simulate(scenarios, jobs), strict=True))
+def measure(labels, agents, seed, jobs):
+    """Returns each line's results."""
+    layouts = plan_node(GLM, read_flags(RECIPE), Machine("b300")).layouts
+    sizes = {layout.name: layout.sizes for layout in layouts}
+    trace = coding_agents(sizes[TP].window_tokens, seed=seed)
 
-    def best(settings, count):
-        setting = max(settings, key=lambda s: results[s, count].tokens_per_s_per_gpu)
-        return setting, results[setting, count]
+    def scenario(label, count):
+        _, layout, has_flag = LINES[label]
+        stock = scenario_of(sizes[layout], trace, seed)
+        stock = stock.replace(load=msgspec.structs.replace(stock.load, clients=count))
+        return stock.with_plugin() if has_flag else stock
 
-    return {label: [best(each, n) for n in agents] for label, each in choices.items()}
+    runs = list(itertools.product(labels, agents))
+    results = dict(zip(runs, simulate([scenario(*r) for r in runs], jobs), strict=True))
+    return {label: [results[label, count] for count in agents] for label in labels}
 
 
 def table(lines):
     return format_columns(
         {
-            "Setting": setting.label if label == BEST_CAP else label,
+            "Setting": label,
             "Agents": str(result.clients),
             "Tokens/s/GPU": f"{result.tokens_per_s_per_gpu:,.0f}",
             "Hit %": f"{result.hit_pct:.0f}",
@@ -88,8 +96,8 @@ def table(lines):
             "Failed sessions": str(result.failed_sessions),
             "Agents never served": str(result.unserved_clients),
         }
-        for label, points in lines.items()
-        for setting, result in points
+        for label, results in lines.items()
+        for result in results
     )
 
 
@@ -98,11 +106,14 @@ def draw(lines, path):
     figure.suptitle("Simulated: GLM-5.2 on eight B300s")
     panels = figure.subplots(1, len(PANELS))
     for panel, (key, name) in zip(panels, PANELS.items(), strict=True):
-        for label, points in lines.items():
-            agents = [result.clients for _, result in points]
-            values = [getattr(result, key) for _, result in points]
+        for label, results in lines.items():
+            agents = [result.clients for result in results]
+            values = [getattr(result, key) for result in results]
             panel.plot(agents, values, LINES[label][0], label=label)
-        panel.set(xlabel="Coding agents", ylabel=name, xticks=agents)
+        panel.set_xscale("log")
+        panel.set_xticks(agents, map(str, agents))
+        panel.set_xticks([], minor=True)
+        panel.set(xlabel="Coding agents", ylabel=name)
     panels[0].set_ylim(0)
     for panel in panels[1:]:
         panel.set_yscale("log")
@@ -114,13 +125,20 @@ def draw(lines, path):
     figure.savefig(path, dpi=100)
 
 
-def chart(path, *, agents=(8, 16, 32, 64), caps=(4, 8, 16), seed=0, jobs=None):
+def chart(
+    path, *, agents=(16, 32, 64, 128, 256), lines=tuple(LINES), seed=0, jobs=None
+):
     if not path.parent.is_dir():
         raise ValueError(f"There is no folder {path.parent}.")
-    lines = measure(sorted(set(agents)), caps, seed, jobs)
-    print(table(lines))
-    draw(lines, path)
+    results = measure(lines, sorted(set(agents)), seed, jobs)
+    print(table(results))
+    draw(results, path)
 
 
 if __name__ == "__main__":
-    cli.main(chart, path={"type": Path, "help": "of the picture"}, seed={"type": int})
+    cli.main(
+        chart,
+        path={"type": Path, "help": "of the picture"},
+        lines={"choices": LINES, "nargs": "+"},
+        seed={"type": int},
+    )

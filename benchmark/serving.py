@@ -11,14 +11,18 @@ from typing import NamedTuple
 import msgspec
 from benchlib import cli
 from benchlib.agents import measure
-from benchlib.server import free_port, serve
+from benchlib.server import serve
 from benchlib.settings import DEEPSEEK_V3, GLM, SETTINGS, capped
 from benchlib.traces import read
 
 from sglang_cpu_platform.model import build_tiny_model
 from sglang_mla_eviction.tools.reports.tables import format_columns, format_table
 from sglang_mla_eviction.tools.simulate.clients import Load
-from sglang_mla_eviction.tools.simulate.hardware import NODE_GPUS, NODES, with_figures
+from sglang_mla_eviction.tools.simulate.hardware import (
+    NODE_GPUS,
+    node_type,
+    with_figures,
+)
 from sglang_mla_eviction.tools.simulate.run import run as simulate
 from sglang_mla_eviction.tools.simulate.scenario import Scenario
 from sglang_mla_eviction.tools.simulate.store import StorageTier
@@ -27,6 +31,7 @@ from sglang_mla_eviction.tools.traces.reading import ReadOptions
 from sglang_mla_eviction.tools.traces.trace import Trace
 from sglang_mla_eviction.tools.workloads.coding_agents import coding_agents
 
+B300 = node_type("b300", is_sparse=True)
 # Our trace stands in for AgentX's. Doubling its lengths gives about AgentX's means.
 STRETCH, LONGEST_PAUSE_S = 2, 10
 # Coding agents send a request again after this long with no token, up to ten times.
@@ -111,7 +116,7 @@ def agentx_scenario(trace, layout, resend, agents, setting, seed):
         kv_dtype="fp8",
         flags=(chunk, f"--max-running-requests={2 * agents}", *SETTINGS[setting].flags),
         load=Load(1, agents, *timing, *patience, seed),
-        node=NODES["b300"],
+        node=B300,
         tp_size=NODE_GPUS,
         attn_dp_size=layout.ranks,
         routing="fewest-sessions" if setting == "fewest" else "sticky-random",
@@ -155,13 +160,13 @@ def host_sharing(
     agents=(32, 64, 96),
     settings=("agentx", "agentx-flag"),
     seeds=(0,),
-    host_gb_s=NODES["b300"].hardware.host_gb_s,
+    host_gb_s=B300.hardware.host_gb_s,
     jobs=None,
 ):
     """Simulates GLM-5.2 on eight B300s with AgentX's host tier, and coding agents that
     pause for minutes and send a request again after a timeout."""
     trace = agents_trace(trace)
-    node = with_figures(NODES["b300"], json.dumps({"host_gb_s": host_gb_s}))
+    node = with_figures(B300, json.dumps({"host_gb_s": host_gb_s}))
 
     def scenario(count, setting, seed):
         load = msgspec.structs.replace(LONG_PAUSES, clients=count, seed=seed)
@@ -203,6 +208,29 @@ def storage(
         return {"Read, TB": f"{result.storage_read_gb / 1e3:.1f}"}
 
     print_runs(scenario, itertools.product(agents, settings, seeds), reads, jobs)
+
+
+def prefill(
+    trace,
+    layout,
+    *,
+    agents=(32, 64, 96),
+    settings=("stock", "fewest", "flag"),
+    seeds=(0,),
+    decode_pools=1.0,
+    jobs=None,
+):
+    """As agentx with --resend, for a prefill server and a decode server of eight B300s
+    each. The decode server's pool is `decode_pools` times the prefill server's."""
+    trace, layout = agents_trace(trace), LAYOUTS[layout]
+    tokens = int(decode_pools * layout.ranks * layout.pool_tokens)
+
+    def scenario(count, setting, seed):
+        base = agentx_scenario(trace, layout, True, count, setting, seed)
+        routing = base.routing if setting == "fewest" else "auto"
+        return base.replace(decode_pool_tokens=tokens, routing=routing)
+
+    print_runs(scenario, itertools.product(agents, settings, seeds), lambda _: {}, jobs)
 
 
 def print_runs(scenario, runs, more_columns, jobs):
@@ -256,46 +284,33 @@ def any_trace(
 
 
 def cpu_server(*, turns=6, seeds=(0, 1, 2)):
-    """Times twice as many agents as fit, on real CPU servers: with one and two pipeline
-    stages, and on a prefill server."""
-    pool, rooms, rows = 8192, itertools.count(1), []
-    prefill = (
-        "--disaggregation-mode=prefill",
-        "--disaggregation-transfer-backend=nixl",
-    )
-    prefill += ("--disaggregation-bootstrap-port", free_port())
+    """Times twice as many agents as fit, on real CPU servers with one and two pipeline
+    stages."""
+    pool, rows = 8192, []
 
-    def bootstrap(_):
-        return {"bootstrap_host": "127.0.0.1", "bootstrap_room": next(rooms)}
-
-    def compare(name, flags, env, settings=("stock", "flag"), **options):
+    def compare(name, flags, env):
         flags += ("--max-total-tokens", pool, "--page-size", 16)
-        for label, own in map(SETTINGS.get, settings):
+        for label, own in map(SETTINGS.get, ("stock", "flag")):
             with serve(model, *flags, *own, env=env) as server:
-                figures = measure(server, pool // 9, 16, turns, seeds=seeds, **options)
+                figures = measure(server, pool // 9, 16, turns, seeds=seeds)
             rows.append({"Server": name, "Setting": label, **figures})
 
     with tempfile.TemporaryDirectory() as folder:
         model = build_tiny_model(Path(folder))
         compare("One stage", (), {})
-        compare(
-            "`--pp-size 2`", ("--pp-size", 2), {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
-        )
-        to_files = {"CPU_PLATFORM_IMPORT": "sglang_cpu_platform.file_transfer"}
-        env, settings = (
-            to_files | {"TRANSFER_DIR": folder},
-            ("stock", "lpm", "prefill"),
-        )
-        compare("Prefill server", prefill, env, settings, fields_of=bootstrap)
+        two_cores = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+        compare("`--pp-size 2`", ("--pp-size", 2), two_cores)
     print(f"On {os.cpu_count()} CPU cores:\n\n{format_columns(rows)}")
 
 
 if __name__ == "__main__":
     cli.main(
-        *(agentx, host_sharing, storage, any_trace, cpu_server),
+        *(agentx, host_sharing, storage, prefill, any_trace, cpu_server),
         layout={"choices": LAYOUTS},
         settings={"choices": SETTINGS, "nargs": "+"},
         resend={"help": f"after {TIMEOUT_S} s with no token"},
-        **dict.fromkeys(("host_gb_s", "storage_gb", "storage_gb_s"), {"type": float}),
+        **dict.fromkeys(
+            ("host_gb_s", "storage_gb", "storage_gb_s", "decode_pools"), {"type": float}
+        ),
         drained={"help": "start from a store that has the agents' contexts"},
     )

@@ -6,18 +6,19 @@ import pytest
 import torch
 from support.harness import FLAG
 from support.inputs import model_folder
+from support.two_ranks import on_two_ranks
 
 from sglang_mla_eviction.config import parse_config
 from sglang_mla_eviction.conflicts import why_conflicting
 from sglang_mla_eviction.host_sharing import pinning, sizing, sockets
 from sglang_mla_eviction.host_sharing.backends import why_backend_cannot_share
+from sglang_mla_eviction.host_sharing.hybrids import divide_ram
 from sglang_mla_eviction.host_sharing.planning import (
     growth_beside_hugetlb,
     growth_on_device,
     rank_groups,
 )
 from sglang_mla_eviction.host_sharing.trial import PinningCost
-from sglang_mla_eviction.model.capacity import Capacity
 from sglang_mla_eviction.tools.replay.driver import publish_server_args
 
 GB = 10**9
@@ -123,11 +124,46 @@ def test_a_backend_that_brings_its_own_memory_is_named(backend, config, reason):
     assert reason in found if reason else found is None
 
 
-def test_a_hybrids_states_fill_a_shared_tier_as_soon_as_stocks():
-    def share_filled(growth, tokens, idle):
-        capacity = Capacity(None, 1000, state_slots=10, host_growth=growth)
-        capacity.set_host(2000 * growth, "write_back")
-        return capacity.filled_tokens(tokens, 0, idle) / capacity.tokens
+@pytest.mark.parametrize("context_tokens", [None, 1, 8000, 50_000, 1 << 24])
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_a_hybrids_two_pools_take_the_ram_that_stocks_would(ranks, context_tokens):
+    tier = sizing.HybridTier(4e6, 900, 700_000, 160, 27_648, 56 << 20)
+    even = sizing.host_growth(ranks, tier.token_bytes)
+    states = tier.state_growth(even, context_tokens)
+    tokens = tier.token_growth(even, states)
 
-    assert share_filled(4, 100, 30) == share_filled(1, 100, 30) == 1
-    assert share_filled(4, 3000, 1) == share_filled(1, 3000, 1) / 3
+    def ram(copies, tokens, slots):
+        own = tokens * (sizing.BOOKKEEPING_BYTES + tier.token_bytes * 56 / 4096)
+        own += slots * tier.state_bytes * (1 + 56 / 4096)
+        return copies * tokens * tier.token_bytes + ranks * own
+
+    ours = tokens * tier.tokens, states * tier.state_slots
+    assert ram(1, *ours) == pytest.approx(ram(ranks, *tier[:2]), rel=1e-4)
+    assert ours[0] >= 349_999 and ours[1] >= 160
+    if context_tokens is None:
+        assert tokens >= 1 and states >= 1
+    elif context_tokens in (8000, 50_000):
+        assert ours[0] / context_tokens == pytest.approx(ours[1] / 2)
+
+
+def test_pipeline_stages_agree_on_sizes_that_fit_each_of_them():
+    """One stage has both kinds of layer, and the others one kind each."""
+    both = sizing.HybridTier(4e6, 900, 700_000, 160, 27_648, 56 << 20)
+    unlimited, even = sizing.Growth(float("inf")), sizing.Growth(3.8)
+
+    def agreed(other, context_tokens, pinnable=unlimited):
+        def work(peers):
+            tier = (both, other)[peers.index]
+            return divide_ram(peers, tier, context_tokens, even, pinnable)
+
+        first, second = on_two_ranks(work)
+        assert first == second
+        return first[0].factor, first[1]
+
+    assert agreed(both._replace(token_bytes=0), 8000) == (3.8, 1)
+    tokens, states = agreed(both._replace(state_bytes=0), 8000)
+    assert states > 2 and tokens == both.token_growth(3.8, states)
+    tokens, states = agreed(both, 8000, sizing.Growth(1.5))
+    latents_bytes, states_bytes = 4e6 * 27_648, 900 * (56 << 20)
+    more_pinned = (tokens - 1) * latents_bytes + (states - 1) * states_bytes
+    assert states > 1 and more_pinned == pytest.approx(0.5 * latents_bytes)

@@ -24,11 +24,10 @@ def test_the_estimate_of_lru_drops_the_oldest_tokens_from_their_tail():
     assert series("saved_tokens_total", cache="never_evict") == 599
 
 
-def test_lru_gets_all_of_a_host_tier_that_sharing_has_enlarged():
+def test_lru_gets_all_of_the_host_tier():
     driver = new_hicache_driver(model_folder(), 256, 4, "write_back", FLAG, ratio=4)
-    driver.cache.set_host_growth(4)
     series = savings_reader(driver.cache)
-    # Twice what the device and stock's host tier hold.
+    # Four times what the device holds.
     for prompt in [fresh(101) for _ in range(10)] * 2:
         driver.room_tokens()
         driver.serve(prompt)

@@ -104,11 +104,12 @@ def test_every_query_has_an_answer_and_only_faults_alert(tiny_model, tmp_path):
         )  # Thrashes, in observe mode.
         assert load.update(server, learned=1, admission=1)
         assert load.update(server, placement=1)
+        agents.run(server, 900, agents=8, turns=3, seed=1, routed_dp_rank=0)
         # The quantiles need a hold, and the default bound may allow the agents none.
+        # A request comes due only once admission has timed some prefills.
         assert load.update(server, max_hold_s=2)
         server.generate([8] * 20, 1, rid="until-due", routed_dp_rank=0)
         assert load.update(server, max_hold_s=None)
-        agents.run(server, 900, agents=8, turns=3, seed=1, routed_dp_rank=0)
         load.send(server)
         load.eventually(lambda: has_answer("sglang:mla_admission_active == 1"))
         load.eventually(lambda: has_answer("sglang:num_queue_reqs == 0"))

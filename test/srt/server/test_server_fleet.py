@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import socket
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,27 +12,15 @@ import pytest
 from benchlib.server import free_port, running, serve
 from support import load
 from support.harness import FLAG
+from support.mooncake import MOONCAKE_ENV, ran_in_network_namespace
 from support.routers import router
 from support.server_flags import TWO_CORES
 from support.stored import PAGE, ask
 
 pytestmark = pytest.mark.matrix
 
-MOONCAKE_ENV = {"MC_TCP_BIND_ADDRESS": "127.0.0.1", "MC_MS_AUTO_DISC": "0"}
 # The indices in load.PROMPTS of three conversations' four turns.
 CONVERSATIONS = [range(first, 96, 24) for first in (0, 2, 4)]
-
-
-def run_in_network_namespace(test):
-    """Mooncake's clients listen on every interface, whatever they are told."""
-    shell = 'ip link set lo up && exec "$@"'
-    pytest_command = sys.executable, "-m", "pytest", "-m", "matrix", test.nodeid
-    command = "unshare", "--map-root-user", "--net", "sh", "-c", shell, "sh"
-    env = os.environ | {"IN_NETWORK_NAMESPACE": "1"}
-    done = subprocess.run(
-        [*command, *pytest_command], env=env, cwd=test.config.rootpath
-    )
-    assert done.returncode == 0
 
 
 def mooncake(program, port, *flags):
@@ -77,8 +64,8 @@ def replica(model, address, *flags):
 def test_conversations_move_outlive_a_replica_and_go_on_without_the_store(
     request, tiny_model
 ):
-    if not os.environ.get("IN_NETWORK_NAMESPACE"):
-        return run_in_network_namespace(request.node)
+    if ran_in_network_namespace(request.node):
+        return
     right = request.getfixturevalue("stock_run").outputs
 
     def take_turns(front, replicas, turns):

@@ -189,15 +189,54 @@ def test_a_rank_that_can_pin_only_stocks_pool_leaves_all_with_stocks(
             overfill_and_return(server, stock_run)
 
 
-@matrix
-def test_a_hybrid_of_a_fixed_size_beside_stock_until_both_are_killed(tmp_path):
-    path = build_tiny_hybrid(tmp_path) / "config.json"
+def two_rank_hybrid(folder):
+    """Writes the model, and returns its flags."""
+    path = build_tiny_hybrid(folder) / "config.json"
     config = json.loads(path.read_text())
     config["linear_attn_config"]["num_heads"] = 2
     path.write_text(json.dumps(config))
-    flags = f"write_back --tp-size 2 --hicache-size 1 {BY_PAGE} --load-format dummy"
-    flags += f" --mamba-radix-cache-strategy no_buffer {SERIAL} --page-size 1"
-    flags += " --max-mamba-cache-size 128"
+    flags = f"write_back --tp-size 2 {BY_PAGE} --load-format dummy --page-size 1"
+    return f"{flags} --mamba-radix-cache-strategy no_buffer {SERIAL}"
+
+
+@matrix
+def test_a_hybrid_with_short_contexts_gets_more_state_slots_and_hits(tmp_path):
+    flags = f"{two_rank_hybrid(tmp_path)} --hicache-ratio 1.5 --max-mamba-cache-size 16"
+    firsts = [prompt[:30] for prompt in load.PROMPTS[1::2]]
+
+    def two_turns(server):
+        slow_down(server, writes=[0], loads=[1])
+        counts(server)
+        answers, _ = load.send(server, threads=2, prompts=firsts)
+        prompts = [[*p, *a, 9] for p, a in zip(firsts, answers, strict=True)]
+        outputs, hits = load.send(server, threads=2, prompts=prompts)
+        return answers + outputs, hits, counts(server)
+
+    with start(tmp_path, flags) as server:
+        stock_outputs, stock_hits, _ = two_turns(server)
+        stock_slots = pools(server, 1)[0]["slots"]
+        stock_bytes = sum(p["bytes"] for p in (*pools(server), *pools(server, 1)))
+
+    config = '--mla-eviction-config {"context_tokens":40}'
+    with start(tmp_path, f"{flags} {FLAG} {config}") as server:
+        outputs, hits, seen = two_turns(server)
+        print(f"Tokens hit: {stock_hits} under stock, and {hits} with the flag")
+        assert outputs == stock_outputs
+        assert stock_hits < 10 * len(firsts) and hits > 30 * len(firsts)
+        assert all(each["states_loaded"] and not each["wrong"] for each in seen), seen
+        latents, states = pools(server), pools(server, 1)
+        used_bytes = latents[0]["bytes"] + sum(pool["bytes"] for pool in states)
+        assert 0.85 < used_bytes / stock_bytes <= 1
+        figures = load.states(server)[0]["mla_eviction"]["host_sharing"]
+        assert figures["stock_host_state_slots"] == stock_slots
+        assert figures["host_state_slots"] == states[0]["slots"] > 4 * stock_slots
+        assert latents[0]["slots"] / states[0]["slots"] == pytest.approx(20, rel=0.02)
+        assert f"hold {states[0]['slots'] // 2:,} contexts" in server.log
+
+
+@matrix
+def test_a_hybrid_of_a_fixed_size_beside_stock_until_both_are_killed(tmp_path):
+    flags = f"{two_rank_hybrid(tmp_path)} --hicache-size 1 --max-mamba-cache-size 128"
 
     def two_turns(server, writers):
         """A recurrent state is reused only by a prompt that extends a whole turn."""
@@ -260,7 +299,7 @@ def check_figures(server, groups, stock_tokens, token_bytes=TOKEN_BYTES):
     states = [state["mla_eviction"] for state in load.states(server)]
     ours = min(states, key=lambda state: state["host_sharing"]["ranks"])
     assert ours["features"]["host_sharing"]["status"] == "on"
-    assert ours["host_sharing"] == {
+    assert {k: v for k, v in ours["host_sharing"].items() if "state" not in k} == {
         "scope": "socket",
         "ranks": groups[0],
         "shared_bytes": shared_bytes,

@@ -148,42 +148,6 @@ def test_sessions_salts_extra_keys_and_kv_events(tiny_model, stock_run):
 
 
 @matrix
-def test_both_sides_of_disaggregation(tiny_model, stock_run, tmp_path):
-    def side(mode):
-        flags = (
-            f"--page-size 16 --disaggregation-mode {mode} "
-            f"--disaggregation-bootstrap-port {free_port()} "
-            "--disaggregation-transfer-backend nixl"
-        )
-        imports = "support.probes sglang_cpu_platform.file_transfer"
-        env = {"CPU_PLATFORM_IMPORT": imports, "TRANSFER_DIR": str(tmp_path)}
-        return start(tiny_model, flags, env)
-
-    def room(index):
-        return {"bootstrap_host": "127.0.0.1", "bootstrap_room": index + 1}
-
-    def check(server):
-        assert load.audit(server)[0]["ok"]
-        assert load.send(server, threads=1, fields=room)[1] > stock_run.cached_tokens
-        assert load.is_active(server)
-
-    with side("prefill --enable-metrics") as server:
-        assert "prefill server" in load.why_standing_aside(server, "admission")
-        assert load.update(server, admission=1)
-        first_tokens = load.send(server, fields=room)[0]
-        assert first_tokens == [output[:1] for output in stock_run.outputs]
-        assert load.is_active(server, "admission")
-        assert load.probe_reports(server)[0][2]["admitted"] >= len(first_tokens)
-        check(server)
-    with side("decode --disaggregation-decode-enable-radix-cache") as server:
-        assert (
-            server.log.count("admission stands aside: it conflicts with --disagg") == 1
-        )
-        load.stress(server, stock_run, room)
-        check(server)
-
-
-@matrix
 @pytest.mark.parametrize(
     "build, flags",
     [

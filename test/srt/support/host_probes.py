@@ -196,9 +196,22 @@ def _back_up(original, pool, device_pool, host_indices, *args, **more):
 
 
 @wrap(MambaPoolHost, "backup_from_device_all_layer")
-def _back_up_states(original, pool, device_pool, host_indices, *args, **more):
+def _back_up_states(original, pool, device_pool, host_indices, indices, *args, **more):
     counts["states_written"] += len(host_indices)
-    return original(pool, device_pool, host_indices, *args, **more)
+    # The platform skips linear attention, so nothing else writes or reads a state.
+    (states,) = pool.buffer_info.temporal
+    states[indices] = torch.randn_like(states[indices])
+    sums = checksums(states[indices])
+    expected["states"].update(zip(host_indices.tolist(), sums, strict=True))
+    return original(pool, device_pool, host_indices, indices, *args, **more)
+
+
+@wrap(MambaPoolHost, "load_to_device_per_layer")
+def _load_states(original, pool, device_pool, host_indices, indices, *args, **more):
+    original(pool, device_pool, host_indices, indices, *args, **more)
+    right = [expected["states"].get(slot) for slot in host_indices.tolist()]
+    counts["states_loaded"] += len(right)
+    _check_on_stream(pool.buffer_info.temporal[0], indices.clone(), right)
 
 
 @wrap(MLATokenToKVPoolHost, "load_to_device_per_layer")
@@ -209,9 +222,12 @@ def _load(original, pool, device_pool, host_indices, indices, layer, *args, **mo
     if layer == 0:
         counts["loaded"] += len(slots)
         counts["loaded_in_same_pass"] += len(written_in_this_pass.intersection(slots))
+    _check_on_stream(pool.device_kv_buffers[layer], indices, right)
 
+
+def _check_on_stream(rows, indices, right):
     def check():
-        found = checksums(pool.device_kv_buffers[layer][indices])
+        found = checksums(rows[indices])
         counts["wrong"] += sum(a != b for a, b in zip(found, right, strict=True))
 
     torch.cpu.current_stream().submit(check)

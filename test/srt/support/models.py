@@ -58,6 +58,30 @@ KIMI_LINEAR = {
         "short_conv_kernel_size": 4,
     },
 }
+_MXFP4 = {"num_bits": 4, "type": "float", "group_size": 32}
+_K3_ATTENTION_LAYERS = [*range(4, 93, 4), 93]
+KIMI_K3 = {
+    "architectures": ["KimiK3ForConditionalGeneration"],
+    "model_type": "kimi_k3",
+    "dtype": "bfloat16",
+    "text_config": KIMI_LINEAR | {
+        "hidden_size": 7168, "num_hidden_layers": 93, "intermediate_size": 33792,
+        "num_attention_heads": 96, "num_key_value_heads": 96, "q_lora_rank": 1536,
+        "num_experts": 896, "num_experts_per_token": 16, "num_shared_experts": 2,
+        "moe_intermediate_size": 3072, "routed_expert_hidden_size": 3584,
+        "max_position_embeddings": 1 << 20,
+        "linear_attn_config": {
+            "full_attn_layers": _K3_ATTENTION_LAYERS,
+            "kda_layers": sorted({*range(1, 94)} - {*_K3_ATTENTION_LAYERS}),
+            "num_heads": 96, "head_dim": 128, "short_conv_kernel_size": 4,
+        },
+        "quantization_config": {
+            "quant_method": "compressed-tensors",
+            "config_groups": {"experts": {"weights": _MXFP4}},
+            "ignore": ["re:.*self_attn.*", "re:.*shared_experts.*", "re:.*lm_head.*"],
+        },
+    },
+}  # fmt: skip
 DEEPSEEK_V4 = {
     "architectures": ["DeepseekV4ForCausalLM"],
     "model_type": "deepseek_v4",

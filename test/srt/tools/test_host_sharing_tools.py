@@ -9,7 +9,7 @@ from support import load
 from support.commands import command, rows_of, write
 from support.harness import FLAG
 from support.inputs import model_folder
-from support.models import DEEPSEEK_V4, KIMI_LINEAR
+from support.models import DEEPSEEK_V4
 from support.server_flags import HICACHE, TWO_CORES
 from support.simulations import BLOCK, MODEL, inspect, request, scenario
 
@@ -134,26 +134,18 @@ def test_a_recording_that_contradicts_itself_is_refused(run, change, cause):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "config, grows",
-    [(KIMI_LINEAR, False), pytest.param(DEEPSEEK_V4, True, marks=pytest.mark.matrix)],
-    ids=["hybrid", "V4"],
-)
-def test_a_window_grows_and_recurrent_states_do_not(config, grows):
+@pytest.mark.matrix
+def test_a_window_grows_with_the_latents():
     def sizes(server):
-        cache = server.scheduler.tree_cache
-        pools = cache.host_pool_group
-        (second,) = (e for e in pools.entries if str(e.name) in ("mamba", "swa"))
-        growth = getattr(cache, "capacity", None) and cache.capacity.host_growth
-        return pools.logical_size, second.host_pool.size, growth
+        pools = server.scheduler.tree_cache.host_pool_group
+        (window,) = (entry for entry in pools.entries if str(entry.name) == "swa")
+        return pools.logical_size, window.host_pool.size
 
-    flags = "--enable-hierarchical-cache", "--max-mamba-cache-size=40"
-    more = {"model": str(model_folder(config)), "page_size": 256, "tp_size": 2}
-    stock = scenario(CYCLE[:1], *flags, **more)
-    before, (tokens, second, growth) = inspect([stock, stock.with_plugin()], sizes)
-    assert 1.9 < growth < 2 and tokens == pytest.approx(growth * before[0], rel=0.01)
-    expected = pytest.approx(growth * before[1], rel=0.05) if grows else before[1]
-    assert second == expected
+    more = {"model": str(model_folder(DEEPSEEK_V4)), "page_size": 256, "tp_size": 2}
+    stock = scenario(CYCLE[:1], "--enable-hierarchical-cache", **more)
+    before, (tokens, window) = inspect([stock, stock.with_plugin()], sizes)
+    assert 1.9 < (growth := tokens / before[0]) < 2
+    assert window == pytest.approx(growth * before[1], rel=0.05)
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ from sglang_mla_eviction import tools
 from sglang_mla_eviction.model.flops import prefill_cost
 from sglang_mla_eviction.plugin import SUPPORTED_SGLANG
 from sglang_mla_eviction.tools.cli.main import COMMANDS, main
-from sglang_mla_eviction.tools.plan import plan as report_of
+from sglang_mla_eviction.tools.planning.latents import plan as report_of
 
 MISTRAL_LARGE_3 = {
     "dim": 7168,

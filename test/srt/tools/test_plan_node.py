@@ -1,6 +1,5 @@
 """`plan` for a whole node, from a launch line."""
 
-import json
 import shlex
 
 import pytest
@@ -8,28 +7,14 @@ from benchlib.settings import GLM
 from support.commands import command
 from support.inputs import DEEPSEEK_V3, model_folder
 from support.models import DEEPSEEK_V4, FAMILIES, KIMI_LINEAR, load
+from support.plans import RECIPE
 
 from sglang_mla_eviction.config import FLAG
 from sglang_mla_eviction.tools.simulate import run as simulate
 from sglang_mla_eviction.tools.sizing.quantization import quantization_of
 from sglang_mla_eviction.tools.sizing.weights import Shards, weight_bytes
 
-# AgentX's recipe for GLM-5.2 on eight B300s.
-RECIPE = "--node b300 --quantization modelopt_fp4 --mem-fraction-static 0.85"
 ONE_GPU = Shards(1, 1, 1, 1, 1)
-
-
-@pytest.fixture
-def plan(capsys):
-    """The report, or the message that came with exit status 2."""
-
-    def run(line, model=GLM):
-        folder = model_folder(model) if isinstance(model, dict) else model
-        words = "plan", "--json", "--model-path", folder, *shlex.split(line)
-        status, text = command(capsys, *words)
-        return text if status else json.loads(text)
-
-    return run
 
 
 def gigabytes(config, shards=ONE_GPU, flag=None):
@@ -102,7 +87,7 @@ def test_the_published_pool_and_host_tier(plan):
 @pytest.mark.slow
 def test_the_layouts_are_compared_and_their_commands_agree(plan, capsys, monkeypatch):
     report = plan(f"{RECIPE} --host-ram-gb 2000 --context-tokens 100000 {FLAG}")
-    tp, dp = report["layouts"]
+    tp, dp, _ = report["layouts"]
     assert report["pool_tokens"] == tp["sizes"]["pool_tokens"]
     # Each GPU holds all of attention, and each rank other contexts.
     assert dp["sizes"]["weights_gib"] > tp["sizes"]["weights_gib"] + 20
@@ -158,7 +143,7 @@ def test_simulate_accepts_the_printed_command(plan, capsys, monkeypatch, line):
     [
         ("--context-length 4096", "No generated agent fits 4,096"),
         ("--dp-size 65", "at most 64"),
-        ("--load-balance-method follow_bootstrap_room", "no rooms"),
+        ("--load-balance-method follow_bootstrap_room", "has rooms"),
     ],
 )
 def test_a_command_that_simulate_would_refuse_is_not_printed(capsys, line, cause):
@@ -184,7 +169,7 @@ def test_a_layout_that_does_not_fit_is_named_beside_one_that_does(capsys):
     )
     assert status == 0 and "Estimated, with no GPU" in text
     assert "TP8 with DP8 attention: The model does not fit" in text
-    assert text.count("sglang serve ") == 2 and "--attn-dp-size" not in text
+    assert text.count("sglang serve ") == 4 and "--attn-dp-size" not in text
     assert text.splitlines()[-1].startswith("sglang-mla-eviction simulate ")
 
 
@@ -246,7 +231,9 @@ def test_a_disk_adds_the_contexts_that_fit_it_beyond_the_cached_ones(plan):
     line = f"{RECIPE} --context-tokens 100000 --hicache-storage-backend fast_file"
     report = plan(f"{line} --storage-gb 20000")
     stored = int(20e12 / report["bytes_per_token"] / 100_000)
-    for layout in report["layouts"]:
+    *layouts, dcp = report["layouts"]
+    assert "HiCache only on ROCm" in dcp["error"]
+    for layout in layouts:
         assert "--storage-gb 20000" in layout["simulate_command"]
         assert layout["sizes"]["write_policy"] == "write_through"
         for side in (layout["stock"], layout["ours"]):

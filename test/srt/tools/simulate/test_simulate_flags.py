@@ -25,12 +25,12 @@ def test_every_flag_that_may_change_the_result_is_refused_at_once():
         "--enable-unified-memory",
         "--radix-cache-backend=x",
         "--hicache-storage-key-scheme=unified",
-        "--disaggregation-mode=decode",
+        "--disaggregation-decode-enable-radix-cache",
         "--enable-session-radix-cache",
         "--enable-deterministic-inference",
         "--enable-int8-mamba-checkpoint",
         "--strip-thinking-cache",
-        "--dcp-size=2",
+        "--attn-cp-size=2",
     ]
     unparsed = "--enable-dp-attention", "--no-such-flag", "--schedule-policy=best"
     message = refusal(*unparsed, *flags, "--tp-size", 0)
@@ -44,6 +44,7 @@ def test_flags_for_the_api_and_kernels_are_ignored_by_name():
         "--enable-multimodal",
         "--enable-linear-replayssm-spec",
         "--enable-eplb",
+        "--enable-prefill-delayer",
         "--enable-fp32-lm-head",
         "--bf16-gemm-backend=cutedsl",
         "--dsa-topk-backend=torch",

@@ -28,6 +28,13 @@ def check_args(args: ServerArgs) -> None:
         check_conflicts(args, config_of(args))
 
 
+def resolve_load_balance_method(args: ServerArgs) -> None:
+    """Call it once SGLang has resolved that argument, if the flag is on."""
+    from .placement.prefill_servers import let_placement_choose_ranks
+
+    let_placement_choose_ranks(args)
+
+
 def extra_exit_time_s(args: ServerArgs) -> float:
     """How much longer than usual the schedulers get to exit, for the drain."""
     if not (args.enable_mla_aware_eviction and args.enable_hierarchical_cache):

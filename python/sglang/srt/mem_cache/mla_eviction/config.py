@@ -52,6 +52,9 @@ class MLAEvictionConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     placement: bool | None = None
     # Where tensor-parallel ranks keep one host copy.
     host_sharing: HostSharingMode | None = None
+    # A hybrid's usual context length, by which its shared host tier is divided between
+    # the latents and the recurrent states.
+    context_tokens: Annotated[int, msgspec.Meta(ge=1, le=1 << 24)] | None = None
     # The silence after which a stream gets a keep-alive. 0 sends none.
     keep_alive_s: Annotated[float, msgspec.Meta(ge=0, le=LONGEST_HOLD_S)] | None = None
     # How long a server that stops may write its cache to storage. 0 is no drain.
@@ -76,6 +79,12 @@ class MLAEvictionConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     @property
     def host_sharing_mode(self) -> HostSharingMode:
         return self.host_sharing or ("off" if self.policy == "lru" else "socket")
+
+
+def places_prefills(config: MLAEvictionConfig | None) -> bool:
+    """Whether a prefill server with no --load-balance-method uses placement. None is a
+    server without the flag."""
+    return config is not None and config.wants(config.placement)
 
 
 def config_of(args: ServerArgs) -> MLAEvictionConfig:

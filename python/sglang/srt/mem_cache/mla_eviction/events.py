@@ -123,6 +123,13 @@ class HostNodeLeft(msgspec.Struct, frozen=True):
     parent_is_host_only: bool
 
 
+class HostPoolEvicted(msgspec.Struct, frozen=True):
+    """A hybrid's host pool was full, and has freed this many tokens or state slots."""
+
+    is_state_pool: bool
+    count: int
+
+
 class SessionClosed(msgspec.Struct, frozen=True):
     """A radix session no longer refers to `nodes`. Another one still may."""
 
@@ -158,6 +165,7 @@ Event = (
     | LeafLeft
     | HostNodeSeen
     | HostNodeLeft
+    | HostPoolEvicted
     | SessionClosed
     | Flushed
     | CapacityChanged

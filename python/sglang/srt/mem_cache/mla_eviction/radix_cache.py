@@ -13,6 +13,7 @@ from sglang.srt.mem_cache.base_prefix_cache import (
     MatchPrefixParams,
     MatchResult,
 )
+from sglang.srt.mem_cache.unified_cache.cache_action import MambaEvictExcessPathStates
 from sglang.srt.mem_cache.unified_cache.component_type import (
     BASE_COMPONENT_TYPE as FULL,
 )
@@ -24,10 +25,11 @@ from .cache.checkpoints import key_tokens, try_fast_checkpoint
 from .cache.guard import PolicyGuard
 from .cache.host import HostLeaves
 from .cache.nodes import NodeReader
-from .cache.pools import device_capacity
+from .cache.pools import device_capacity, host_state_pool
 from .cache.requests import RequestLog, namespace_hash
 from .cache.splits import Splitter
 from .cache.state_advice import StateAdvice
+from .cache.superseded_states import SupersededStates
 from .cache.victims import evictable_leaves
 from .eviction.learned import LearnedScorer
 from .eviction.policy import EvictionPolicy
@@ -77,7 +79,10 @@ class MLARadixCache(BatchFreeingCache):
         self.config, self.cost, self.layout = config, cost, layout
         self.ranks = RankGroup(params)
         self.capacity = device_capacity(params, cost, self.ranks)
-        self._host_pool_tokens = 0
+        # The host pools' tokens and state slots.
+        self._host_sizes = [0, 0]
+        self._superseded: SupersededStates | None = None
+        self._resumed_node: int | None = None
         self.pool_tokens = self.capacity.device_tokens
         self.events = events.Events()
         self.guard = PolicyGuard(self.events, config.policy == "learned")
@@ -93,7 +98,7 @@ class MLARadixCache(BatchFreeingCache):
         self._checkpoint: _Checkpoint | None = None
         self._walks_states = False
         # What `reset` clears. Stock's constructor calls that before the others exist.
-        self._tree_followers: list[RequestLog | NodeReader | Splitter | HostLeaves] = []
+        self._tree_followers: list[Any] = []
         super().__init__(params)
         self.nodes = NodeReader(self.tree_core)
         self.splitter = Splitter(
@@ -111,8 +116,14 @@ class MLARadixCache(BatchFreeingCache):
     def init_hicache(self, server_args: ServerArgs, params: CacheInitParams) -> None:
         super().init_hicache(server_args, params)
         if (controller := self.cache_controller) is not None:
-            own_tokens = controller.mem_pool_host.logical_size
-            (self._host_pool_tokens,) = self.ranks.smallest(own_tokens)
+            states = host_state_pool(pools := controller.mem_pool_host)
+            slots = 0 if states is None else states.size
+            self._host_sizes = self.ranks.smallest(pools.logical_size, slots)
+            if states is not None and self.host_memory_mode == "cache":
+                self._superseded = SupersededStates(
+                    states, self.capacity.state_slots, self._cap_path_states
+                )
+                self._tree_followers.append(self._superseded)
         self._measure_capacity()
         # Other components, sessions and selective writes have their own rules there.
         if (
@@ -165,16 +176,12 @@ class MLARadixCache(BatchFreeingCache):
         """Whether there is storage, and the host is a cache and not just its buffer."""
         return self.capacity.has_storage and self.host_memory_mode == "cache"
 
-    def set_host_growth(self, growth: float) -> None:
-        """The ranks share a host tier with `growth` times stock's tokens."""
-        self.capacity.host_growth = growth
-        self._measure_capacity()
-
     def _measure_capacity(self) -> None:
         if (controller := self.cache_controller) is None:
             return
         if self.host_memory_mode == "cache":
-            self.capacity.set_host(self._host_pool_tokens, controller.write_policy)
+            tokens, slots = self._host_sizes
+            self.capacity.set_host(tokens, controller.write_policy, slots)
         self.capacity.has_storage = bool(self.enable_storage)
         self.events.publish(events.CapacityChanged())
 
@@ -255,6 +262,8 @@ class MLARadixCache(BatchFreeingCache):
     def keep_for_waiting(self, match: MatchResult) -> None:
         """Tells the policy that a waiting request will use the matched prefix."""
         self.events.publish(events.PrefixWanted(match.last_device_node))
+        if self._superseded is not None:
+            self._superseded.keep(match.best_match_node)
         if self.host is not None:
             self.events.publish(events.HostPrefixWanted(match.best_match_node))
 
@@ -295,7 +304,20 @@ class MLARadixCache(BatchFreeingCache):
     def claim_kv_row(self, req: Req) -> bool:
         # Every release starts here, also one that ends in a streaming session.
         self.requests.release(req)
+        self._resumed_node = req.last_node
         return super().claim_kv_row(req)
+
+    def on_release(self, req: Req, *, checkpointed: bool) -> None:
+        super().on_release(req, checkpointed=checkpointed)
+        resumed = self._resumed_node
+        if self._superseded is None or resumed is None or resumed == req.last_node:
+            return
+        if not self.tree_core.is_root(resumed):
+            self._superseded.turn_ended(resumed, req.last_node, self.policy_active)
+
+    def _cap_path_states(self, node: int) -> None:
+        if self.nodes.exists(node):
+            self._apply_cache_actions([MambaEvictExcessPathStates(node)])
 
     def release_radix_session(self, session_id: str) -> int:
         leaves = self.components[FULL]._session_leaves.get(session_id, ())
@@ -486,6 +508,8 @@ class MLARadixCache(BatchFreeingCache):
         if self.host is not None:
             self.host.forget_dropped()
         if self.host is None or not self.policy_active:
-            return super().evict_host(num_tokens, component_type)
+            freed = super().evict_host(num_tokens, component_type)
+            self.events.publish(events.HostPoolEvicted(component_type != FULL, freed))
+            return freed
         with self._batched_host_frees():
             return self.host.evict(num_tokens)

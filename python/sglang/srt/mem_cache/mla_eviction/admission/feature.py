@@ -44,6 +44,7 @@ class Admission(CacheFeature):
         super().__init__(runtime, runtime.config.wants(setting), setting)
         self._scheduler, metrics = runtime.scheduler, runtime.metrics
         self._metrics = None if metrics is None else HoldMetrics(metrics)
+        self._is_prefill_server = get_disagg().disaggregation_mode == "prefill"
         self.queue: QueueTracker | None = None
         self.set_max_hold(runtime.config.max_hold_s)
         if (cache := runtime.cache) is None:
@@ -70,7 +71,7 @@ class Admission(CacheFeature):
         return conflict or super().obstacle()
 
     def default_obstacle(self) -> str | None:
-        if get_disagg().disaggregation_mode == "prefill":
+        if self._is_prefill_server:
             return "a prefill server cannot hold requests, which have reserved memory"
         return None
 

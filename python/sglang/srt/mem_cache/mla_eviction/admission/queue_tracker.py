@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from sglang.srt.constants import is_health_check_request
 from sglang.srt.environ import envs
 from sglang.srt.managers.req_types import FINISH_ABORT
+from sglang.srt.runtime_context import get_disagg
 
 from .. import events
 from ..extension import client_timeout
@@ -38,7 +39,7 @@ class ServerLimits(NamedTuple):
     @staticmethod
     def of(scheduler: Scheduler) -> ServerLimits:
         timeout_s = max(envs.SGLANG_REQ_WAITING_TIMEOUT.get(), 0)
-        if scheduler.server_args.disaggregation_mode != "prefill":
+        if get_disagg().disaggregation_mode != "prefill":
             return ServerLimits(timeout_s, 0, None)
         # A waiting request has reserved a decode server's memory, and one of two
         # metadata slots for each that may run. Its timeout has to cover the transfer.

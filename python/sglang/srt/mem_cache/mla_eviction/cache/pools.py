@@ -1,23 +1,33 @@
-"""Reads the sizes of the device's pools, while they are still empty."""
+"""Reads the sizes of the cache's pools."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from sglang.srt.mem_cache.hicache_storage import PoolName
+
 from ..model.capacity import Capacity
 
 if TYPE_CHECKING:
     from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+    from sglang.srt.mem_cache.pool_host.base import HostKVCache
+    from sglang.srt.mem_cache.pool_host.group import HostPoolGroup
 
     from ..model.cost import PrefillCost
     from ..ranks import RankGroup
 
 
+def host_state_pool(pools: HostPoolGroup) -> HostKVCache | None:
+    """Returns the host pool of a hybrid's recurrent states."""
+    entry = pools.entry_map.get(PoolName.MAMBA)
+    return None if entry is None else entry.host_pool
+
+
 def device_capacity(
     params: CacheInitParams, cost: PrefillCost, ranks: RankGroup
 ) -> Capacity:
-    """Returns the smallest capacity of any rank. Under unified memory, each pipeline
-    stage has its own estimates, which depend on its layers."""
+    """Returns the smallest capacity of any rank, while the pools are still empty. Under
+    unified memory, each pipeline stage has estimates that depend on its layers."""
     allocator = params.token_to_kv_pool_allocator
     is_shared = allocator.pools_share_memory
     # Beside a window's pool, `size` is that of the smaller one.

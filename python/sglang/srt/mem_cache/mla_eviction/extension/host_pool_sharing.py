@@ -37,6 +37,9 @@ class HostPoolSharing(Protocol):
     """All ranks make the same calls in one order, so each may be a collective. The
     exception is `read_from_storage`, which a storage thread calls."""
 
+    # Scales a hybrid's host pool of recurrent states, which each rank keeps for itself.
+    state_growth: float
+
     def try_building(self, build: Callable[[], None]) -> bool:
         """Calls `build`, which makes a cache's host pools and controller. If any group
         cannot share its pools, all ranks free theirs and return False."""
@@ -129,6 +132,12 @@ def falls_back_to_private_pools(init: Callable[..., None]) -> Callable[..., None
 def check_other_groups() -> None:
     if (sharing := cache_sharing.get()) is not None:
         sharing.check_other_groups()
+
+
+def state_growth() -> float:
+    """The factor for both the ratio and the size of a host pool of recurrent states."""
+    sharing = cache_sharing.get()
+    return 1 if sharing is None else sharing.state_growth
 
 
 def replicated(init: Callable[..., None]) -> Callable[..., None]:

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ..cache.pools import host_state_pool
+from ..events import HostPoolEvicted
 from ..feature import CacheFeature, State, Status
 from .advice import suggest_host_tier
+from .hybrids import ContextTokensAdvice
+from .sizing import DEFAULT_CONTEXT_TOKENS, STATES_PER_CONTEXT
 
 if TYPE_CHECKING:
+    from sglang.srt.mem_cache.pool_host.base import HostKVCache
+
     from ..runtime import Runtime
+    from .tier import SharedHostTier
 
 
 class HostSharing(CacheFeature):
@@ -35,7 +42,6 @@ class HostSharing(CacheFeature):
         assert self._plan is not None and self._plan.tier is not None
         tier = self._plan.tier
         tokens, stock_tokens = tier.pools.logical_size, tier.stock_tokens
-        self.cache.set_host_growth(tier.growth)
         self._figures = {
             "scope": self._plan.mode,
             "ranks": tier.peers.ranks,
@@ -48,6 +54,8 @@ class HostSharing(CacheFeature):
             f"{tier.shared_bytes / 1e9:.2f} GB hold {tokens:,} tokens, and stock's "
             f"copies would hold {stock_tokens:,}"
         )
+        if (states := host_state_pool(tier.pools)) is not None:
+            self._describe_states(tier, states)
         if (metrics := self.runtime.metrics) is not None:
             for name, value, text in (
                 ("ranks", len(tier.peers.ranks), "Ranks that share one host copy."),
@@ -56,6 +64,22 @@ class HostSharing(CacheFeature):
                 ("stock_tokens", stock_tokens, "Tokens that stock's tier would hold."),
             ):
                 metrics.gauge(f"host_sharing_{name}", text).set(value)
+
+    def _describe_states(self, tier: SharedHostTier, states: HostKVCache) -> None:
+        assert self._figures is not None
+        # SGLang adds one slot to the number that it works out.
+        stock_slots = round((states.size - 1) / tier.state_growth) + 1
+        self._figures["host_state_slots"] = states.size
+        self._figures["stock_host_state_slots"] = stock_slots
+        length = self.runtime.config.context_tokens or DEFAULT_CONTEXT_TOKENS
+        self.detail += (
+            f". That is {tier.pools.logical_size // length:,} contexts of {length:,} "
+            f"tokens. The {states.size:,} slots for recurrent states, where stock has "
+            f"{stock_slots:,}, hold {states.size // STATES_PER_CONTEXT:,} contexts"
+        )
+        if self.runtime.is_first_rank:
+            advice = ContextTokensAdvice(tier.pools.anchor_entry.host_pool, states)
+            self.subscribe({HostPoolEvicted: advice.on_eviction})
 
     def add_to_state(self, state: State) -> None:
         super().add_to_state(state)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -24,8 +24,9 @@ from ..config import HostSharingMode, config_of
 from ..conflicts import why_conflicting
 from ..model.latent import LatentLayout, latent_layout, latent_pool
 from .backends import why_storage_cannot_share
+from .hybrids import divide_ram, stock_hybrid_tier
 from .peers import HostSharingError, Peers
-from .sizing import host_growth
+from .sizing import Growth, host_growth
 from .sockets import local_cpus, sockets_of
 from .tier import SharedHostTier, memory_budget
 from .trial import PinningCost, free_device_bytes, run_trial
@@ -62,15 +63,9 @@ class Plan:
         return self._reason if self._tier is None else self._tier.failure
 
 
-class Growth(NamedTuple):
-    factor: float
-    # What keeps it below the group's size, other than each rank's own share.
-    limit: str = ""
-
-
 def plan_host_sharing(ctx: TreeCacheBuildContext) -> Plan:
     """A collective of all the server's ranks, just before the host pools are built."""
-    mode = config_of(ctx.server_args).host_sharing_mode
+    mode = (config := config_of(ctx.server_args)).host_sharing_mode
     if not ctx.enable_hierarchical_cache:
         return Plan(mode, reason="the server has no host tier")
     if get_parallel().attn_tp_size == 1:
@@ -95,7 +90,7 @@ def plan_host_sharing(ctx: TreeCacheBuildContext) -> Plan:
     latents = latent_pool(pool)
     assert latents is not None
     layout = latent_layout(latents, ctx.model_config)
-    stock_bytes = _stock_bytes(layout)
+    stock_bytes = _stock_bytes(ctx.params, layout)
     try:
         # A stage with no attention layer has no pool, and must not shrink the trial.
         trial_bytes = max(world.gather(stock_bytes)) * ranks
@@ -103,21 +98,29 @@ def plan_host_sharing(ctx: TreeCacheBuildContext) -> Plan:
     except HostSharingError as error:
         dist.destroy_process_group(own_group)
         return Plan(mode, reason=f"a trial of shared memory failed on {error}")
-    own_limits = (
-        _growth_in_ram(ctx.params, pool, layout, ranks, cost),
+    in_ram = _growth_in_ram(ctx.params, pool, layout, ranks, cost)
+    pinnable = min(
         growth_on_device(stock_bytes, cost, free_device_bytes(device)),
         growth_beside_hugetlb(stock_bytes, cost, *memory_budget()),
     )
-    growth = min(world.gather(min(own_limits)))
+    growth, state_growth = min(world.gather(min(in_ram, pinnable))), 1.0
     if reason := _too_small(growth):
         dist.destroy_process_group(own_group)
         return Plan(mode, reason=reason)
+    if ctx.params.req_to_token_pool.holds_state_slots:
+        hybrid = stock_hybrid_tier(ctx.params, layout)
+        context_tokens = world.gather(config.context_tokens)[0]
+        growth, state_growth = divide_ram(
+            world, hybrid, context_tokens, in_ram, pinnable
+        )
     if peers.is_writer:
         _log_trial(cost, growth)
     drafts = ctx.params.sidecar_draft_device_pools
     draft_share = sum(_draft_bytes(pool, d) for d in drafts) / (layout.pool_bytes or 1)
     draft_bytes = max(peers.gather(int(stock_bytes * growth.factor * draft_share)))
-    tier = SharedHostTier(world, peers, growth.factor, cpus, cost.seconds, draft_bytes)
+    tier = SharedHostTier(
+        world, peers, growth.factor, cpus, cost.seconds, draft_bytes, state_growth
+    )
     return Plan(mode, tier)
 
 
@@ -174,8 +177,11 @@ def _location(cpus: set[int]) -> Hashable:
     return tuple(parallel.attn_tp_group.ranks), parallel.node_rank, sockets_of(cpus)
 
 
-def _stock_bytes(layout: LatentLayout) -> int:
+def _stock_bytes(params: CacheInitParams, layout: LatentLayout) -> int:
     """Estimates one rank's replicated pools, before SGLang has sized them."""
+    if params.req_to_token_pool.holds_state_slots:
+        hybrid = stock_hybrid_tier(params, layout)
+        return int(hybrid.tokens * hybrid.token_bytes)
     memory = get_memory()
     return int(memory.hicache_size * 1e9 or memory.hicache_ratio * layout.pool_bytes)
 
@@ -187,7 +193,7 @@ def _growth_in_ram(
     ranks: int,
     cost: PinningCost,
 ) -> Growth:
-    # A draft has a slot for each of the target's. Recurrent states keep their number.
+    # A draft has a slot for each of the target's.
     draft_bytes = sum(
         _draft_bytes(pool, draft)
         for draft in params.sidecar_draft_device_pools

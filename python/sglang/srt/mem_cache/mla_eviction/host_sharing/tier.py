@@ -44,12 +44,13 @@ class SharedHostTier:
         cpus: set[int],
         seconds_per_byte: float = 0,
         draft_bytes: int = 0,
+        state_growth: float = 1.0,
     ):
         """`world` has all of the server's ranks, and `peers` those of this group.
         `draft_bytes` is the size of the pools that SGLang adds after the cache's."""
         self._world, self.peers, self.growth = world, peers, growth
         self._cpus, self._seconds_per_byte = cpus, seconds_per_byte
-        self._draft_bytes = draft_bytes
+        self._draft_bytes, self.state_growth = draft_bytes, state_growth
         self._order = CopyOrder(peers.all_have)
         self._shared_pools: list[HostKVCache] = []
         self._pinned: list[torch.Tensor] = []

@@ -15,10 +15,6 @@ class Capacity(msgspec.Struct):
     device_tokens: int
     # The tokens that the host is sure to keep beyond those on the device.
     host_tokens: int = 0
-    # A shared host tier has this many times stock's tokens, and stock's states.
-    host_growth: float = 1.0
-    # What `host_tokens` would be without that.
-    stock_host_tokens: int = 0
     # The host keeps some more, by a rule of its own.
     host_is_selective: bool = False
     # Storage keeps what the pools drop, so a miss there costs a read and no prefill.
@@ -27,6 +23,8 @@ class Capacity(msgspec.Struct):
     # An idle context needs one, or its tokens cannot be hit.
     state_slots: int = 0
     slots_per_request: int = 0
+    # The slots that the host is sure to keep beyond those on the device.
+    host_state_slots: int = 0
     # With unified memory, the tokens and the slots are each what fits with no other.
     states_share_memory: bool = False
 
@@ -41,15 +39,11 @@ class Capacity(msgspec.Struct):
         return self.has_storage or self.host_is_selective
 
     def filled_tokens(self, tokens: int, running: int, idle: int) -> int:
-        """Returns how full these contexts make the tiers, in whichever pool is fuller.
-        Stock's host tier has tokens and slots in the device's proportion."""
+        """Returns how full these contexts make the fuller pool, in tokens."""
         if not self.state_slots:
             return tokens
         slots = running * self.slots_per_request + idle
-        as_tokens = slots * self.device_tokens // self.state_slots
-        if self.host_growth > 1:
-            stock_tokens = self.device_tokens + self.stock_host_tokens
-            as_tokens = as_tokens * self.tokens // stock_tokens
+        as_tokens = slots * self.tokens // (self.state_slots + self.host_state_slots)
         return (
             tokens + as_tokens if self.states_share_memory else max(tokens, as_tokens)
         )
@@ -58,14 +52,17 @@ class Capacity(msgspec.Struct):
         """Returns the FLOPs to prefill that part of a context."""
         return self.cost.of_prefix(end_tokens) - self.cost.of_prefix(start_tokens)
 
-    def set_host(self, size_tokens: int, write_policy: str) -> None:
+    def set_host(
+        self, size_tokens: int, write_policy: str, state_slots: int = 0
+    ) -> None:
         """Counts a host pool that is a cache, and not just a buffer for storage."""
         self.host_is_selective = write_policy == "write_through_selective"
         # Nothing is sure to be on a selective host.
-        sure_tokens = 0 if self.host_is_selective else size_tokens
-        self.host_tokens, self.stock_host_tokens = (
-            cached_tokens(self.device_tokens, tokens, write_policy) - self.device_tokens
-            for tokens in (sure_tokens, int(sure_tokens / self.host_growth))
+        if self.host_is_selective:
+            size_tokens = state_slots = 0
+        sizes = (self.device_tokens, size_tokens), (self.state_slots, state_slots)
+        self.host_tokens, self.host_state_slots = (
+            cached_tokens(device, host, write_policy) - device for device, host in sizes
         )
 
 

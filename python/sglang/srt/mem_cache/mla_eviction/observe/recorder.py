@@ -203,4 +203,5 @@ def _describe_sharing(cache: MLARadixCache) -> RecordedSharing | None:
         scope=plan.mode,
         ranks=len(tier.peers.ranks),
         stock_host_tokens=tier.stock_tokens,
+        state_growth=tier.state_growth,
     )

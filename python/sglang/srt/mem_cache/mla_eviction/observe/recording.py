@@ -13,13 +13,15 @@ MAX_TP_SIZE = 1024
 _Ranks = Annotated[int, msgspec.Meta(ge=1, le=MAX_TP_SIZE)]
 
 
-class RecordedSharing(msgspec.Struct, frozen=True, kw_only=True):
+class RecordedSharing(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A host tier of which `ranks` kept one copy."""
 
     scope: Literal["socket", "machine"]
     ranks: _Ranks
     # What the same launch line would have held without sharing.
     stock_host_tokens: _Tokens
+    # A hybrid's host slots for recurrent states, over stock's.
+    state_growth: Annotated[float, msgspec.Meta(gt=0, le=1 << 20)] = 1.0
 
 
 class RecordedServer(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -41,8 +43,11 @@ class RecordedServer(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
 
     def __post_init__(self) -> None:
         if (shared := self.host_sharing) is not None:
-            least = shared.stock_host_tokens
-            if not least <= (self.host_tokens or 0) <= shared.ranks * least:
+            growth = (self.host_tokens or 0) / shared.stock_host_tokens
+            # A hybrid's two pools may have taken RAM from each other.
+            if not growth or (
+                shared.state_growth == 1 and not 1 <= growth <= shared.ranks
+            ):
                 raise ValueError(
                     "`host_tokens` must be from 1 to `ranks` times `stock_host_tokens`"
                 )

@@ -36,6 +36,9 @@ class Dispatcher(Placement, DispatchPolicy):
         why_stock_cache = None if sizes else "the ranks keep SGLang's own cache"
         super().__init__(args, config_of(args), why_stock_cache)
         self._controller = controller
+        self._replaces_rooms = (
+            args.disaggregation_mode == "prefill" and not self.obstacle()
+        )
         self.placer: Placer | None = None
         self._ranks: set[int] = set()
         self._read_s = -math.inf
@@ -63,8 +66,13 @@ class Dispatcher(Placement, DispatchPolicy):
 
     def choose_rank(self, req: io_struct.BaseReq) -> int | None:
         with self.guarded():
-            return self._place(req)
-        return None
+            if (rank := self._place(req)) is not None:
+                return rank
+        if not self._replaces_rooms:
+            return None
+        # The decode server fetches from that rank, and round robin would ignore it.
+        rank = _named_rank(req)
+        return rank if rank in self._controller._routable_workers() else None
 
     def _place(self, req: io_struct.BaseReq) -> int | None:
         """Returns None for a request that does not carry its whole context."""
@@ -75,7 +83,7 @@ class Dispatcher(Placement, DispatchPolicy):
             or req.session_params is not None
         ):
             return None
-        controller, placer, named = self._controller, self.placer, req.routed_dp_rank
+        controller, placer, named = self._controller, self.placer, _named_rank(req)
         ranks = controller._routable_workers()
         if gone := self._ranks.difference(ranks):
             placer.forget(gone)
@@ -128,6 +136,12 @@ class Dispatcher(Placement, DispatchPolicy):
                 self.switch(on)
             elif values == {SWITCH_ALL_KEY: on}:
                 self.switch_with_all(on)
+
+
+def _named_rank(req: io_struct.BaseReq) -> int | None:
+    """The rank that the client or the router has chosen, if any."""
+    rank = getattr(req, "routed_dp_rank", None)
+    return getattr(req, "disagg_prefill_dp_rank", None) if rank is None else rank
 
 
 def _prompt_with_media(req: io_struct.TokenizedGenerateReqInput) -> array:

@@ -36,6 +36,7 @@ def hook_host_pools() -> None:
         "mem_cache.hybrid_cache.hybrid_pool_assembler._deepseek_v4_num_host_pages",
         _grow_v4_pools,
     )
+    wrap("mem_cache.pool_host.mamba.MambaPoolHost.__init__", _grow_state_pool)
     wrap("mem_cache.unified_radix_cache.UnifiedRadixCache.init_hicache", _build_pools)
     wrap("mem_cache.pool_host.base.sync_fixed_hicache_size", _sync_fixed_size)
     wrap("managers.cache_controller.HiCacheController.__init__", _build_controller)
@@ -143,6 +144,19 @@ def _build_replicated(original: Callable[..., None], *args: Any, **more: Any) ->
 def _grow_pool(original: Callable[..., None], pool: HostKVCache) -> None:
     extension.grow_if_shared(pool)
     original(pool)
+
+
+def _grow_state_pool(
+    original: Callable[..., None],
+    pool: HostKVCache,
+    buffer_info: object,
+    host_to_device_ratio: float,
+    host_size: float,
+    **options: Any,
+) -> None:
+    growth = extension.state_growth()
+    sizes = growth * host_to_device_ratio, growth * host_size
+    original(pool, buffer_info, *sizes, **options)
 
 
 def _grow_v4_pools(original: Callable[..., Any], **inputs: Any) -> tuple[int, ...]:

@@ -273,6 +273,15 @@ SEAMS: dict[str, str | None] = {
     "swa_page_size c128_attn_allocator",
     "mem_cache.kv_cache_builder.maybe_register_hicache_draft": "tree_cache draft_plan",
     "mem_cache.hicache_auto_size._draft_bytes": "target draft",
+    f"{_ASSEMBLER}._split_hicache_size": "hicache_size kv_pools",
+    f"{_HOST}.mamba.MambaPoolHost.__init__": "buffer_info host_to_device_ratio "
+    "host_size device_capacity pin_memory device allocator_type layout "
+    "mtp_draft_buffer_infos",
+    "mem_cache.memory_pool.MambaPool.get_device_pool_infos": "",
+    "mem_cache.unified_cache.cache_action.MambaEvictExcessPathStates": None,
+    f"{_CACHE}.on_release": "req checkpointed",
+    "arg_groups.overrides.declare_resolution": None,
+    "arg_groups.model_override_base.model_config_of": "server_args",
     "mem_cache.l2_transfer.L2TransferEngine.submit_device_to_host": "transfers "
     "after_stream",
     f"{_HICACHE}.start_writing": "",

@@ -26,6 +26,7 @@ class MLAServerArgs(ServerArgs):
         # First, so that SGLang does not ask for changes to a flag that has to go.
         api.check_args(self)
         super().resolve_once()
+        api.resolve_load_balance_method(self)
         # The detokenizer runs none of our hooks, whose imports would cost it 120 MB.
         # SGLang has named the process by now, but has not recorded its role.
         if setproctitle.getproctitle() != "sglang::detokenizer":

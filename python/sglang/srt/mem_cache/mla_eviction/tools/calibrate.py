@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import random
+import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from .simulate.fitting import Timed
@@ -16,13 +20,15 @@ _LONGEST_PROMPT_TOKENS, _LARGEST_BATCH = 65_536, 16
 _SHORT_TOKENS, _ANSWER_TOKENS = 64, 24
 # Every vocabulary has these ids, and few of them are special.
 _IDS = range(100, 1000)
-# The quickest of these counts, since noise only ever adds time.
-_REPEATS = 2
+_FIRST_PROMPT_TOKENS, _CACHED_SHARES = 1024, (0.5, 0.95)
+# No series grows after the first time, or to a request that would take the second.
+_BUDGET_S, _LONGEST_REQUEST_S = 40, 5
 
 
 class Limits(NamedTuple):
     prompt_tokens: int
     chunk_tokens: int
+    page_tokens: int
     batch: int
     attn_dp_size: int
     has_ranks: bool
@@ -40,10 +46,12 @@ def read_limits(server: HttpServer) -> Limits:
                 f"Calibrate a server without --{key.replace('_', '-')}: {reason}."
             )
     if state["pp_size"] > 1 or state["disaggregation_mode"] != "null":
-        raise ValueError("`simulate` has no pipelines or disaggregation to calibrate.")
+        raise ValueError("Calibrate a server without pipelines or disaggregation.")
+    if state["dcp_size"] > 1:
+        raise ValueError("Calibrate a server without DCP, whose costs are added later.")
     pool_tokens = state["memory_usage"]["token_capacity"]
-    longest = min(pool_tokens // 2, info["max_req_input_len"] - 4 * _SHORT_TOKENS)
-    if longest < 8 * _SHORT_TOKENS:
+    longest = min(pool_tokens // 4, info["max_req_input_len"] - 4 * _SHORT_TOKENS)
+    if longest < 4 * _SHORT_TOKENS:
         raise ValueError(
             f"The server takes prompts of {longest} tokens, which is too few."
         )
@@ -51,6 +59,7 @@ def read_limits(server: HttpServer) -> Limits:
     return Limits(
         min(longest, _LONGEST_PROMPT_TOKENS),
         chunk_tokens if chunk_tokens and chunk_tokens > 0 else longest,
+        state["page_size"],
         min(
             state["effective_max_running_requests_per_dp"],
             pool_tokens // (8 * _SHORT_TOKENS),
@@ -62,40 +71,88 @@ def read_limits(server: HttpServer) -> Limits:
 
 
 class Probe:
-    """Sends requests whose passes are known, and times them."""
+    """Sends requests whose passes are known, and times them. Each series grows until
+    a request gets slow, so that the whole ends in about a minute on any server."""
 
     def __init__(self, server: HttpServer, limits: Limits):
         self._server, self._limits, self._random = server, limits, random.Random(0)
+        self._end_s = math.inf
 
-    def samples(self) -> Iterator[Timed]:
-        longest, batch = self._limits.prompt_tokens, self._limits.batch
-        self._send([self._fresh(longest // 8)], 2, "")
+    def samples(self) -> list[Timed]:
+        print("Timing the server, for at most about a minute.", file=sys.stderr)
+        self._end_s = time.perf_counter() + _BUDGET_S
+        # The first request may compile kernels.
+        self._send([self._fresh(_SHORT_TOKENS)], 2, uuid.uuid4().hex)
+        samples = []
+        for what, sample in self._timings():
+            print(f"{what}: {1e3 * sample.seconds:,.1f} ms", file=sys.stderr)
+            samples.append(sample)
+        return samples
+
+    def _timings(self) -> Iterator[tuple[str, Timed]]:
+        """Begins with what no fit can do without, whatever time that takes."""
+        short = self._fresh(_SHORT_TOKENS), uuid.uuid4().hex
         # What a request takes besides its passes.
-        overhead_s = max(self._prefill_s(1) - self._decode_s(_SHORT_TOKENS, 1), 0.0)
-        for tokens in (longest // 8, longest // 4, longest // 2, longest):
-            chunk = self._limits.chunk_tokens
-            passes = [
-                Work([(s, min(s + chunk, tokens))]) for s in range(0, tokens, chunk)
-            ]
-            yield Timed(passes, max(self._prefill_s(tokens) - overhead_s, 1e-6))
-        for tokens in (_SHORT_TOKENS, longest // 2):
-            for requests in dict.fromkeys((1, max(batch // 4, 1), batch)):
-                work = Work((), [tokens + _ANSWER_TOKENS // 2] * requests)
-                yield Timed([work], self._decode_s(tokens, requests))
+        overhead_s = self._least_s(lambda: self._send([[_IDS[0]]], 1, uuid.uuid4().hex))
+        self._send([short[0]], 1, short[1])
+        yield (first := self._decode(*short, requests=1))
+        overhead_s = max(overhead_s - first[1].seconds, 0.0)
+        tokens = min(_FIRST_PROMPT_TOKENS, self._limits.prompt_tokens // 8)
+        while True:
+            prompt, salt = self._fresh(tokens), uuid.uuid4().hex
+            yield (cold := self._prefill(prompt, 0, salt, overhead_s))
+            tokens = min(4 * tokens, self._limits.prompt_tokens)
+            if len(prompt) == tokens or not self._has_time(4 * cold[1].seconds):
+                break
+        for share in _CACHED_SHARES:
+            if self._has_time(cold[1].seconds):
+                yield self._prefill(prompt, int(share * len(prompt)), salt, overhead_s)
+        batches = dict.fromkeys(
+            (1, max(self._limits.batch // 4, 1), self._limits.batch)
+        )
+        for context, sizes in ((short, [*batches][1:]), ((prompt, salt), batches)):
+            for requests in sizes:
+                yield (last := self._decode(*context, requests))
+                if not self._has_time(4 * _ANSWER_TOKENS * last[1].seconds):
+                    break
 
-    def _prefill_s(self, tokens: int) -> float:
-        prompt = self._fresh(tokens)
-        return min(self._send([prompt], 1, uuid.uuid4().hex) for _ in range(_REPEATS))
+    def _has_time(self, request_s: float) -> bool:
+        """Whether to send a request that is expected to take this long."""
+        is_quick = request_s < _LONGEST_REQUEST_S
+        return is_quick and time.perf_counter() + request_s < self._end_s
 
-    def _decode_s(self, tokens: int, requests: int) -> float:
+    def _least_s(self, send: Callable[[], float]) -> float:
+        """Tries a quick request twice, since noise only ever adds time."""
+        seconds = send()
+        return min(seconds, send()) if self._has_time(4 * seconds) else seconds
+
+    def _prefill(
+        self, prompt: list[int], cached_tokens: int, salt: str, overhead_s: float
+    ) -> tuple[str, Timed]:
+        """Leaves the prompt cached, if none of it was. Otherwise it times new tokens
+        after that much of the prompt."""
+        end, chunk = len(prompt), self._limits.chunk_tokens
+        start = cached_tokens // self._limits.page_tokens * self._limits.page_tokens
+        tries = itertools.count()
+
+        def send() -> float:
+            is_new = cached_tokens or next(tries)
+            tokens = prompt[:start] + self._fresh(end - start) if is_new else prompt
+            return self._send([tokens], 1, salt)
+
+        passes = [Work([(s, min(s + chunk, end))]) for s in range(start, end, chunk)]
+        timed = Timed(passes, max(self._least_s(send) - overhead_s, 1e-6))
+        return f"Prefill of {end - start:,} tokens after {start:,} cached", timed
+
+    def _decode(self, prompt: list[int], salt: str, requests: int) -> tuple[str, Timed]:
         """Times a decode pass by how much longer cached prompts take with an answer."""
-        prompt, salt = self._fresh(tokens), uuid.uuid4().hex
-        self._send([prompt], 1, salt)
         short_s, long_s = (
-            min(self._send([prompt] * requests, answer, salt) for _ in range(_REPEATS))
+            self._least_s(partial(self._send, [prompt] * requests, answer, salt))
             for answer in (2, 2 + _ANSWER_TOKENS)
         )
-        return max((long_s - short_s) / _ANSWER_TOKENS, 1e-6)
+        work = Work((), [len(prompt) + _ANSWER_TOKENS // 2] * requests)
+        timed = Timed([work], max((long_s - short_s) / _ANSWER_TOKENS, 1e-6))
+        return f"Decode pass for {requests} x {len(prompt):,} tokens", timed
 
     def _fresh(self, tokens: int) -> list[int]:
         return self._random.choices(_IDS, k=tokens)
@@ -109,8 +166,7 @@ class Probe:
         more: dict[str, object] = (
             {"routed_dp_rank": 0} if self._limits.has_ranks else {}
         )
-        if salt:
-            more["cache_salt"] = [salt] * len(prompts)
+        more["cache_salt"] = [salt] * len(prompts)
         start_s = time.perf_counter()
         self._server.generate(input_ids=prompts, sampling_params=sampling, **more)
         return time.perf_counter() - start_s

@@ -19,7 +19,14 @@ if TYPE_CHECKING:
 StickyMethod = Literal["sticky-random", "fewest-sessions"]
 STICKY_METHODS = get_args(StickyMethod)
 # Those, and SGLang's own --load-balance-method.
-Method = Literal[StickyMethod, "auto", "round_robin", "total_requests", "total_tokens"]
+Method = Literal[
+    StickyMethod,
+    "auto",
+    "round_robin",
+    "total_requests",
+    "total_tokens",
+    "follow_bootstrap_room",
+]
 # Those of `split_trace`.
 ROUTINGS = ("round-robin", "prefix")
 MAX_RANKS = 64

@@ -15,7 +15,7 @@ from ..simulate.hardware import DEFAULT_NODE, NODES
 from .options import MODEL_HELP, Add, add_kv_dtype, add_server_url, show
 
 # The probe does not reach these, so `simulate` keeps its node's.
-_UNMEASURED = ("host_gb_s", "draft_ms")
+_UNMEASURED = ("host_gb_s", "draft_ms", "dcp_ms", "dcp_prefill_us")
 
 
 def add_arguments(add: Add) -> None:
@@ -34,9 +34,11 @@ def run(options: argparse.Namespace, _: Sequence[str]) -> int:
     costs = model_costs(options.model_path, options.kv_dtype)
     server = HttpServer(options.server_url, os.environ.get("SGLANG_API_KEY"))
     limits = read_limits(server)
-    samples = list(Probe(server, limits).samples())
+    samples = Probe(server, limits).samples()
     host_gb_s = NODES[DEFAULT_NODE].hardware.host_gb_s
-    hardware, errors = fit(costs, samples, host_gb_s, attn_dp_size=limits.attn_dp_size)
+    hardware, errors = fit(
+        costs, samples, host_gb_s, attn_dp_size=limits.attn_dp_size, prices_hits=True
+    )
     left_out = (*_UNMEASURED, *(("sync_ms",) if limits.attn_dp_size == 1 else ()))
     figures = {
         name: value

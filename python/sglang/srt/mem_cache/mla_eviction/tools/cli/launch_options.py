@@ -9,16 +9,18 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from ...config import CONFIG_FLAG, parse_config
+from ...model.flops import prefill_cost
 from ...observe.recording import RecordedServer
 from ..simulate.flags import LaunchLine, bad_ranks, launch_line
-from ..simulate.hardware import NODE_GPUS, NodeType, gpus_per_replica
+from ..simulate.hardware import node_type, with_figures
 from ..simulate.scenario import Scenario
 from ..simulate.speculation import speculation_of
-from ..sizing.device_pool import DoesNotFit, sizes_the_pool
+from ..sizing.device_pool import DoesNotFit, estimate_pool, sizes_the_pool
 from ..sizing.host_tier import host_ratio_for
 from ..sizing.launch_plan import LaunchPlan, Machine, plan_launch, wants_host_tier
 from ..sizing.model_config import load_mla_model
-from ..sizing.sizes import SIZING_FLAGS, kernels_of
+from ..sizing.nodes import NODE_MEMORY
+from ..sizing.sizes import SIZING_FLAGS, Kernels, kernels_of, pool_launch
 from ..traces.reading import MAX_POOL_TOKENS, MAX_REQUEST_TOKENS
 from ..traces.trace import Trace
 from .inputs import kv_dtype, page_size
@@ -41,9 +43,11 @@ def read_launch_line(options: argparse.Namespace, words: Sequence[str]) -> Launc
     """Parses SGLang's flags, and fills in the `options` that only they give. Raises
     one ValueError for all that is refused, before any trace is read."""
 
-    def problems(given: argparse.Namespace) -> Iterator[str]:
-        _fill_in(options, given)
-        yield from bad_ranks(given)
+    def problems(line: LaunchLine) -> Iterator[str]:
+        _fill_in(options, given := line.given)
+        yield from bad_ranks(given, _replica_gpus(options, line))
+        if options.decode_pool_tokens and given.disaggregation_mode != "prefill":
+            yield "--decode-pool-tokens needs --disaggregation-mode prefill."
         for check in (
             _check_model,
             _check_sizes,
@@ -57,8 +61,10 @@ def read_launch_line(options: argparse.Namespace, words: Sequence[str]) -> Launc
                 yield str(error)
 
     line = launch_line(launch_words(options, words), SIZING_FLAGS, problems)
-    if line.given.tp_size not in (1, NODE_GPUS) and not options.hardware:
-        logger.warning("--node stands for eight GPUs a replica. Pass --hardware.")
+    if line.given.nnodes > 1 and not options.hardware:
+        logger.warning("Pass times leave out the network between a replica's nodes.")
+    if line.given.enable_prefill_delayer:
+        logger.warning("Both sides run without the delays of --enable-prefill-delayer.")
     if line.given.speculative_algorithm and not line.given.max_running_requests:
         logger.warning(
             "Under speculation a server lowers its default --max-running-requests, to "
@@ -81,12 +87,21 @@ def warn_of_ignored(line: LaunchLine, is_estimated: bool) -> None:
         )
 
 
+def _replica_gpus(options: argparse.Namespace, line: LaunchLine) -> int:
+    return line.gpus_per_replica(NODE_MEMORY[options.node].gpus)
+
+
+def _kernels(options: argparse.Namespace, line: LaunchLine, has_host: bool) -> Kernels:
+    kernels = kernels_of(line.given, options.node, _replica_gpus(options, line))
+    return msgspec.structs.replace(kernels, has_host_tier=has_host)
+
+
 def _fill_in(options: argparse.Namespace, given: argparse.Namespace) -> None:
     for name, theirs in _SHARED_OPTIONS.items():
         if getattr(options, name) is None:
             setattr(options, name, getattr(given, theirs))
     if given.max_total_tokens and not options.pool_tokens:
-        options.pool_tokens = [given.max_total_tokens]
+        options.pool_tokens = [given.max_total_tokens * given.dcp_size]
 
 
 def _check_model(options: argparse.Namespace, _: argparse.Namespace) -> None:
@@ -115,30 +130,39 @@ def _check_speculation(options: argparse.Namespace, given: argparse.Namespace) -
 def stock_scenario(
     options: argparse.Namespace,
     line: LaunchLine,
-    node: NodeType,
     trace: Trace,
     pool_tokens: int,
 ) -> Scenario:
     """Describes the server of a launch line, without our flag and with no load set."""
     given = line.given
     host = _host_flags(given, trace.server, pool_tokens)
-    kernels = kernels_of(given, options.node)
-    if host:
-        kernels = msgspec.structs.replace(kernels, has_host_tier=True)
+    kernels = _kernels(options, line, bool(host) or given.enable_hierarchical_cache)
+    is_sparse = bool(prefill_cost(load_mla_model(options.model_path)).top_k)
+    node = node_type(options.node, is_sparse, gpus := _replica_gpus(options, line))
+    page = page_size(options, trace)
+    # A recording has the page that DCP has widened already.
+    if options.page_size or not trace.server:
+        page *= given.dcp_size
+    decode_pool_tokens = None
+    if given.disaggregation_mode == "prefill":
+        ranks = given.dp_size * given.attn_dp_size
+        decode_pool_tokens = options.decode_pool_tokens or ranks * pool_tokens
     speculation = speculation_of(given, options.model_path, options.acceptance_length)
     return Scenario(
         trace=trace,
         model_path=options.model_path,
         pool_tokens=pool_tokens,
-        page_size=page_size(options, trace),
+        page_size=page,
         kv_dtype=kv_dtype(options, trace),
         kernels=kernels,
         # Later flags win.
         flags=(*host, *line.flags),
-        node=node,
+        node=with_figures(node, options.hardware or "{}"),
         replicas=given.dp_size,
         attn_dp_size=given.attn_dp_size,
-        gpus_per_replica=gpus_per_replica(given.tp_size),
+        dcp_size=given.dcp_size,
+        gpus_per_replica=gpus,
+        decode_pool_tokens=decode_pool_tokens,
         tp_size=given.tp_size,
         nnodes=given.nnodes,
         routing=options.router or given.load_balance_method,
@@ -147,9 +171,17 @@ def stock_scenario(
     )
 
 
+def check_dcp_is_allowed(options: argparse.Namespace, line: LaunchLine) -> None:
+    """Applies SGLang's rules for DCP where the pool is given, and so is not sized."""
+    kernels = _kernels(options, line, wants_host_tier(line.given))
+    launch = pool_launch(options.model_path, options.kv_dtype or "auto", kernels)
+    flags = line.changed | {"tp_size": _replica_gpus(options, line)}
+    estimate_pool(launch, flags, kv_gib=launch.node.gpu_mib / 2048)
+
+
 def estimate_server(options: argparse.Namespace, line: LaunchLine) -> LaunchPlan:
     """Sizes the launch line as `plan` does, by default for a whole node."""
-    tp_size = gpus_per_replica(line.given.tp_size)
+    tp_size = _replica_gpus(options, line)
     given = argparse.Namespace(**vars(line.given) | {"tp_size": tp_size})
     paged = {"page_size": options.page_size} if options.page_size else {}
     try:
@@ -176,19 +208,22 @@ def estimate_server(options: argparse.Namespace, line: LaunchLine) -> LaunchPlan
 def estimated_scenario(
     options: argparse.Namespace,
     line: LaunchLine,
-    node: NodeType,
     trace: Trace,
     plan: LaunchPlan,
 ) -> Scenario:
     """As `stock_scenario`, with the sizes of `estimate_server`."""
-    scenario = stock_scenario(options, line, node, trace, plan.pool_tokens)
-    host = "--hicache-size=0", f"--hicache-ratio={plan.hicache_ratio}"
+    scenario = stock_scenario(options, line, trace, plan.pool_tokens)
+    sizes = []
+    if plan.state_slots:
+        sizes.append(f"--max-mamba-cache-size={plan.state_slots * plan.attn_dp_size}")
+    if plan.host_tokens:
+        sizes += "--hicache-size=0", f"--hicache-ratio={plan.hicache_ratio}"
     return scenario.replace(
         # Smaller pages hardly change what a trace's blocks hit, and are slow.
-        page_size=options.page_size or max(plan.page_size, scenario.page_size),
+        page_size=max(plan.page_size, scenario.page_size),
         kv_dtype=plan.kv_dtype,
         tp_size=plan.tp_size,
-        flags=(*scenario.flags, *(host if plan.host_tokens else ())),
+        flags=(*scenario.flags, *sizes),
     )
 
 

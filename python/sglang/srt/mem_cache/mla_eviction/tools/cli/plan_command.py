@@ -48,11 +48,18 @@ def add_arguments(add: Add) -> None:
     add(
         "--node",
         choices=NODES,
-        help=f"eight of these GPUs; {DEFAULT_NODE} if only SGLang's flags are given",
+        help=f"the kind of GPU; {DEFAULT_NODE} if only SGLang's flags are given",
     )
     add_host_ram(add)
     add_storage_size(add)
     add_context_tokens(add, "the length of the contexts that are counted")
+    add(
+        "--agents",
+        type=number(int, 1, 10**9),
+        metavar="N",
+        help="rank the layouts for this many agents on the node, and recommend one; "
+        "with --storage-gb, also those with a disk",
+    )
 
 
 def takes_sglang_flags(_: argparse.Namespace) -> bool:
@@ -68,7 +75,7 @@ def run(options: argparse.Namespace, sglang_flags: Sequence[str]) -> int:
     except ValueError as reason:
         report |= {"active": False, "reason": str(reason)}
     else:
-        if sglang_flags or any(own) or options.storage_gb:
+        if sglang_flags or any(own) or options.storage_gb or options.agents:
             with isolated():
                 report |= _plan_node(options, sglang_flags)
         else:
@@ -78,7 +85,7 @@ def run(options: argparse.Namespace, sglang_flags: Sequence[str]) -> int:
 
 
 def _plan_model(options: argparse.Namespace) -> Json:
-    from ..plan import plan
+    from ..planning.latents import plan
 
     require_model(options.model_path)
     memory_gib = _MEMORY_GIB if options.memory_gib is None else options.memory_gib
@@ -87,8 +94,8 @@ def _plan_model(options: argparse.Namespace) -> Json:
 
 def _plan_node(options: argparse.Namespace, sglang_flags: Sequence[str]) -> Json:
     check_simulator_seams()
-    from ..node_plan import plan_node, read_flags
-    from ..plan import plan
+    from ..planning.latents import plan
+    from ..planning.node import plan_node, read_flags
     from ..sizing.launch_plan import Machine
     from ..sizing.model_config import NotMLA
 
@@ -97,14 +104,14 @@ def _plan_node(options: argparse.Namespace, sglang_flags: Sequence[str]) -> Json
         words += "--kv-cache-dtype", _LONG_DTYPES.get(dtype, dtype)
     line = read_flags(words)
     model = require_model(options.model_path or line.given.model_path)
-    machine = Machine(
-        options.node or DEFAULT_NODE,
-        options.host_ram_gb,
-        options.memory_gib,
-        storage_of(options, line.given).size_gb,
-    )
+    storage_gb = options.storage_gb or 0.0
+    # With --agents, a disk that the line does not name is one more choice.
+    if line.given.hicache_storage_backend or not options.agents:
+        storage_gb = storage_of(options, line.given).size_gb
+    node = options.node or DEFAULT_NODE
+    machine = Machine(node, options.host_ram_gb, options.memory_gib, storage_gb)
     try:
-        found = plan_node(model, line, machine, options.context_tokens)
+        found = plan_node(model, line, machine, options.context_tokens, options.agents)
     except NotMLA as reason:
         return {"model": model, "active": False, "reason": str(reason)}
     first = next(layout.sizes for layout in found.layouts if layout.sizes)

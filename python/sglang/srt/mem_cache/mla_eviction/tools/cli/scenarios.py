@@ -11,7 +11,6 @@ import msgspec
 from ..simulate.clients import Load
 from ..simulate.estimates import ramp_s
 from ..simulate.flags import LaunchLine
-from ..simulate.hardware import NodeType
 from ..simulate.scenario import Scenario
 from ..sizing.launch_plan import LaunchPlan
 from ..sizing.model_config import load_mla_model
@@ -20,6 +19,7 @@ from ..traces.trace import Trace
 from ..workloads.coding_agents import PAUSE_S, coding_agents
 from .inputs import pool_sizes, read_traces
 from .launch_options import (
+    check_dcp_is_allowed,
     estimate_server,
     estimated_scenario,
     read_launch_line,
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 def scenarios_of(
-    options: argparse.Namespace, sglang_flags: Sequence[str], node: NodeType
+    options: argparse.Namespace, sglang_flags: Sequence[str]
 ) -> tuple[list[list[Scenario]], LaunchPlan | None]:
     """Returns each run, for stock and for the flag. Also returns the estimate of the
     server, if a pool was neither given nor recorded."""
@@ -44,15 +44,17 @@ def scenarios_of(
         plan = estimate_server(options, line)
     elif options.host_ram_gb:
         raise ValueError("--host-ram-gb counts only where the pool is estimated.")
+    elif line.given.dcp_size > 1:
+        check_dcp_is_allowed(options, line)
     warn_of_ignored(line, is_estimated=plan is not None)
     if not line.given.enable_priority_scheduling:
         _warn_of_priorities(traces)
 
     def servers(trace: Trace) -> list[Scenario]:
         if plan and not trace.server:
-            return [estimated_scenario(options, line, node, trace, plan)]
+            return [estimated_scenario(options, line, trace, plan)]
         sizes = pool_sizes(options, trace)
-        return [stock_scenario(options, line, node, trace, size) for size in sizes]
+        return [stock_scenario(options, line, trace, size) for size in sizes]
 
     stock = [
         _under(load, server, _is_closed(options, trace))

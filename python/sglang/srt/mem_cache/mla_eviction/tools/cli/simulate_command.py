@@ -17,6 +17,7 @@ from ..reports import JSON_VERSION, Json
 from ..routing import STICKY_METHODS
 from ..simulate.hardware import DEFAULT_NODE, NODES, Hardware, with_figures
 from ..simulate.seams import check_simulator_seams
+from ..sizing.nodes import NODE_MEMORY
 from .inputs import add_trace_options, check_plot
 from .load_options import (
     add_load_arguments,
@@ -32,7 +33,7 @@ USAGE = "%(prog)s [TRACE ...] [OPTION ...] [SGLANG_FLAG ...]"
 
 def add_arguments(add: Add) -> None:
     add_model(add)
-    add("--node", choices=NODES, default=DEFAULT_NODE, help="eight of these GPUs")
+    add("--node", choices=NODES, default=DEFAULT_NODE, help="the kind of GPU")
     add_host_ram(add)
     add(
         "--hardware",
@@ -59,6 +60,13 @@ def add_arguments(add: Add) -> None:
         metavar="TOKENS",
         help="that a request gains in a pass of speculative decoding",
     )
+    add(
+        "--decode-pool-tokens",
+        type=number(int, 1),
+        metavar="N",
+        help="with --disaggregation-mode prefill, the decode server's pool over all "
+        "its ranks; by default as large as the prefill server's",
+    )
     add_storage_arguments(add)
     add_load_arguments(add)
     add_target_arguments(add)
@@ -77,7 +85,8 @@ def run(options: argparse.Namespace, others: Sequence[str]) -> int:
     options.traces = list(map(Path, paths))
     check_plot(options)
     check_load_options(options)
-    node = with_figures(NODES[options.node], options.hardware or "{}")
+    # Refuses bad figures before the slow imports.
+    with_figures(NODES[options.node], options.hardware or "{}")
     with isolated():
         check_sglang_version()
         check_simulator_seams()
@@ -85,7 +94,8 @@ def run(options: argparse.Namespace, others: Sequence[str]) -> int:
         from ..simulate import run as simulate
         from .scenarios import scenarios_of
 
-        pairs, plan = scenarios_of(options, words[len(options.traces) :], node)
+        pairs, plan = scenarios_of(options, words[len(options.traces) :])
+        node = pairs[0][0].node
         speculation, target = pairs[0][0].speculation, target_of(options)
         report: Json = {"version": JSON_VERSION, "simulated": True}
         report |= {"hardware": node.hardware, "speculation": speculation, "plan": plan}
@@ -99,9 +109,10 @@ def run(options: argparse.Namespace, others: Sequence[str]) -> int:
             report |= {"target": target, "capacity": capacities}
         text = describe(node.hardware, speculation, results, target, capacities, plan)
     if options.agents:
+        node_gpus = NODE_MEMORY[options.node].gpus
         nodes = [found.nodes_for(options.agents) for found in capacities]
         report |= {"agents": options.agents, "nodes": nodes}
-        text += f"\n\n{describe_nodes(options.agents, capacities)}"
+        text += f"\n\n{describe_nodes(options.agents, node_gpus, capacities)}"
     show(options, report | {"results": results}, text)
     if options.plot:
         plot(results, options.plot)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from . import Json
-from .tables import format_table, short_number
+from .tables import format_columns, format_table, short_number
 
 
 def describe(report: Json) -> str:
@@ -40,16 +40,14 @@ def _node(report: Json) -> str:
     weights = (
         f"weights in {first['quantization']}, and " if first["quantization"] else ""
     )
-    columns = [_sizes(layout["sizes"]) for layout in fitting]
-    sizes = format_table(
-        ["", *(layout["name"] for layout in fitting)],
-        ([name, *(column[name] for column in columns)] for name in columns[0]),
+    sizes = format_columns(
+        {"Layout": layout["name"], **_sizes(layout["sizes"])} for layout in fitting
     )
     counts = {"Run at once": "contexts_running", "Stay cached": "contexts_cached"}
-    if first["storage_tokens"]:
+    if any(layout["sizes"]["storage_tokens"] for layout in fitting):
         counts["Storage adds"] = "contexts_added_by_storage"
     contexts = format_table(
-        [f"Contexts of {report['context_tokens']:,} tokens", "", *counts],
+        [f"Contexts of {report['context_tokens']:,} tokens", "Side", *counts],
         (
             [
                 layout["name"],
@@ -67,23 +65,49 @@ def _node(report: Json) -> str:
         sizes,
         contexts,
         "\n".join([*_remarks(report["layouts"]), *report["notes"]]),
-        *map(_commands, fitting),
     ]
+    if (found := report["recommendation"]) is not None:
+        parts.append(_ranking(found))
+        fitting = [layout for layout in fitting if layout["name"] == found["layout"]]
+    parts += map(_commands, fitting)
     return "\n\n".join(filter(None, parts))
 
 
 def _sizes(sizes: Json) -> dict[str, str]:
     weights = sizes["weights_gib"]
-    return {
-        "--mem-fraction-static": f"{sizes['mem_fraction_static']:g}",
+    cells = {
+        "Memory fraction": f"{sizes['mem_fraction_static']:g}",
         "Weights, GiB a GPU": "" if weights is None else short_number(weights),
         "Pool, GiB a GPU": short_number(sizes["pool_gib"]),
-        "Data-parallel ranks": str(sizes["ranks"]),
+        "Ranks": str(sizes["ranks"]),
         "Pool tokens a rank": f"{sizes['pool_tokens']:,}",
-        "Host tokens a rank: stock": f"{sizes['stock_host_tokens']:,}",
-        "ours": f"{sizes['host_tokens']:,}",
-        "Host tiers, GB a node": f"{sizes['host_gb']:,.0f}",
+        "Host GB a node": f"{sizes['host_gb']:,.0f}",
+        "Host tokens a rank: stock / ours": _pair(sizes, "host_tokens"),
     }
+    if sizes["state_slots"]:
+        cells["Device states"] = f"{sizes['state_slots']:,}"
+        cells["Host states: stock / ours"] = _pair(sizes, "host_state_slots")
+    return cells
+
+
+def _pair(sizes: Json, key: str) -> str:
+    return f"{sizes[f'stock_{key}']:,} / {sizes[key]:,}"
+
+
+def _ranking(found: Json) -> str:
+    table = format_columns(
+        {
+            f"For {found['agents']:,} agents, best first": choice["layout"],
+            "Side": choice["side"],
+            "Contexts kept": f"{choice['contexts_kept']:,}",
+            "Enough": "yes" if choice["keeps_all"] else "no",
+            "Seconds for a turn of every agent": short_number(choice["round_s"])
+            if choice["keeps_all"]
+            else "",
+        }
+        for choice in found["ranking"]
+    )
+    return f"{table}\n\n{found['verdict']}"
 
 
 def _remarks(layouts: list[Json]) -> Iterator[str]:

@@ -9,7 +9,7 @@ import msgspec
 
 from ...observe.lengths import LENGTH_CLASSES
 from ..simulate.figures import Figures
-from ..simulate.hardware import NODE_GPUS, Hardware, Speculation
+from ..simulate.hardware import Hardware, Speculation
 from ..simulate.run import MaxLoad, SimulationResult
 from ..simulate.target import Target
 from ..sizing.launch_plan import LaunchPlan
@@ -33,7 +33,7 @@ def describe(
     plan: LaunchPlan | None = None,
 ) -> str:
     figures = msgspec.structs.asdict(hardware).items()
-    named = (f"{name} {value:g}" for name, value in figures if value is not None)
+    named = (f"{name} {value:g}" for name, value in figures if value)
     parts = [
         "Simulated: SGLang's scheduler, with estimated pass times. Compare the two "
         "sides, and quote neither alone.\n"
@@ -76,7 +76,7 @@ def describe(
     return "\n\n".join(parts)
 
 
-def describe_nodes(agents: int, capacities: Sequence[MaxLoad]) -> str:
+def describe_nodes(agents: int, node_gpus: int, capacities: Sequence[MaxLoad]) -> str:
     def row(found: MaxLoad) -> list[str]:
         counts = (
             "none holds"
@@ -88,7 +88,7 @@ def describe_nodes(agents: int, capacities: Sequence[MaxLoad]) -> str:
 
     table = format_table(["Trace", "Pool tokens", "lru", "ours"], map(row, capacities))
     return (
-        f"Nodes of {NODE_GPUS} GPUs for {agents:,} agents, by that simulation. This "
+        f"Nodes of {node_gpus} GPUs for {agents:,} agents, by that simulation. This "
         "assumes a router that spreads sessions evenly, and keeps each on one node:"
         f"\n\n{table}"
     )
@@ -125,7 +125,7 @@ def _host_tiers(runs: Sequence[SimulationResult]) -> Iterable[str]:
         gib = short_number(run.total_host_gib)
         yield (
             f"\n{run.policy}: {_size(run.host_tokens, run)} on the host. {copies}, so "
-            f"all {run.gpus} take {gib} GiB of host memory."
+            f"the copies take {gib} GiB of host memory."
         )
         if run.why_host_not_shared:
             yield f" They do not share, as {run.why_host_not_shared}."

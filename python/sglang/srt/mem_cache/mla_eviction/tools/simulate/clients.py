@@ -48,6 +48,8 @@ class Load(msgspec.Struct, frozen=True):
     # In a timed run, clients join long sessions more often, as they would be found
     # after hours. Otherwise contexts begin shorter than the trace's mean.
     joins_by_length: bool = False
+    # In a timed run, clients join their first session midway, and not at its start.
+    joins_midway: bool = True
 
     @property
     def start_s(self) -> float:
@@ -147,7 +149,7 @@ class Clients:
         sessions = self._by_length(trees) if by_length else self._backlog
         firsts = itertools.islice(sessions, load.clients)
         for client, (lap, tree) in enumerate(firsts):
-            turns = self._joined(tree) if is_timed else tree
+            turns = self._joined(tree) if is_timed and load.joins_midway else tree
             stored = sorted(set(tree).difference(turns)) if follows_drain else ()
             self._begin(client, lap, turns, client * load.ramp_s, stored)
 

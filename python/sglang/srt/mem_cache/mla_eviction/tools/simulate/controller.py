@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import random
 import time
 from collections import deque
 from collections.abc import Callable
@@ -74,7 +75,7 @@ class _Controller(stock.DataParallelController):
         self.load_snapshot_reader = _Reports(ranks)
         method = get_parallel().load_balance_method
         self.dispatching = getattr(self, f"{method}_scheduler")
-        self.refresh_load_budget_on_dispatch = method != "round_robin"
+        self.refresh_load_budget_on_dispatch = method.startswith("total_")
         self.init_dispatcher()
 
 
@@ -84,6 +85,7 @@ class ControllerRouter(Router):
     def __init__(self, scheduler: Scheduler, frontend: Rank, ranks: int):
         super().__init__(ranks)
         self._frontend, self.has_placement = frontend, False
+        self._random = random.Random(0)
         # The one Scheduler that stands for all ranks was built as the only one.
         with get_parallel().override(num_dp_ranks=ranks):
             self._controller = controller = _Controller(scheduler, ranks)
@@ -96,7 +98,10 @@ class ControllerRouter(Router):
 
     def choose(self, sent: Send, now_s: float) -> int:
         self._frontend.clock.now_s = now_s
-        self._controller._request_dispatcher(self._frontend.request(sent)[0])
+        request = self._frontend.request(sent)[0]
+        # A router draws one for each request to a prefill server.
+        request.bootstrap_room = self._random.getrandbits(63)
+        self._controller._request_dispatcher(request)
         rank = self._controller.last_rank
         self._controller.load_snapshot_reader.sent_s[rank] = time.time()
         return rank

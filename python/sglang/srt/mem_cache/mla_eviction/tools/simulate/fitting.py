@@ -27,14 +27,18 @@ def fit(
     host_gb_s: float,
     relative: bool = True,
     attn_dp_size: int = 1,
+    prices_hits: bool = False,
 ) -> tuple[Hardware, np.ndarray]:
-    """Returns the least-squares figures, and each sample's relative error."""
+    """Returns the least-squares figures, and each sample's relative error. With
+    `prices_hits`, they include the two that make a hit save less than its FLOPs."""
     rates = (*_RATES, "indexer_tflops") if costs.prefill.top_k else _RATES
+    fixed = ("pass_ms", "prefill_pass_ms") if prices_hits else ("pass_ms",)
+    rates += ("prefix_attention_tflops",) * prices_hits
     free = Hardware(
         pass_ms=0, sync_ms=0, host_gb_s=host_gb_s, **dict.fromkeys(rates, np.inf)
     )
-    # A pass's time is linear in pass_ms and in the inverse of each rate.
-    units = [msgspec.structs.replace(free, **{name: 1}) for name in ("pass_ms", *rates)]
+    # A pass's time is linear in each fixed cost, and in the inverse of each rate.
+    units = [msgspec.structs.replace(free, **{name: 1}) for name in (*fixed, *rates)]
 
     def term(unit: Hardware, passes: Sequence[Work]) -> float:
         return sum(
@@ -43,12 +47,12 @@ def fit(
 
     terms = np.array([[term(unit, passes) for unit in units] for passes, _ in samples])
     seconds, scale = np.array([sample.seconds for sample in samples]), terms.max(axis=0)
+    scale[scale == 0] = 1
     per = seconds if relative else np.ones_like(seconds)
     weights = nnls(terms / scale / per[:, None], seconds / per)[0] / scale
-    values = np.clip(
-        [weights[0], *(1 / np.maximum(weights[1:], 1 / _MOST))], _LEAST, _MOST
-    )
-    figures = zip(("pass_ms", *rates), values, strict=True)
+    fixed_ms, inverses = np.split(weights, [len(fixed)])
+    values = np.clip([*fixed_ms, *(1 / np.maximum(inverses, 1 / _MOST))], _LEAST, _MOST)
+    figures = zip((*fixed, *rates), values, strict=True)
     rounded = {name: float(f"{value:.3g}") for name, value in figures}
     # Under DP attention the ranks' sync is in the pass_ms that was measured.
     rounded["sync_ms"] = _LEAST

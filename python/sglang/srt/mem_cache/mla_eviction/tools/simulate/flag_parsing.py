@@ -60,6 +60,11 @@ class Parsed(NamedTuple):
     # The others, those of a config file first.
     flags: list[Flag]
 
+    @property
+    def named(self) -> set[str]:
+        """The fields that the line sets, even if to their defaults."""
+        return {name for flag in self.flags for name in flag.names}
+
     def words_without(self, names: Set[str]) -> list[str]:
         kept = (flag for flag in self.flags if flag.names.isdisjoint(names))
         return [word for flag in kept for word in flag.words]

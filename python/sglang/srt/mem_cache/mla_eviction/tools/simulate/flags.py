@@ -13,7 +13,6 @@ from ...observe.recording import MAX_TP_SIZE
 from ..routing import MAX_RANKS
 from ..sizing.sizes import SIZING_FLAGS
 from .flag_parsing import parse
-from .hardware import gpus_per_replica
 
 # By name, since a flag that is new to us may need a GPU, a peer or a socket.
 SIMULATED = frozenset(
@@ -39,6 +38,7 @@ SIMULATED = frozenset(
         "hicache_storage_prefetch_retry_poll_interval",
         "hicache_write_policy",
         "hybrid_cache_checkpoints_level",
+        "load_snapshot_publish_interval",
         "log_level",
         "mamba_full_memory_ratio",
         "mamba_radix_cache_strategy",
@@ -71,7 +71,7 @@ _DRAFT_SIZES = (
 _AT_LEAST_ONE = (
     "max_mamba_cache_size",
     *("context_length", "max_running_requests", "max_total_tokens"),
-    *("tp_size", "dp_size", "attn_dp_size", "nnodes", "page_size"),
+    *("tp_size", "dp_size", "attn_dp_size", "dcp_size", "nnodes", "page_size"),
     *_DRAFT_SIZES,
 )
 # `simulate` reads these itself, and does not pass them on as they are.
@@ -80,6 +80,7 @@ _READ = frozenset(
         *("model_path", "tokenizer_path", "kv_cache_dtype", "mla_eviction_config"),
         *("tp_size", "dp_size", "attn_dp_size", "nnodes", "load_balance_method"),
         *("max_total_tokens", "page_size", "speculative_algorithm", *_DRAFT_SIZES),
+        *("dcp_size", "disaggregation_mode"),
     )
 )
 # These choose kernels, memory, the API or logging. So they reach a result only through
@@ -119,17 +120,18 @@ _ALSO_IGNORED = re.compile(
     r"|(triton_attention|torch_compile|disable_aiter|weight_cache|tbo)_.*"
     r"|enforce_disable_flashinfer_.*|disable_attn_tp_gather|pre_warm_nccl|model_impl"
     r"|shared_experts_tp_size|init_expert_location|startup_weight_load_mode|gpu_id_step"
+    r"|dcp_replicate_q_proj|disaggregation_(transfer_backend|bootstrap_port|ib_device)"
+    r"|enable_prefill_delayer|prefill_delayer_.*"
     # Memory.
     r"|hicache_host_memory_fraction|language_only"
 )
 # By how a flag's name begins.
 _REASONS = {
-    ("pp_", "attn_cp", "dcp_", "cp_", "enable_prefill_cp", "enable_cp_"): (
+    ("pp_", "attn_cp", "cp_", "enable_prefill_cp", "enable_cp_"): (
         "it has no such parallelism"
     ),
     ("config",): "it reads one file, which `--config FILE` names on the command line",
-    ("enable_prefill_delayer", "prefill_delayer"): "its ranks do not negotiate",
-    ("disaggregation",): "it runs prefill and decode on one server",
+    ("disaggregation",): "its decode server is only a pool that fills in turn",
     ("disable_radix_cache",): "there would be no cache to compare",
 }
 _OTHER_REASON = "it may change the result, in a way that is not simulated"
@@ -142,17 +144,23 @@ class LaunchLine(NamedTuple):
     ignored: list[str]
     # The values that are not SGLang's defaults.
     changed: dict[str, object]
+    # The fields that the line sets, even if to their defaults.
+    named: set[str]
+
+    def gpus_per_replica(self, node_gpus: int) -> int:
+        """A line without --tp-size stands for a whole node."""
+        return self.given.tp_size if "tp_size" in self.named else node_gpus
 
 
 def launch_line(
     flags: Sequence[str],
     also_read: Collection[str] = (),
-    more_problems: Callable[[argparse.Namespace], Iterable[str]] = lambda _: (),
+    more_problems: Callable[[LaunchLine], Iterable[str]] = lambda _: (),
 ) -> LaunchLine:
     """Sorts flags into those passed on and those ignored. The caller honours the fields
     in `also_read`. Raises one ValueError for all that are refused, and for what
-    `more_problems` finds in the parsed flags."""
-    given, changed, errors, _ = parse(flags)
+    `more_problems` finds in the line."""
+    given, changed, errors, _ = parsed = parse(flags)
     problems = [f"SGLang refuses a flag: {error}" for error in errors]
     problems += bad_values(given)
     passed, ignored = [], []
@@ -169,10 +177,11 @@ def launch_line(
             problems.append(
                 f"Cannot simulate {flag}: {next(reasons, _OTHER_REASON)}. Drop it."
             )
-    problems += more_problems(given)
+    line = LaunchLine(given, passed, ignored, changed, parsed.named)
+    problems += more_problems(line)
     if problems:
         raise ValueError("\n".join(problems))
-    return LaunchLine(given, passed, ignored, changed)
+    return line
 
 
 def _is_ignored(name: str) -> bool:
@@ -199,13 +208,20 @@ def bad_values(given: argparse.Namespace) -> Iterator[str]:
         yield "--hicache-ratio and --hicache-size must be 0 or more."
 
 
-def bad_ranks(given: argparse.Namespace) -> Iterator[str]:
-    """Checks that the ranks, and the way to choose among them, can be simulated."""
+def bad_ranks(given: argparse.Namespace, gpus: int) -> Iterator[str]:
+    """Checks that the ranks of replicas with `gpus` each, and the way to choose among
+    them, can be simulated."""
     if given.dp_size * given.attn_dp_size > MAX_RANKS:
         yield f"A simulation has at most {MAX_RANKS} data-parallel ranks."
     if given.tp_size > MAX_TP_SIZE:
         yield f"--tp-size must be at most {MAX_TP_SIZE:,}."
-    if (gpus := gpus_per_replica(given.tp_size)) % max(given.attn_dp_size, 1):
+    if gpus % max(given.attn_dp_size, 1):
         yield f"--attn-dp-size must divide the {gpus} GPUs of a replica."
-    if given.load_balance_method == "follow_bootstrap_room":
-        yield "Cannot simulate follow_bootstrap_room: there are no rooms."
+    if given.disaggregation_mode == "decode":
+        yield (
+            "Cannot simulate --disaggregation-mode decode: it prefills nothing. "
+            "Simulate its prefill server, with this pool as --decode-pool-tokens."
+        )
+    is_prefill = given.disaggregation_mode == "prefill"
+    if given.load_balance_method == "follow_bootstrap_room" and not is_prefill:
+        yield "Cannot simulate follow_bootstrap_room: only a prefill server has rooms."

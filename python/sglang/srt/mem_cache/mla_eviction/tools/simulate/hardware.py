@@ -10,6 +10,7 @@ import msgspec
 from ...model.cost import PrefillCost
 
 _Figure = Annotated[float, msgspec.Meta(ge=1e-6, le=1e9)]
+_Extra = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 
 class Hardware(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -31,6 +32,14 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     # Added to each pass under DP attention, and for each step of a draft model.
     sync_ms: _Figure = 7.8
     draft_ms: _Figure = 0.5
+    # Added under DCP, to each pass and for each prefilled token. Both are assumed.
+    dcp_ms: _Extra = 4.0
+    dcp_prefill_us: _Extra = 0.0
+    # Added to each pass that prefills, as where only decode has CUDA graphs.
+    prefill_pass_ms: _Extra = 0.0
+    # Attention in a chunk that follows cached tokens, for which some backends use a
+    # slower kernel. With None it counts as other attention.
+    prefix_attention_tflops: _Figure | None = None
 
 
 class NodeType(msgspec.Struct, frozen=True):
@@ -44,21 +53,49 @@ def _node(*figures: float, chunk: int) -> NodeType:
     return NodeType(Hardware(**fields), chunk)
 
 
-# Eight GPUs each. The first three are from benchmark/calibration.py.
+# For eight GPUs and a model with dense attention, from benchmark/calibration.py.
 NODES = {
     "h100": _node(9.13, 1890, 1450, 189, 2970, 51, chunk=8192),
     "h200": _node(7.89, 2090, 1440, 212, 4270, 51, chunk=8192),
     "b200": _node(7.74, 3190, 10800, 426, 5480, 102, chunk=16384),
-    # From published runs of GLM-5.2 in NVFP4; benchmark/serving.py says what is fitted.
-    "b300": _node(7.2, 2180, 2600, 340, 6400, 50, 2260, chunk=16384),
+    "b300": _node(7.25, 3330, 12200, 417, 5490, 102, chunk=16384),
+    "gb300": _node(7.6, 3460, 14900, 426, 5560, 51, chunk=16384),
 }
+# For sparse attention, from published runs of GLM-5.2 in NVFP4 on eight B300s.
+# benchmark/serving.py says what is fitted.
+_SPARSE_B300 = _node(7.2, 2180, 2600, 340, 6400, 50, 2260, chunk=16384).hardware
 DEFAULT_NODE = "h200"
-NODE_GPUS, NODE_SOCKETS = 8, 2
+NODE_GPUS = 8
 
 
-def gpus_per_replica(tp_size: int) -> int:
-    """Takes --tp-size's default of 1 to mean a whole node."""
-    return tp_size if tp_size > 1 else NODE_GPUS
+def node_type(name: str, is_sparse: bool, gpus: int = NODE_GPUS) -> NodeType:
+    """Returns the figures for a replica of `gpus`. For one kind of attention, all nodes
+    come from one source, so that they can be compared."""
+    hardware = _for_sparse_attention(name) if is_sparse else NODES[name].hardware
+    share = gpus / NODE_GPUS
+    # Prefill scales less than the others, since fewer GPUs also communicate less.
+    hardware = _scaled(
+        hardware, prefill_tflops=share**0.5, attention_tflops=share, decode_tflops=share
+    )
+    return NodeType(hardware, NODES[name].chunked_prefill_size)
+
+
+def _for_sparse_attention(name: str) -> Hardware:
+    """Scales B300's figures by how the two nodes compare on a dense model."""
+    own, b300 = NODES[name].hardware, NODES["b300"].hardware
+    fields = "pass_ms", "prefill_tflops", "decode_tflops", "memory_gb_s"
+    factors = {field: getattr(own, field) / getattr(b300, field) for field in fields}
+    # The dense model's attention has other kernels, so it says nothing of these two.
+    matmul = factors["prefill_tflops"]
+    return _scaled(
+        _SPARSE_B300, attention_tflops=matmul, indexer_tflops=matmul, **factors
+    )
+
+
+def _scaled(hardware: Hardware, **factors: float) -> Hardware:
+    values = {name: getattr(hardware, name) * by for name, by in factors.items()}
+    rounded = {name: float(f"{value:.3g}") for name, value in values.items()}
+    return msgspec.structs.replace(hardware, **rounded)
 
 
 def with_figures(node: NodeType, figures: str) -> NodeType:
@@ -84,6 +121,16 @@ class ModelCosts(msgspec.Struct, frozen=True):
     index_bytes_per_token: int = 0
     # A hybrid's recurrent state, over all its layers and heads.
     state_bytes: int = 0
+    # With more than one, `bytes_per_token` is each GPU's part.
+    dcp_size: int = 1
+
+    def under_dcp(self, dcp_size: int) -> ModelCosts:
+        """DCP deals the latents out among its GPUs. Each keeps the whole index."""
+        index = self.index_bytes_per_token
+        own_bytes = index + (self.bytes_per_token - index) // dcp_size
+        return msgspec.structs.replace(
+            self, bytes_per_token=own_bytes, dcp_size=dcp_size
+        )
 
     def decode_bytes(self, context_tokens: int) -> int:
         index = self.index_bytes_per_token
@@ -102,6 +149,8 @@ class Work(NamedTuple):
     loaded_tokens: int = 0
     # Further decode passes that the rank could take with this one, deciding nothing.
     skippable: int = 0
+    # Whether a long prompt has further chunks after this pass.
+    has_more_chunks: bool = False
 
 
 class Speculation(msgspec.Struct, frozen=True):
@@ -128,27 +177,46 @@ def step_seconds(
     and the others wait for the slowest.
     """
     cost, weights_s, own_s, load_s = costs.prefill, 0.0, 0.0, 0.0
-    indexer_tflops = hardware.indexer_tflops if cost.top_k else None
-    for prefills, decodes, loaded_tokens, _ in works:
-        weights = cost.per_token * sum(end - start for start, end in prefills)
-        attention = sum(cost.of_prefix(e) - cost.of_prefix(s) for s, e in prefills)
-        attention, indexer_s = attention - weights, 0.0
-        if indexer_tflops:
-            pairs = sum((e - s) * (e + s - 1) // 2 for s, e in prefills)
-            attention -= cost.per_context_token * pairs
-            indexer_s = cost.per_context_token * pairs / indexer_tflops / 1e12
+    dcp_token_s = hardware.dcp_prefill_us / 1e6 * (costs.dcp_size > 1)
+    for prefills, decodes, loaded_tokens, *_ in works:
+        tokens = sum(end - start for start, end in prefills)
         verified = len(decodes) * speculation.verified_tokens * costs.decode_flops
-        weights_s += weights / hardware.prefill_tflops / 1e12
+        weights_s += cost.per_token * tokens / hardware.prefill_tflops / 1e12
         weights_s += verified / hardware.decode_tflops / 1e12
-        read = sum(costs.decode_bytes(tokens + grown_tokens) for tokens in decodes)
-        attention_s = attn_dp_size * attention / hardware.attention_tflops / 1e12
-        own_s = max(own_s, attention_s + indexer_s + read / hardware.memory_gb_s / 1e9)
+        read = sum(costs.decode_bytes(length + grown_tokens) for length in decodes)
+        attention_s = _attention_s(hardware, cost, attn_dp_size, prefills)
+        attention_s += dcp_token_s * tokens
+        own_s = max(own_s, attention_s + read / hardware.memory_gb_s / 1e9)
         # HiCache loads a layer while the one before it computes.
         loaded = loaded_tokens * costs.bytes_per_token
         load_s = max(load_s, loaded / hardware.host_gb_s / 1e9)
     fixed_ms = hardware.pass_ms + hardware.sync_ms * (attn_dp_size > 1)
+    fixed_ms += hardware.dcp_ms * (costs.dcp_size > 1)
     seconds = fixed_ms / 1e3 + max(weights_s + own_s, load_s)
     if any(work.prefills for work in works):
-        return seconds
+        return seconds + hardware.prefill_pass_ms / 1e3
     drafting_s = speculation.draft_steps * hardware.draft_ms / 1e3
     return (seconds + drafting_s) / speculation.acceptance_length
+
+
+def _attention_s(
+    hardware: Hardware,
+    cost: PrefillCost,
+    attn_dp_size: int,
+    prefills: Sequence[tuple[int, int]],
+) -> float:
+    """Times the attention of one rank's prefills, on that rank's share of the GPUs."""
+    if not prefills:
+        return 0.0
+    flops = sum(
+        cost.of_prefix(end) - cost.of_prefix(start) - cost.per_token * (end - start)
+        for start, end in prefills
+    )
+    tflops, indexer_s = hardware.attention_tflops, 0.0
+    if hardware.prefix_attention_tflops and any(start for start, _ in prefills):
+        tflops = hardware.prefix_attention_tflops
+    if cost.top_k and hardware.indexer_tflops:
+        pairs = sum((end - start) * (end + start - 1) // 2 for start, end in prefills)
+        flops -= cost.per_context_token * pairs
+        indexer_s = cost.per_context_token * pairs / hardware.indexer_tflops / 1e12
+    return attn_dp_size * flops / tflops / 1e12 + indexer_s

@@ -66,9 +66,10 @@ class SimulatedModel:
         # A mixed chunk has the decoding requests last.
         count = len(ends) - len(batch.decoding_reqs or ())
         spans = list(zip(batch.prefix_lens[:count], ends[:count], strict=True))
-        self._step(Work(spans, ends[count:], self._loaded_tokens))
-        self._loaded_tokens = 0
         flops, chunked = self._cost.of_prefix, self._scheduler.chunked_req
+        has_more = self._fast_forward and chunked is not None
+        self._step(Work(spans, ends[count:], self._loaded_tokens, 0, has_more))
+        self._loaded_tokens = 0
         for req, (start, end) in zip(batch.reqs[:count], spans, strict=True):
             begins = not req.output_ids and req.rid != self._chunked_rid
             self._record_prefill(

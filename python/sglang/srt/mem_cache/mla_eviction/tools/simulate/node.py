@@ -76,6 +76,8 @@ class _Replica(msgspec.Struct, eq=False):
     is_idle: bool = False
     awaited: set[int] = set()
     works: dict[int, Work] = {}
+    # For the ranks that decode through another's long prefill: their passes so far.
+    unanswered_passes: dict[int, int] = {}
 
 
 Replies = list[tuple[int, Delivery | PassDone]]
@@ -103,6 +105,7 @@ class SimulatedNode:
         ]
         self._inboxes: list[list[Send | Cancel]] = [[] for _ in range(ranks)]
         self._is_busy = [False] * ranks
+        self._idle_ranks: set[int] = set()
         self._unready = set(range(ranks))
         # The rank of each try that is under way.
         self._sent: dict[tuple[int, int], tuple[int, Send]] = {}
@@ -129,7 +132,7 @@ class SimulatedNode:
         replica.awaited.remove(rank)
         if replica.awaited:
             return []
-        if replica.works:
+        if replica.works and not replica.has_run:
             return self._step(replica)
         if not replica.has_run:
             self._idle(replica)
@@ -163,10 +166,32 @@ class SimulatedNode:
         # The pass that is under way at the next event is the last.
         skipped = bisect.bisect_left(range(skipped), self._next_event_s(), key=end_s)
         replica.now_s = replica.last_pass_s = end_s(skipped)
-        replica.has_run, replica.awaited, replica.works = True, set(replica.works), {}
+        going_on = self._decodes_that_go_on(replica)
+        replica.has_run, replica.awaited = True, replica.works.keys() - going_on.keys()
+        replica.works, passes = going_on, replica.unanswered_passes
+        for rank in going_on:
+            passes[rank] = passes.get(rank, 0) + 1
         return [
-            (rank, PassDone(replica.now_s, skipped)) for rank in sorted(replica.awaited)
+            (rank, PassDone(replica.now_s, skipped + passes.pop(rank, 0)))
+            for rank in sorted(replica.awaited)
         ]
+
+    def _decodes_that_go_on(self, replica: _Replica) -> dict[int, Work]:
+        """Returns the next pass of each decoding rank, if a long prefill goes on and
+        none of them has anything to decide. Waking them for each of its chunks would
+        take most of a run's time."""
+        decodes = {r: work for r, work in replica.works.items() if not work.prefills}
+        if (
+            not any(work.has_more_chunks for work in replica.works.values())
+            or not all(work.skippable for work in decodes.values())
+            or self._next_event_s() <= replica.now_s
+            or any(self._inboxes[rank] for rank in replica.ranks)
+        ):
+            return {}
+        return {
+            rank: Work((), [n + 1 for n in work.decodes], 0, work.skippable - 1)
+            for rank, work in decodes.items()
+        }
 
     def _next_event_s(self) -> float:
         """When a client next acts, or a job in storage may end."""
@@ -203,14 +228,24 @@ class SimulatedNode:
             if replica is None or clients.next_s <= replica_s:
                 self._deliver()
                 continue
-            replica.has_run, replica.awaited = False, set(replica.ranks)
-            return [
-                (rank, self._take_inbox(rank, replica.now_s)) for rank in replica.ranks
-            ]
+            ranks = self._ranks_to_wake(replica)
+            replica.has_run, replica.awaited = False, set(ranks)
+            return [(rank, self._take_inbox(rank, replica.now_s)) for rank in ranks]
         clients.timeline.now_s = min(self.now_s, clients.end_s)
         return [
             (rank, Delivery(self.now_s, None)) for rank in range(len(self._inboxes))
         ]
+
+    def _ranks_to_wake(self, replica: _Replica) -> Sequence[int]:
+        """Leaves out the ranks that are in a pass. While any rank has requests, it also
+        leaves out those that have been through an idle pass with none."""
+        free = [rank for rank in replica.ranks if rank not in replica.works]
+        busy = [rank for rank in free if self._is_busy[rank] or self._inboxes[rank]]
+        # An idle rank's writes to storage still go on.
+        if busy and (self._store is None or replica.works):
+            free = [r for r in free if r in busy or r not in self._idle_ranks]
+        self._idle_ranks = self._idle_ranks.union(free).difference(busy)
+        return free
 
     def _deliver(self) -> None:
         for action in self._clients.act(self.now_s):

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 import msgspec
 
 from ...model.capacity import cached_tokens
+from ..sizing.nodes import NODE_MEMORY
 from ..workers import Progress, run_in_workers
 from .estimates import likely_clients
 from .figures import Summary, summarize
-from .hardware import NODE_GPUS
+from .hardware import DEFAULT_NODE
 from .load_search import FROM_ESTIMATE, LoadSearch
 from .scenario import Scenario
 from .server import SimulatedServer
@@ -67,11 +68,12 @@ class MaxLoad(msgspec.Struct, kw_only=True):
     ratio: float | None
     # Of the server that holds those loads.
     gpus: int
+    node_gpus: int = 8
 
     def nodes_for(self, clients: int) -> dict[str, int | None]:
         """Counts each side's nodes, if clients are spread evenly over such servers."""
         return {
-            side: math.ceil(math.ceil(clients / most) * self.gpus / NODE_GPUS)
+            side: math.ceil(math.ceil(clients / most) * self.gpus / self.node_gpus)
             if most
             else None
             for side, most in (("lru", self.lru), ("ours", self.ours))
@@ -170,12 +172,12 @@ def _serve(
 
 
 def _result(scenario: Scenario, server: SimulatedServer) -> SimulationResult:
-    costs, gpus = scenario.costs(), scenario.replicas * scenario.gpus_per_replica
+    costs, gpus = scenario.costs(), scenario.gpus
     summary = summarize(server.clients.timeline, costs.prefill, gpus)
     pool_tokens = server.scheduler.max_total_num_tokens
     host = server.scheduler.tree_cache.cache_controller
     host_tokens = host.mem_pool_host.size if host else 0
-    host_copies = gpus / server.sharing.ranks
+    host_copies = scenario.replicas * scenario.gpus_per_replica / server.sharing.ranks
     return SimulationResult(
         **msgspec.structs.asdict(summary),
         trace=scenario.trace.name,
@@ -243,7 +245,8 @@ def _compare(scenario: Scenario, lru: LoadSearch, ours: LoadSearch) -> MaxLoad:
         lru=lru.highest_met,
         ours=ours.highest_met,
         never_missed=unbounded,
-        gpus=scenario.replicas * scenario.gpus_per_replica,
+        gpus=scenario.gpus,
+        node_gpus=NODE_MEMORY[scenario.kernels.node or DEFAULT_NODE].gpus,
         ratio=ours.highest_met / lru.highest_met
         if lru.highest_met and ours.highest_met and not unbounded
         else None,

@@ -25,7 +25,7 @@ from sglang.srt.mem_cache.pool_host import rocm_budget
 
 # The Scheduler imports it late, which would cost each worker a second.
 from sglang.srt.model_executor import model_runner  # noqa: F401
-from sglang.srt.runtime_context import SpawnRanks, publish
+from sglang.srt.runtime_context import SpawnRanks, get_disagg, publish
 from sglang.srt.sampling.sampling_params_pool import SamplingParamsPool
 from sglang.srt.server_args import PortArgs, prepare_server_args
 
@@ -47,9 +47,10 @@ _FIXED_FLAGS = (
 
 
 def build_scheduler(
-    model: ModelConfig, flags: Sequence[str], frontend: Rank
+    model: ModelConfig, flags: Sequence[str], frontend: Rank, is_prefill: bool
 ) -> Scheduler:
-    """Builds a Scheduler that talks to `frontend` in place of its sockets."""
+    """Builds a Scheduler that talks to `frontend` in place of its sockets. With
+    `is_prefill`, our features take it for a prefill server's."""
 
     class WithoutSockets(Scheduler):
         def init_ipc_channels(self, port_args: PortArgs) -> None:
@@ -65,6 +66,12 @@ def build_scheduler(
             super().init_schedule_planner()
             # Admission replaces `schedule_planner` later.
             self.stock_planner = self.schedule_planner
+
+        def init_invariant_checker(self) -> None:
+            # The features start here.
+            mode = "prefill" if is_prefill else "null"
+            with get_disagg().override(disaggregation_mode=mode):
+                super().init_invariant_checker()
 
         def init_request_receiver(self) -> None:
             self.request_receiver = frontend

@@ -46,6 +46,7 @@ SIMULATOR_SEAMS: dict[str, str | None] = {
     "managers.data_parallel_controller.DataParallelController": None,
     "managers.data_parallel_controller.DPBudget": "num_dp_ranks",
     "mem_cache.kv_cache_configurator.get_available_gpu_memory": None,
+    "arg_groups.model_overrides.kimi_k3._require_kimi_k3_cutedsl_dcp_support": "",
     f"{_SIZER}._apply_token_constraints": "token_capacity",
     # Called.
     "managers.cache_controller.PrefetchAck": "rid operation completed_tokens pool_hits "

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import functools
 import gc
+import math
 import multiprocessing
 import os
 import traceback
@@ -16,21 +17,20 @@ from typing import cast
 from sglang.srt.configs.model_config import is_deepseek_v4
 from sglang.srt.utils.common import ceil_align
 
-from ...config import parse_config
+from ...config import parse_config, places_prefills
 from ...feature import Status
-from ...host_sharing.backends import why_storage_cannot_share
 from ..isolation import isolate
 from ..routing import STICKY_METHODS, Router, StickyRouter
-from ..sizing.host_sharing import Sharing
-from ..sizing.host_tier import DEFAULT_HOST_RATIO, host_ratio_for, host_tokens_at
 from ..sizing.model_config import load_mla_model
 from ..traces.tokens import answer_length, ending_at_a_block
 from ..traces.trace import TraceRequest
 from .clients import Clients
 from .controller import ControllerRouter
+from .decode_server import DisaggregatedClients, reserved_tokens
 from .flags import parse_flags
 from .hardware import ModelCosts, Work, step_seconds
 from .node import Delivery, PassDone, RankReady, SimulatedNode
+from .pools import PoolSizes, pool_sizes
 from .rank import Rank, Stopped
 from .scenario import Scenario
 from .scheduler import build_scheduler, size_host_states
@@ -42,8 +42,6 @@ _RESERVED_ANSWER_TOKENS = 4096
 # SGLang's default is the second or more, which would take gigabytes of request table
 # for long contexts. Between the two, the table gets this many slots.
 _MIN_RUNNING, _MAX_RUNNING, _TABLE_SLOTS = 256, 2048, 1 << 26
-# SGLang's default for --mamba-full-memory-ratio.
-_STATES_BESIDE_LATENTS = 0.9
 # 4 GiB.
 _MAX_TABLE_SLOTS = 1 << 30
 
@@ -67,14 +65,16 @@ class SimulatedServer:
         self._asked_tokens = max(_RESERVED_ANSWER_TOKENS, *map(answer_length, requests))
         asked_tokens = None if scenario.exact_lengths else self._asked_tokens
         self.rank = Rank(scenario.trace.block_size, asked_tokens)
-        given, self.sharing, keep_alive_s = parse_flags(scenario.flags), Sharing(), 0.0
+        given, keep_alive_s, config = parse_flags(scenario.flags), 0.0, None
         if given.enable_mla_aware_eviction:
             config = parse_config(given.mla_eviction_config)
             keep_alive_s = config.keep_alive_interval_s
-            if reason := why_storage_cannot_share(given):
-                self.sharing = Sharing(reason=reason)
-            elif given.enable_hierarchical_cache:
-                self.sharing = scenario.host_sharing(config)
+        pools = pool_sizes(scenario, given, config)
+        self.sharing = pools.sharing
+        self._routing = scenario.routing
+        is_prefill = scenario.decode_pool_tokens is not None
+        if is_prefill and self._routing == "auto" and not places_prefills(config):
+            self._routing = "follow_bootstrap_room"
         self.storage = scenario.storage if given.hicache_storage_backend else None
         if self.storage and (costs.state_bytes or model.is_hybrid_swa):
             raise ValueError(
@@ -82,11 +82,9 @@ class SimulatedServer:
                 "states or sliding windows. Drop it."
             )
         # The ranks of a group decide alike, so one with a larger tier stands for all.
-        if is_shared := self.sharing.ranks > 1:
-            size_host_states(self._stock_host_ratio(given, costs))
-        self.scheduler = build_scheduler(model, self._flags(given, costs), self.rank)
-        if is_shared:
-            self.scheduler.tree_cache.set_host_growth(self.sharing.growth)
+        size_host_states(pools.host_state_ratio)
+        flags = self._flags(given, pools)
+        self.scheduler = build_scheduler(model, flags, self.rank, is_prefill)
         self.clock = self.rank.clock
         self.clock.replace_real_time()
         self.rank.attach(self.scheduler, costs, scenario.fast_forward)
@@ -98,7 +96,6 @@ class SimulatedServer:
                 f"context of {self.scheduler.max_req_len:,}."
             )
         is_drained = self.storage is not None and self.storage.is_drained
-        self.clients = Clients(self._requests, scenario.load, keep_alive_s, is_drained)
         sizes = scenario.replicas, scenario.attn_dp_size
         pass_s = functools.partial(
             step_seconds,
@@ -107,19 +104,25 @@ class SimulatedServer:
             scenario.speculation,
             scenario.attn_dp_size,
         )
+        load = self._requests, scenario.load, keep_alive_s, is_drained
+        if is_prefill:
+            self.clients: Clients = DisaggregatedClients(scenario, pass_s, *load)
+        else:
+            self.clients = Clients(*load)
         self.store = self._store(costs)
         self.node = SimulatedNode(
             self.clients, self._router(), *sizes, pass_s, self.store
         )
 
     def _store(self, costs: ModelCosts) -> Store | None:
-        """Each GPU reads every page, unless a group of them shares its host copy."""
+        """Each GPU reads every page, unless a group shares its host copy or has DCP."""
         if self.storage is None:
             return None
         scenario = self._scenario
         gpus = scenario.gpus_per_replica // scenario.attn_dp_size
-        page_bytes = scenario.page_size * costs.bytes_per_token
-        return Store(self.storage, page_bytes, max(gpus // self.sharing.ranks, 1))
+        page_bytes = scenario.page_size * costs.bytes_per_token * costs.dcp_size
+        readers = gpus // self.sharing.ranks // costs.dcp_size
+        return Store(self.storage, page_bytes, max(readers, 1))
 
     def run(self, should_stop: Callable[[], bool | None] = lambda: None) -> Timeline:
         """Serves the load, and asks `should_stop` between passes. With one rank, a
@@ -200,7 +203,7 @@ class SimulatedServer:
             return StickyRouter(scenario.routing, ranks, scenario.load.seed)
         return controller
 
-    def _flags(self, given: argparse.Namespace, costs: ModelCosts) -> list[str]:
+    def _flags(self, given: argparse.Namespace, pools: PoolSizes) -> list[str]:
         scenario = self._scenario
         longest = max(request.input_length for request in scenario.trace.requests)
         # SGLang keeps a few tokens of the context to itself.
@@ -222,43 +225,15 @@ class SimulatedServer:
             *("--chunked-prefill-size", chunk // scenario.attn_dp_size),
             *("--max-running-requests", self._rows(running, context)),
         ]
-        if scenario.routing not in STICKY_METHODS:
-            sizes += "--load-balance-method", scenario.routing
+        if self._routing not in STICKY_METHODS:
+            sizes += "--load-balance-method", self._routing
         if given.hicache_storage_backend:
             # This one needs no service, and none of its methods is called.
             sizes += "--hicache-storage-backend", "sim"
-        if costs.state_bytes:
-            sizes += "--max-mamba-cache-size", self._state_slots(given, costs)
-        sizes += "--hicache-size", 0, "--hicache-ratio", self._host_ratio(given, costs)
+        if pools.state_slots is not None:
+            sizes += "--max-mamba-cache-size", pools.state_slots
+        sizes += "--hicache-size", 0, "--hicache-ratio", pools.host_ratio
         return [str(word) for word in (*defaults, *scenario.flags, *sizes)]
-
-    def _stock_host_ratio(self, given: argparse.Namespace, costs: ModelCosts) -> float:
-        if given.hicache_size > 0:
-            # Gigabytes of the real model's latents. DSA's index comes on top.
-            latent_bytes = costs.bytes_per_token - costs.index_bytes_per_token
-            tokens = given.hicache_size * 1e9 / latent_bytes
-            return tokens / self._scenario.pool_tokens
-        ratio = given.hicache_ratio
-        return DEFAULT_HOST_RATIO if ratio is None else ratio
-
-    def _host_ratio(self, given: argparse.Namespace, costs: ModelCosts) -> float:
-        ratio, page = self._stock_host_ratio(given, costs), self._scenario.page_size
-        if self.sharing.ranks == 1:
-            return ratio
-        pool_tokens = self._scenario.pool_tokens // page * page
-        stock_tokens = host_tokens_at(ratio, pool_tokens, page)
-        tokens = self.sharing.grown_tokens(stock_tokens, page)
-        return host_ratio_for(tokens, pool_tokens, page)
-
-    def _state_slots(self, given: argparse.Namespace, costs: ModelCosts) -> int:
-        """Sizes the state pool as SGLang does. A rank's GPUs share each state."""
-        scenario = self._scenario
-        if given.max_mamba_cache_size is not None:
-            return given.max_mamba_cache_size // scenario.attn_dp_size
-        ratio = given.mamba_full_memory_ratio or _STATES_BESIDE_LATENTS
-        gpu_bytes = ratio * scenario.pool_tokens * costs.bytes_per_token
-        gpus = scenario.gpus_per_replica // scenario.attn_dp_size
-        return int(gpus * gpu_bytes / costs.state_bytes)
 
     def _rows(self, max_running: int | None, context: int) -> int:
         """Sizes the request table, which has a row of `context` slots a request."""
@@ -287,4 +262,6 @@ class SimulatedServer:
             and prompt + answer <= scheduler.max_req_len
             and ceil_align(prompt, page) + answer + page
             < scheduler.max_total_num_tokens
+            and reserved_tokens(request)
+            <= (self._scenario.decode_pool_tokens or math.inf)
         )

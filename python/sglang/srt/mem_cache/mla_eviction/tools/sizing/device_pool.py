@@ -20,6 +20,7 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule
 from sglang.srt.server_args import ServerArgs
 
 from ..workers import run_in_workers
+from .dcp import check_dcp
 from .quantization import quantization_of
 from .server_pool import Launch, configurator_for, refusals_as_errors
 from .weights import Shards, weight_bytes
@@ -29,12 +30,16 @@ _GIB = 1 << 30
 _CONTEXT_GIB = 2.5
 # The flags that SGLang gets. Others might ask for a library that only a GPU has.
 _RESOLVED = re.compile(
-    r"(tp|attn_dp|ep|page|chunked_prefill|moe_dense_tp|max_mamba_cache)_size|nnodes"
+    r"(tp|attn_dp|dcp|ep|page|chunked_prefill|moe_dense_tp|max_mamba_cache)_size|nnodes"
     r"|mem_fraction_static|max_(total_tokens|running_requests|prefill_tokens)"
     r"|context_length|moe_a2a_backend|enable_dp_lm_head|disable_overlap_schedule"
     r"|(disable_\w+_)?cuda_graph(_max_bs\w*|_bs\w*)?|swa_full_tokens_ratio|language_only"
     r"|mamba_(full_memory_ratio|radix_cache_strategy)"
+    r"|disaggregation_(mode|decode_extra_slots|decode_enable_radix_cache)"
 )
+# With these it also decides whether DCP can run.
+_RESOLVED_UNDER_DCP = re.compile(r"(prefill_|decode_)?attention_backend")
+_READ_HERE = "quantization", "ep_num_redundant_experts"
 _SPECULATIVE = re.compile(r"speculative_(algorithm|num_\w+|eagle_topk)")
 
 
@@ -43,7 +48,8 @@ class DoesNotFit(ValueError):
 
 
 class DevicePool(msgspec.Struct, frozen=True, kw_only=True):
-    """What each GPU of a data-parallel rank holds."""
+    """What each GPU of a data-parallel rank holds. Under DCP, the tokens and the page
+    size are those of the whole rank."""
 
     mem_fraction_static: float
     # None if the memory for KV was given.
@@ -57,13 +63,18 @@ class DevicePool(msgspec.Struct, frozen=True, kw_only=True):
     token_bytes: int
     # A hybrid's recurrent states.
     state_bytes: int
+    state_slots: int
     max_running_requests: int
     context_tokens: int
 
 
+# Layouts that differ only in their lower tiers share one, which saves a worker each.
+_estimates: dict[str, DevicePool] = {}
+
+
 def sizes_the_pool(name: str) -> bool:
     """Whether the estimate depends on the field of ServerArgs with that name."""
-    own = "quantization", "ep_num_redundant_experts", "hicache_host_memory_fraction"
+    own = *_READ_HERE, "hicache_host_memory_fraction"
     return name in own or bool(_RESOLVED.fullmatch(name))
 
 
@@ -78,6 +89,7 @@ def estimate_pool(
     launch: Launch, flags: Mapping[str, object], kv_gib: float | None = None
 ) -> DevicePool:
     """`flags` are fields of ServerArgs. `kv_gib` replaces what the weights leave."""
+    has_dcp = flags.get("dcp_size", 1) != 1
     resolved = {
         name: value
         for name, value in flags.items()
@@ -85,10 +97,18 @@ def estimate_pool(
         and (
             _RESOLVED.fullmatch(name)
             or (has_own_draft(flags) and _SPECULATIVE.fullmatch(name))
+            or (has_dcp and _RESOLVED_UNDER_DCP.fullmatch(name))
         )
     }
+    if has_dcp and launch.unchecked["enable_hierarchical_cache"]:
+        resolved["enable_hierarchical_cache"] = True
     launch = msgspec.structs.replace(launch, flags=launch.flags | resolved)
-    return run_in_workers(lambda *_: _estimate(launch, flags, kv_gib), [launch], 1)[0]
+    own = {name: flags.get(name) for name in (*_READ_HERE, "speculative_algorithm")}
+    if (key := repr((launch, own, kv_gib))) not in _estimates:
+        (_estimates[key],) = run_in_workers(
+            lambda *_: _estimate(launch, own, kv_gib), [launch], jobs=1
+        )
+    return _estimates[key]
 
 
 def _estimate(
@@ -97,6 +117,8 @@ def _estimate(
     with refusals_as_errors(launch):
         configurator = configurator_for(launch)
     model, fraction = configurator.model_config, get_schedule().mem_fraction_static
+    if (dcp_size := get_parallel().dcp_size) > 1:
+        check_dcp(configurator, launch, flags.get("speculative_algorithm"))
     if not 0 < fraction <= 1:
         raise ValueError(
             f"--mem-fraction-static must be above 0 and at most 1, and is {fraction:g}."
@@ -119,16 +141,18 @@ def _estimate(
         tokens, token_bytes, running = _size(configurator, free_gib, kv_gib)
     hybrid = configurator.mambaish_config
     state = hybrid.mamba2_cache_params.mamba_cache_per_req if hybrid else 0
+    state_slots = get_schedule().max_mamba_cache_size if hybrid else 0
     return DevicePool(
         mem_fraction_static=fraction,
         weight_bytes=weights,
         quantization=quantization,
         draft_layers=draft_layers,
         kv_dtype=configurator.kv_cache_dtype,
-        page_size=configurator.page_size,
-        tokens=tokens,
+        page_size=configurator.page_size * dcp_size,
+        tokens=tokens * dcp_size,
         token_bytes=token_bytes,
-        state_bytes=state and state * get_schedule().max_mamba_cache_size,
+        state_bytes=state * state_slots,
+        state_slots=state_slots,
         max_running_requests=running,
         context_tokens=model.context_len,
     )

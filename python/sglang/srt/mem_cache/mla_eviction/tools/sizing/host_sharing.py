@@ -10,9 +10,10 @@ from collections import Counter
 from typing import NamedTuple
 
 from ...config import HostSharingMode, MLAEvictionConfig
-from ...host_sharing.sizing import host_growth
+from ...host_sharing.sizing import HybridTier, host_growth
 from ...observe.recording import RecordedServer
-from ..simulate.hardware import NODE_GPUS, NODE_SOCKETS
+from ..simulate.hardware import DEFAULT_NODE
+from .nodes import NODE_MEMORY
 
 
 class Parallelism(NamedTuple):
@@ -21,6 +22,9 @@ class Parallelism(NamedTuple):
     tp_size: int
     attn_dp_size: int = 1
     nnodes: int = 1
+    dcp_size: int = 1
+    # A name in `NODE_MEMORY`.
+    node: str = DEFAULT_NODE
 
 
 class Sharing(NamedTuple):
@@ -31,6 +35,8 @@ class Sharing(NamedTuple):
     growth: float = 1.0
     # Why a server with the flag would not share.
     reason: str | None = None
+    # Of a hybrid's host slots for recurrent states.
+    state_growth: float = 1.0
 
     def grown_tokens(self, stock_tokens: int, page: int) -> int:
         if self.ranks == 1:
@@ -43,6 +49,7 @@ def plan_sharing(
     parallelism: Parallelism | None,
     recorded: RecordedServer | None,
     bytes_per_token: int,
+    hybrid: HybridTier | None = None,
 ) -> Sharing:
     """`parallelism` wins over what was recorded."""
     if (mode := config.host_sharing_mode) == "off":
@@ -51,27 +58,48 @@ def plan_sharing(
         if not recorded.can_share_host:
             return Sharing(reason="the recorded server could not")
         shared = recorded.host_sharing
+        divides_anew = hybrid is not None and config.context_tokens is not None
         if shared is not None and config.host_sharing in (None, shared.scope):
+            if divides_anew:
+                return _shared(shared.ranks, bytes_per_token, hybrid, config)
             assert recorded.host_tokens is not None
             # Half a page more is safe from rounding errors.
             tokens = recorded.host_tokens + recorded.page_size / 2
-            return Sharing(shared.ranks, tokens / shared.stock_host_tokens)
+            growth = tokens / shared.stock_host_tokens
+            return Sharing(shared.ranks, growth, state_growth=shared.state_growth)
         if recorded.attn_tp_size is not None:
             parallelism = Parallelism(recorded.attn_tp_size)
     if parallelism is None:
         return Sharing(reason="no option or recording gives the tensor-parallel size")
+    if parallelism.dcp_size > 1:
+        return Sharing(reason="the ranks hold different parts of the latents")
     if parallelism.tp_size == parallelism.attn_dp_size:
         return Sharing(reason="each cache has one tensor-parallel rank")
     if (ranks := _smallest_group(parallelism, mode)) == 1:
         return Sharing(reason=f"a rank has no tensor-parallel peer on its {mode}")
-    return Sharing(ranks, host_growth(ranks, bytes_per_token))
+    return _shared(ranks, bytes_per_token, hybrid, config)
+
+
+def _shared(
+    ranks: int,
+    bytes_per_token: int,
+    hybrid: HybridTier | None,
+    config: MLAEvictionConfig,
+) -> Sharing:
+    growth = host_growth(ranks, bytes_per_token)
+    if hybrid is None:
+        return Sharing(ranks, growth)
+    state_growth = hybrid.state_growth(growth, config.context_tokens)
+    growth = hybrid.token_growth(growth, state_growth)
+    return Sharing(ranks, growth, state_growth=state_growth)
 
 
 def _smallest_group(parallelism: Parallelism, mode: HostSharingMode) -> int:
     """Puts the ranks on each node's GPUs in order, as SGLang does."""
-    tp_size, attn_dp_size, nnodes = parallelism
-    node_ranks = min(-(-tp_size // nnodes), NODE_GPUS)
-    near_gpus = NODE_GPUS // NODE_SOCKETS if mode == "socket" else NODE_GPUS
+    tp_size, attn_dp_size, nnodes, _, node_name = parallelism
+    machine = NODE_MEMORY[node_name]
+    node_ranks = min(-(-tp_size // nnodes), machine.gpus)
+    near_gpus = machine.gpus // machine.sockets if mode == "socket" else machine.gpus
 
     def location(rank: int) -> tuple[int, int, int]:
         node, gpu = divmod(rank, node_ranks)

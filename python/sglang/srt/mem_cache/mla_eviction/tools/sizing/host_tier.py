@@ -9,6 +9,11 @@ def host_tokens_at(ratio: float, pool_tokens: int, page: int) -> int:
     return (int(ratio * pool_tokens) // page + 1) * page
 
 
+def host_slots_at(ratio: float, state_slots: int) -> int:
+    """Sizes a hybrid's host pool of recurrent states, whose pages have one slot."""
+    return state_slots and host_tokens_at(ratio, state_slots, 1)
+
+
 def host_ratio_for(host_tokens: int, pool_tokens: int, page: int) -> float:
     """Inverts `host_tokens_at`. Half a page less is safe from rounding errors."""
     return (max(host_tokens, page) - page / 2) / pool_tokens

@@ -13,11 +13,11 @@ from sglang.srt.configs.model_config import is_deepseek_v4
 
 from ...config import MLAEvictionConfig
 from ...host_sharing.backends import why_storage_cannot_share
+from ...host_sharing.sizing import HybridTier
 from ...model.flops import mla_layers
-from ..simulate.hardware import NODE_GPUS
 from .device_pool import DevicePool, DoesNotFit, estimate_pool
 from .host_sharing import Parallelism, Sharing, plan_sharing
-from .host_tier import DEFAULT_HOST_RATIO, host_tokens_at
+from .host_tier import DEFAULT_HOST_RATIO, host_slots_at, host_tokens_at
 from .model_config import load_mla_model
 from .nodes import NODE_MEMORY
 from .server_pool import PoolBytes
@@ -46,6 +46,7 @@ class LaunchPlan(msgspec.Struct, frozen=True, kw_only=True):
 
     tp_size: int
     attn_dp_size: int
+    dcp_size: int
     ranks: int
     mem_fraction_static: float
     quantization: str | None
@@ -56,6 +57,8 @@ class LaunchPlan(msgspec.Struct, frozen=True, kw_only=True):
     pool_gib: float
     pool_tokens: int
     page_size: int
+    # For a hybrid's recurrent states.
+    state_slots: int
     max_running_requests: int
     # The longest prompt and answer that the model's context and the pool allow.
     window_tokens: int
@@ -66,6 +69,8 @@ class LaunchPlan(msgspec.Struct, frozen=True, kw_only=True):
     host_gb: float = 0.0
     stock_host_tokens: int = 0
     host_tokens: int = 0
+    stock_host_state_slots: int = 0
+    host_state_slots: int = 0
     host_sharing_ranks: int = 1
     why_host_not_shared: str | None = None
     # Over all ranks, which share the store.
@@ -95,12 +100,10 @@ def plan_launch(
 ) -> LaunchPlan:
     """`given` has SGLang's parsed flags, and `changed` those that are not defaults.
     With `fills_ram`, a host tier with no size is not held to SGLang's default ratio."""
-    gpus = _gpus_per_node(given)
+    gpus = _gpus_per_node(given, NODE_MEMORY[machine.node].gpus)
     has_host = wants_host_tier(given)
     kernels = msgspec.structs.replace(
-        kernels_of(given, machine.node),
-        has_host_tier=has_host,
-        splits_heads=given.attn_dp_size < given.tp_size,
+        kernels_of(given, machine.node, given.tp_size), has_host_tier=has_host
     )
     launch = pool_launch(model_path, kv_dtype, kernels)
     flags = {**changed, "tp_size": given.tp_size}
@@ -108,6 +111,7 @@ def plan_launch(
     plan = LaunchPlan(
         tp_size=given.tp_size,
         attn_dp_size=given.attn_dp_size,
+        dcp_size=given.dcp_size,
         ranks=given.dp_size * given.attn_dp_size,
         mem_fraction_static=pool.mem_fraction_static,
         quantization=pool.quantization,
@@ -117,6 +121,7 @@ def plan_launch(
         pool_gib=(pool.token_bytes + pool.state_bytes) / 2**30,
         pool_tokens=pool.tokens,
         page_size=pool.page_size,
+        state_slots=pool.state_slots,
         max_running_requests=pool.max_running_requests,
         window_tokens=min(pool.context_tokens, pool.tokens),
     )
@@ -126,7 +131,8 @@ def plan_launch(
     # What a ratio of 1 takes on the node.
     mirror_gb = gpus * (pool.token_bytes + pool.state_bytes) / 1e9
     if given.hicache_size:
-        ratio = given.hicache_size * 1e9 / _budgeted_bytes(model_path, pool, rows)
+        budgeted_bytes = _budgeted_bytes(model_path, pool, rows, given.dcp_size)
+        ratio = given.hicache_size * 1e9 / budgeted_bytes
     else:
         ratio = given.hicache_ratio or _fitting_ratio(
             given, machine, mirror_gb, fills_ram
@@ -139,7 +145,7 @@ def plan_launch(
             "Lower --hicache-ratio or --hicache-size, or pass --host-ram-gb."
         )
     stock_tokens = host_tokens_at(ratio, pool.tokens, pool.page_size)
-    sharing = _sharing(given, config, rows)
+    sharing = _sharing(given, machine, config, rows, _hybrid_tier(pool, ratio))
     return msgspec.structs.replace(
         plan,
         hicache_ratio=ratio,
@@ -147,6 +153,8 @@ def plan_launch(
         host_gb=ratio * mirror_gb,
         stock_host_tokens=stock_tokens,
         host_tokens=sharing.grown_tokens(stock_tokens, pool.page_size),
+        stock_host_state_slots=host_slots_at(ratio, pool.state_slots),
+        host_state_slots=host_slots_at(ratio * sharing.state_growth, pool.state_slots),
         host_sharing_ranks=sharing.ranks,
         why_host_not_shared=sharing.reason,
         storage_tokens=_storage_tokens(given, machine, pool),
@@ -159,24 +167,27 @@ def _storage_tokens(
     """Storage has one copy of the latents. A hybrid's states there are not counted."""
     if not given.hicache_storage_backend:
         return 0
-    return int(machine.storage_gb * 1e9 * pool.tokens / pool.token_bytes)
+    token_bytes = given.dcp_size * pool.token_bytes / pool.tokens
+    return int(machine.storage_gb * 1e9 / token_bytes)
 
 
-def _gpus_per_node(given: argparse.Namespace) -> int:
+def _gpus_per_node(given: argparse.Namespace, node_gpus: int) -> int:
     """Takes replicas that do not fit one node to run on further ones."""
     if given.tp_size % given.attn_dp_size:
         raise ValueError(
             f"--attn-dp-size must divide --tp-size, which is {given.tp_size}."
         )
-    if given.tp_size > NODE_GPUS * given.nnodes:
+    if given.tp_size > node_gpus * given.nnodes:
         raise ValueError(
-            f"A node has {NODE_GPUS} GPUs, so --tp-size {given.tp_size} needs --nnodes "
-            f"{math.ceil(given.tp_size / NODE_GPUS)}."
+            f"A node has {node_gpus} GPUs, so --tp-size {given.tp_size} needs --nnodes "
+            f"{math.ceil(given.tp_size / node_gpus)}."
         )
-    return min(math.ceil(given.dp_size * given.tp_size / given.nnodes), NODE_GPUS)
+    return min(math.ceil(given.dp_size * given.tp_size / given.nnodes), node_gpus)
 
 
-def _budgeted_bytes(model_path: str, pool: DevicePool, rows: PoolBytes) -> float:
+def _budgeted_bytes(
+    model_path: str, pool: DevicePool, rows: PoolBytes, dcp_size: int
+) -> float:
     """Returns the device's bytes whose copies --hicache-size pays for."""
     model = load_mla_model(model_path)
     if is_deepseek_v4(model.hf_config):
@@ -187,7 +198,7 @@ def _budgeted_bytes(model_path: str, pool: DevicePool, rows: PoolBytes) -> float
         return pool.token_bytes + pool.state_bytes
     # Sparse attention's index comes on top of it.
     with_draft = 1 + pool.draft_layers / len(mla_layers(model))
-    return pool.tokens * rows.selected_bytes_per_token * with_draft
+    return pool.tokens / dcp_size * rows.selected_bytes_per_token * with_draft
 
 
 def _fitting_ratio(
@@ -202,10 +213,30 @@ def _fitting_ratio(
     )
 
 
+def _hybrid_tier(pool: DevicePool, ratio: float) -> HybridTier | None:
+    if not pool.state_slots:
+        return None
+    return HybridTier(
+        tokens=ratio * pool.tokens,
+        state_slots=ratio * pool.state_slots,
+        device_tokens=pool.tokens,
+        device_state_slots=pool.state_slots,
+        token_bytes=pool.token_bytes / pool.tokens,
+        state_bytes=pool.state_bytes // pool.state_slots,
+    )
+
+
 def _sharing(
-    given: argparse.Namespace, config: MLAEvictionConfig, rows: PoolBytes
+    given: argparse.Namespace,
+    machine: Machine,
+    config: MLAEvictionConfig,
+    rows: PoolBytes,
+    hybrid: HybridTier | None,
 ) -> Sharing:
     if reason := why_storage_cannot_share(given):
         return Sharing(reason=reason)
-    parallelism = Parallelism(given.tp_size, given.attn_dp_size, given.nnodes)
-    return plan_sharing(config, parallelism, None, rows.layout.bytes_per_token)
+    if given.disaggregation_mode == "decode":
+        return Sharing(reason="a decode server also keeps requests in its host pools")
+    sizes = given.tp_size, given.attn_dp_size, given.nnodes, given.dcp_size
+    parallelism = Parallelism(*sizes, machine.node)
+    return plan_sharing(config, parallelism, None, rows.layout.bytes_per_token, hybrid)

@@ -9,6 +9,8 @@ class NodeMemory(NamedTuple):
     gpu_mib: int
     # What such nodes are usually sold with.
     host_ram_gb: float
+    gpus: int = 8
+    sockets: int = 2
 
 
 NODE_MEMORY = {
@@ -16,4 +18,5 @@ NODE_MEMORY = {
     "h200": NodeMemory((9, 0), 143_771, 2100),
     "b200": NodeMemory((10, 0), 183_359, 2200),
     "b300": NodeMemory((10, 3), 275_040, 3080),
+    "gb300": NodeMemory((10, 3), 284_208, 960, gpus=4),
 }

@@ -16,6 +16,7 @@ import torch
 
 from sglang.srt.arg_groups import memory_hook
 from sglang.srt.arg_groups.model_override_base import model_config_of
+from sglang.srt.arg_groups.model_overrides import kimi_k3
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.configs import model_config as configs
 from sglang.srt.configs.hybrid_arch import mambaish_config
@@ -70,6 +71,8 @@ class PoolBytes(msgspec.Struct, frozen=True, kw_only=True):
     selected_bytes_per_token: int
     # A hybrid's recurrent state, over all its layers and heads.
     state_bytes: int
+    # SGLang's --mamba-full-memory-ratio for this model.
+    state_memory_ratio: float
 
 
 def measure_pool(launch: Launch) -> PoolBytes:
@@ -103,6 +106,7 @@ def _measure(launch: Launch) -> PoolBytes:
         layout=latent_layout(pool, model),
         selected_bytes_per_token=_selected_bytes(pool),
         state_bytes=hybrid.mamba2_cache_params.mamba_cache_per_req if hybrid else 0,
+        state_memory_ratio=get_schedule().mamba_full_memory_ratio,
     )
 
 
@@ -138,6 +142,7 @@ def _emulate_gpu(node: NodeMemory) -> None:
     device.is_sm100_supported = lambda: is_blackwell
     compressed.current_arch = Arch
     kv_cache_configurator.is_float4_e2m1fn_x2 = lambda d: d == torch.float4_e2m1fn_x2
+    kimi_k3._require_kimi_k3_cutedsl_dcp_support = lambda: None
     memory_hook.get_device_memory_capacity = lambda _: node.gpu_mib
 
 

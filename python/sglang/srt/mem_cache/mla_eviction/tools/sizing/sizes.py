@@ -12,7 +12,7 @@ from sglang.srt.configs import model_config as configs
 from sglang.srt.configs.hybrid_arch import mambaish_config
 
 from ...model.flops import decode_flops, mla_layers, prefill_cost
-from ..simulate.hardware import DEFAULT_NODE, ModelCosts, gpus_per_replica
+from ..simulate.hardware import DEFAULT_NODE, ModelCosts
 from .model_config import load_mla_model
 from .nodes import NODE_MEMORY
 from .quantization import stated_quantization
@@ -57,11 +57,11 @@ def name_of(dtype: torch.dtype) -> str:
     return next((name for name, each in KV_DTYPES.items() if each == dtype), "auto")
 
 
-def kernels_of(given: argparse.Namespace, node_name: str) -> Kernels:
-    """Picks the kernels from SGLang's parsed flags and a name in `NODES`."""
+def kernels_of(given: argparse.Namespace, node_name: str, gpus: int) -> Kernels:
+    """Picks the kernels from SGLang's parsed flags, for a replica of `gpus`."""
     return Kernels(
         node=node_name,
-        splits_heads=given.attn_dp_size < gpus_per_replica(given.tp_size),
+        splits_heads=given.attn_dp_size < gpus,
         has_host_tier=given.enable_hierarchical_cache,
         **{name: getattr(given, name) for name in SIZING_FLAGS},
     )

@@ -20,6 +20,8 @@ from .generator import Generator
 # The mean prompt, and the median pause of a main agent.
 CONTEXT_TOKENS, PAUSE_S = 219_000, 10.0
 MIN_CONTEXT_TOKENS = 4096
+# About the means of the distributions below.
+NEW_TOKENS, ANSWER_TOKENS = 2200, 1100
 # What a search for the most agents holds them to, unless it is told otherwise.
 FIRST_TOKEN_TARGET_S = 10
 # AgentX's longest pause, and the shortest run that it accepts.

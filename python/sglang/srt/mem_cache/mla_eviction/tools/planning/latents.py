@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from sglang.srt.configs.model_config import is_deepseek_v4
 
-from ..model.flops import prefill_cost
-from .sizing.model_config import NotMLA, load_mla_model
-from .sizing.sizes import Kernels, layout_note, other_layouts, pool_bytes
+from ...model.flops import prefill_cost
+from ..sizing.model_config import NotMLA, load_mla_model
+from ..sizing.sizes import Kernels, layout_note, other_layouts, pool_bytes
 
 DEPTHS = (0, 4096, 32768, 131072)
 

@@ -6,13 +6,13 @@ import json
 import shlex
 from collections.abc import Sequence, Set
 
-from ..config import CONFIG_FLAG
-from .simulate.flag_parsing import Parsed
-from .simulate.flags import bad_ranks, is_refused
-from .simulate.speculation import assumed_acceptance_length
-from .sizing.launch_plan import LaunchPlan, Machine
-from .traces.reading import MAX_POOL_TOKENS
-from .workloads.coding_agents import (
+from ...config import CONFIG_FLAG
+from ..simulate.flag_parsing import Parsed
+from ..simulate.flags import bad_ranks, is_refused
+from ..simulate.speculation import assumed_acceptance_length
+from ..sizing.launch_plan import LaunchPlan, Machine
+from ..traces.reading import MAX_POOL_TOKENS
+from ..workloads.coding_agents import (
     FIRST_TOKEN_TARGET_S,
     MIN_CONTEXT_TOKENS,
     longest_context_tokens,
@@ -32,7 +32,7 @@ def simulate_line(
     departs from the plan. It has `line`'s flags less `left_out`, and then `added`."""
     given, notes = line.given, []
     longest = longest_context_tokens(sizes.window_tokens)
-    problems = list(bad_ranks(given))
+    problems = list(bad_ranks(given, given.tp_size))
     if longest < MIN_CONTEXT_TOKENS:
         problems.append(f"No generated agent fits {sizes.window_tokens:,} tokens.")
     if sizes.pool_tokens >= MAX_POOL_TOKENS:
@@ -65,9 +65,10 @@ def simulate_line(
         "--acceptance-length": acceptance_length,
         "--storage-gb": sizes.storage_tokens and f"{machine.storage_gb:g}",
     }
-    # `simulate` would take another pool: --max-total-tokens as it is, or a whole node's
-    # for a --tp-size of 1.
-    if machine.kv_gib is not None or given.max_total_tokens or sizes.tp_size == 1:
+    if "tp_size" not in line.named:
+        options["--tp-size"] = 1
+    # `simulate` would estimate another pool, or take --max-total-tokens as it is.
+    if machine.kv_gib is not None or given.max_total_tokens:
         options |= {"--pool-tokens": sizes.pool_tokens, "--kv-dtype": sizes.kv_dtype}
     elif machine.host_ram_gb:
         options["--host-ram-gb"] = f"{machine.host_ram_gb:g}"

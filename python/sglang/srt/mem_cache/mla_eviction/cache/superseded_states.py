@@ -1,0 +1,62 @@
+"""Frees a hybrid's recurrent states that a later turn has superseded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sglang.srt.mem_cache.pool_host.base import HostKVCache
+
+# Nothing is freed while this share of the host's slots is free. After that, the newest
+# superseded states still stay for clients that repeat a turn, up to the same share of
+# the device's slots. No more can stay, since SGLang's cap spares a state whose later
+# turn has left the device.
+_SPARE_SHARE = 0.125
+
+
+class SupersededStates:
+    """SGLang caps a path at one state, but applies the cap while the request still
+    locks the state that it resumed from. So every conversation keeps two. This applies
+    the cap again later, when the host is short of slots."""
+
+    def __init__(
+        self,
+        host_pool: HostKVCache,
+        device_slots: int,
+        apply_cap: Callable[[int], None],
+    ):
+        """`apply_cap` is SGLang's, for the path to a node. It spares a state that is
+        locked, and one at a fork, from which another request can resume."""
+        self._host_pool, self._apply_cap = host_pool, apply_cap
+        self._spare_states = _SPARE_SHARE * min(device_slots, host_pool.size)
+        # For each superseded state's node, oldest first: the node of the later state.
+        self._later_nodes: dict[int, int] = {}
+        self._earlier_nodes: dict[int, int] = {}
+
+    def clear(self) -> None:
+        self._later_nodes.clear()
+        self._earlier_nodes.clear()
+
+    def keep(self, node: int) -> None:
+        """A waiting request will resume from this node's state."""
+        if (later := self._later_nodes.pop(node, None)) is not None:
+            self._earlier_nodes.pop(later, None)
+
+    def turn_ended(self, resumed_node: int, last_node: int, may_free: bool) -> None:
+        """Call it once the request has released its locks."""
+        # SGLang's own cap has just freed the state before the one that it resumed from.
+        if (earlier := self._earlier_nodes.get(resumed_node)) is not None:
+            self.keep(earlier)
+        self.keep(resumed_node)
+        self._later_nodes[resumed_node] = last_node
+        self._earlier_nodes[last_node] = resumed_node
+        pool = self._host_pool
+        while len(self._later_nodes) > self._spare_states:
+            is_due = may_free and pool.available_size() < _SPARE_SHARE * pool.size
+            if not is_due and len(self._later_nodes) <= pool.size:
+                return
+            oldest, later = next(iter(self._later_nodes.items()))
+            self.keep(oldest)
+            if is_due:
+                self._apply_cap(later)

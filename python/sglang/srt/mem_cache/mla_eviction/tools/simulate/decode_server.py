@@ -1,0 +1,109 @@
+"""A decode server behind a simulated prefill server: a pool, and its decode passes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from ..traces.tokens import answer_length
+from ..traces.trace import TraceRequest
+from .clients import Cancel, Clients, Load, Send
+from .hardware import Work
+
+if TYPE_CHECKING:
+    from .node import PassTime
+    from .scenario import Scenario
+
+
+def reserved_tokens(request: TraceRequest) -> int:
+    """SGLang reserves 512 tokens beyond a prompt. A longer answer takes more later."""
+    return request.input_length + max(512, answer_length(request))
+
+
+class DisaggregatedClients(Clients):
+    """A request is prefilled only once the decode server has reserved its memory, which
+    it does in the order of arrival. The prefill yields one token, and the decode server
+    the rest. Transfers take no time."""
+
+    def __init__(
+        self,
+        scenario: Scenario,
+        pass_s: PassTime,
+        requests: Sequence[TraceRequest],
+        load: Load,
+        keep_alive_s: float,
+        follows_drain: bool,
+    ):
+        super().__init__(requests, load, keep_alive_s, follows_drain)
+        self._ranks, self._attn_dp_size = scenario.ranks, scenario.attn_dp_size
+        self._pass_s, self._free_tokens = pass_s, scenario.decode_pool_tokens or 0
+        self._waiting: dict[int, Send] = {}
+        self._reserved: dict[int, TraceRequest] = {}
+        # For each turn that is decoding, the count of passes at which it ends.
+        self._last_passes: dict[int, float] = {}
+        self._passes = self._now_s = 0.0
+        self._seconds_a_pass = math.inf
+
+    @property
+    def next_s(self) -> float:
+        return min(super().next_s, self._now_s if self._head_fits() else self._end_s())
+
+    def act(self, now_s: float) -> Iterator[Send | Cancel]:
+        self._decode_until(now_s)
+        unsent = {turn: send.attempt for turn, send in self._waiting.items()}
+        for action in super().act(now_s):
+            if isinstance(action, Send):
+                self._waiting[action.turn], unsent[action.turn] = action, action.attempt
+            elif unsent.get(action.turn) != action.attempt:
+                yield action
+        while self._head_fits():
+            send = self._waiting.pop(next(iter(self._waiting)))
+            self._reserved[send.turn] = send.request
+            self._free_tokens -= reserved_tokens(send.request)
+            prefill = msgspec.structs.replace(send.request, output_length=1)
+            yield send._replace(request=prefill)
+
+    def end(self, number: int, now_s: float, aborted: bool) -> None:
+        """The prefill has ended, or the client has given up waiting for it."""
+        self._decode_until(now_s)
+        if aborted:
+            self._waiting.pop(number, None)
+            self._release(number, now_s, aborted=True)
+        else:
+            passes = answer_length(self._reserved[number]) - 1
+            self._last_passes[number] = self._passes + passes
+            self._time_a_pass()
+
+    def _head_fits(self) -> bool:
+        head = next(iter(self._waiting.values()), None)
+        return head is not None and reserved_tokens(head.request) <= self._free_tokens
+
+    def _end_s(self) -> float:
+        """When the next answer is complete, unless another request joins the batch."""
+        passes = min(self._last_passes.values(), default=math.inf) - self._passes
+        return self._now_s + max(passes, 0) * self._seconds_a_pass
+
+    def _decode_until(self, now_s: float) -> None:
+        while (end_s := self._end_s()) <= now_s:
+            number = min(self._last_passes, key=self._last_passes.__getitem__)
+            self._now_s, self._passes = end_s, self._last_passes.pop(number)
+            self._release(number, end_s, aborted=False)
+            self._time_a_pass()
+        if now_s > self._now_s:
+            self._passes += (now_s - self._now_s) / self._seconds_a_pass
+            self._now_s = now_s
+
+    def _release(self, number: int, now_s: float, aborted: bool) -> None:
+        if (request := self._reserved.pop(number, None)) is not None:
+            self._free_tokens += reserved_tokens(request)
+        super().end(number, now_s, aborted)
+
+    def _time_a_pass(self) -> None:
+        """Spreads the batch evenly over the ranks, and times one replica's pass."""
+        contexts = [self._reserved[number].input_length for number in self._last_passes]
+        ranks = range(self._attn_dp_size)
+        works = [Work(decodes=contexts[rank :: self._ranks]) for rank in ranks]
+        self._seconds_a_pass = self._pass_s(works, 0) if contexts else math.inf

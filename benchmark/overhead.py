@@ -114,7 +114,7 @@ def memory(pool_tokens, page, short_requests, long_requests=1500):
     for number in range(1, long_requests + 1):
         driver.serve(shared + array("q", [500_000 + number]) * new)
     keys = f"{driver.cache.splitter.key_bytes / 1e6:.1f}"
-    return f"{megabytes(driver.cache.guard.policy)} + {keys}"
+    return f"{megabytes(driver.cache.supervisor.policy)} + {keys}"
 
 
 def eviction():

@@ -68,7 +68,7 @@ def audit_every_cache(request, monkeypatch):
     switch_policy = MLARadixCache.switch_policy
 
     def switching(cache, on):
-        if on != cache.guard.is_switched_on:
+        if on != cache.supervisor.is_switched_on:
             switched.add(cache)
         switch_policy(cache, on)
 

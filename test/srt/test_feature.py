@@ -10,8 +10,9 @@ from support.inputs import fresh
 
 from sglang.srt.managers.scheduler_components.internal_state import UpdateRejected
 from sglang_mla_eviction.config import parse_config
-from sglang_mla_eviction.feature import Feature, StatusReporter
-from sglang_mla_eviction.observe.feature import Recording
+from sglang_mla_eviction.features.base import Feature
+from sglang_mla_eviction.features.observe import Recording
+from sglang_mla_eviction.features.reporter import StatusReporter
 
 
 class Example(Feature):
@@ -134,10 +135,10 @@ def test_all_is_wanted_by_default_unless_it_only_observes(keys, admission, place
 @pytest.mark.falls_back("example")
 def test_a_bug_stops_it_until_the_next_switch():
     shown = activated(feature := Example(is_wanted=True))
-    with pytest.raises(MemoryError), feature.guarded():
+    with pytest.raises(MemoryError), feature.catching_bugs():
         raise MemoryError
     assert shown() == ON
-    with feature.guarded():
+    with feature.catching_bugs():
         raise KeyError("injected")
     feature.refresh()
     assert shown() == (
@@ -152,10 +153,10 @@ def test_a_bug_stops_it_until_the_next_switch():
 def test_a_recording_that_has_stopped_says_why(tmp_path):
     driver = new_driver(256, page=4)
     config = msgspec.structs.replace(driver.cache.config, record_dir=str(tmp_path))
-    runtime = SimpleNamespace(
+    context = SimpleNamespace(
         cache=driver.cache, config=config, why_stock_cache=None, is_first_rank=True
     )
-    shown = activated(recording := Recording(runtime))
+    shown = activated(recording := Recording(context))
     assert shown()[0] == "on"
     next(tmp_path.iterdir()).unlink()
     for _ in range(2):

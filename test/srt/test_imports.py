@@ -2,6 +2,7 @@
 
 import ast
 import fnmatch
+import graphlib
 import importlib.util
 from pathlib import Path
 
@@ -10,17 +11,20 @@ import pytest
 import sglang_mla_eviction
 
 SOURCE, TESTS = Path(sglang_mla_eviction.__file__).parent, Path(__file__).parent
-# A module may import its own row and those above it. A folder's `feature.py`, which
-# connects it to a running server, counts as part of `features`.
+# A module may import its own row and those above it.
 LAYERS = (
-    "__init__ config events metrics ranks extension",
-    "conflicts clock feature model reuse",
+    "__init__ extension",
+    # SGLang can take these two without the rest.
+    "host_sharing keep_alive",
+    "config events fallback metrics ranks",
+    "conflicts clock model reuse",
     "eviction",
     "cache",
     "radix_cache",
     "storage",
-    "admission census hints host_sharing keep_alive observe placement",
-    "factory features",
+    "admission census hints observe placement",
+    "factory",
+    "features",
     "runtime",
     "api",
     "plugin",
@@ -36,12 +40,12 @@ DECISIONS = (
 )
 
 
-def imports(path, package):
-    """The dotted names that a file imports, but for those that only name types."""
+def imports(path, package, with_types=True):
+    """The dotted names that a file imports."""
     nodes = [ast.parse(path.read_text())]
     for node in nodes:
         match node:
-            case ast.If(ast.Name("TYPE_CHECKING")):
+            case ast.If(ast.Name("TYPE_CHECKING")) if not with_types:
                 continue
             case ast.Import(names):
                 yield from (alias.name for alias in names)
@@ -53,7 +57,7 @@ def imports(path, package):
         nodes += ast.iter_child_nodes(node)
 
 
-def module_graph():
+def module_graph(with_types):
     """Each of our modules, with our modules and the other packages that it imports."""
     paths = {
         ".".join(path.relative_to(SOURCE).with_suffix("").parts): path
@@ -70,17 +74,18 @@ def module_graph():
         )
 
     return {
-        name: set(map(target, imports(path, f"ours.{name}".rpartition(".")[0])))
+        name: set(
+            map(target, imports(path, f"ours.{name}".rpartition(".")[0], with_types))
+        )
         for name, path in paths.items()
     }
 
 
-GRAPH = module_graph()
+GRAPH, RUN_TIME_GRAPH = module_graph(with_types=True), module_graph(with_types=False)
 
 
 def layer(module):
-    top, *rest = module.split(".")
-    top = "features" if rest in (["feature"], ["dispatcher"]) else top
+    top = module.partition(".")[0]
     return next(n for n, row in enumerate(LAYERS) if top in row.split())
 
 
@@ -94,11 +99,16 @@ def test_imports_go_one_way():
     assert "radix_cache" in GRAPH["factory"] and wrong == set()
 
 
+def test_no_import_is_circular_not_even_for_types():
+    order = list(graphlib.TopologicalSorter(GRAPH).static_order())
+    assert order.index("cache.supervisor") < order.index("features.context")
+
+
 @pytest.mark.parametrize("pattern", DECISIONS)
 def test_decisions_import_neither_sglang_nor_torch(pattern):
-    reached = [m for m in fnmatch.filter(GRAPH, pattern) if not m.endswith(".feature")]
+    reached = fnmatch.filter(GRAPH, pattern)
     for module in reached:
-        reached += GRAPH.get(module, set()) - set(reached)
+        reached += RUN_TIME_GRAPH.get(module, set()) - set(reached)
     assert len(reached) > 1 and {"sglang", "torch"}.isdisjoint(reached)
 
 

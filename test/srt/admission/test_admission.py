@@ -22,7 +22,11 @@ from support.simulations import BLOCK, inspect, request, scenario
 from sglang.srt.managers.schedule_policies.policy import SchedulePolicy
 from sglang_mla_eviction.admission.controller import AdmissionController
 from sglang_mla_eviction.config import config_of
-from sglang_mla_eviction.conflicts import check_conflicts, why_conflicting
+from sglang_mla_eviction.conflicts import (
+    ADMISSION_CONFLICTS,
+    check_conflicts,
+    why_conflicting,
+)
 from sglang_mla_eviction.tools.replay.driver import publish_server_args
 from sglang_mla_eviction.tools.simulate import run as simulate
 from sglang_mla_eviction.tools.simulate.clients import Load
@@ -38,7 +42,7 @@ from sglang_mla_eviction.tools.simulate.clients import Load
 def test_what_it_cannot_work_with_is_refused_only_if_it_is_asked_for(flags, cause):
     args = publish_server_args(model_folder(), FLAG, *flags)
     check_conflicts(args, config_of(args))
-    assert cause in why_conflicting("admission", args)
+    assert cause in why_conflicting(ADMISSION_CONFLICTS, args)
     with pytest.raises(ValueError, match=f'"admission".*{cause}'):
         new_driver(64, flags=(*ON, *flags))
 

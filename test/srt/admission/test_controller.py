@@ -207,7 +207,7 @@ class HoldTest(ControllerCase):
             sys.setprofile(lambda *_: seen.append(1))
             for _ in range(count):
                 self.controller.arrived(object(), prompt, 0, 0)
-                self.controller.plan()
+                self.controller.update_deadlines()
             while self.controller.held:
                 waiting, _ = next(self.controller.verdicts(set()))
                 self.controller.left(waiting.key)

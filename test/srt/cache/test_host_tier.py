@@ -133,7 +133,7 @@ def test_a_fallback_leaves_no_lock_behind(write, step):
 
     fill(driver := new(write))
     assert driver.cache.host.locks
-    setattr(driver.cache.guard.policy.host, step, broken)
+    setattr(driver.cache.supervisor.policy.host, step, broken)
     fill(driver)
     assert not driver.cache.policy_active and not driver.cache.host.locks
     driver.cache.evict(EvictParams(num_tokens=POOL_TOKENS))

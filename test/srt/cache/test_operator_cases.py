@@ -129,7 +129,7 @@ class TestLeaksNothing(CacheTestCase):
         driver.decode(req, fresh(10))
         driver.finish(req)
         assert (driver.cache.protected_size(), driver.cache.evictable_size()) == (0, 64)
-        assert driver.cache.guard.policy.history.now == 1
+        assert driver.cache.supervisor.policy.history.now == 1
 
     def test_36926_abort_while_queued_and_between_chunks(self):
         driver = self.driver(256, page=16)
@@ -151,7 +151,7 @@ class TestLeaksNothing(CacheTestCase):
         driver.touch(driver.request(prompts[0]))
         flush(driver)
         audit(driver)
-        assert victim_order(driver.cache.guard.policy) == []
+        assert victim_order(driver.cache.supervisor.policy) == []
         assert not any(driver.serve(prompt) for prompt in prompts)
 
 
@@ -236,7 +236,7 @@ class TestRanking(CacheTestCase):
             for _ in range(leaves // 25):
                 evict(driver, 1)
             victims, calls = record_victims(driver.cache), []
-            policy = driver.cache.guard.policy
+            policy = driver.cache.supervisor.policy
             for _ in range(200):
                 lowest = policy.device.next_victim()
                 policy.device.end_walk()
@@ -283,7 +283,7 @@ class TestRanking(CacheTestCase):
                 driver.prefill(req, 128 * chunk // chunks)
             driver.decode(req, [0])
             driver.finish(req)
-            policy = driver.cache.guard.policy
+            policy = driver.cache.supervisor.policy
             seen = policy.scorer.model.samples.observations(policy.history.now)
             return policy.history.now, seen.covariates.tolist(), seen.reused.tolist()
 

@@ -21,7 +21,7 @@ from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang.srt.mem_cache.base_prefix_cache import InsertParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
-from sglang_mla_eviction import events, feature
+from sglang_mla_eviction import events, fallback
 from sglang_mla_eviction.cache.requests import namespace_hash
 from sglang_mla_eviction.cache.splits import MAX_KEY_BYTES
 from sglang_mla_eviction.config import CONFIG_FLAG
@@ -303,20 +303,20 @@ class TestFaults(CacheTestCase):
         def broken(*args):
             raise error
 
-        policy = driver.cache.guard.policy
+        policy = driver.cache.supervisor.policy
         if step in self.QUESTIONS:
             setattr(policy if hasattr(policy, step) else policy.device, step, broken)
         else:
             handlers = policy.handlers() | {step: broken}
             policy.handlers = lambda: handlers
-            driver.cache.guard.install(policy)
+            driver.cache.supervisor.install(policy)
 
     def churn(self, driver):
         shared = fresh(8)
         return [driver.serve(shared + fresh(16), fresh(6)) for _ in range(12)]
 
     def assert_falls_back_once(self, driver):
-        with self.assertLogs(feature.logger, logging.ERROR) as logs:
+        with self.assertLogs(fallback.logger, logging.ERROR) as logs:
             self.assertEqual(self.churn(driver)[-1], 8)
             driver.touch(driver.request(fresh(8)))
             driver.cache.release_radix_session("none")
@@ -330,7 +330,7 @@ class TestFaults(CacheTestCase):
 
     @pytest.mark.falls_back("eviction")
     def test_a_bug_in_any_step_is_logged_once_and_stock_takes_over(self):
-        kinds = new_driver(96).cache.guard.policy.handlers()
+        kinds = new_driver(96).cache.supervisor.policy.handlers()
         for step in (*self.QUESTIONS, *(k for k in kinds if "Host" not in k.__name__)):
             with self.subTest(str(step)):
                 driver = new_driver(96, page=4)
@@ -343,7 +343,7 @@ class TestFaults(CacheTestCase):
             with self.subTest(wrong):
                 driver = new_driver(96, page=4)
                 driver.serve(fresh(16), fresh(9))
-                core, policy = driver.cache.tree_core, driver.cache.guard.policy
+                core, policy = driver.cache.tree_core, driver.cache.supervisor.policy
                 node = {
                     "root": core.root_node_handle(),
                     "interior": core.get_parent_node_id(victim_order(policy)[0]),
@@ -372,18 +372,20 @@ class TestFaults(CacheTestCase):
         self.assert_falls_back_once(driver)
         driver.serve(prompt := fresh(32))
         namespace = namespace_hash(RadixKey(array("q", prompt)))
-        known = driver.cache.guard.reuse.history.known(array("q", prompt), namespace)
+        known = driver.cache.supervisor.reuse.history.known(
+            array("q", prompt), namespace
+        )
         self.assertEqual(known[-1].end_tokens, 32)
 
         driver = new_driver(96, page=4)
-        driver.cache.guard.reuse.history.begin = None
+        driver.cache.supervisor.reuse.history.begin = None
         self.assert_falls_back_once(driver)
-        self.assertIsNone(driver.cache.guard.reuse)
+        self.assertIsNone(driver.cache.supervisor.reuse)
 
     def test_stock_frees_what_the_policy_does_not_offer(self):
         driver = self.driver(96, page=4)
-        driver.cache.guard.policy.device.next_victim = lambda: None
+        driver.cache.supervisor.policy.device.next_victim = lambda: None
         victims = record_victims(driver.cache)
         self.assertEqual(self.churn(driver)[-1], 8)
         self.assertTrue(victims)
-        del driver.cache.guard.policy.device.next_victim
+        del driver.cache.supervisor.policy.device.next_victim

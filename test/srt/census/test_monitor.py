@@ -14,10 +14,10 @@ from sglang.srt.managers.scheduler_components.invariant_checker import (
     SchedulerInvariantChecker,
 )
 from sglang_mla_eviction.census.audit import AUDIT_KEY
-from sglang_mla_eviction.census.feature import Census, PoolGauges
 from sglang_mla_eviction.config import CONFIG_FLAG
-from sglang_mla_eviction.eviction.feature import Eviction
-from sglang_mla_eviction.feature import StatusReporter
+from sglang_mla_eviction.eviction.features.base import Eviction
+from sglang_mla_eviction.features.census import Census, PoolGauges
+from sglang_mla_eviction.features.reporter import StatusReporter
 
 LABELS = {"model_name": "tiny", "tp_rank": "0"}
 BYTES_PER_TOKEN = 1152
@@ -35,7 +35,7 @@ def observe(driver, *running):
         scheduler_stage_metrics=None,
         get_request_lists=lambda: {"running": running},
     )
-    runtime = SimpleNamespace(
+    context = SimpleNamespace(
         scheduler=SimpleNamespace(invariant_checker=checker),
         cache=driver.cache,
         config=driver.cache.config,
@@ -44,7 +44,7 @@ def observe(driver, *running):
     )
     reporter, state = StatusReporter(metrics), {}
     for build in (Eviction, PoolGauges, Census):
-        (feature := build(runtime)).activate(reporter)
+        (feature := build(context)).activate(reporter)
         feature.on_idle()
     feature.update_handlers()[AUDIT_KEY].apply(AUDIT_KEY, 1)
     feature.add_to_state(state)

@@ -63,7 +63,7 @@ def test_a_wrong_scorer_ends_within_two_points_of_lru(build):
 def test_the_guard_lets_go_once_the_scorer_is_right_again():
     driver, draw = new_driver(1024, page=4), random.Random(0)
     driver.cache.use_scorer(scorer := Reversible(driver.cache.cost))
-    lru_guard, recent = driver.cache.guard.policy.lru_guard, []
+    lru_guard, recent = driver.cache.supervisor.policy.lru_guard, []
     for _ in range(150):
         recent = [*recent[-20:], fresh(32)]
         driver.serve(recent[-1])
@@ -82,7 +82,7 @@ def test_the_guards_estimate_of_lru_is_close(seed):
     drivers = [
         new_driver(pool_tokens, 64, f, context_tokens=1 << 18) for f in ((), (FLAG,))
     ]
-    estimate = drivers[1].cache.guard.policy.lru_guard.lru
+    estimate = drivers[1].cache.supervisor.policy.lru_guard.lru
     admit = estimate.admit
     estimate.admit = lambda *args: estimated.append(admit(*args)) or estimated[-1]
     lru, _ = (sum(Playback(driver, trace).run(indices)) for driver in drivers)
@@ -138,7 +138,7 @@ def test_a_sudden_return_of_old_prompts_costs_no_more_than_the_credit(earlier_ro
                 driver.serve(waiting.pop(0) + fresh(64))
         in_batches(driver, [fresh(draw.randint(100, 900)) for _ in range(1000)])
         if flags:
-            credit = driver.cache.guard.policy.lru_guard._credit
+            credit = driver.cache.supervisor.policy.lru_guard._credit
         hit_tokens.append(in_batches(driver, prompts + prompts[::-1]))
     lru, ours = hit_tokens
     assert (credit > 0.1) == bool(earlier_rounds)
@@ -147,7 +147,7 @@ def test_a_sudden_return_of_old_prompts_costs_no_more_than_the_credit(earlier_ro
 
 def test_what_returns_only_after_a_flush_frees_no_victims():
     driver, prompts = new_driver(1024, page=4), [fresh(64) for _ in range(32)]
-    lru_guard = driver.cache.guard.policy.lru_guard
+    lru_guard = driver.cache.supervisor.policy.lru_guard
     at_first = lru_guard.lru_fraction
     for _ in range(3):
         in_batches(driver, prompts)
@@ -157,7 +157,7 @@ def test_what_returns_only_after_a_flush_frees_no_victims():
 
 def test_a_miss_does_not_refresh_a_victim_in_the_estimate_of_lru():
     driver, victim = new_driver(1024, page=4), fresh(400)
-    lru = driver.cache.guard.policy.lru_guard.lru
+    lru = driver.cache.supervisor.policy.lru_guard.lru
     driver.serve(victim)
     driver.serve(fresh(100))
     evict(driver, 400)

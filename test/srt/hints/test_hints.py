@@ -28,7 +28,7 @@ class Hinted:
         for turn in range(100):
             self.serve(returning[turn % 8] + fresh(1))
             self.serve(fresh(512))
-        assert self.driver.cache.guard.policy.lru_guard.lru_fraction == 0
+        assert self.driver.cache.supervisor.policy.lru_guard.lru_fraction == 0
         flush(self.driver)
 
     def serve(self, prompt, *actions, seconds=None):
@@ -66,7 +66,7 @@ def test_a_hint_leaves_a_shared_prefix_alone(cache, seconds):
     cache.serve(document + fresh(64))
     admitted = record_events(cache.driver.cache, RequestAdmitted)
     cache.serve(document + fresh(64), seconds=seconds)
-    record, _ = cache.driver.cache.guard.reuse.access_of(admitted[0].request)
+    record, _ = cache.driver.cache.supervisor.reuse.access_of(admitted[0].request)
     assert scorer.score(record, 512, 1) == LearnedScorer.score(scorer, record, 512, 1)
     assert scorer.score(record, 576, 1) != LearnedScorer.score(scorer, record, 576, 1)
 

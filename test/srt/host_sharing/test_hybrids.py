@@ -11,10 +11,10 @@ from support.models import GLM_53_FLASH, KIMI_K3
 from support.plans import report_of
 from support.simulations import BLOCK, inspect, request, scenario
 
-from sglang_mla_eviction.cache.pools import host_state_pool
 from sglang_mla_eviction.census.audit import audit_pages
 from sglang_mla_eviction.events import HostPoolEvicted, reraise
-from sglang_mla_eviction.host_sharing import hybrids
+from sglang_mla_eviction.extension.mla_pools import host_state_pool
+from sglang_mla_eviction.features import host_advice
 from sglang_mla_eviction.tools.simulate import run as simulate
 from sglang_mla_eviction.tools.simulate.clients import Load
 
@@ -141,14 +141,14 @@ def test_a_better_context_length_is_named_once(blocks, pool_tokens):
     def advise(server):
         cache = server.scheduler.tree_cache
         pools = cache.host_pool_group
-        advice = hybrids.ContextTokensAdvice(
+        advice = host_advice.ContextTokensAdvice(
             pools.anchor_entry.host_pool, host_state_pool(pools)
         )
         cache.events.subscribe({HostPoolEvicted: advice.on_eviction}, reraise)
         handler = logging.Handler()
         handler.emit = lambda record: told.append(record.args)
-        hybrids.logger.addHandler(handler)
-        hybrids.logger.setLevel(logging.WARNING)
+        host_advice.logger.addHandler(handler)
+        host_advice.logger.setLevel(logging.WARNING)
 
     more = {"model": KIMI_LINEAR, "pool_tokens": pool_tokens}
     server = scenario(conversations(120, 1, blocks), *HOST, **more).with_plugin(ALONE)

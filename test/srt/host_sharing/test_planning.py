@@ -9,7 +9,6 @@ from support.inputs import model_folder
 from support.two_ranks import on_two_ranks
 
 from sglang_mla_eviction.config import parse_config
-from sglang_mla_eviction.conflicts import why_conflicting
 from sglang_mla_eviction.host_sharing import pinning, sizing, sockets
 from sglang_mla_eviction.host_sharing.backends import why_backend_cannot_share
 from sglang_mla_eviction.host_sharing.hybrids import divide_ram
@@ -17,6 +16,7 @@ from sglang_mla_eviction.host_sharing.planning import (
     growth_beside_hugetlb,
     growth_on_device,
     rank_groups,
+    why_flags_rule_out_sharing,
 )
 from sglang_mla_eviction.host_sharing.trial import PinningCost
 from sglang_mla_eviction.tools.replay.driver import publish_server_args
@@ -99,11 +99,11 @@ def test_a_long_pinning_is_logged_as_it_goes(monkeypatch, caplog):
 
 def test_a_staging_buffer_is_not_shared():
     flags = FLAG, "--enable-hierarchical-cache", "--hicache-storage-backend=file"
-    args = publish_server_args(model_folder(), *flags)
-    assert why_conflicting("host_sharing", args) is None
+    publish_server_args(model_folder(), *flags)
+    assert why_flags_rule_out_sharing() is None
     mode = "--hicache-host-memory-mode=buffer_only"
-    args = publish_server_args(model_folder(), *flags, mode)
-    assert "buffer_only" in why_conflicting("host_sharing", args)
+    publish_server_args(model_folder(), *flags, mode)
+    assert "buffer_only" in why_flags_rule_out_sharing()
 
 
 @pytest.mark.parametrize(

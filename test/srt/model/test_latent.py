@@ -14,7 +14,7 @@ from support.models import (
     with_text,
 )
 
-from sglang.srt.runtime_context import get_device, get_exec
+from sglang.srt.runtime_context import get_exec
 from sglang_mla_eviction.model.flops import mla_layers, prefill_cost
 from sglang_mla_eviction.model.latent import latent_layout
 
@@ -64,10 +64,7 @@ def test_v41_pays_for_the_layers_that_prefill_runs():
     model, per_key, per_latent = load(DEEPSEEK_V41), 2 * 32 * 128, 2 * 64 * 1024
     costs = {}
     for replay in (True, False):
-        with (
-            get_device().override(device="cuda"),
-            get_exec().features.override(enable_decoder_swa_bounded_replay=replay),
-        ):
+        with get_exec().features.override(enable_decoder_swa_bounded_replay=replay):
             costs[replay] = prefill_cost(model)
     half, whole = costs[True], costs[False]
     assert prefill_cost(model) == half

@@ -49,7 +49,7 @@ def test_no_estimate_counts_a_hit_on_what_was_flushed():
 def test_without_the_history_no_gain_is_claimed():
     driver, prompt = new_driver(1000), fresh(600)
     series = savings_reader(driver.cache)
-    driver.cache.guard.reuse.history.begin = None
+    driver.cache.supervisor.reuse.history.begin = None
     assert [driver.serve(prompt) for _ in range(2)] == [0, 599]
     for name in ("actual", "lru", "never_evict"):
         assert series("saved_tokens_total", cache=name) == 599

@@ -15,7 +15,7 @@ from sglang.srt.managers.load_snapshot import LoadSnapshot
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import PortArgs
 from sglang_mla_eviction.config import CONFIG_FLAG
-from sglang_mla_eviction.placement.feature import CAPACITY_KEY, PlacementFailed
+from sglang_mla_eviction.features.placement import CAPACITY_KEY, PlacementFailed
 from sglang_mla_eviction.placement.placer import Placer
 
 

@@ -59,7 +59,12 @@ def test_the_table_has_each_core_call_and_hook(pattern):
     assert used and used - {name.rpartition(".")[2] for name in SEAMS} == set()
 
 
-OUR_HOOKS = {"mla_eviction", "set_admission_policy", "add_message_handler"}
+OUR_HOOKS = {
+    "mla_eviction",
+    "set_admission_policy",
+    "add_message_handler",
+    "weights_tag",
+}
 OUR_HOOKS |= {"dispatch_policy", "set_dispatch_policy"}
 # What the source calls SGLang's objects.
 THEIR_OBJECTS = {"scheduler", "planner", "adder", "controller", "req", "chunked_req"}

@@ -25,9 +25,9 @@ from sglang.srt.kv_canary.pool_patcher.api import attach_canary_buffers
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.server_args import ServerArgs
-from sglang_mla_eviction import plugin
 from sglang_mla_eviction.config import CONFIG_FLAG, parse_config
-from sglang_mla_eviction.plugin import ANY_VERSION
+from sglang_mla_eviction.plugin import compatibility
+from sglang_mla_eviction.plugin.compatibility import ANY_VERSION
 from sglang_mla_eviction.plugin.hooks import _read_routers_rank
 
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
@@ -141,7 +141,7 @@ def test_a_development_build_runs_on_request_with_one_warning(monkeypatch, caplo
 )
 def test_a_moved_seam_is_refused_in_any_version(monkeypatch, owner, name, version):
     new_driver(64)  # hooks the real names first
-    plugin._check_once.cache_clear()
+    compatibility._check_once.cache_clear()
     monkeypatch.setattr(sglang.version, "__version__", version)
     monkeypatch.setenv(ANY_VERSION, "1")
     monkeypatch.setattr(owner, name, lambda renamed: None)

@@ -106,4 +106,8 @@ def test_calibrate_gives_figures_that_simulate_takes(server, tiny_model, capsys)
     assert (
         flag == "--hardware" and hardware.host_gb_s == NODES["h200"].hardware.host_gb_s
     )
-    assert json.loads(figures).keys() == set(Hardware.__struct_fields__[:5])
+    assert json.loads(figures).keys() == {
+        *Hardware.__struct_fields__[:5],
+        "prefill_pass_ms",
+        "prefix_attention_tflops",
+    }

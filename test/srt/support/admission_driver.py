@@ -22,7 +22,7 @@ class AdmissionDriver:
         # The seconds of each hold that has ended, by its request.
         self.holds_s = {}
         self.controller = AdmissionController(
-            self.cache.guard.reuse,
+            self.cache.supervisor.reuse,
             self.cache.capacity,
             self.now_s,
             CONTEXT_TOKENS,
@@ -47,7 +47,7 @@ class AdmissionDriver:
             False,
             patience_s,
         )
-        self.controller.plan()
+        self.controller.update_deadlines()
         return req
 
     def run(self, req):
@@ -76,4 +76,4 @@ class AdmissionDriver:
     def wait(self, seconds, running=3):
         self.now_s += seconds
         self.controller.time_passed(self.now_s, running)
-        self.controller.plan()
+        self.controller.update_deadlines()

@@ -57,7 +57,7 @@ class ControllerCase(unittest.TestCase):
 
     def set_bounds(self, max_hold_s, timeout_s=0):
         self.controller.set_bounds(max_hold_s, timeout_s)
-        self.controller.plan()
+        self.controller.update_deadlines()
 
     def due_in_s(self):
         return self.controller.held.head_due_s - self.server.now_s

@@ -113,11 +113,11 @@ def audit(driver, running=(), was_switched=False):
 
     if isinstance(cache, MLARadixCache) and cache.policy_active:
         offered = set(
-            filter(cache.nodes.unlocked_tokens, victim_order(cache.guard.policy))
+            filter(cache.nodes.unlocked_tokens, victim_order(cache.supervisor.policy))
         )
         assert offered == stock_candidates(cache)
         assert (
-            cache.guard.policy.device.nodes.tokens
+            cache.supervisor.policy.device.nodes.tokens
             == terms["evictable"] + terms["protected"]
         )
         assert cache.splitter.key_bytes <= MAX_KEY_BYTES
@@ -127,7 +127,7 @@ def audit(driver, running=(), was_switched=False):
 
 def audit_host(cache, was_switched=False):
     """The policy offers exactly the leaves that the tree has only on the host."""
-    ranking, locked = cache.guard.policy.host, set(cache.host.locks)
+    ranking, locked = cache.supervisor.policy.host, set(cache.host.locks)
     assert set(iter(ranking.next_victim, None)) == locked
     ranking.end_walk()
     for node in locked:

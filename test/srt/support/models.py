@@ -85,6 +85,7 @@ KIMI_K3 = {
 DEEPSEEK_V4 = {
     "architectures": ["DeepseekV4ForCausalLM"],
     "model_type": "deepseek_v4",
+    "max_position_embeddings": 1 << 20,
     "dtype": "bfloat16",
     "hidden_size": 4096,
     "num_hidden_layers": 43,

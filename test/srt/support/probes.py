@@ -92,7 +92,7 @@ def corrupt_evictions(cache):
 
 
 def break_policy(cache):
-    cache.guard.policy.device.next_victim = broken
+    cache.supervisor.policy.device.next_victim = broken
 
 
 def break_census(cache):

@@ -94,7 +94,7 @@ class Operations:
             step()
             if done % audit_every == 0:
                 audit(self.driver, self.running, self.was_switched)
-                assert self.driver.cache.guard.policy is not None
+                assert self.driver.cache.supervisor.policy is not None
 
     def tokens(self, most):
         # So few values that unrelated prompts collide and split each other's nodes.

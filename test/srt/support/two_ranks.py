@@ -12,7 +12,7 @@ from sglang.srt.mem_cache.pool_host import base, common
 from sglang.srt.speculative.base_spec_worker import HiCacheDraftMode, HiCacheDraftPlan
 from sglang_cpu_platform.cuda_runtime import runtime
 from sglang_cpu_platform.platform import TorchCpuPlatform, shim_hicache
-from sglang_mla_eviction.config import CONFIG_FLAG
+from sglang_mla_eviction.config import CONFIG_FLAG, parse_config
 from sglang_mla_eviction.host_sharing import planning
 from sglang_mla_eviction.host_sharing.peers import Peers
 from sglang_mla_eviction.host_sharing.tier import SharedHostTier
@@ -27,7 +27,7 @@ from support.inputs import model_folder
 from support.models import DEEPSEEK_V4, DSA
 from support.simulations import MODEL, request, scenario
 
-GROWTH = 2
+GROWTH, OPTIONS = 2, parse_config(None).sharing_options
 # The simulation itself is to size the tier as stock does.
 FLAGS = FLAG, CONFIG_FLAG, '{"host_sharing": "off"}'
 HOST = "--enable-hierarchical-cache", "--hicache-ratio=1.1"
@@ -83,8 +83,15 @@ def keep_cudas_rules(chunk_mib=256):
 
 def start_sharing(peers, model, *flags, layout=None, draft_bytes=0, world=None, **tiny):
     """A server of the model's kind of pools, with `tiny` in its small config."""
-    tier = SharedHostTier(world or peers, peers, GROWTH, set(), draft_bytes=draft_bytes)
-    planning.plan_host_sharing = lambda _: planning.Plan("socket", tier)
+    tier = SharedHostTier(
+        world or peers,
+        peers,
+        GROWTH,
+        set(),
+        OPTIONS.off_setting,
+        draft_bytes=draft_bytes,
+    )
+    planning.plan_host_sharing = lambda *_: planning.SharingPlan(OPTIONS, tier)
     like, parse = building.tiny_config_like, building.prepare_server_args
     building.tiny_config_like = lambda model: like(model) | tiny
     last = ["--hicache-mem-layout", *layout.split()] if layout else []

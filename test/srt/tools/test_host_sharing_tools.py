@@ -52,7 +52,7 @@ def planned(config, given=None, recorded=None):
     ],
 )
 def test_a_group_is_a_caches_ranks_on_one_socket(config, given, recorded, ranks):
-    expected = ranks, host_growth(ranks, TOKEN_BYTES), None
+    expected = ranks, host_growth(ranks, TOKEN_BYTES), None, 1
     assert planned(config, given, recorded) == expected
 
 

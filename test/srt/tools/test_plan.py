@@ -22,7 +22,7 @@ from support.models import (
 from sglang.srt.arg_groups.choices import BUILT_IN_KV_CACHE_DTYPES
 from sglang_mla_eviction import tools
 from sglang_mla_eviction.model.flops import prefill_cost
-from sglang_mla_eviction.plugin import SUPPORTED_SGLANG
+from sglang_mla_eviction.plugin.compatibility import SUPPORTED_SGLANG
 from sglang_mla_eviction.tools.cli.main import COMMANDS, main
 from sglang_mla_eviction.tools.planning.latents import plan as report_of
 

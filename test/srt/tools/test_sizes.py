@@ -46,7 +46,7 @@ def parse(flags):
 
 
 def costs(config, node, flags="", kv_dtype="fp8"):
-    kernels = kernels_of(parse(flags), node)
+    kernels = kernels_of(parse(flags), node, 8)
     return model_costs(str(model_folder(config)), kv_dtype, kernels)
 
 
@@ -154,7 +154,7 @@ def test_a_model_with_a_pool_for_its_window_layers_keeps_the_stock_cache():
 
 
 def test_the_defaults_are_sglangs():
-    assert kernels_of(parse(""), "h200") == Kernels(node="h200")
+    assert kernels_of(parse(""), "h200", 8) == Kernels(node="h200")
 
 
 def test_sizing_leaves_this_process_as_it_was():

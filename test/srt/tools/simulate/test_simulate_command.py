@@ -54,7 +54,6 @@ def chat(tmp_path):
         (["--dp-size", 1000], "at most 64"),
         (["--tp-size", 1 << 40], "at most 1,024"),
         (["--nnodes", 0], "--nnodes must be at least 1"),
-        (["--enable-prefill-delayer"], "do not negotiate"),
         (["--warm-up", 5], "needs --duration"),
         (["--storage-gb", 5], "--storage-gb needs --hicache-storage-backend"),
         ([DISK, "--hicache-ratio", 0], "needs a --hicache-ratio above 0"),
@@ -125,7 +124,10 @@ def test_recordings_bring_their_own_caches(command, tmp_path):
 def test_the_most_clients_within_a_target(command, tmp_path):
     """One at a time, in three passes each: the nth client waits 3n - 2 seconds."""
     requests = [request(0, 100 * i, 1, 3, i, 0) for i in range(8)]
-    hardware = dict.fromkeys(Hardware.__struct_fields__, 1e9) | {"pass_ms": 1000}
+    hardware = {
+        f: 1e9 for f in Hardware.__struct_fields__ if f.endswith(("flops", "_s"))
+    }
+    hardware["pass_ms"] = 1000
     _, text = command(
         write(tmp_path / "sessions.jsonl", rows_of(requests)),
         *("--pool-tokens", 8192, "--clients", 2, "--hardware", json.dumps(hardware)),
@@ -258,9 +260,10 @@ def test_a_blackwell_node_has_its_own_rows_and_each_side_its_host_tier(command, 
     assert status == 0, text
     # SGLang's size is that of the latents, without the index.
     tokens = (int(100e9 / (78 * 576)) // 64 + 1) * 64
-    assert f"lru: {tokens:,} tokens (98.9 GiB) on the host" in text
-    assert "own copy, so all 8 take 791 GiB of host memory" in text
-    assert "(379 GiB) on the host. 4 GPUs share each copy, so all 8 take 759" in text
+    assert f"Stock: {tokens:,} tokens (98.9 GiB) on the host" in text
+    assert "own copy, so the copies take 791 GiB of host memory" in text
+    assert "(379 GiB) on the host. 4 GPUs share each copy" in text
+    assert "so the copies take 759 GiB" in text
     assert "draft steps 1, tokens verified 6" in text
 
 

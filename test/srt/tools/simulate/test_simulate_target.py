@@ -148,7 +148,7 @@ def test_nodes_are_whole_servers_and_whole_nodes():
         gpus=16,
     )
     assert found.nodes_for(61) == {"lru": None, "ours": 6}
-    text = describe_nodes(61, [found])
+    text = describe_nodes(61, 8, [found])
     assert "none holds | at most 6 |" in text and "keeps each on one node" in text
 
 

@@ -44,6 +44,19 @@ def extra_exit_time_s(args: ServerArgs) -> float:
     return config.drain_limit_s if args.pp_size == 1 else config.drain_s or 0
 
 
+def keep_alive_interval_s(
+    args: ServerArgs, scheduler_info: dict[str, object]
+) -> float | None:
+    """Returns None if the flag has no effect on this server, since the schedulers have
+    kept SGLang's own cache."""
+    from .features.base import STOCK_CACHE_KEY
+
+    config = config_of(args)
+    if STOCK_CACHE_KEY in scheduler_info and not config.keep_alive_s:
+        return None
+    return config.keep_alive_interval_s
+
+
 def cache_class(ctx: TreeCacheBuildContext) -> Callable[..., MLARadixCache] | None:
     """What the cache factory should build with the flag on. None is the stock cache."""
     from .factory import select_cache_class

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import msgspec
 
+from .host_sharing.options import HostSharingMode, SharingOptions
+
 if TYPE_CHECKING:
     from sglang.srt.server_args import ServerArgs
 
@@ -26,7 +28,6 @@ LONGEST_HOLD_S = 86_400
 KEEP_ALIVE_S = 9.5
 # Enough to write a node's device pools, which are under 200 GB of latents, at 7 GB/s.
 DRAIN_S = 30
-HostSharingMode = Literal["socket", "machine", "off"]
 
 
 class MLAEvictionConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -79,6 +80,11 @@ class MLAEvictionConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     @property
     def host_sharing_mode(self) -> HostSharingMode:
         return self.host_sharing or ("off" if self.policy == "lru" else "socket")
+
+    @property
+    def sharing_options(self) -> SharingOptions:
+        off_setting = f'{{"host_sharing": "off"}} in {CONFIG_FLAG}'
+        return SharingOptions(self.host_sharing_mode, self.context_tokens, off_setting)
 
 
 def places_prefills(config: MLAEvictionConfig | None) -> bool:

@@ -12,8 +12,6 @@ if TYPE_CHECKING:
 
 
 class Conflict(NamedTuple):
-    # The flag, or a feature's name.
-    subject: str
     # It may name one of the server's arguments in braces.
     setting: str
     applies: Callable[[ServerArgs], object]
@@ -25,6 +23,9 @@ class Conflict(NamedTuple):
         return f"conflicts with {self.setting.format(args=args)}, which {self.reason}"
 
 
+Conflicts = tuple[Conflict, ...]
+
+
 def _uses_rust_server(_: ServerArgs) -> bool:
     from sglang.srt.environ import envs
 
@@ -32,129 +33,96 @@ def _uses_rust_server(_: ServerArgs) -> bool:
 
 
 _OWN_CACHE = "builds its own prefix cache"
-CONFLICTS = (
+FLAG_CONFLICTS = (
     Conflict(
-        FLAG,
         "--enable-hisparse",
         lambda args: args.enable_hisparse,
         "needs the radix cache off",
     ),
-    Conflict(FLAG, "--enable-lmcache", lambda args: args.enable_lmcache, _OWN_CACHE),
-    Conflict(FLAG, "--enable-flexkv", lambda args: args.enable_flexkv, _OWN_CACHE),
+    Conflict("--enable-lmcache", lambda args: args.enable_lmcache, _OWN_CACHE),
+    Conflict("--enable-flexkv", lambda args: args.enable_flexkv, _OWN_CACHE),
     Conflict(
-        FLAG,
         "--radix-cache-backend {args.radix_cache_backend}",
         lambda args: args.radix_cache_backend,
         _OWN_CACHE,
     ),
     Conflict(
-        FLAG,
         "--radix-eviction-policy {args.radix_eviction_policy}",
         # state_cost ranks recurrent states alone, and we rank latents alone.
         lambda args: args.radix_eviction_policy not in ("lru", "state_cost"),
         "also chooses victims",
     ),
+)
+ADMISSION_CONFLICTS = (
     Conflict(
-        "admission",
         "--enable-pd-role-switch",
         lambda args: args.enable_pd_role_switch,
         "changes what a wait costs while requests are waiting",
     ),
     Conflict(
-        "admission",
         "--enable-unified-cache-external-linker",
         lambda args: args.enable_unified_cache_external_linker,
         "keeps what the pools drop, in a store that it asks for each request",
     ),
     Conflict(
-        "admission",
         "--disaggregation-mode decode",
         lambda args: args.disaggregation_mode == "decode",
         "prefills nothing",
         is_error=False,
     ),
+)
+KEEP_ALIVE_CONFLICTS = (
     Conflict(
-        "keep_alive",
         "SGLANG_RUST_SERVER",
         _uses_rust_server,
         "replaces the Python HTTP server",
         is_error=False,
     ),
+)
+PLACEMENT_CONFLICTS = (
     Conflict(
-        "placement",
         "--load-balance-method follow_bootstrap_room",
         lambda args: args.load_balance_method == "follow_bootstrap_room",
         "fixes each request's rank",
         is_error=False,
     ),
     Conflict(
-        "placement",
         "--disaggregation-mode decode",
         lambda args: args.disaggregation_mode == "decode",
         "prefills nothing",
         is_error=False,
     ),
     Conflict(
-        "placement",
         "--disable-radix-cache",
         lambda args: args.disable_radix_cache,
         "keeps no prefixes",
         is_error=False,
     ),
     Conflict(
-        "placement",
         "SGLANG_RUST_SERVER",
         _uses_rust_server,
         "sends no requests through the data-parallel controller",
         is_error=False,
     ),
-    Conflict(
-        "host_sharing",
-        "--disaggregation-mode decode",
-        lambda args: args.disaggregation_mode == "decode",
-        "also keeps retracted and incoming requests in the host pools",
-        is_error=False,
-    ),
-    Conflict(
-        "host_sharing",
-        "--enable-pd-role-switch",
-        lambda args: args.enable_pd_role_switch,
-        "can turn this into a decode server",
-        is_error=False,
-    ),
-    Conflict(
-        "host_sharing",
-        "--hicache-host-memory-mode buffer_only",
-        lambda args: args.hicache_host_memory_mode == "buffer_only",
-        "caches nothing on the host",
-        is_error=False,
-    ),
-    Conflict(
-        "host_sharing",
-        "--enable-unified-memory",
-        lambda args: args.enable_unified_memory,
-        "lets each rank move the pages of its host pools",
-        is_error=False,
-    ),
 )
 
 
-def find_conflict(subject: str, args: ServerArgs) -> Conflict | None:
+def find_conflict(conflicts: Conflicts, args: ServerArgs) -> Conflict | None:
     """The first that applies, as far as SGLang has resolved its arguments."""
     resolved = _resolved(args)
-    found = (c for c in CONFLICTS if c.subject == subject and c.applies(resolved))
+    found = (c for c in conflicts if c.applies(resolved))
     return next(found, None)
 
 
-def why_conflicting(subject: str, args: ServerArgs) -> str | None:
-    conflict = find_conflict(subject, args)
+def why_conflicting(conflicts: Conflicts, args: ServerArgs) -> str | None:
+    conflict = find_conflict(conflicts, args)
     return conflict and f"it {conflict.describe(_resolved(args))}"
 
 
-def refuse_conflict(subject: str, spelling: str, args: ServerArgs) -> None:
+def refuse_conflict(conflicts: Conflicts, spelling: str, args: ServerArgs) -> None:
     """Raises ValueError for a conflict that is an error. `spelling` is how the user
-    asked for `subject`."""
-    if (conflict := find_conflict(subject, args)) and conflict.is_error:
+    asked for the feature."""
+    if (conflict := find_conflict(conflicts, args)) and conflict.is_error:
         what = conflict.describe(_resolved(args))
         raise ValueError(f"{spelling} {what}. Drop one of the two.")
 
@@ -162,9 +130,9 @@ def refuse_conflict(subject: str, spelling: str, args: ServerArgs) -> None:
 def check_conflicts(args: ServerArgs, config: MLAEvictionConfig) -> None:
     """Raises ValueError if the flag, or a feature that the config asks for, cannot work
     with the server's other arguments."""
-    refuse_conflict(FLAG, FLAG, args)
+    refuse_conflict(FLAG_CONFLICTS, FLAG, args)
     if config.admission:
-        refuse_conflict("admission", f'"admission" in {CONFIG_FLAG}', args)
+        refuse_conflict(ADMISSION_CONFLICTS, f'"admission" in {CONFIG_FLAG}', args)
 
 
 def _resolved(args: ServerArgs) -> ServerArgs:

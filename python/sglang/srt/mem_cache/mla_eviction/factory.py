@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from .config import CONFIG_FLAG, FLAG, MLAEvictionConfig
+from .extension.mla_pools import latent_pool
 from .model.flops import prefill_cost, why_not_mla
-from .model.latent import latent_layout, latent_pool
+from .model.latent import latent_layout
 from .radix_cache import MLARadixCache
 from .ranks import RankGroup
 

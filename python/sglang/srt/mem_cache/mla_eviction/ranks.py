@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, TypeVar
 
-import torch.distributed as dist
+from .host_sharing.peers import all_gather_object
 
 if TYPE_CHECKING:
     from sglang.srt.mem_cache.cache_init_params import CacheInitParams
@@ -31,8 +31,7 @@ class RankGroup:
         """Returns every rank's value, beginning with the rank that gets requests."""
         values = [value]
         for group in self._groups:
-            parts: list[list[T]] = [[] for _ in range(group.size())]
-            dist.all_gather_object(parts, values, group=group)
+            parts = all_gather_object(values, group)
             values = [each for part in parts for each in part]
         return values
 

@@ -30,11 +30,15 @@ class SchedulerAdapter(AdmissionPolicy):
         self,
         scheduler: Scheduler,
         queue: QueueTracker,
-        guarded: Callable[[], AbstractContextManager[None]],
+        catching_bugs: Callable[[], AbstractContextManager[None]],
     ):
-        """`guarded` makes admission fall back if the block within it raises."""
+        """`catching_bugs` makes admission fall back if the block within it raises."""
         self._scheduler, self._planner = scheduler, scheduler.schedule_planner
-        self._queue, self._controller, self._guarded = queue, queue.controller, guarded
+        self._queue, self._controller, self._catching_bugs = (
+            queue,
+            queue.controller,
+            catching_bugs,
+        )
         # Of the pass under way.
         self._ranked: list[Req] = []
         self._chunk_shares: dict[Req, int] = {}
@@ -54,7 +58,7 @@ class SchedulerAdapter(AdmissionPolicy):
             self._refused.clear()
             self._unfit_head = None
         self._running_requests = running
-        with self._guarded():
+        with self._catching_bugs():
             self._queue.begin_pass(running)
 
     def rank(self, running_reqs: list[Req], **planner_options: Any) -> None:
@@ -63,7 +67,7 @@ class SchedulerAdapter(AdmissionPolicy):
         )
 
     def pending(self) -> Iterator[Req]:
-        with self._guarded():
+        with self._catching_bugs():
             yield from self._controller.ready
             yield from (req for req, _ in self._held_offers())
 
@@ -83,13 +87,13 @@ class SchedulerAdapter(AdmissionPolicy):
             return self._planner.chunked_req_limit(
                 chunked_req, self._ranked, budget, page, processed_tokens=processed
             )
-        with self._guarded():
+        with self._catching_bugs():
             self._chunk_shares = self._share_chunk(chunked_req, adder)
         given_tokens = sum(self._chunk_shares.values())
         return (budget - given_tokens) // page * page if given_tokens else None
 
     def admission_candidates(self, waiting: Iterable[Req]) -> Iterator[Req]:
-        with self._guarded():
+        with self._catching_bugs():
             for req in self._chunk_shares or self._offers():
                 self._last_offered = req
                 yield req
@@ -112,30 +116,30 @@ class SchedulerAdapter(AdmissionPolicy):
         # A released request did not fit, so SGLang would admit nothing until another
         # ends. Let warm turns pass it, once for each running request.
         self._retries += self._last_verdict is Verdict.IN_TURN
-        with self._guarded():
+        with self._catching_bugs():
             if self._retries <= self._running_requests and not controller.is_head_due:
                 self._unfit_head = self._last_offered
                 running_batch.batch_is_full = False
 
     def on_leave(self, reqs: list[Req]) -> None:
-        with self._guarded():
+        with self._catching_bugs():
             for req in reqs:
                 if req in self._controller.held:
                     self._retries = 0
-                self._queue.remove(req, hung_up=True)
+                self._queue.remove(req, is_admitted=req.lock is not None, hung_up=True)
 
     def displaced_by(self, recv_req: Req) -> list[Req] | None:
         """Lets a warm turn into a queue that holds have filled, since its conversation
         would break."""
         queue, controller = self._queue, self._controller
-        with self._guarded():
+        with self._catching_bugs():
             queue.catch_up()
             queue.add(recv_req)
             turn = controller.requests[recv_req]
             is_warm = turn.is_under_way and recv_req in controller.ready
             displaced = self._displaced(turn.priority) if is_warm else None
             for req in [recv_req] if displaced is None else displaced:
-                queue.remove(req, hung_up=False)
+                queue.remove(req)
             return displaced
         return None
 

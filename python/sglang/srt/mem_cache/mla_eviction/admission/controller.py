@@ -12,6 +12,7 @@ from typing import Generic
 
 from .. import events
 from ..model.capacity import Capacity
+from ..reuse.decay import kept_share
 from ..reuse.hang_ups import fingerprint
 from ..reuse.next_turn import is_next_turn
 from ..reuse.tracker import ReuseTracker
@@ -130,7 +131,7 @@ class AdmissionController(Generic[Key]):
         self._now_s, self._running_requests = now_s, running
         self._working_set.advance(now_s, running)
 
-    def plan(self) -> None:
+    def update_deadlines(self) -> None:
         """Brings the deadlines up to date. Call it once a pass, after the arrivals."""
         if not (held := self.held).needs_pacing:
             return
@@ -414,7 +415,7 @@ class AdmissionController(Generic[Key]):
         kind = ContextClass.of(tokens := waiting.prompt_tokens, waiting.is_under_way)
         hit_tokens = event.request.hit_tokens
         self._working_set.begin(record, known, hit_tokens, kind, waiting.priority)
-        kept = 1 / (1 + tokens / self._capacity.tokens)
+        kept = kept_share(tokens, self._capacity.tokens)
         returning = tokens * self._is_expected_back(waiting)
         self._tokens = self._tokens * kept + tokens
         self._returning_tokens = self._returning_tokens * kept + returning

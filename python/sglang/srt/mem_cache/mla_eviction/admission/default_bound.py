@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 
 from ..model.capacity import Capacity
+from ..reuse.decay import kept_share
 from .held_queue import HeldQueue
 
 # They leave time for one try of 300 s, and for two.
@@ -47,7 +48,7 @@ class DefaultBound:
             more_tokens = min(free_tokens // mean_tokens, len(held)) * mean_tokens
             decode_s = seconds * running_tokens / (running_tokens + more_tokens or 1)
             lost_s = seconds - decode_s
-        kept = 1 / (1 + seconds / self._bound_s)
+        kept = kept_share(seconds, self._bound_s)
         self._elapsed_s = self._elapsed_s * kept + seconds
         self._gained_s = self._gained_s * kept - lost_s
         self._decode_s = self._decode_s * kept + decode_s

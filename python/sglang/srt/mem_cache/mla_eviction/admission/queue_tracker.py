@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
     from sglang.srt.managers.schedule_batch import ScheduleBatch
     from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.managers.scheduler_components.request_list import ReqList
 
     from ..clock import Clock
     from ..radix_cache import MLARadixCache
@@ -37,7 +38,10 @@ class ServerLimits(NamedTuple):
     max_overtaken: int | None
 
     @staticmethod
-    def of(scheduler: Scheduler) -> ServerLimits:
+    def of(scheduler: Scheduler, has_gate: bool) -> ServerLimits:
+        if has_gate:
+            # SGLang's timeout covers only the waiting queue.
+            return ServerLimits(0, 0, None)
         timeout_s = max(envs.SGLANG_REQ_WAITING_TIMEOUT.get(), 0)
         if get_disagg().disaggregation_mode != "prefill":
             return ServerLimits(timeout_s, 0, None)
@@ -51,16 +55,18 @@ class QueueTracker:
     def __init__(
         self,
         scheduler: Scheduler,
+        waiting: ReqList,
         cache: MLARadixCache,
         clock: Clock,
         limits: ServerLimits,
         metrics: HoldMetrics | None,
     ):
-        self._scheduler, self._cache = scheduler, cache
+        """`waiting` is the list in which requests can be held."""
+        self._scheduler, self._waiting, self._cache = scheduler, waiting, cache
         self._clock, self._limits, self._metrics = clock, limits, metrics
-        assert cache.guard.reuse is not None
+        assert cache.supervisor.reuse is not None
         self.controller: AdmissionController[Req] = AdmissionController(
-            cache.guard.reuse,
+            cache.supervisor.reuse,
             cache.capacity,
             clock.now_s(),
             scheduler.chunked_prefill_size or cache.capacity.device_tokens,
@@ -68,7 +74,7 @@ class QueueTracker:
             limits.max_overtaken,
         )
         self.prefixes = WaitingPrefixes(cache)
-        self._lookups = Lookups(scheduler, cache, clock)
+        self._lookups = Lookups(scheduler, waiting, cache, clock)
         # The ready requests that are not offered until their lookup has ended.
         self._awaiting_storage: set[Req] = set()
         self._timer = PrefillTimer()
@@ -119,7 +125,7 @@ class QueueTracker:
         controller.time_passed(clock.now_s(), running, stalled_s - self._stalled_s)
         self._launches, self._stalled_s = scheduler.forward_ct, stalled_s
         for req in list(controller.launched):
-            if req.finished() or req.owner_list in (None, scheduler.waiting_queue):
+            if req.finished() or req.owner_list in (None, self._waiting):
                 controller.end_launch(req)
         was_prefilling = bool(controller.prefilling)
         for req in list(controller.prefilling):
@@ -131,17 +137,17 @@ class QueueTracker:
         self._follow_the_cache(was_prefilling)
         if self._cache.capacity.has_storage:
             self._follow_storage()
-        controller.plan()
+        controller.update_deadlines()
         if self._metrics is not None:
             held = controller.held.delayed_requests, controller.held.is_overrun
             self._metrics.show(controller.bound_s, *held, *controller.backlog())
 
     def catch_up(self) -> None:
         """Adds the requests that have joined the waiting queue since the last call."""
-        waiting, requests = self._scheduler.waiting_queue, self.controller.requests
+        waiting, requests = self._waiting, self.controller.requests
         if len(waiting) != len(requests):
             # They usually join at the back.
-            joined = waiting[len(requests) :]
+            joined = [*map(waiting.req_of, waiting[len(requests) :])]
             if any(req in requests for req in joined):
                 joined = [req for req in waiting if req not in requests]
             for req in joined:
@@ -153,6 +159,9 @@ class QueueTracker:
         """Hands a new waiting request to the controller. A retracted request, a
         session's turn and a health check are always ready."""
         is_exempt = req.retracted_stain or req.session is not None
+        if self._waiting is not self._scheduler.waiting_queue:
+            # The decode server knows its rank, and has reserved memory for it.
+            is_exempt |= req.disagg_prefill_dp_rank is not None
         self.controller.end_launch(req)
         self.controller.prefilling.pop(req, None)
         prefix = self.prefixes.match(req)
@@ -167,10 +176,12 @@ class QueueTracker:
         )
         self._protect_if_ready(req)
 
-    def remove(self, req: Req, hung_up: bool) -> None:
+    def remove(
+        self, req: Req, is_admitted: bool = False, hung_up: bool = False
+    ) -> None:
         if req not in self.controller.requests:
             return
-        if req.lock is not None:
+        if is_admitted:
             self.controller.admitted(req)
         else:
             self.controller.left(req, hung_up)

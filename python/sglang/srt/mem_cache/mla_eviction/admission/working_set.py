@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections import Counter, defaultdict, deque
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -21,6 +21,7 @@ import msgspec
 from ..reuse.history import AccessRecord, KnownSpan
 from ..reuse.ledger import Ledger, Share
 from ..reuse.next_turn import is_next_turn
+from ..reuse.pauses import RecentPauses
 
 T = TypeVar("T")
 
@@ -75,10 +76,8 @@ class WorkingSet:
     def __init__(self, prefill_s: Callable[[int, int], float]):
         """`prefill_s` prices the tokens between two depths."""
         self._prefill_s = prefill_s
-        # A pause is infinite if its context stayed away for longer than any hold.
-        self._pauses_s: defaultdict[ContextClass | None, deque[float]] = defaultdict(
-            lambda: deque(maxlen=_PAUSES_REMEMBERED)
-        )
+        # By class, and under None for all classes together.
+        self._pauses = RecentPauses(_PAUSES_REMEMBERED)
         self._now_s, self._running_requests = 0.0, 0
         self.clear()
 
@@ -96,12 +95,12 @@ class WorkingSet:
 
     def expected_for_s(self, kind: ContextClass, prefill_s: float) -> float:
         """Returns for how long such a context is expected back, or 0 if it is not."""
-        # A class that has none yet goes by all classes' pauses.
-        pauses_s = self._pauses_s[kind] or self._pauses_s[None]
         within_s = prefill_s * delayed_requests(self._running_requests)
-        short_s = [pause_s for pause_s in pauses_s if pause_s <= within_s]
+        short_s, missing = self._pauses.returns(
+            kind if kind in self._pauses else None, within_s
+        )
         # A majority of one is too often chance.
-        if (absent := len(pauses_s) - len(short_s)) and len(short_s) <= absent + 1:
+        if missing and len(short_s) <= missing + 1:
             return 0.0
         # The margin spares a new server from having to thrash before it learns.
         return max(short_s, default=0.0) + prefill_s / _MAX_DELAYED_REQUESTS
@@ -189,7 +188,7 @@ class WorkingSet:
     def _end_pause(self, context: _Context, end_s: float) -> None:
         if context.idle_since_s is not None:
             for kind in (context.kind, None):
-                self._pauses_s[kind].append(end_s - context.idle_since_s)
+                self._pauses.add(kind, end_s - context.idle_since_s)
             context.idle_since_s = None
 
     def _stop_expecting(self, context: _Context, share: Share) -> None:

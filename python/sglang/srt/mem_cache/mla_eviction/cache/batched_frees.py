@@ -1,4 +1,5 @@
-"""Frees the slots of many victims in one call, which costs less than one for each."""
+"""Frees the slots of many victims in one allocator call, which is faster than one call
+for each."""
 
 from __future__ import annotations
 
@@ -12,94 +13,48 @@ from sglang.srt.mem_cache.unified_cache.component_type import (
     BASE_COMPONENT_TYPE as FULL,
 )
 
-from ..extension.victim_choice import Tracker, VictimChoosingCache
-
 if TYPE_CHECKING:
     from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
-_Frees = dict["ComponentType", list[torch.Tensor]]
+# The slots that an eviction step has taken out of the tree.
+Frees = dict["ComponentType", list[torch.Tensor]]
 
 
-class BatchFreeingCache(VictimChoosingCache):
-    """Defers the frees of an eviction, and makes them in one allocator call."""
+class BatchedFrees:
+    """The frees of one tier. Outside `batch`, each is made at once."""
 
-    # The victims' slots, while a walk collects them.
-    _pending_frees: list[torch.Tensor] | None = None
-    _pending_host_frees: list[torch.Tensor] | None = None
+    def __init__(self, free: Callable[[Frees], None]):
+        self._free = free
+        self._pending: list[torch.Tensor] | None = None
+
+    @contextlib.contextmanager
+    def batch(self, enabled: bool = True) -> Iterator[None]:
+        """Defers the latents' frees to the end of the outermost such block."""
+        if not enabled or self._pending is not None:
+            yield
+            return
+        self._pending = []
+        try:
+            yield
+        finally:
+            self.flush()
+            self._pending = None
 
     @property
-    def _runs_plain_nodes(self) -> bool:
-        """Whether we choose the victims in all tiers, and nodes have latents alone."""
-        raise NotImplementedError
+    def is_batching(self) -> bool:
+        return self._pending is not None
 
-    def _evict_device_walk(
-        self,
-        ct: ComponentType,
-        walk_quota: int,
-        request_cnt: int,
-        tracker: Tracker,
-        target_reached: Callable[[ComponentType], bool],
-        demand: Tracker | None,
-        satisfied: Callable[[], bool] | None,
-    ) -> None:
-        def free_and_check(ct: ComponentType) -> bool:
-            # Short of the shortfall, the allocator need not be asked.
-            if tracker[ct] < request_cnt:
-                return False
-            self._free_pending()
-            return target_reached(ct)
+    def free(self, frees: Frees) -> None:
+        # Sharded KV tags its slots, which therefore cannot be concatenated.
+        if self._pending is not None and all(
+            isinstance(slots, torch.Tensor) for slots in frees.get(FULL, ())
+        ):
+            self._pending += frees.pop(FULL, ())
+        self._free(frees)
 
-        # Write-back sizes its batches by the free slots, so ours stay within one.
-        batch = self._runs_plain_nodes and satisfied is None and not self.is_write_back
-        is_reached = free_and_check if batch else target_reached
-        with self._batched_frees() if batch else contextlib.nullcontext():
-            super()._evict_device_walk(
-                ct, walk_quota, request_cnt, tracker, is_reached, demand, satisfied
+    def flush(self) -> None:
+        if pending := self._pending:
+            self._pending = []
+            self._free(
+                {FULL: [pending[0] if len(pending) == 1 else torch.cat(pending)]}
             )
-
-    def _demote_backed_up(self, node_ids: list[int], tracker: Tracker) -> None:
-        batch = self._runs_plain_nodes and self._pending_frees is None
-        with self._batched_frees() if batch else contextlib.nullcontext():
-            super()._demote_backed_up(node_ids, tracker)
-
-    @contextlib.contextmanager
-    def _batched_frees(self) -> Iterator[None]:
-        self._pending_frees = []
-        try:
-            yield
-        finally:
-            self._free_pending()
-            self._pending_frees = None
-
-    def _drain_device_frees(self, device_frees: _Frees) -> None:
-        _set_aside(device_frees, self._pending_frees)
-        super()._drain_device_frees(device_frees)
-
-    def _free_pending(self) -> None:
-        if pending := self._pending_frees:
-            self._pending_frees = []
-            slots = pending[0] if len(pending) == 1 else torch.cat(pending)
-            super()._drain_device_frees({FULL: [slots]})
-
-    @contextlib.contextmanager
-    def _batched_host_frees(self) -> Iterator[None]:
-        pending = self._pending_host_frees = []
-        try:
-            yield
-        finally:
-            self._pending_host_frees = None
-            if pending:
-                super()._drain_host_frees({FULL: [torch.cat(pending)]})
-
-    def _drain_host_frees(self, host_frees: _Frees) -> None:
-        _set_aside(host_frees, self._pending_host_frees)
-        super()._drain_host_frees(host_frees)
-
-
-def _set_aside(frees: _Frees, pending: list[torch.Tensor] | None) -> None:
-    """Moves the latents' slots to `pending`, if there is such a list."""
-    # Sharded KV tags its slots, which therefore cannot be concatenated.
-    if pending is not None and all(
-        isinstance(slots, torch.Tensor) for slots in frees.get(FULL, ())
-    ):
-        pending += frees.pop(FULL, ())

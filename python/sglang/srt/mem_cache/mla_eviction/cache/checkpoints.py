@@ -1,13 +1,8 @@
-"""A cheaper checkpoint, for a tree whose nodes hold latents alone.
-
-Stock's checkpoint serves every kind of tree. It copies the request's token ids four
-times, inserts twice, and reads the whole path's slots back. With long contexts, that
-takes more CPU time than the eviction policy does.
-"""
+"""One checkpoint, in which SGLang inserts a request's tokens so far into the tree."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -19,49 +14,85 @@ if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
     from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
+    from ..events import Request
+    from .supervisor import PolicySupervisor
+
+
+class Checkpoint(NamedTuple):
+    cache: UnifiedRadixCache
+    req: Req
+    # None for a health check, which the policy does not see.
+    request: Request | None
+    up_to: int
+
+    def is_wasted_on_answer(self, supervisor: PolicySupervisor) -> bool:
+        """Whether it would only add a finished request's answer, which either fills no
+        page or would be evicted at once. An insert walks the whole context."""
+        cache, req, request, up_to = self
+        if request is None or not req.finished() or cache.enable_session_radix_cache:
+            return False
+        prompt_tokens = key_tokens(cache, len(request.prompt))
+        end_tokens = key_tokens(cache, up_to)
+        if not 0 < prompt_tokens == req.kv.cache_inserted_len:
+            return False
+        return end_tokens == prompt_tokens or bool(
+            supervisor.ask(
+                lambda policy: policy.would_be_evicted_at_once(request, end_tokens)
+            )
+        )
+
+    def try_fast_insert(self) -> bool:
+        """Does what SGLang's checkpoint would, or does nothing and returns False.
+
+        SGLang's serves every kind of tree. It copies the token ids four times, inserts
+        twice, and reads the whole path's slots back, which for a long context takes
+        more CPU time than the eviction policy. This one needs nodes with latents alone.
+        """
+        cache, req, _, up_to = self
+        token_ids, kv = req.full_untruncated_fill_ids, req.kv
+        end = key_tokens(cache, min(up_to, len(token_ids)))
+        prompt_end = key_tokens(cache, len(req.origin_input_ids))
+        # SGLang's second insert splits the path at the end of the prompt, unless the
+        # last checkpoint ended there, as it usually has.
+        needs_split = 0 < prompt_end < end and prompt_end != kv.cache_inserted_len
+        if end <= 0 or needs_split or _needs_stock_checkpoint(cache, req):
+            return False
+
+        is_bigram, start = cache.tree_core.is_eagle, kv.cache_protected_len
+        rows = cache.req_to_token_pool
+        key = RadixKey.from_req(
+            req, token_ids, is_bigram=is_bigram, limit=end + is_bigram
+        )
+        result = cache.insert(
+            InsertParams(
+                key=key,
+                value=rows.req_to_token[kv.req_pool_idx, :end].to(
+                    torch.int64, copy=True
+                ),
+                prev_prefix_len=start,
+                inserted_len=kv.cache_inserted_len,
+                priority=req.priority or 0,
+                session_id=req.session_id,
+            )
+        )
+        kv.record_insert(end)
+        node = result.last_device_node
+        if result.prefix_len > start:
+            # The tree already had some of these tokens, and has freed their copies.
+            slots = cache.path_device_indices(node)[start:]
+            rows.write((kv.req_pool_idx, slice(start, end)), slots)
+        cache.unlock(req.lock)
+        req.lock, req.last_node = cache.lock(node), node
+        kv.protect_prefix(end)
+        return True
+
 
 def key_tokens(cache: UnifiedRadixCache, tokens: int) -> int:
     """Returns the length of the tree's key for this many tokens: whole pages."""
     return (tokens - cache.tree_core.is_eagle) // cache.page_size * cache.page_size
 
 
-def try_fast_checkpoint(cache: UnifiedRadixCache, req: Req, up_to: int) -> bool:
-    """Does what stock's checkpoint would, or does nothing and returns False."""
-    token_ids, kv = req.full_untruncated_fill_ids, req.kv
-    end = key_tokens(cache, min(up_to, len(token_ids)))
-    prompt_end = key_tokens(cache, len(req.origin_input_ids))
-    # Stock's second insert splits the path at the end of the prompt. Mostly the last
-    # checkpoint ended just there.
-    needs_split = 0 < prompt_end < end and prompt_end != kv.cache_inserted_len
-    if end <= 0 or needs_split or _is_special(cache, req):
-        return False
-
-    is_bigram, start = cache.tree_core.is_eagle, kv.cache_protected_len
-    rows = cache.req_to_token_pool
-    key = RadixKey.from_req(req, token_ids, is_bigram=is_bigram, limit=end + is_bigram)
-    result = cache.insert(
-        InsertParams(
-            key=key,
-            value=rows.req_to_token[kv.req_pool_idx, :end].to(torch.int64, copy=True),
-            prev_prefix_len=start,
-            inserted_len=kv.cache_inserted_len,
-            priority=req.priority or 0,
-            session_id=req.session_id,
-        )
-    )
-    kv.record_insert(end)
-    node = result.last_device_node
-    if result.prefix_len > start:
-        # The tree had some of these tokens already, and has freed the request's slots.
-        slots = cache.path_device_indices(node)[start:]
-        rows.write((kv.req_pool_idx, slice(start, end)), slots)
-    cache.unlock(req.lock)
-    req.lock, req.last_node = cache.lock(node), node
-    kv.protect_prefix(end)
-    return True
-
-
-def _is_special(cache: UnifiedRadixCache, req: Req) -> bool:
+def _needs_stock_checkpoint(cache: UnifiedRadixCache, req: Req) -> bool:
     return (
         req.bidir_prefix_len >= 0
         or req.kv_rotation_base is not None

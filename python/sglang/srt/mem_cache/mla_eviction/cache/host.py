@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from .. import events
@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     )
 
     from ..extension.victim_choice import HostVictims
-    from .guard import PolicyGuard
     from .nodes import NodeReader
     from .splits import Splitter
+    from .supervisor import PolicySupervisor
 
 
 class HostLeaves:
@@ -32,17 +32,29 @@ class HostLeaves:
         victims: HostVictims,
         nodes: NodeReader,
         splitter: Splitter,
-        guard: PolicyGuard,
-        publish: Callable[[events.Event], None],
+        supervisor: PolicySupervisor,
+        publisher: events.Events,
     ):
         self._core, self._victims, self._nodes = core, victims, nodes
-        self._splitter, self._guard, self._publish = splitter, guard, publish
+        self._splitter, self._supervisor = splitter, supervisor
+        self._publish = publisher.publish
         self.locks = victims.locks
         # The host-only nodes that we have seen, leaves or not.
         self._seen: dict[int, None] = {}
         self._seen_at_last_sweep = 0
-        # A load lists its nodes before it makes room, so this one must stay whole.
-        self.loading: int | None = None
+        self._loading: int | None = None
+        # If the policy fails, our locks would keep SGLang from ever freeing the host.
+        unlock: events.Handlers = {events.PolicyStopped: lambda _: victims.unlock_all()}
+        publisher.subscribe(unlock, events.reraise)
+
+    @contextlib.contextmanager
+    def loading(self, node: int) -> Iterator[None]:
+        """A load lists its nodes before it makes room, so its leaf must stay whole."""
+        self._loading = node
+        try:
+            yield
+        finally:
+            self._loading = None
 
     def demoted(self, node: int) -> None:
         self._review(node)
@@ -67,7 +79,7 @@ class HostLeaves:
         """Lifts our locks while stock drops nodes, and then reviews each node."""
         self._victims.unlock_all()
         yield
-        if self._guard.is_active:
+        if self._supervisor.is_active:
             self.review_all()
 
     def review_all(self) -> None:
@@ -95,18 +107,18 @@ class HostLeaves:
             freed = self._victims.evict_unlocked(tokens)
         with self._victims.leaves_only():
             while freed < tokens:
-                node = self._guard.ask(lambda policy: policy.host.next_victim())
+                node = self._supervisor.ask(lambda policy: policy.host.next_victim())
                 if node is None:
                     break
                 freed += self._evict_leaf(node, tokens - freed)
-        self._guard.ask(lambda policy: policy.host.end_walk())
+        self._supervisor.ask(lambda policy: policy.host.end_walk())
         if freed < tokens:
             with self.unlocked():
                 freed += self._victims.evict_unlocked(tokens - freed)
         return freed
 
     def _evict_leaf(self, node: int, missing_tokens: int) -> int:
-        if node not in self.locks or node == self.loading:
+        if node not in self.locks or node == self._loading:
             return 0
         self._victims.unlock(node)
         self._splitter.trim(self._nodes.info(node), missing_tokens)
@@ -128,7 +140,7 @@ class HostLeaves:
 
     def _review(self, node: int) -> None:
         """Brings a node's lock, and the policy, in line with the tree."""
-        if self._guard.policy is None:
+        if self._supervisor.policy is None:
             self._nodes.forget(node)
         elif not self._nodes.is_host_only(node):
             if node in self._seen:
@@ -137,7 +149,7 @@ class HostLeaves:
         else:
             info = self._nodes.info(node)
             self._seen[node], is_leaf = None, not info.num_children
-            stays = is_leaf and self._guard.is_active
+            stays = is_leaf and self._supervisor.is_active
             (self._lock if stays else self._victims.unlock)(node)
             span = events.Span(node, info.path_end)
             self._publish(events.HostNodeSeen(span, is_leaf))
@@ -148,5 +160,5 @@ class HostLeaves:
         self._publish(events.HostNodeLeft(node, parent, on_host))
 
     def _lock(self, node: int) -> None:
-        if self._guard.is_active:
+        if self._supervisor.is_active:
             self._victims.lock(node)

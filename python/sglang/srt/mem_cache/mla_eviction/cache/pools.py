@@ -4,23 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from sglang.srt.mem_cache.hicache_storage import PoolName
-
 from ..model.capacity import Capacity
 
 if TYPE_CHECKING:
     from sglang.srt.mem_cache.cache_init_params import CacheInitParams
-    from sglang.srt.mem_cache.pool_host.base import HostKVCache
-    from sglang.srt.mem_cache.pool_host.group import HostPoolGroup
 
     from ..model.cost import PrefillCost
     from ..ranks import RankGroup
-
-
-def host_state_pool(pools: HostPoolGroup) -> HostKVCache | None:
-    """Returns the host pool of a hybrid's recurrent states."""
-    entry = pools.entry_map.get(PoolName.MAMBA)
-    return None if entry is None else entry.host_pool
 
 
 def device_capacity(

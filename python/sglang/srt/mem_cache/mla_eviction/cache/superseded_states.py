@@ -33,6 +33,7 @@ class SupersededStates:
         # For each superseded state's node, oldest first: the node of the later state.
         self._later_nodes: dict[int, int] = {}
         self._earlier_nodes: dict[int, int] = {}
+        self._resumed_node: int | None = None
 
     def clear(self) -> None:
         self._later_nodes.clear()
@@ -43,8 +44,17 @@ class SupersededStates:
         if (later := self._later_nodes.pop(node, None)) is not None:
             self._earlier_nodes.pop(later, None)
 
-    def turn_ended(self, resumed_node: int, last_node: int, may_free: bool) -> None:
+    def turn_ending(self, resumed_node: int) -> None:
+        """Call it before a request's last checkpoint, with the node that it locks."""
+        self._resumed_node = resumed_node
+
+    def turn_ended(
+        self, last_node: int, is_root: Callable[[int], bool], may_free: bool
+    ) -> None:
         """Call it once the request has released its locks."""
+        resumed_node = self._resumed_node
+        if resumed_node is None or resumed_node == last_node or is_root(resumed_node):
+            return
         # SGLang's own cap has just freed the state before the one that it resumed from.
         if (earlier := self._earlier_nodes.get(resumed_node)) is not None:
             self.keep(earlier)

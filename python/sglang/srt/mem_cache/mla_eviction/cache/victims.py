@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ..eviction.policy import EvictionPolicy
-    from .guard import PolicyGuard
     from .nodes import NodeReader
+    from .supervisor import PolicySupervisor
 
 
 def evictable_leaves(
-    guard: PolicyGuard,
+    supervisor: PolicySupervisor,
     nodes: NodeReader,
     has_lower_tier: bool,
     is_in_session: Callable[[int], bool],
@@ -48,5 +48,5 @@ def evictable_leaves(
                 break
         return node
 
-    while (node := guard.ask(next_evictable)) is not None:
+    while (node := supervisor.ask(next_evictable)) is not None:
         yield node

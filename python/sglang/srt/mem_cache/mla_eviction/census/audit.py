@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from ..feature import log_fallback
+from ..fallback import log_fallback
 from .rows import beams_in_use, pages_are_sharded, rows_in_use
 
 if TYPE_CHECKING:

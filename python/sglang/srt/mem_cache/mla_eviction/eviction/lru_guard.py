@@ -18,6 +18,7 @@ from collections.abc import Sequence
 
 from ..model.capacity import Capacity
 from ..model.cost import PrefillCost
+from ..reuse.decay import kept_share
 from ..reuse.history import AccessRecord, KnownSpan
 from ..reuse.lru_estimate import LRUEstimate
 
@@ -77,7 +78,7 @@ class LRUGuard:
         if not (prompt_tokens := record.prompt_tokens):
             return
         flops, pool_tokens = self._cost.of_prefix, self._capacity.tokens
-        kept = 1 / (1 + prompt_tokens / (_PRICE_POOLS * pool_tokens))
+        kept = kept_share(prompt_tokens, _PRICE_POOLS * pool_tokens)
         self._recent_flops = self._recent_flops * kept + flops(prompt_tokens)
         self._recent_tokens = self._recent_tokens * kept + prompt_tokens
         pool_flops = pool_tokens * self._recent_flops / self._recent_tokens
@@ -86,7 +87,9 @@ class LRUGuard:
         redone = max(flops(known[-1].end_tokens) - lru, 0) if known else 0
         self._credit += (flops(found_tokens) - lru + _LOAN_SHARE * redone) / pool_flops
         self._credit = min(max(self._credit, _LEAST_CREDIT), _MOST_CREDIT)
-        self._late_returns /= 1 + max(prompt_tokens - lru_tokens, 0) / pool_tokens
+        self._late_returns *= kept_share(
+            max(prompt_tokens - lru_tokens, 0), pool_tokens
+        )
         self._late_returns += late_flops / pool_flops
 
     def _late_flops(self, known: Sequence[KnownSpan], now: int) -> int:

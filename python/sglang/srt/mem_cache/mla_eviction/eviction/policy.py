@@ -137,8 +137,7 @@ class EvictionPolicy:
 
     def _on_refreshed(self, event: events.PrefixRefreshed) -> None:
         """Refreshes the prefix in the estimate of LRU, even if we have evicted it."""
-        for record in reversed(self.history.owners(event.tokens, event.namespace)):
-            self.lru_guard.lru.touch(record, self.history.now)
+        self.lru_guard.lru.refresh(self.history, event.tokens, event.namespace)
 
     def _on_admitted(self, event: events.RequestAdmitted) -> None:
         request = event.request

@@ -42,7 +42,9 @@ class HintListener:
         }
 
     def _on_admitted(self, event: events.RequestAdmitted) -> None:
-        if (policy := self._cache.guard.policy) is None or (req := event.req) is None:
+        if (policy := self._cache.supervisor.policy) is None or (
+            req := event.req
+        ) is None:
             return
         for record in self.scorer.advance(self._now_s()):
             policy.rescore(record)

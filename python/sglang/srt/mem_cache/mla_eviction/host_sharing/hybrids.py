@@ -5,7 +5,6 @@ A context without its state is a miss, so the two pools should fill together.
 
 from __future__ import annotations
 
-import logging
 import math
 from typing import TYPE_CHECKING
 
@@ -13,37 +12,32 @@ from sglang.srt.mem_cache.hicache_auto_size import _draft_bytes
 from sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler import _split_hicache_size
 from sglang.srt.runtime_context import get_memory
 
-from ..config import CONFIG_FLAG
-from ..model.latent import LatentLayout, latent_pool
-from .sizing import STATES_PER_CONTEXT, Growth, HybridTier
+from ..extension.mla_pools import LatentSize, latent_pool
+from .sizing import Growth, HybridTier
 
 if TYPE_CHECKING:
     from sglang.srt.mem_cache.cache_init_params import CacheInitParams
     from sglang.srt.mem_cache.memory_pool import MambaPool
-    from sglang.srt.mem_cache.pool_host.base import HostKVCache
 
-    from ..events import HostPoolEvicted
     from .peers import Peers
 
-logger = logging.getLogger(__name__)
 
-
-def stock_hybrid_tier(params: CacheInitParams, layout: LatentLayout) -> HybridTier:
+def stock_hybrid_tier(params: CacheInitParams, size: LatentSize) -> HybridTier:
     """Works out the host pools that SGLang is about to build on this rank."""
     allocator, memory = params.token_to_kv_pool_allocator, get_memory()
     pool, states = allocator.get_kvcache(), allocator.state.pool
     drafts = *params.mtp_draft_device_pools, *params.sidecar_draft_device_pools
     draft_bytes = sum(_draft_bytes(pool, draft) for draft in drafts)
-    token_bytes = layout.bytes_per_token + draft_bytes / layout.pool_tokens
+    token_bytes = size.bytes_per_token + draft_bytes / size.pool_tokens
     state_bytes = sum(map(_slot_bytes, (states, *params.mtp_draft_mamba_pools)))
     if memory.hicache_size > 0:
         sizes_gb = _split_hicache_size(memory.hicache_size, (latent_pool(pool), states))
         tokens = 1e9 * sizes_gb[0] / (token_bytes or 1)
         slots = 1e9 * sizes_gb[1] / (state_bytes or 1)
     else:
-        tokens = memory.hicache_ratio * layout.pool_tokens
+        tokens = memory.hicache_ratio * size.pool_tokens
         slots = memory.hicache_ratio * states.size
-    sizes = tokens, slots, layout.pool_tokens, states.size
+    sizes = tokens, slots, size.pool_tokens, states.size
     return HybridTier(*sizes, token_bytes, state_bytes)
 
 
@@ -81,35 +75,3 @@ def divide_ram(
         more_pinned = (state_growth - 1) * states_bytes / latents_bytes
         pinnable = pinnable._replace(factor=pinnable.factor - more_pinned)
     return min(world.gather(min(in_ram, pinnable))), state_growth
-
-
-class ContextTokensAdvice:
-    """Names a better `context_tokens`, once, when one host pool has evicted as much as
-    it holds while the other was over half empty."""
-
-    def __init__(self, latents: HostKVCache, states: HostKVCache):
-        self._latents, self._states = latents, states
-        self._evicted_pools, self._has_warned = 0.0, False
-
-    def on_eviction(self, event: HostPoolEvicted) -> None:
-        full, other = self._latents, self._states
-        if event.is_state_pool:
-            full, other = other, full
-        if 2 * _used(other) >= other.size:
-            self._evicted_pools = 0.0
-            return
-        self._evicted_pools += event.count / full.size
-        if self._evicted_pools >= 1 and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "MLA eviction: the host keeps evicting %s while its other pool is only "
-                '%.0f%% full. Set "context_tokens" in %s to about %d.',
-                "recurrent states" if event.is_state_pool else "latents",
-                100 * _used(other) / other.size,
-                CONFIG_FLAG,
-                STATES_PER_CONTEXT * _used(self._latents) / max(_used(self._states), 1),
-            )
-
-
-def _used(pool: HostKVCache) -> int:
-    return pool.size - pool.available_size()

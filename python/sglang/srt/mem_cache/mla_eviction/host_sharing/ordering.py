@@ -50,8 +50,7 @@ class CopyOrder:
             raise HostSharingError(
                 "The ranks that share a host pool have allocated different pages of "
                 "it, so one could serve another request's KV. Stopping before it does. "
-                'Please report this. {"host_sharing": "off"} in --mla-eviction-config '
-                "gives each rank its own pool."
+                "Please report this."
             )
 
     def started(self, pages: Pages, is_write: bool, finished: Event) -> None:

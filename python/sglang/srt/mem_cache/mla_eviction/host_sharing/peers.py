@@ -16,6 +16,13 @@ class HostSharingError(RuntimeError):
     """Raised on every rank of a group."""
 
 
+def all_gather_object(value: T, group: dist.ProcessGroup) -> list[T]:
+    """As `GroupCoordinator.all_gather_object`, for a bare process group."""
+    values = [value] * group.size()
+    dist.all_gather_object(values, value, group=group)
+    return values
+
+
 class Peers:
     """Each method is a collective. The first rank writes the shared pools."""
 
@@ -45,9 +52,7 @@ class Peers:
         return result
 
     def gather(self, value: T) -> list[T]:
-        values = [value] * len(self.ranks)
-        dist.all_gather_object(values, value, group=self._group)
-        return values
+        return all_gather_object(value, self._group)
 
     def all_have(self, digest: int) -> bool:
         """Waits for the other ranks, and tells whether they bring the same digest."""

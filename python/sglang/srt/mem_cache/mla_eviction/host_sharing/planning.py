@@ -17,15 +17,15 @@ from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.mem_cache.hicache_auto_size import _draft_bytes
 from sglang.srt.mem_cache.page_interleave_pool import PageInterleaveKVPoolMixin
 from sglang.srt.mem_cache.pool_host.common import device_uses_allocator
-from sglang.srt.runtime_context import get_memory, get_parallel
+from sglang.srt.runtime_context import get_disagg, get_memory, get_parallel
 from sglang.srt.utils import is_hip
 
-from ..config import HostSharingMode, config_of
-from ..conflicts import why_conflicting
-from ..model.latent import LatentLayout, latent_layout, latent_pool
+from ..extension.mla_pools import LatentSize, latent_pool, latent_size
 from .backends import why_storage_cannot_share
 from .hybrids import divide_ram, stock_hybrid_tier
+from .options import SharingOptions
 from .peers import HostSharingError, Peers
+from .plan import SharingPlan
 from .sizing import Growth, host_growth
 from .sockets import local_cpus, sockets_of
 from .tier import SharedHostTier, memory_budget
@@ -42,63 +42,48 @@ logger = logging.getLogger(__name__)
 DEVICE_SHARE_FOR_PINNING = 0.1
 
 
-class Plan:
-    """The verdict, which a failure of the large allocation can still overturn."""
-
-    def __init__(
-        self,
-        mode: HostSharingMode,
-        tier: SharedHostTier | None = None,
-        reason: str | None = None,
-    ):
-        self.mode, self._tier, self._reason = mode, tier, reason
-
-    @property
-    def tier(self) -> SharedHostTier | None:
-        return None if self.reason else self._tier
-
-    @property
-    def reason(self) -> str | None:
-        """Why there is no tier, unless the mode is "off"."""
-        return self._reason if self._tier is None else self._tier.failure
-
-
-def plan_host_sharing(ctx: TreeCacheBuildContext) -> Plan:
+def plan_host_sharing(
+    ctx: TreeCacheBuildContext, options: SharingOptions
+) -> SharingPlan:
     """A collective of all the server's ranks, just before the host pools are built."""
-    mode = (config := config_of(ctx.server_args)).host_sharing_mode
     if not ctx.enable_hierarchical_cache:
-        return Plan(mode, reason="the server has no host tier")
+        return SharingPlan(options, reason="the server has no host tier")
     if get_parallel().attn_tp_size == 1:
-        return Plan(mode, reason="each cache has one tensor-parallel rank")
+        return SharingPlan(options, reason="each cache has one tensor-parallel rank")
     pool = ctx.params.token_to_kv_pool_allocator.get_kvcache()
     # Just short of the watchdog, whose message would not name the cause.
     timeout_s = 0.9 * ctx.server_args.watchdog_timeout
     world = Peers(get_parallel().world_group.cpu_group, timeout_s)
-    # Each node has a launch line of its own.
-    modes, reasons = zip(*world.gather((mode, _obstacle(ctx, pool))), strict=True)
-    if (mode := modes[0]) == "off" or any(reasons):
-        return Plan(mode, reason=next(filter(None, reasons), None))
+    # Each node has a launch line of its own, and the first one's options count.
+    given, reasons = zip(*world.gather((options, _obstacle(pool))), strict=True)
+    options = given[0]
+    if (mode := options.mode) == "off" or any(reasons):
+        return SharingPlan(options, reason=next(filter(None, reasons), None))
 
     device = torch.device(pool.device)
     cpus = local_cpus(device)
     groups = rank_groups(world.gather(_location(cpus if mode == "socket" else set())))
     if (ranks := min(map(len, groups))) == 1:
-        return Plan(mode, reason=f"a rank has no tensor-parallel peer on its {mode}")
+        return SharingPlan(
+            options, reason=f"a rank has no tensor-parallel peer on its {mode}"
+        )
     own_group, _ = dist.new_subgroups_by_enumeration(groups, backend="gloo")
     peers = Peers(own_group, timeout_s)
 
     latents = latent_pool(pool)
     assert latents is not None
-    layout = latent_layout(latents, ctx.model_config)
-    stock_bytes = _stock_bytes(ctx.params, layout)
+    size = latent_size(latents)
+    stock_bytes = _stock_bytes(ctx.params, size)
     try:
         # A stage with no attention layer has no pool, and must not shrink the trial.
         trial_bytes = max(world.gather(stock_bytes)) * ranks
         cost = run_trial(world, peers, trial_bytes, device, cpus)
     except HostSharingError as error:
         dist.destroy_process_group(own_group)
-        return Plan(mode, reason=f"a trial of shared memory failed on {error}")
-    in_ram = _growth_in_ram(ctx.params, pool, layout, ranks, cost)
+        return SharingPlan(
+            options, reason=f"a trial of shared memory failed on {error}"
+        )
+    in_ram = _growth_in_ram(ctx.params, pool, size, ranks, cost)
     pinnable = min(
         growth_on_device(stock_bytes, cost, free_device_bytes(device)),
         growth_beside_hugetlb(stock_bytes, cost, *memory_budget()),
@@ -106,22 +91,28 @@ def plan_host_sharing(ctx: TreeCacheBuildContext) -> Plan:
     growth, state_growth = min(world.gather(min(in_ram, pinnable))), 1.0
     if reason := _too_small(growth):
         dist.destroy_process_group(own_group)
-        return Plan(mode, reason=reason)
+        return SharingPlan(options, reason=reason)
     if ctx.params.req_to_token_pool.holds_state_slots:
-        hybrid = stock_hybrid_tier(ctx.params, layout)
-        context_tokens = world.gather(config.context_tokens)[0]
+        hybrid = stock_hybrid_tier(ctx.params, size)
         growth, state_growth = divide_ram(
-            world, hybrid, context_tokens, in_ram, pinnable
+            world, hybrid, options.context_tokens, in_ram, pinnable
         )
     if peers.is_writer:
         _log_trial(cost, growth)
     drafts = ctx.params.sidecar_draft_device_pools
-    draft_share = sum(_draft_bytes(pool, d) for d in drafts) / (layout.pool_bytes or 1)
+    draft_share = sum(_draft_bytes(pool, d) for d in drafts) / (size.pool_bytes or 1)
     draft_bytes = max(peers.gather(int(stock_bytes * growth.factor * draft_share)))
     tier = SharedHostTier(
-        world, peers, growth.factor, cpus, cost.seconds, draft_bytes, state_growth
+        world,
+        peers,
+        growth.factor,
+        cpus,
+        options.off_setting,
+        cost.seconds,
+        draft_bytes,
+        state_growth,
     )
-    return Plan(mode, tier)
+    return SharingPlan(options, tier)
 
 
 def rank_groups(locations: Sequence[Hashable]) -> list[list[int]]:
@@ -151,10 +142,29 @@ def growth_beside_hugetlb(
     return Growth(1 + more, "the plain RAM that pinning takes")
 
 
-def _obstacle(ctx: TreeCacheBuildContext, pool: KVCache) -> str | None:
-    if reason := why_conflicting("host_sharing", ctx.server_args):
-        return reason
-    if reason := why_storage_cannot_share(get_memory()):
+def why_flags_rule_out_sharing() -> str | None:
+    memory, disagg = get_memory(), get_disagg()
+    conflicts = {
+        "--disaggregation-mode decode, which also keeps retracted and incoming "
+        "requests in the host pools": disagg.disaggregation_mode == "decode",
+        "--enable-pd-role-switch, which can turn this into a decode server": (
+            disagg.enable_pd_role_switch
+        ),
+        "--hicache-host-memory-mode buffer_only, which caches nothing on the host": (
+            memory.hicache_host_memory_mode == "buffer_only"
+        ),
+        "--enable-unified-memory, which lets each rank move its host pools' pages": (
+            memory.enable_unified_memory
+        ),
+    }
+    found = (f"it conflicts with {text}" for text in conflicts if conflicts[text])
+    return next(found, None) or why_storage_cannot_share(memory)
+
+
+def _obstacle(pool: KVCache) -> str | None:
+    if latent_pool(pool) is None:
+        return f"{type(pool).__name__} is not a pool of MLA latents"
+    if reason := why_flags_rule_out_sharing():
         return reason
     if is_hip():
         return "ROCm counts each rank's mapping against its limit on pinned memory"
@@ -177,19 +187,19 @@ def _location(cpus: set[int]) -> Hashable:
     return tuple(parallel.attn_tp_group.ranks), parallel.node_rank, sockets_of(cpus)
 
 
-def _stock_bytes(params: CacheInitParams, layout: LatentLayout) -> int:
+def _stock_bytes(params: CacheInitParams, size: LatentSize) -> int:
     """Estimates one rank's replicated pools, before SGLang has sized them."""
     if params.req_to_token_pool.holds_state_slots:
-        hybrid = stock_hybrid_tier(params, layout)
+        hybrid = stock_hybrid_tier(params, size)
         return int(hybrid.tokens * hybrid.token_bytes)
     memory = get_memory()
-    return int(memory.hicache_size * 1e9 or memory.hicache_ratio * layout.pool_bytes)
+    return int(memory.hicache_size * 1e9 or memory.hicache_ratio * size.pool_bytes)
 
 
 def _growth_in_ram(
     params: CacheInitParams,
     pool: KVCache,
-    layout: LatentLayout,
+    size: LatentSize,
     ranks: int,
     cost: PinningCost,
 ) -> Growth:
@@ -199,10 +209,10 @@ def _growth_in_ram(
         for draft in params.sidecar_draft_device_pools
         if not (isinstance(draft, DeepSeekV4TokenToKVPool) or latent_pool(draft))
     )
-    if not layout.bytes_per_token and not draft_bytes:
+    if not size.bytes_per_token and not draft_bytes:
         # A pipeline stage with no attention layer.
         return Growth(ranks)
-    token_bytes = layout.bytes_per_token, draft_bytes / layout.pool_tokens
+    token_bytes = size.bytes_per_token, draft_bytes / size.pool_tokens
     return Growth(host_growth(ranks, *token_bytes, cost.ram_bytes))
 
 

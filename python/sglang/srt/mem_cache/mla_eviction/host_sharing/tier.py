@@ -42,6 +42,7 @@ class SharedHostTier:
         peers: Peers,
         growth: float,
         cpus: set[int],
+        off_setting: str,
         seconds_per_byte: float = 0,
         draft_bytes: int = 0,
         state_growth: float = 1.0,
@@ -51,6 +52,7 @@ class SharedHostTier:
         self._world, self.peers, self.growth = world, peers, growth
         self._cpus, self._seconds_per_byte = cpus, seconds_per_byte
         self._draft_bytes, self.state_growth = draft_bytes, state_growth
+        self._off_setting = off_setting
         self._order = CopyOrder(peers.all_have)
         self._shared_pools: list[HostKVCache] = []
         self._pinned: list[torch.Tensor] = []
@@ -177,7 +179,7 @@ class SharedHostTier:
             raise ValueError(
                 f"The ranks share their host pools, and {reason}. Name the backend "
                 "with --hicache-storage-backend at start-up, or set "
-                '{"host_sharing": "off"} in --mla-eviction-config.'
+                f"{self._off_setting}."
             )
 
     def order_released(self, slots: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -229,8 +231,10 @@ class SharedHostTier:
         try:
             self._order.begin(pages, is_write, self.pools.available_size())
         except HostSharingError as error:
-            # If this ends an eviction, the tree's own error will end the traceback.
-            logger.critical("%s", error)
+            # During an eviction the tree raises another error, which would hide this.
+            logger.critical(
+                "%s To give each rank its own pool, set %s.", error, self._off_setting
+            )
             raise
 
     def _pages(

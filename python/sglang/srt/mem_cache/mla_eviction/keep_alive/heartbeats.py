@@ -1,7 +1,9 @@
-"""The message in which a scheduler names the streams that it has."""
+"""The message in which a scheduler lists its streaming requests."""
 
 from __future__ import annotations
 
+import itertools
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -9,11 +11,40 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from sglang.srt.managers.io_struct import HealthCheckOutput
+from sglang.srt.runtime_context import get_parallel
 
 from ..extension.client_timeout import may_stream
 
 if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
+    from sglang.srt.managers.scheduler import Scheduler
+
+# Short, because under --max-queued-requests a stream's first keep-alive waits for one.
+_INTERVAL_S = 0.25
+
+
+class HeartbeatSender:
+    def __init__(self, scheduler: Scheduler):
+        self._scheduler, self._due_s = scheduler, 0.0
+        # The other ranks of this waiting queue have the same requests.
+        self._is_first_rank = (
+            scheduler.metrics_collector_context.is_stats_logging_rank
+            and not get_parallel().pp_rank
+        )
+
+    def send_if_due(self) -> None:
+        scheduler = self._scheduler
+        if (
+            not self._is_first_rank
+            # Any message passes a health check, which a paused server has to fail.
+            or scheduler.pause_state.paused
+            or (now_s := time.monotonic()) < self._due_s
+        ):
+            return
+        self._due_s = now_s + _INTERVAL_S
+        reqs = itertools.chain.from_iterable(scheduler.request_lists().values())
+        for heartbeat in heartbeats(reqs):
+            scheduler.ipc_channels.send_to_tokenizer.send_output(heartbeat)
 
 
 def heartbeats(reqs: Iterable[Req]) -> Iterator[HealthCheckOutput]:

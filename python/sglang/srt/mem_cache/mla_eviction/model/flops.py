@@ -8,7 +8,7 @@ from transformers import PretrainedConfig
 
 from sglang.srt.configs import model_config as configs
 from sglang.srt.configs.hybrid_arch import mambaish_config
-from sglang.srt.runtime_context import get_device, get_exec
+from sglang.srt.runtime_context import get_exec
 
 from .cost import PrefillCost
 
@@ -163,11 +163,8 @@ def _layers_in_prefill(config: PretrainedConfig) -> int:
     """Counts the layers that every prompt token passes. With decoder replay, V4.1 runs
     those from its last source of latents on for the last window only."""
     sources = _source_ratios(config, "kv_source_layer_ids")
-    # No CPU serves V4.1. Offline tools stand for a GPU, where it is on by default.
-    if sources and (
-        get_device().device == "cpu"
-        or get_exec().features.enable_decoder_swa_bounded_replay
-    ):
+    # SGLang turns the replay on by default, wherever it can.
+    if sources and get_exec().features.enable_decoder_swa_bounded_replay is not False:
         return max(sources)
     return _field(config, "num_hidden_layers")
 

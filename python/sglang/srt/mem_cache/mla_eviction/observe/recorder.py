@@ -21,7 +21,7 @@ from sglang.srt.runtime_context import get_parallel
 
 from ..cache.requests import namespace_hash
 from ..events import CapacityChanged, Flushed, Handlers, RequestFinished
-from ..model.latent import latent_pool
+from ..extension.mla_pools import latent_pool
 from .recording import RecordedRequest, RecordedServer, RecordedSharing
 
 if TYPE_CHECKING:

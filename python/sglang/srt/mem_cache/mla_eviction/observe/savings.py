@@ -47,7 +47,7 @@ class SavingsMetrics:
         self._ages = metrics.histogram("eviction_age_seconds", text, _AGE_BUCKETS_S)
 
         self._capacity, self._page_size = cache.capacity, cache.page_size
-        self._guard = cache.guard
+        self._supervisor = cache.supervisor
         self._on_flush(events.Flushed())
 
     def handlers(self) -> events.Handlers:
@@ -62,7 +62,7 @@ class SavingsMetrics:
 
     def _on_flush(self, _: events.Flushed) -> None:
         self._last_used_s: dict[int, float] = {}
-        if (reuse := self._guard.reuse) is not None:
+        if (reuse := self._supervisor.reuse) is not None:
             history = reuse.history
             self._lru, self._lru_with_host = (
                 LRUEstimate(self._page_size, history.block_tokens) for _ in range(2)
@@ -71,16 +71,14 @@ class SavingsMetrics:
             self._flushed_at = history.now
 
     def _on_refreshed(self, event: events.PrefixRefreshed) -> None:
-        if (reuse := self._guard.reuse) is not None:
-            history = reuse.history
-            for record in reversed(history.owners(event.tokens, event.namespace)):
-                self._lru.touch(record, history.now)
-                self._lru_with_host.touch(record, history.now)
+        if (reuse := self._supervisor.reuse) is not None:
+            for lru in (self._lru, self._lru_with_host):
+                lru.refresh(reuse.history, event.tokens, event.namespace)
 
     def _estimate_hits(self, request: events.Request) -> list[int]:
         """Returns the hits under LRU, under LRU with the host, and with no eviction."""
         device_hit, hit = request.device_hit_tokens, request.hit_tokens
-        if (reuse := self._guard.reuse) is None:
+        if (reuse := self._supervisor.reuse) is None:
             # A bug has stopped the history and the policy, so the cache is LRU.
             return [device_hit, hit, hit]
         record, known = reuse.access_of(request)
@@ -131,7 +129,7 @@ class SavingsMetrics:
             self._saved_by_length[length, name].inc(flops(tokens))
 
     def _on_released(self, event: events.RequestReleased) -> None:
-        if (reuse := self._guard.reuse) is not None:
+        if (reuse := self._supervisor.reuse) is not None:
             record = reuse.access_of(event.request)[0]
             self._lru.release(record)
             self._lru_with_host.release(record)

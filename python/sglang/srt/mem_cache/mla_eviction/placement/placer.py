@@ -7,6 +7,7 @@ its passes, and what the new tokens would displace from a rank that is short of 
 from __future__ import annotations
 
 import enum
+import math
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Sequence
@@ -14,9 +15,9 @@ from typing import NamedTuple
 
 from ..reuse.hang_ups import RecentHangUps, fingerprint
 from ..reuse.next_turn import is_next_turn
+from ..reuse.pauses import RecentPauses
 from .prefix_table import BLOCK_ENDS, Block, PrefixTable, hash_blocks
 from .rank_loads import RankLoad, RankLoads
-from .returns import Returns
 
 # A context moves off a rank that overflows only if it leaves this much of another free.
 _HEADROOM_SHARE = 0.125
@@ -29,6 +30,9 @@ _FILL_POWER = 4
 _MAX_LEAD, _MAX_LEAD_REQUESTS = 8, 2
 # Reading a token from a shared store is assumed to cost this share of prefilling it.
 _READ_SHARE = 0.125
+# A context counts as live until it has been away for longer than this share of the
+# latest returns took.
+_LIVE_QUANTILE, _PAUSES_REMEMBERED = 0.75, 256
 # An abort names only an id, which is kept for ten minutes at 100 requests a second.
 _MAX_REQUEST_IDS = 1 << 16
 
@@ -57,7 +61,7 @@ class _Option(NamedTuple):
 class _Match(NamedTuple):
     # The rank of the earlier turn, and the time since, if this is a next turn.
     home: int | None = None
-    gap_s: float | None = None
+    pause_s: float | None = None
     # The requests so far that shared its longest known prefix, and were no next turn.
     branches: int = 0
 
@@ -68,7 +72,9 @@ class Placer:
         rank can read what any other has prefilled."""
         self.has_shared_store = has_shared_store
         self._capacity_tokens, self._max_ranks = capacity_tokens, 0
-        self.table, self.loads, self._returns = PrefixTable(), RankLoads(), Returns()
+        self.table, self.loads = PrefixTable(), RankLoads()
+        # By the octave of a prompt's length, and under None the pauses of all returns.
+        self._pauses, self._live_s = RecentPauses(_PAUSES_REMEMBERED), 0.0
         # By id, the fingerprints and ranks of the latest requests.
         self._placed: OrderedDict[str, tuple[int, int]] = OrderedDict()
         self._hang_ups: RecentHangUps[int] = RecentHangUps()
@@ -89,15 +95,15 @@ class Placer:
         prompt there."""
         self._max_ranks = max(self._max_ranks, len(ranks))
         cache_tokens = self._max_ranks * self._capacity_tokens
-        self.table.expire(now_s - self._returns.live_s, cache_tokens)
+        self.table.expire(now_s - self._live_s, cache_tokens)
         hashes, length = hash_blocks(prompt, namespace), len(prompt)
         first = self._first_in_ties = (self._first_in_ties + 1) % len(ranks)
         options = {
             rank: self._option(rank, hashes, length, self.loads.load(rank, length))
             for rank in (*ranks[first:], *ranks[:first])
         }
-        home, gap_s, branches = self._match(options, hashes, prompt, namespace, now_s)
-        self._returns.count(length, gap_s)
+        home, pause_s, branches = self._match(options, hashes, prompt, namespace, now_s)
+        self._count_pause(length, pause_s)
         if self.has_shared_store and home is not None:
             options = _with_reads(options, options[home].uncached_tokens)
         responsive = self.loads.responsive(ranks, now_s)
@@ -116,7 +122,8 @@ class Placer:
         else:
             if home in choices:
                 choices[home] = self._home_option(home, hashes, length)
-                choices = _for_next_turn(choices, home)
+                arrivals = self.loads.arrivals_per_token()
+                choices = _for_next_turn(choices, home, arrivals)
             rank = self._cheapest(choices, length, branches)
             stays = rank == home
             outcome = PlacementOutcome.CONTINUED if stays else PlacementOutcome.MOVED
@@ -141,6 +148,14 @@ class Placer:
         """For ranks that were flushed, or have left."""
         self.table.forget(ranks)
         self.loads.forget(ranks)
+
+    def _count_pause(self, length: int, pause_s: float | None) -> None:
+        """`pause_s` is the time since the request's last turn, if it had one."""
+        self._pauses.add(length.bit_length(), math.inf if pause_s is None else pause_s)
+        if pause_s is not None:
+            self._pauses.add(None, pause_s)
+            pauses_s = sorted(self._pauses.returns(None).pauses_s)
+            self._live_s = pauses_s[int(_LIVE_QUANTILE * len(pauses_s))]
 
     def _option(
         self, rank: int, hashes: list[int], length: int, load: RankLoad
@@ -205,7 +220,8 @@ class Placer:
         return chosen
 
     def _cheapest(self, options: dict[int, _Option], length: int, branches: int) -> int:
-        turns = self._returns.expected_turns(length)
+        returned_s, first_turns = self._pauses.returns(length.bit_length())
+        turns = len(returned_s) / (first_turns + 1)
         new_tokens = min(option.uncached_tokens for option in options.values())
 
         def cost(rank: int) -> float:
@@ -214,9 +230,7 @@ class Placer:
             prefill = new_tokens + (uncached_tokens - new_tokens) / max(branches, 1)
             # Each later turn on a rank that overflows prefills that many tokens again.
             displaced = prefill * turns * min(fill, 1) ** _FILL_POWER
-            return (
-                load.wait_tokens + prefill + _ANSWER_TOKENS * load.requests + displaced
-            )
+            return _delay_tokens(load) + prefill + displaced
 
         return min(options, key=cost)
 
@@ -237,15 +251,39 @@ def _with_reads(options: dict[int, _Option], new_tokens: int) -> dict[int, _Opti
     }
 
 
-def _for_next_turn(options: dict[int, _Option], home: int) -> dict[int, _Option]:
-    """The ranks that a next turn may go to."""
-    roomiest = min(options, key=lambda rank: options[rank].fill)
-    # A rank that overflows has to prefill some context again in any case.
-    if options[home].fill > 1 and options[roomiest].fill <= 1 - _HEADROOM_SHARE:
-        return {roomiest: options[roomiest]}
+def _for_next_turn(
+    options: dict[int, _Option], home: int, arrivals_per_token: float
+) -> dict[int, _Option]:
+    """Returns the ranks that a next turn may go to. `arrivals_per_token` requests reach
+    the server while a rank prefills a token."""
+    at_home = options[home]
     # Moving between two queues would only make both longer.
+    others = {
+        rank: option
+        for rank, option in options.items()
+        if rank != home and option.load.wait_tokens < option.uncached_tokens
+    }
+    # A rank that overflows has to prefill some context again in any case.
+    if at_home.fill > 1 and others:
+        roomiest = min(others, key=lambda rank: others[rank].fill)
+        if others[roomiest].fill <= 1 - _HEADROOM_SHARE:
+            return {roomiest: others[roomiest]}
+
+    def is_worth_it(option: _Option) -> bool:
+        extra_tokens = option.uncached_tokens - at_home.uncached_tokens
+        saved_tokens = _delay_tokens(at_home.load) - _delay_tokens(option.load)
+        # The extra prefill also delays that rank's requests and those that arrive
+        # meanwhile, which may move in turn. Under DP attention it slows every rank.
+        delayed = 1 + option.load.requests + arrivals_per_token * extra_tokens
+        return extra_tokens * delayed <= saved_tokens
+
     return {
         rank: option
         for rank, option in options.items()
-        if rank == home or option.load.wait_tokens < option.uncached_tokens
+        if rank == home or (rank in others and is_worth_it(option))
     }
+
+
+def _delay_tokens(load: RankLoad) -> float:
+    """What a rank's queue and running requests cost a new one, in tokens of prefill."""
+    return load.wait_tokens + _ANSWER_TOKENS * load.requests

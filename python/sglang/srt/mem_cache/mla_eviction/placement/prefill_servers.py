@@ -9,7 +9,7 @@ from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
 from sglang.srt.runtime_context import num_dp_ranks_of
 
 from ..config import config_of, places_prefills
-from ..conflicts import CONFLICTS
+from ..conflicts import PLACEMENT_CONFLICTS
 from ..model.flops import why_not_mla
 
 if TYPE_CHECKING:
@@ -29,6 +29,6 @@ def let_placement_choose_ranks(args: ServerArgs) -> None:
         and places_prefills(config)
     ):
         return
-    conflicts = [c for c in CONFLICTS if c.subject == "placement" and c.applies(args)]
+    conflicts = [c for c in PLACEMENT_CONFLICTS if c.applies(args)]
     if not conflicts and (config.placement or not why_not_mla(model_config_of(args))):
         declare_resolution(args, __name__, load_balance_method="round_robin")

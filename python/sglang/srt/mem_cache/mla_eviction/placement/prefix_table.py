@@ -12,7 +12,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Collection, Sequence
 
 import msgspec
-import xxhash
+
+from ..reuse.hashing import chain_hashes
 
 # Each block is a 32nd of its depth, so that a long prompt takes only a few hundred.
 BLOCK_ENDS = list(
@@ -34,13 +35,8 @@ class Block(msgspec.Struct, gc=False):
 
 def hash_blocks(prompt: array, seed: int) -> list[int]:
     """Hashes each whole block together with all before it."""
-    hashes = []
-    with memoryview(prompt) as view:
-        for start, end in itertools.pairwise(BLOCK_ENDS[:-1]):
-            if end > len(prompt):
-                break
-            hashes.append(seed := xxhash.xxh3_64_intdigest(view[start:end], seed))
-    return hashes
+    blocks = bisect.bisect(BLOCK_ENDS, len(prompt), hi=len(BLOCK_ENDS) - 1)
+    return chain_hashes(prompt, BLOCK_ENDS[1:blocks], seed)
 
 
 class PrefixTable:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _INTAKE_S = 0.5
 # A busy rank reports several times a second, and an idle one at least once.
 _STALE_S = 10
-# The mean time that a request runs is taken over about this many.
+# The mean run time of requests, and their mean gap, are taken over about this many.
 _MEAN_REQUESTS = 64
 
 
@@ -58,6 +58,7 @@ class RankLoads:
         self._sent: defaultdict[int, deque[_Sent]] = defaultdict(deque)
         self._unreported: defaultdict[int, _Work] = defaultdict(_Work)
         self._run_s = float(_STALE_S)
+        self._mean_gap_s = float(_STALE_S)
         self._last_sent_s: float | None = None
         self._prefill_tokens_per_s: float | None = None
 
@@ -89,7 +90,13 @@ class RankLoads:
         gap_s = min(now_s - (self._last_sent_s or now_s), _STALE_S)
         running = sum(r.num_running_reqs for r in self._reports.values())
         self._run_s += (running * gap_s - self._run_s) / _MEAN_REQUESTS
+        self._mean_gap_s += (gap_s - self._mean_gap_s) / _MEAN_REQUESTS
         self._last_sent_s = now_s
+
+    def arrivals_per_token(self) -> float:
+        """How many requests reach the server while one rank prefills a token."""
+        tokens_per_gap = (self._prefill_tokens_per_s or math.inf) * self._mean_gap_s
+        return 1 / max(tokens_per_gap, 1)
 
     def is_after_report(self, rank: int, sent_s: float) -> bool:
         """A request sent after the rank's last report cannot have had its answer."""

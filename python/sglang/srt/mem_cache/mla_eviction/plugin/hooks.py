@@ -13,7 +13,8 @@ from .. import api
 from ..config import config_of
 from ..extension.client_timeout import add_patience
 from ..extension.host_pool_sharing import sharing_host_pools
-from . import check_seams, hold_time_hook, storage_hook
+from . import hold_time_hook, storage_hook
+from .compatibility import check_seams
 from .dispatch_hook import set_dispatch_policy
 from .wrapping import wrap, wrap_method
 
@@ -112,7 +113,7 @@ def _create_cache(
 
     if ctx.enable_hierarchical_cache:
         hook_registrations()
-    plan = plan_host_sharing(ctx)
+    plan = plan_host_sharing(ctx, config_of(ctx.server_args).sharing_options)
     if plan.tier is not None:
         hook_host_pools()
     with sharing_host_pools(plan.tier):
@@ -176,12 +177,17 @@ def _walk_for_canary(
 
 def _attach(original: Callable[..., None], scheduler: Scheduler) -> None:
     original(scheduler)
-    scheduler.mla_eviction = None
+    scheduler.mla_eviction = scheduler.weights_tag = None
     if _enabled(scheduler.server_args):
+        from ..extension.weights_tag import WeightsTag
         from .admission_hook import set_admission_policy
+        from .bootstrap_hook import set_gate
 
         scheduler.set_admission_policy = MethodType(set_admission_policy, scheduler)
         scheduler.add_message_handler = MethodType(_add_message_handler, scheduler)
+        if (bootstrap := scheduler.disagg_prefill_bootstrap_queue) is not None:
+            bootstrap.set_gate = MethodType(set_gate, bootstrap)
+        scheduler.weights_tag = WeightsTag.for_scheduler(scheduler)
         scheduler.mla_eviction = api.attach(scheduler)
 
 
@@ -227,7 +233,7 @@ def _attach_controller(
 ) -> None:
     original(controller)
     if _enabled(controller.server_args):
-        from ..placement.dispatcher import Dispatcher
+        from ..features.dispatcher import Dispatcher
 
         set_dispatch_policy(controller, Dispatcher(controller))
 
@@ -235,7 +241,7 @@ def _attach_controller(
 def _get_controllers_init_info(
     original: Callable[..., dict], controller: DataParallelController
 ) -> dict:
-    from ..feature import STOCK_CACHE_KEY
+    from ..features.base import STOCK_CACHE_KEY
 
     info = original(controller)
     if any(STOCK_CACHE_KEY in each for each in controller._scheduler_init_infos):
@@ -320,13 +326,18 @@ def _hook_http_server() -> None:
 
 def _init_http_server(original: Callable[..., None], state: _GlobalState) -> None:
     """Runs once the schedulers have said which cache they built."""
-    from ..feature import STOCK_CACHE_KEY
-    from ..keep_alive.front_end import start_keep_alives
+    from ..features.base import STOCK_CACHE_KEY
+    from ..keep_alive.liveness import Liveness
+    from ..keep_alive.middleware import add_keep_alives
 
     original(state)
     if not _enabled((manager := state.tokenizer_manager).server_args):
         return
-    if liveness := start_keep_alives(sys.modules[_HTTP_SERVER].app, state):
+    interval_s = api.keep_alive_interval_s(manager.server_args, state.scheduler_info)
+    if interval_s is not None:
+        http_server = sys.modules[_HTTP_SERVER]
+        liveness = Liveness(manager, http_server.HEALTH_CHECK_TIMEOUT)
+        add_keep_alives(http_server.app, interval_s, liveness)
         wrap_method(manager, "_create_tokenized_object", _add_patience)
         note = functools.partial(_note_dispatch, liveness)
         wrap_method(manager, "_dispatch_to_scheduler", note)

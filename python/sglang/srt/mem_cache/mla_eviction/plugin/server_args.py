@@ -6,7 +6,7 @@ from sglang.srt.arg_groups.arg_utils import NS, A
 from sglang.srt.server_args import ServerArgs
 
 from .. import api
-from . import check_seams, check_sglang_version, is_built_in
+from .compatibility import check_seams, check_sglang_version, is_built_in
 from .hooks import install_hooks
 from .storage_hook import set_extra_exit_time
 

@@ -1,4 +1,4 @@
-"""Reports new requests and weight updates, and gives the drain time to finish."""
+"""Makes the calls of `WeightsTag`, and gives the drain time to finish."""
 
 from __future__ import annotations
 
@@ -21,14 +21,15 @@ if TYPE_CHECKING:
 
 def install() -> None:
     wrap("managers.scheduler.Scheduler._maybe_namespace_elastic_radix_cache", _tag)
+    wrap("managers.scheduler.Scheduler.attach_hicache_storage_wrapped", _attach_storage)
     for method in WEIGHT_UPDATES:
         wrap(f"{WEIGHT_UPDATER}.{method}", _update_weights)
 
 
 def _tag(original: Callable[..., None], scheduler: Scheduler, req: Req) -> None:
     original(scheduler, req)
-    if scheduler.mla_eviction is not None:
-        scheduler.mla_eviction.on_request(req)
+    if scheduler.weights_tag is not None:
+        scheduler.weights_tag.on_request(req)
 
 
 def _update_weights(
@@ -37,8 +38,17 @@ def _update_weights(
     request: BaseReq,
 ) -> Any:
     output = original(manager, request)
-    if (runtime := manager.scheduler.mla_eviction) is not None:
-        runtime.on_weights_update(request, output.success)
+    if (tag := manager.scheduler.weights_tag) is not None:
+        tag.on_weights_update(request, output.success)
+    return output
+
+
+def _attach_storage(
+    original: Callable[..., Any], scheduler: Scheduler, request: BaseReq
+) -> Any:
+    output = original(scheduler, request)
+    if output.success and scheduler.weights_tag is not None:
+        scheduler.weights_tag.on_storage_attached()
     return output
 
 

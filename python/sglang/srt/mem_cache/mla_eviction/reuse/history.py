@@ -16,6 +16,8 @@ from typing import NamedTuple, cast
 import msgspec
 import xxhash
 
+from .hashing import chain_hashes
+
 # The history's resolution. Its memory follows this, and not the pool or page size.
 _BLOCKS_PER_POOL = 2048
 # The end of a prompt or an answer is marked more finely, so that one which fills no
@@ -27,16 +29,6 @@ _RECORDS_PER_POOL = 896
 # A mix-up would only blur the estimate of LRU.
 _WAITING_KEY_TOKENS = 128
 _WAITING_PROMPTS = 1024
-
-
-def chain_hashes(tokens: array, block_tokens: int, seed: int) -> list[int]:
-    """Hashes each whole block of `tokens`, together with all the blocks before it."""
-    hashes = []
-    with memoryview(tokens) as view:
-        for end in range(block_tokens, len(tokens) + 1, block_tokens):
-            seed = xxhash.xxh3_64_intdigest(view[end - block_tokens : end], seed)
-            hashes.append(seed)
-    return hashes
 
 
 class AccessRecord(msgspec.Struct, eq=False, gc=False):
@@ -99,7 +91,7 @@ class PrefixHistory:
         self.now += 1
         if self._waiting:
             self._waiting.pop(_waiting_key(prompt, namespace), None)
-        hashes = chain_hashes(prompt, self.block_tokens, namespace)
+        hashes = _block_hashes(prompt, self.block_tokens, namespace)
         known, prefix_hashes = self._find(prompt, namespace, hashes)
         if known:
             # Within a block, only the real cache knows where the match ends.
@@ -125,7 +117,7 @@ class PrefixHistory:
         """Records a release with its answer. The idle time starts here."""
         assert record.unhashed is not None
         tail = record.unhashed + answer
-        hashes = chain_hashes(tail, self.block_tokens, record.last_hash)
+        hashes = _block_hashes(tail, self.block_tokens, record.last_hash)
         seed = hashes[-1] if hashes else record.last_hash
         hashes += self._end_mark(tail[len(hashes) * self.block_tokens :], seed)
         self._remember(record, [h for h in hashes if h not in self._last_record])
@@ -145,7 +137,7 @@ class PrefixHistory:
 
     def known(self, prompt: array, namespace: int) -> list[KnownSpan]:
         """Returns what earlier requests used of the prompt, and changes nothing."""
-        hashes = chain_hashes(prompt, self.block_tokens, namespace)
+        hashes = _block_hashes(prompt, self.block_tokens, namespace)
         return self._find(prompt, namespace, hashes)[0]
 
     def successor(self, record: AccessRecord) -> AccessRecord | None:
@@ -175,7 +167,7 @@ class PrefixHistory:
         rest = prompt[blocks * size : (blocks + 1) * size - 1]
         seed = hashes[blocks - 1] if blocks else namespace
         for sub_blocks, mark in enumerate(
-            chain_hashes(rest, self._sub_block_tokens, seed), 1
+            _block_hashes(rest, self._sub_block_tokens, seed), 1
         ):
             if marker := lookup(mark):
                 ends[marker] = blocks * size + sub_blocks * self._sub_block_tokens, mark
@@ -188,7 +180,7 @@ class PrefixHistory:
 
     def _end_mark(self, tail: array, seed: int) -> list[int]:
         """Hashes the tokens past the last whole block, if they fill a sub-block."""
-        return chain_hashes(tail, self._sub_block_tokens, seed)[-1:]
+        return _block_hashes(tail, self._sub_block_tokens, seed)[-1:]
 
     def _remember(self, record: AccessRecord, hashes: list[int]) -> None:
         last_record = self._last_record
@@ -196,6 +188,11 @@ class PrefixHistory:
         for block_hash in reversed(hashes):
             last_record[block_hash] = record
             last_record.move_to_end(block_hash)
+
+
+def _block_hashes(tokens: array, block_tokens: int, seed: int) -> list[int]:
+    ends = range(block_tokens, len(tokens) + 1, block_tokens)
+    return chain_hashes(tokens, ends, seed)
 
 
 def _waiting_key(prompt: array, namespace: int) -> int:

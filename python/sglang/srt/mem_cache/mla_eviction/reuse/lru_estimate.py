@@ -7,9 +7,10 @@ Tokens are dropped from the tail and not by whole nodes, which errs in LRU's fav
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Sequence
 
-from .history import AccessRecord, KnownSpan
+from .history import AccessRecord, KnownSpan, PrefixHistory
 from .ledger import Ledger
 
 
@@ -57,6 +58,12 @@ class LRUEstimate:
         if (share := self._ledger.idle.get(record)) is not None:
             share.last_used = now
             self._ledger.idle.move_to_end(record)
+
+    def refresh(self, history: PrefixHistory, tokens: array, namespace: int) -> None:
+        """Moves a waiting prompt's cached parts to the back of the queue, as the
+        scheduler does in the real tree."""
+        for record in reversed(history.owners(tokens, namespace)):
+            self.touch(record, history.now)
 
     def shrink(self, room_tokens: int) -> None:
         """Evicts the oldest idle tokens until all fit `room_tokens`."""

@@ -58,7 +58,7 @@ class Drain:
         return next(self._steps, False)
 
     def _all_steps(self) -> Iterator[bool]:
-        for leaf in self._cache.guard.ask(_most_valuable_first) or ():
+        for leaf in self._cache.supervisor.ask(_most_valuable_first) or ():
             if not self._store_path(leaf):
                 # The host may be full of pages that are still being written.
                 yield from self._wait_for_writes()

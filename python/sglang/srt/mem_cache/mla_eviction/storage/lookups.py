@@ -9,7 +9,7 @@ many contexts have been read ahead of it, and are not admitted yet.
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from sglang.srt.runtime_context import get_memory
@@ -30,7 +30,14 @@ Place = tuple[int, float]
 
 
 class Lookups:
-    def __init__(self, scheduler: Scheduler, cache: MLARadixCache, clock: Clock):
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        waiting: Iterable[Req],
+        cache: MLARadixCache,
+        clock: Clock,
+    ):
+        self._waiting = waiting
         self._scheduler, self._cache, self._clock = scheduler, cache, clock
         # The requests that wait for a lookup to start, in their order.
         self._deferred: list[Req] = []
@@ -49,7 +56,7 @@ class Lookups:
     def close(self) -> None:
         """Leaves the lookups to SGLang again."""
         self._cache.may_prefetch = None
-        for req in self._scheduler.waiting_queue:
+        for req in self._waiting:
             if req.rid not in self._started:
                 self._scheduler._prefetch_kvcache(req)
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ...plugin import check_sglang_version
+from ...plugin.compatibility import check_sglang_version
 from ..reports import JSON_VERSION
 from ..simulate.hardware import DEFAULT_NODE, NODES
 from .options import MODEL_HELP, Add, add_kv_dtype, add_server_url, show

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ...plugin import check_seams, check_sglang_version
+from ...plugin.compatibility import check_seams, check_sglang_version
 from ..isolation import isolated
 from ..reports import JSON_VERSION, Json
 from ..reports.plan_report import describe

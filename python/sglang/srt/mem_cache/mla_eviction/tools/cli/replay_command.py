@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, get_args
 
 from ...config import CONFIG_FLAG, FLAG, parse_config
 from ...observe.recording import MAX_TP_SIZE, WritePolicy
-from ...plugin import check_sglang_version
+from ...plugin.compatibility import check_sglang_version
 from ..isolation import hide_gpus
 from ..reports import JSON_VERSION
 from ..routing import MAX_RANKS, ROUTINGS, split_trace

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...config import CONFIG_FLAG
-from ...plugin import check_sglang_version
+from ...plugin.compatibility import check_sglang_version
 from ..isolation import isolated
 from ..reports import JSON_VERSION, Json
 from ..routing import STICKY_METHODS

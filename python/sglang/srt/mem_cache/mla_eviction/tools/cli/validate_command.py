@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from ...config import CONFIG_FLAG
-from ...plugin import check_sglang_version
+from ...plugin.compatibility import check_sglang_version
 from ..reports.validate_report import SIDES, describe
 from .options import MODEL_HELP, Add, add_server_url, number, show
 

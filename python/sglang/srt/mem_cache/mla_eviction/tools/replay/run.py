@@ -12,7 +12,7 @@ from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
 
 from ... import api
 from ...config import FLAG
-from ...plugin import is_built_in
+from ...plugin.compatibility import is_built_in
 from ..sizing.host_tier import host_ratio_for
 from ..sizing.model_config import NO_MODEL, load_mla_model
 from ..sizing.sizes import pool_gib

@@ -15,11 +15,13 @@ from ..simulate.target import Target
 from ..sizing.launch_plan import LaunchPlan
 from .tables import as_cell, format_table, short_number
 
+# By their names in the JSON.
+_SIDES = {"lru": "Stock", "ours": "The flag"}
 _TIMES: dict[str, Callable[[Figures], float]] = {
-    "First token, s: mean": lambda figures: figures.first_token_s,
-    "median": lambda figures: figures.first_token_median_s,
-    "p99": lambda figures: figures.first_token_p99_s,
-    "longest": lambda figures: figures.first_token_max_s,
+    "Mean first token, s": lambda figures: figures.first_token_s,
+    "Median, s": lambda figures: figures.first_token_median_s,
+    "p99, s": lambda figures: figures.first_token_p99_s,
+    "Longest, s": lambda figures: figures.first_token_max_s,
     "Turn, s": lambda figures: figures.turn_s,
 }
 
@@ -86,7 +88,9 @@ def describe_nodes(agents: int, node_gpus: int, capacities: Sequence[MaxLoad]) -
         )
         return [as_cell(found.trace), f"{found.pool_tokens:,}", *counts]
 
-    table = format_table(["Trace", "Pool tokens", "lru", "ours"], map(row, capacities))
+    table = format_table(
+        ["Trace", "Pool tokens", *_SIDES.values()], map(row, capacities)
+    )
     return (
         f"Nodes of {node_gpus} GPUs for {agents:,} agents, by that simulation. This "
         "assumes a router that spreads sessions evenly, and keeps each on one node:"
@@ -124,8 +128,8 @@ def _host_tiers(runs: Sequence[SimulationResult]) -> Iterable[str]:
             copies = f"{run.host_sharing_ranks} GPUs share each copy"
         gib = short_number(run.total_host_gib)
         yield (
-            f"\n{run.policy}: {_size(run.host_tokens, run)} on the host. {copies}, so "
-            f"the copies take {gib} GiB of host memory."
+            f"\n{_SIDES[run.policy]}: {_size(run.host_tokens, run)} on the host. "
+            f"{copies}, so the copies take {gib} GiB of host memory."
         )
         if run.why_host_not_shared:
             yield f" They do not share, as {run.why_host_not_shared}."
@@ -142,7 +146,7 @@ def _name(run: SimulationResult) -> list[str]:
     load = [] if run.clients is None else [f"{run.clients:,} clients"]
     if run.clients is None or run.rate != 1:
         load.append(f"rate {short_number(run.rate)}")
-    return [", ".join(load), run.policy]
+    return [", ".join(load), _SIDES[run.policy]]
 
 
 def _cells(figures: Figures) -> list[str]:
@@ -154,7 +158,7 @@ def _main_table(runs: Sequence[SimulationResult]) -> str:
     rows = (
         [*_name(run), *_cells(run), short_number(run.turns_per_min)] for run in runs
     )
-    header = ["Load", "Policy", *_TIMES, "Prefill saved %", "Turns a minute"]
+    header = ["Load", "Side", *_TIMES, "Prefill saved %", "Turns a minute"]
     return format_table(header, rows)
 
 
@@ -174,8 +178,19 @@ def _throughput_table(runs: Sequence[SimulationResult]) -> str:
         ]
         for run in runs
     )
-    header = ["Load", "Policy", "Tokens a second a GPU", "output", "Tokens hit %"]
-    header += "Inter-token ms", "Failed sessions", "midway", "Clients never served"
+    header = [
+        "Load",
+        "Side",
+        "Tokens a second a GPU",
+        "Output tokens a second a GPU",
+        "Tokens hit %",
+    ]
+    header += (
+        "Inter-token ms",
+        "Failed sessions",
+        "Failed after a served turn",
+        "Clients never served",
+    )
     return format_table(header, rows)
 
 
@@ -195,7 +210,7 @@ def _length_table(runs: Sequence[SimulationResult]) -> str:
         for run in runs
         if (figures := run.by_prompt_length.get(length))
     )
-    header = ["Prompt", "Load", "Policy", "Requests", *_TIMES, "Prefill saved %"]
+    header = ["Prompt", "Load", "Side", "Requests", *_TIMES, "Prefill saved %"]
     return format_table(header, rows)
 
 
@@ -211,7 +226,7 @@ def _capacity_table(capacities: Sequence[MaxLoad]) -> str:
             "" if found.ratio is None else f"{found.ratio:.2f}",
         ]
 
-    header = ["Trace", "Pool tokens", "Load", "lru", "ours", "ours / lru"]
+    header = ["Trace", "Pool tokens", "Load", *_SIDES.values(), "The flag over stock"]
     return format_table(header, map(row, capacities))
 
 
@@ -225,8 +240,8 @@ def plot(results: Sequence[SimulationResult], path: Path) -> None:
     figure = Figure(figsize=(12, 3.6 * len(groups)), layout="constrained")
     rows = figure.subfigures(len(groups), squeeze=False)[:, 0]
     times = {
-        "Median first token": _TIMES["median"],
-        "p99 first token": _TIMES["p99"],
+        "Median first token": _TIMES["Median, s"],
+        "p99 first token": _TIMES["p99, s"],
         "Mean turn": _TIMES["Turn, s"],
     }
     for row, ((trace, _), runs) in zip(rows, groups.items(), strict=True):
@@ -251,7 +266,7 @@ def _lines(
     by_clients = None not in clients and len(clients) >= len(rates)
     lines: dict[str, list[SimulationResult]] = {}
     for run in sorted(runs, key=lambda run: run.policy):
-        name = run.policy
+        name = _SIDES[run.policy]
         if len(rates) > 1 and len(clients) > 1:
             name += f", rate {run.rate:g}" if by_clients else f", {run.clients} clients"
         lines.setdefault(name, []).append(run)

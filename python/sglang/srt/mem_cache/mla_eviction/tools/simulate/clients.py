@@ -85,6 +85,16 @@ class Cancel(NamedTuple):
     attempt: int
 
 
+class Reserved(NamedTuple):
+    """The decode server has reserved this try's memory, so it may be prefilled."""
+
+    turn: int
+    attempt: int
+
+
+Action = Send | Cancel | Reserved
+
+
 class _Session(msgspec.Struct, eq=False):
     """A client's way through one session and its sub-agents."""
 
@@ -169,7 +179,7 @@ class Clients:
             return min(now_s / self.end_s, 1.0)
         return float((self.timeline.ended_s >= 0).mean())
 
-    def act(self, now_s: float) -> Iterator[Send | Cancel]:
+    def act(self, now_s: float) -> Iterator[Action]:
         while self._due and self._due[0][0] <= now_s:
             at_s, number, attempt = heapq.heappop(self._due)
             if attempt < 0:
@@ -177,6 +187,10 @@ class Clients:
             elif self._awaits_token(number, attempt):
                 self.end(number, at_s, aborted=True)
                 yield Cancel(number, attempt)
+
+    def bootstrapping(self, number: int) -> None:
+        """A prefill server's rank asks the decode server for this turn's memory."""
+        raise NotImplementedError
 
     def is_current(self, number: int, attempt: int) -> bool:
         """Whether its client still waits for that try."""

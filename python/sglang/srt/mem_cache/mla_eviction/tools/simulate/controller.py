@@ -16,7 +16,7 @@ from sglang.srt.managers import data_parallel_controller as stock
 from sglang.srt.managers import io_struct
 from sglang.srt.runtime_context import get_parallel
 
-from ...placement.dispatcher import Dispatcher
+from ...features.dispatcher import Dispatcher
 from ...plugin.dispatch_hook import set_dispatch_policy
 from ..routing import Router
 from .clients import Send

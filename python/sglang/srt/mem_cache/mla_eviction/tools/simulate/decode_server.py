@@ -10,7 +10,7 @@ import msgspec
 
 from ..traces.tokens import answer_length
 from ..traces.trace import TraceRequest
-from .clients import Cancel, Clients, Load, Send
+from .clients import Action, Clients, Load, Reserved, Send
 from .hardware import Work
 
 if TYPE_CHECKING:
@@ -25,8 +25,8 @@ def reserved_tokens(request: TraceRequest) -> int:
 
 class DisaggregatedClients(Clients):
     """A request is prefilled only once the decode server has reserved its memory, which
-    it does in the order of arrival. The prefill yields one token, and the decode server
-    the rest. Transfers take no time."""
+    it does in the order in which the ranks ask. The prefill yields one token, and the
+    decode server the rest. Transfers take no time."""
 
     def __init__(
         self,
@@ -40,6 +40,8 @@ class DisaggregatedClients(Clients):
         super().__init__(requests, load, keep_alive_s, follows_drain)
         self._ranks, self._attn_dp_size = scenario.ranks, scenario.attn_dp_size
         self._pass_s, self._free_tokens = pass_s, scenario.decode_pool_tokens or 0
+        # By turn: the latest try with its whole answer, and those that await memory.
+        self._sent: dict[int, Send] = {}
         self._waiting: dict[int, Send] = {}
         self._reserved: dict[int, TraceRequest] = {}
         # For each turn that is decoding, the count of passes at which it ends.
@@ -51,24 +53,27 @@ class DisaggregatedClients(Clients):
     def next_s(self) -> float:
         return min(super().next_s, self._now_s if self._head_fits() else self._end_s())
 
-    def act(self, now_s: float) -> Iterator[Send | Cancel]:
+    def act(self, now_s: float) -> Iterator[Action]:
         self._decode_until(now_s)
-        unsent = {turn: send.attempt for turn, send in self._waiting.items()}
         for action in super().act(now_s):
             if isinstance(action, Send):
-                self._waiting[action.turn], unsent[action.turn] = action, action.attempt
-            elif unsent.get(action.turn) != action.attempt:
-                yield action
+                self._sent[action.turn] = action
+                prefill = msgspec.structs.replace(action.request, output_length=1)
+                action = action._replace(request=prefill)
+            yield action
         while self._head_fits():
             send = self._waiting.pop(next(iter(self._waiting)))
             self._reserved[send.turn] = send.request
             self._free_tokens -= reserved_tokens(send.request)
-            prefill = msgspec.structs.replace(send.request, output_length=1)
-            yield send._replace(request=prefill)
+            yield Reserved(send.turn, send.attempt)
+
+    def bootstrapping(self, number: int) -> None:
+        self._waiting[number] = self._sent[number]
 
     def end(self, number: int, now_s: float, aborted: bool) -> None:
         """The prefill has ended, or the client has given up waiting for it."""
         self._decode_until(now_s)
+        del self._sent[number]
         if aborted:
             self._waiting.pop(number, None)
             self._release(number, now_s, aborted=True)

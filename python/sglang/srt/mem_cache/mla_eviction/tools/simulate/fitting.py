@@ -31,7 +31,7 @@ def fit(
 ) -> tuple[Hardware, np.ndarray]:
     """Returns the least-squares figures, and each sample's relative error. With
     `prices_hits`, they include the two that make a hit save less than its FLOPs."""
-    rates = (*_RATES, "indexer_tflops") if costs.prefill.top_k else _RATES
+    rates = _RATES + ("indexer_tflops",) * bool(costs.prefill.top_k)
     fixed = ("pass_ms", "prefill_pass_ms") if prices_hits else ("pass_ms",)
     rates += ("prefix_attention_tflops",) * prices_hits
     free = Hardware(

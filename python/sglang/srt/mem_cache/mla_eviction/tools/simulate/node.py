@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 
 from ..routing import Router
-from .clients import Cancel, Clients, Send
+from .clients import Action, Cancel, Clients, Send
 from .hardware import Work
 from .store import Job, JobProgress, Store
 
@@ -38,10 +38,18 @@ class Ended(NamedTuple):
     aborted: bool
 
 
+class Bootstrapping(NamedTuple):
+    turn: int
+    attempt: int
+
+
+Event = Prefilled | Ended | Bootstrapping
+
+
 class RankReady(NamedTuple):
     """A rank is ready for new requests."""
 
-    events: list[Prefilled | Ended]
+    events: list[Event]
     has_requests: bool
     reports: list[LoadSnapshot]
     storage_jobs: Sequence[Job] = ()
@@ -52,7 +60,7 @@ class Delivery(NamedTuple):
 
     now_s: float
     # None ends the run.
-    actions: list[Send | Cancel] | None
+    actions: list[Action] | None
     storage_progress: Sequence[JobProgress] = ()
 
 
@@ -103,7 +111,7 @@ class SimulatedNode:
         self._replicas = [
             _Replica(range(r, r + attn_dp_size)) for r in range(0, ranks, attn_dp_size)
         ]
-        self._inboxes: list[list[Send | Cancel]] = [[] for _ in range(ranks)]
+        self._inboxes: list[list[Action]] = [[] for _ in range(ranks)]
         self._is_busy = [False] * ranks
         self._idle_ranks: set[int] = set()
         self._unready = set(range(ranks))
@@ -138,13 +146,17 @@ class SimulatedNode:
             self._idle(replica)
         return self._resume()
 
-    def _record(self, event: Prefilled | Ended, now_s: float) -> None:
+    def _record(self, event: Event, now_s: float) -> None:
         timeline, turn = self._clients.timeline, event.turn
         is_current = self._clients.is_current(turn, event.attempt)
         if isinstance(event, Ended):
             self._router.ended(*self._sent.pop((turn, event.attempt)))
             if is_current:
                 self._clients.end(turn, now_s, event.aborted)
+            return
+        if isinstance(event, Bootstrapping):
+            if is_current:
+                self._clients.bootstrapping(turn)
             return
         timeline.prefill_flops[turn] += event.flops
         if is_current and event.hit_tokens is not None:
@@ -256,7 +268,8 @@ class SimulatedNode:
                 self._sent[action.turn, action.attempt] = rank, action
             else:
                 rank, sent = self._sent[action.turn, action.attempt]
-                self._router.aborted(sent, self.now_s)
+                if isinstance(action, Cancel):
+                    self._router.aborted(sent, self.now_s)
             self._inboxes[rank].append(action)
             if (replica := self._replicas[rank // self._attn_dp_size]).is_idle:
                 replica.is_idle = False

@@ -13,9 +13,9 @@ from sglang.srt.managers.load_snapshot import IntakeCounter, LoadSnapshot
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from ..traces.tokens import END_OF_TEXT, prompt_and_answer
-from .clients import Send
+from .clients import Reserved, Send
 from .model import SimulatedModel
-from .node import Delivery, Ended, PassDone, Prefilled, RankReady
+from .node import Bootstrapping, Delivery, Ended, Event, PassDone, Prefilled, RankReady
 from .storage_threads import StorageThreads
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class Rank:
         self._block_tokens, self._asked_tokens = block_tokens, asked_tokens
         self.clock = SimulatedTime()
         self.answers: dict[str, array] = {}
-        self._events: list[Prefilled | Ended] = []
+        self._events: list[Event] = []
         self.should_stop: Callable[[], bool | None] = lambda: None
         self._writer, self.received = _ReportWriter(1), IntakeCounter()
         self._storage: StorageThreads | None = None
@@ -139,15 +139,19 @@ class Rank:
                     self._storage.report(each)
         if actions is None:
             raise Stopped
-        return [
-            *local_reqs,
-            *(
-                self._receive(action)
-                if isinstance(action, Send)
-                else io_struct.AbortReq(rid=request_id(*action))
-                for action in actions
-            ),
-        ]
+        received = [*local_reqs]
+        for action in actions:
+            if isinstance(action, Send):
+                received.append(self._receive(action))
+            elif isinstance(action, Reserved):
+                bootstrap = self._scheduler.disagg_prefill_bootstrap_queue
+                bootstrap.reserved(request_id(*action))
+            else:
+                received.append(io_struct.AbortReq(rid=request_id(*action)))
+        return received
+
+    def on_sender(self, rid: str) -> None:
+        self._events.append(Bootstrapping(*turn_and_attempt(rid)))
 
     def has_pending(self) -> bool:
         return False

@@ -8,6 +8,7 @@ import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,21 +17,31 @@ from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import bootstrap
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+from sglang.srt.managers.req import Req
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components.ipc_channels import SchedulerIpcChannels
 from sglang.srt.mem_cache import kv_cache_builder
 from sglang.srt.mem_cache.allocator import paged
+from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.mem_cache.pool_host import rocm_budget
+from sglang.srt.mem_cache.registry import TreeCacheBuildContext
 
 # The Scheduler imports it late, which would cost each worker a second.
 from sglang.srt.model_executor import model_runner  # noqa: F401
-from sglang.srt.runtime_context import SpawnRanks, get_disagg, publish
+from sglang.srt.runtime_context import (
+    SpawnRanks,
+    get_disagg,
+    get_exec,
+    get_parallel,
+    publish,
+)
 from sglang.srt.sampling.sampling_params_pool import SamplingParamsPool
 from sglang.srt.server_args import PortArgs, prepare_server_args
 
 from ..isolation import rebind_platform
 from ..replay.hicache import pretend_host_tier
+from .bootstrap import SimulatedBootstrap
 from .models.weightless import EntryClass
 from .rank import Rank
 from .shortcuts import take_shortcuts
@@ -46,11 +57,20 @@ _FIXED_FLAGS = (
 )
 
 
+class PrefillServer(NamedTuple):
+    """What decides whether a prefill server's decode server has to ask for the rank."""
+
+    num_dp_ranks: int
+    load_balance_method: str
+
+
 def build_scheduler(
-    model: ModelConfig, flags: Sequence[str], frontend: Rank, is_prefill: bool
+    model: ModelConfig,
+    flags: Sequence[str],
+    frontend: Rank,
+    prefill: PrefillServer | None,
 ) -> Scheduler:
-    """Builds a Scheduler that talks to `frontend` in place of its sockets. With
-    `is_prefill`, our features take it for a prefill server's."""
+    """Builds a Scheduler that talks to `frontend` in place of its sockets."""
 
     class WithoutSockets(Scheduler):
         def init_ipc_channels(self, port_args: PortArgs) -> None:
@@ -68,10 +88,30 @@ def build_scheduler(
             self.stock_planner = self.schedule_planner
 
         def init_invariant_checker(self) -> None:
-            # The features start here.
-            mode = "prefill" if is_prefill else "null"
-            with get_disagg().override(disaggregation_mode=mode):
+            if prefill is None:
+                return super().init_invariant_checker()
+            bootstrap = SimulatedBootstrap(self, frontend.on_sender)
+            self.disagg_prefill_bootstrap_queue = bootstrap
+            # The features start here, and take this for one rank of a prefill server.
+            with (
+                get_disagg().override(disaggregation_mode="prefill"),
+                get_parallel().override(
+                    num_dp_ranks=prefill.num_dp_ranks,
+                    load_balance_method=prefill.load_balance_method,
+                ),
+            ):
                 super().init_invariant_checker()
+
+        def _add_request_to_queue(self, req: Req, is_retracted: bool = False) -> None:
+            mode = "null" if prefill is None else "prefill"
+            with get_disagg().override(disaggregation_mode=mode):
+                super()._add_request_to_queue(req, is_retracted)
+
+        def ingest_requests(self, *args: Any, **kwargs: Any) -> list:
+            received = super().ingest_requests(*args, **kwargs)
+            if prefill is not None:
+                self.disagg_prefill_bootstrap_queue.admit_room_waiters()
+            return received
 
         def init_request_receiver(self) -> None:
             self.request_receiver = frontend
@@ -132,9 +172,13 @@ def _patch_out_the_weights() -> None:
 
 def _give_cache_the_real_config(model: ModelConfig) -> None:
     create = kv_cache_builder.create_tree_cache
-    kv_cache_builder.create_tree_cache = lambda ctx: create(
-        dataclasses.replace(ctx, model_config=model)
-    )
+
+    def create_as_on_a_gpu(ctx: TreeCacheBuildContext) -> BasePrefixCache:
+        # SGLang has turned V4.1's decoder replay off for the CPU.
+        with get_exec().features.override(enable_decoder_swa_bounded_replay=None):
+            return create(dataclasses.replace(ctx, model_config=model))
+
+    kv_cache_builder.create_tree_cache = create_as_on_a_gpu
 
 
 def assign_prefill_slots(

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from ...plugin import SUPPORTED_SGLANG
+from ...plugin.compatibility import SUPPORTED_SGLANG
 from ...plugin.seams import moved_seams
 
 _SCHEDULER = "managers.scheduler.Scheduler"
 _PLANNER = "managers.schedule_policies.planner"
 _PARTS = "managers.scheduler_components"
 _SIZER = "mem_cache.kv_cache_configurator.KVCacheConfigurator"
+_BOOTSTRAP = "disaggregation.prefill.PrefillBootstrapQueue"
 _DSPARK = "speculative.dspark_components.dspark_config"
 
 SIMULATOR_SEAMS: dict[str, str | None] = {
@@ -35,6 +36,9 @@ SIMULATOR_SEAMS: dict[str, str | None] = {
     "managers.tp_worker.TpModelWorker.forward_batch_generation": None,
     "sampling.sampling_params_pool.SamplingParamsPool.admit": "reqs",
     f"{_SCHEDULER}._set_sampling_launch_state": "batch",
+    f"{_SCHEDULER}._add_request_to_queue": "req is_retracted",
+    f"{_BOOTSTRAP}.create_sender": "req num_kv_heads",
+    f"{_BOOTSTRAP}._abort_room_waiters": "recv_req",
     f"{_SCHEDULER}.init_ipc_channels": "port_args",
     f"{_SCHEDULER}.init_request_receiver": "",
     f"{_SCHEDULER}.init_schedule_planner": "",

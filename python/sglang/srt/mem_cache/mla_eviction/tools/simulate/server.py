@@ -18,7 +18,7 @@ from sglang.srt.configs.model_config import is_deepseek_v4
 from sglang.srt.utils.common import ceil_align
 
 from ...config import parse_config, places_prefills
-from ...feature import Status
+from ...features.base import Status
 from ..isolation import isolate
 from ..routing import STICKY_METHODS, Router, StickyRouter
 from ..sizing.model_config import load_mla_model
@@ -33,7 +33,7 @@ from .node import Delivery, PassDone, RankReady, SimulatedNode
 from .pools import PoolSizes, pool_sizes
 from .rank import Rank, Stopped
 from .scenario import Scenario
-from .scheduler import build_scheduler, size_host_states
+from .scheduler import PrefillServer, build_scheduler, size_host_states
 from .store import Store
 from .timeline import Timeline
 
@@ -84,7 +84,13 @@ class SimulatedServer:
         # The ranks of a group decide alike, so one with a larger tier stands for all.
         size_host_states(pools.host_state_ratio)
         flags = self._flags(given, pools)
-        self.scheduler = build_scheduler(model, flags, self.rank, is_prefill)
+        prefill = None
+        if is_prefill:
+            # A router that keeps sessions on one rank names it to the decode server.
+            is_known = self._routing in (*STICKY_METHODS, "follow_bootstrap_room")
+            method = "follow_bootstrap_room" if is_known else "round_robin"
+            prefill = PrefillServer(scenario.ranks, method)
+        self.scheduler = build_scheduler(model, flags, self.rank, prefill)
         self.clock = self.rank.clock
         self.clock.replace_real_time()
         self.rank.attach(self.scheduler, costs, scenario.fast_forward)

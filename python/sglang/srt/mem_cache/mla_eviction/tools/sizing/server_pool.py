@@ -44,7 +44,8 @@ from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.srt.utils import device
 
-from ...model.latent import LatentLayout, LatentPool, latent_layout, latent_pool
+from ...extension.mla_pools import LatentPool, latent_pool
+from ...model.latent import LatentLayout, latent_layout
 from ..isolation import isolate, rebind_platform
 from ..workers import run_in_workers
 from .model_config import NotMLA

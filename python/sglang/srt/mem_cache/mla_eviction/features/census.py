@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING
 
 import torch
 
 from sglang.srt.managers.scheduler_components.internal_state import _UpdateHandler
 from sglang.srt.managers.scheduler_components.state_check import CheckPhase, StateCheck
 
-from ..feature import CacheFeature, State, UpdateHandlers, check_bit
-from .audit import AUDIT_KEY, Auditor
-from .counter import PageCounter, choose_backend
-from .gauges import CensusGauges, PoolCounters, StateGauges, read_counters
-from .rows import pages_are_sharded, rows_in_use
-
-if TYPE_CHECKING:
-    from ..runtime import Runtime
+from ..census.audit import AUDIT_KEY, Auditor
+from ..census.counter import PageCounter, choose_backend
+from ..census.gauges import CensusGauges, PoolCounters, StateGauges, read_counters
+from ..census.rows import pages_are_sharded, rows_in_use
+from .base import State, UpdateHandlers, check_bit
+from .context import CacheFeature, FeatureContext
 
 INTERVAL_S = 5.0
 
@@ -27,13 +24,13 @@ class _Periodic(CacheFeature):
 
     is_replicated = False
 
-    def __init__(self, runtime: Runtime):
-        super().__init__(runtime, runtime.metrics is not None)
-        self._checker = runtime.scheduler.invariant_checker
+    def __init__(self, context: FeatureContext):
+        super().__init__(context, context.metrics is not None)
+        self._checker = context.scheduler.invariant_checker
         self._due_s = 0.0
 
     def obstacle(self) -> str | None:
-        cache = self.runtime.cache
+        cache = self.context.cache
         if cache is not None and pages_are_sharded(cache.token_to_kv_pool_allocator):
             return "the ranks each have a part of every page"
         return super().obstacle()
@@ -62,7 +59,7 @@ class _Periodic(CacheFeature):
     def _run(self) -> None:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return
-        with self.guarded():
+        with self.catching_bugs():
             self._due_s = time.monotonic() + INTERVAL_S if self.update() else 0.0
 
 
@@ -72,8 +69,8 @@ class PoolGauges(_Periodic):
     name, fallback = "pool_gauges", "They are off."
 
     def start(self) -> None:
-        assert self.runtime.metrics is not None
-        self._gauges = StateGauges(self.runtime.metrics)
+        assert self.context.metrics is not None
+        self._gauges = StateGauges(self.context.metrics)
         super().start()
 
     def update(self) -> bool:
@@ -87,18 +84,18 @@ class Census(_Periodic):
 
     name = "census"
 
-    def __init__(self, runtime: Runtime):
-        super().__init__(runtime)
-        self._auditor = Auditor(runtime.cache, self._checker)
+    def __init__(self, context: FeatureContext):
+        super().__init__(context)
+        self._auditor = Auditor(context.cache, self._checker)
         # SGLang's counters at the moment when the census under way began.
         self._pending: PoolCounters | None = None
 
     def start(self) -> None:
-        assert self.runtime.metrics is not None
-        self._gauges = CensusGauges(self.runtime.metrics)
+        assert self.context.metrics is not None
+        self._gauges = CensusGauges(self.context.metrics)
         super().start()
         cache, slots = self.cache, self.cache.req_to_token_pool.req_to_token
-        with self.guarded():
+        with self.catching_bugs():
             self.detail = (
                 f"with {(backend := choose_backend(slots.device, len(slots)))}"
             )

@@ -15,10 +15,11 @@ from sglang.srt.runtime_context import get_observability, get_serving
 
 from ..config import config_of
 from ..extension.dispatch_policy import DispatchPolicy
-from ..feature import SWITCH_ALL_KEY, SWITCH_PLACEMENT_KEY, StatusReporter
 from ..metrics import Metrics
-from .feature import CAPACITY_KEY, SHARED_STORE_KEY, Placement, PlacementFailed
-from .placer import PlacementOutcome, Placer
+from ..placement.placer import PlacementOutcome, Placer
+from .base import SWITCH_ALL_KEY, SWITCH_PLACEMENT_KEY
+from .placement import CAPACITY_KEY, SHARED_STORE_KEY, Placement, PlacementFailed
+from .reporter import StatusReporter
 
 if TYPE_CHECKING:
     from sglang.srt.managers.data_parallel_controller import DataParallelController
@@ -65,7 +66,7 @@ class Dispatcher(Placement, DispatchPolicy):
         self._controller.send_control_message(io_struct.wrap_as_pickle(message))
 
     def choose_rank(self, req: io_struct.BaseReq) -> int | None:
-        with self.guarded():
+        with self.catching_bugs():
             if (rank := self._place(req)) is not None:
                 return rank
         if not self._replaces_rooms:
@@ -107,7 +108,7 @@ class Dispatcher(Placement, DispatchPolicy):
         return rank
 
     def on_control_message(self, message: io_struct.BaseReq) -> None:
-        with self.guarded():
+        with self.catching_bugs():
             if isinstance(message, io_struct.SetInternalStateReq):
                 self._follow_update(message.server_args)
             elif isinstance(message, io_struct.DetachHiCacheStorageReqInput):

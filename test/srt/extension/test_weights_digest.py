@@ -6,7 +6,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
-from sglang_mla_eviction.storage.checkpoint import identify
+from sglang_mla_eviction.extension.weights_digest import identify
 
 SHARD_BYTES = 12 << 20
 

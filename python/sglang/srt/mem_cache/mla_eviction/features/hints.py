@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-from ..feature import CacheFeature
-from .listener import HintListener
-
-if TYPE_CHECKING:
-    from ..runtime import Runtime
+from ..hints.listener import HintListener
+from .context import CacheFeature, FeatureContext
 
 
 class Hints(CacheFeature):
@@ -16,13 +11,13 @@ class Hints(CacheFeature):
 
     name, fallback = "hints", "They are ignored until restart."
 
-    def __init__(self, runtime: Runtime):
-        super().__init__(runtime, runtime.config.hints)
+    def __init__(self, context: FeatureContext):
+        super().__init__(context, context.config.hints)
 
     def start(self) -> None:
-        clock = self.runtime.clock
+        clock = self.context.clock
         clock.start()
-        self._listener = HintListener(self.cache, clock.now_s, self.runtime.metrics)
+        self._listener = HintListener(self.cache, clock.now_s, self.context.metrics)
         self.subscribe(self._listener.handlers())
 
     def stop(self) -> None:

@@ -6,37 +6,33 @@ Only the first rank of a cache runs them, since the others see the same requests
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from sglang.srt.runtime_context import get_parallel
 
 from .. import events
-from ..feature import CacheFeature
-from .recorder import Recorder
-from .savings import SavingsMetrics
-
-if TYPE_CHECKING:
-    from ..runtime import Runtime
+from ..observe.recorder import Recorder
+from ..observe.savings import SavingsMetrics
+from .context import CacheFeature, FeatureContext
 
 
 class Savings(CacheFeature):
     name, is_replicated = "savings", False
 
-    def __init__(self, runtime: Runtime):
-        super().__init__(runtime, runtime.is_first_rank and runtime.metrics is not None)
+    def __init__(self, context: FeatureContext):
+        super().__init__(context, context.is_first_rank and context.metrics is not None)
 
     def start(self) -> None:
-        assert self.runtime.metrics is not None
-        with self.guarded():
-            self.subscribe(SavingsMetrics(self.cache, self.runtime.metrics).handlers())
+        assert self.context.metrics is not None
+        with self.catching_bugs():
+            self.subscribe(SavingsMetrics(self.cache, self.context.metrics).handlers())
 
 
 class Recording(CacheFeature):
     name, is_replicated = "recording", False
 
-    def __init__(self, runtime: Runtime):
-        is_wanted = runtime.config.record_dir is not None
-        super().__init__(runtime, runtime.is_first_rank and is_wanted)
+    def __init__(self, context: FeatureContext):
+        is_wanted = context.config.record_dir is not None
+        super().__init__(context, context.is_first_rank and is_wanted)
         self._recorder: Recorder | None = None
 
     def obstacle(self) -> str | None:
@@ -45,7 +41,7 @@ class Recording(CacheFeature):
 
     def start(self) -> None:
         """Raises ValueError if the folder cannot be written to."""
-        config, parallel = self.runtime.config, get_parallel()
+        config, parallel = self.context.config, get_parallel()
         assert config.record_dir is not None
         self._recorder = Recorder(
             self.cache,

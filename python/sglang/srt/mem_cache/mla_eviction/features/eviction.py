@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import msgspec
 
 from .. import events
-from ..feature import CacheFeature, State, log_fallback
-
-if TYPE_CHECKING:
-    from ..runtime import Runtime
+from ..fallback import log_fallback
+from .base import State
+from .context import CacheFeature, FeatureContext
 
 
 class Eviction(CacheFeature):
@@ -19,24 +16,26 @@ class Eviction(CacheFeature):
 
     name, switch_key, state_key = "eviction", "mla_eviction_learned", "active"
 
-    def __init__(self, runtime: Runtime):
-        super().__init__(runtime, runtime.config.policy == "learned")
+    def __init__(self, context: FeatureContext):
+        super().__init__(context, context.config.policy == "learned")
         self._lru_fraction = None
-        if runtime.metrics is not None:
+        if context.metrics is not None:
             text = "How far victims follow LRU: 0 while the policy is ahead, up to 1."
-            self._lru_fraction = runtime.metrics.gauge("eviction_recency_lean", text)
+            self._lru_fraction = context.metrics.gauge("eviction_recency_lean", text)
             self._set_lru_fraction()
-        if runtime.cache is None:
+        if context.cache is None:
             return
         self.subscribe({events.PolicyStopped: lambda _: self.mark_failed()})
-        if runtime.metrics is not None:
-            runtime.cache.events.subscribe(
+        if context.metrics is not None:
+            context.cache.events.subscribe(
                 {events.RequestReleased: lambda _: self._set_lru_fraction()},
                 lambda error: log_fallback("a gauge", "It is off.", error),
             )
 
     def obstacle(self) -> str | None:
-        if (cache := self.runtime.cache) is not None and cache.guard.policy is None:
+        if (
+            cache := self.context.cache
+        ) is not None and cache.supervisor.policy is None:
             return "a bug has stopped the eviction policy until restart"
         return super().obstacle()
 
@@ -51,12 +50,12 @@ class Eviction(CacheFeature):
     def add_to_state(self, state: State) -> None:
         super().add_to_state(state)
         latent = None
-        if (cache := self.runtime.cache) is not None:
+        if (cache := self.context.cache) is not None:
             latent = msgspec.to_builtins(cache.layout)
             latent["compression"] = cache.layout.compression
         state["mla_eviction"]["latent"] = latent
 
     def _set_lru_fraction(self) -> None:
         if self._lru_fraction is not None:
-            policy = self.cache.guard.policy if self.is_on else None
+            policy = self.cache.supervisor.policy if self.is_on else None
             self._lru_fraction.set(policy.lru_guard.lru_fraction if policy else 1)

@@ -8,29 +8,15 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import logging
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar
-
-import torch
+from typing import Any, ClassVar, Protocol
 
 from sglang.srt.managers.scheduler_components.internal_state import (
     UpdateRejected,
     _UpdateHandler,
 )
 
-if TYPE_CHECKING:
-    from prometheus_client import Gauge
-
-    from sglang.srt.managers.io_struct import BaseReq
-    from sglang.srt.managers.req import Req
-
-    from .events import Handlers
-    from .metrics import Metrics
-    from .radix_cache import MLARadixCache
-    from .runtime import Runtime
-
-logger = logging.getLogger(__name__)
+from ..fallback import log_fallback, raise_if_rank_local
 
 # In /set_internal_state, for all the features that have a switch.
 SWITCH_ALL_KEY = "mla_eviction_all"
@@ -41,25 +27,6 @@ STOCK_CACHE_KEY = "mla_eviction_stock_cache"
 UpdateHandlers = dict[str, _UpdateHandler]
 # What SGLang sends as JSON: a rank's part of /server_info, or its start-up report.
 State = dict[str, Any]
-
-# One rank may meet these alone, and the ranks would disagree if it fell back alone.
-_RANK_LOCAL_ERRORS = (
-    MemoryError,
-    OSError,
-    RecursionError,
-    SystemError,
-    torch.OutOfMemoryError,
-    torch.AcceleratorError,
-)
-
-
-def raise_if_rank_local(error: Exception) -> None:
-    if isinstance(error, _RANK_LOCAL_ERRORS):
-        raise error
-
-
-def log_fallback(name: str, consequence: str, error: Exception) -> None:
-    logger.error("MLA eviction: %s hit a bug. %s", name, consequence, exc_info=error)
 
 
 def check_bit(key: str, value: object) -> None:
@@ -84,6 +51,14 @@ class Status(enum.StrEnum):
     FAILED = enum.auto()
 
 
+class Reporter(Protocol):
+    """Is told of each change of a feature's status."""
+
+    def log(self, feature: Feature) -> None: ...
+
+    def set_gauges(self, feature: Feature) -> None: ...
+
+
 class Feature:
     """A subclass says what keeps it from running, and how it starts and stops."""
 
@@ -105,7 +80,7 @@ class Feature:
         self.reason: str | None = None
         # A few words on how it runs, for the log.
         self.detail = ""
-        self._reporter: StatusReporter | None = None
+        self._reporter: Reporter | None = None
 
     # ---- For subclasses ----
 
@@ -137,12 +112,6 @@ class Feature:
     def on_idle(self) -> None:
         """The scheduler's event loop has made a turn with no batch."""
 
-    def on_request(self, req: Req) -> None:
-        """The scheduler has built a request, and has not matched its prefix yet."""
-
-    def on_weights_update(self, request: BaseReq, succeeded: bool) -> None:
-        """The scheduler has handled a message that may have changed the weights."""
-
     def add_to_init_info(self, info: State) -> None:
         """Adds to what the scheduler tells its parent process as it starts."""
 
@@ -152,7 +121,7 @@ class Feature:
     def is_on(self) -> bool:
         return self.status is Status.ON
 
-    def activate(self, reporter: StatusReporter | None = None) -> None:
+    def activate(self, reporter: Reporter | None = None) -> None:
         """Starts it for the first time, if it is wanted and able to run."""
         # The first status is logged with the others', by `log_start`.
         self.refresh()
@@ -185,7 +154,7 @@ class Feature:
             self.mark_failed()
 
     @contextlib.contextmanager
-    def guarded(self) -> Iterator[None]:
+    def catching_bugs(self) -> Iterator[None]:
         """Falls back if the block raises."""
         try:
             yield
@@ -231,85 +200,3 @@ class Feature:
         if self._reporter is not None:
             self._reporter.log(self)
             self._reporter.set_gauges(self)
-
-
-class CacheFeature(Feature):
-    """A feature that needs MLARadixCache, and may follow its events."""
-
-    def __init__(self, runtime: Runtime, is_wanted: bool, setting: bool | None = True):
-        super().__init__(is_wanted, setting)
-        self.runtime = runtime
-
-    @property
-    def cache(self) -> MLARadixCache:
-        assert self.runtime.cache is not None
-        return self.runtime.cache
-
-    def obstacle(self) -> str | None:
-        return self.runtime.why_stock_cache
-
-    def subscribe(self, handlers: Handlers) -> None:
-        """Follows the cache's events until `stop`. A handler's bug is the feature's."""
-        self.cache.events.subscribe(handlers, self.fall_back)
-
-    def stop(self) -> None:
-        self.cache.events.unsubscribe(self.fall_back)
-
-
-def _describe(feature: Feature) -> str:
-    if feature.status is Status.STANDING_ASIDE:
-        return f"{feature.name} stands aside: {feature.reason}."
-    return f"{feature.name} is {feature.status} {feature.detail}".rstrip() + "."
-
-
-class StatusReporter:
-    """Shows the features' statuses in the log and on /metrics."""
-
-    def __init__(self, metrics: Metrics | None, is_logging_rank: bool = True):
-        self._metrics, self._is_logging_rank = metrics, is_logging_rank
-        # By feature: its own two gauges, and the series of its present reason.
-        self._gauges: dict[str, tuple[Gauge, Gauge]] = {}
-        self._reasons: dict[str, Gauge] = {}
-        if metrics is not None:
-            text = "1 while a feature that was asked for cannot run, for this reason."
-            self._standing_aside = metrics.open_gauges(
-                "standing_aside", text, "feature", "reason"
-            )
-
-    def log_start(self, features: Collection[Feature]) -> None:
-        """Says in one line what is on, and why the rest is not."""
-        if not self._is_logging_rank:
-            return
-        on = [feature.name for feature in features if feature.is_on]
-        off = [feature.name for feature in features if feature.status is Status.OFF]
-        sentences = [f"On: {', '.join(on) or 'nothing'}."]
-        sentences += (_describe(feature) for feature in features if feature.reason)
-        if off:
-            sentences.append(f"Not asked for: {', '.join(off)}.")
-        sentences += filter(None, (feature.advice() for feature in features))
-        logger.info("MLA eviction: %s", " ".join(sentences))
-        for feature in features:
-            if feature.is_on and feature.detail:
-                self.log(feature)
-
-    def log(self, feature: Feature) -> None:
-        if self._is_logging_rank and feature.status is not Status.FAILED:
-            logger.info("MLA eviction: %s", _describe(feature))
-
-    def set_gauges(self, feature: Feature) -> None:
-        if (metrics := self._metrics) is None:
-            return
-        if (name := feature.name) not in self._gauges:
-            self._gauges[name] = (
-                metrics.gauge(f"{name}_active", f"1 while {name} is on."),
-                metrics.gauge(f"{name}_fallback", f"1 after a bug has stopped {name}."),
-            )
-        active, fallback = self._gauges[name]
-        active.set(int(feature.is_on))
-        fallback.set(int(feature.status is Status.FAILED))
-        if (outdated := self._reasons.pop(name, None)) is not None:
-            outdated.set(0)
-        if feature.status is Status.STANDING_ASIDE:
-            series = self._standing_aside(feature=name, reason=feature.reason)
-            series.set(1)
-            self._reasons[name] = series

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from ..events import Events, PolicyStopped
-from ..feature import log_fallback, raise_if_rank_local
+from ..fallback import log_fallback, raise_if_rank_local
 
 if TYPE_CHECKING:
     from ..eviction.policy import EvictionPolicy
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class PolicyGuard:
+class PolicySupervisor:
     """Keeps the policy until it first raises. Without one, stock LRU evicts."""
 
     def __init__(self, events: Events, is_switched_on: bool):

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 from sglang.srt.managers.io_struct import BaseReq
 from sglang.srt.runtime_context import get_parallel
 
-from ..conflicts import why_conflicting
-from ..feature import SWITCH_PLACEMENT_KEY, Feature, State, StatusReporter
+from ..conflicts import PLACEMENT_CONFLICTS, why_conflicting
+from .base import SWITCH_PLACEMENT_KEY, Feature, Reporter, State
+from .context import FeatureContext
 
 if TYPE_CHECKING:
     from sglang.srt.server_args import ServerArgs
 
     from ..config import MLAEvictionConfig
     from ..radix_cache import MLARadixCache
-    from ..runtime import Runtime
 
 # In what a scheduler tells the controller as it starts.
 CAPACITY_KEY = "mla_eviction_capacity_tokens"
@@ -42,7 +42,7 @@ class Placement(Feature):
     def obstacle(self) -> str | None:
         if get_parallel().num_dp_ranks == 1:
             return "the server has one data-parallel rank"
-        return why_conflicting(self.name, self._args)
+        return why_conflicting(PLACEMENT_CONFLICTS, self._args)
 
     def default_obstacle(self) -> str | None:
         # The arguments keep what the user gave, beside what SGLang has resolved.
@@ -54,15 +54,15 @@ class Placement(Feature):
 class PlacementStatus(Placement):
     """A scheduler's side. The controller has acted on a switch before it gets here."""
 
-    def __init__(self, runtime: Runtime):
-        args = runtime.scheduler.server_args
-        super().__init__(args, runtime.config, runtime.why_stock_cache)
-        self._cache = runtime.cache
-        runtime.scheduler.add_message_handler(
+    def __init__(self, context: FeatureContext):
+        args = context.scheduler.server_args
+        super().__init__(args, context.config, context.why_stock_cache)
+        self._cache = context.cache
+        context.scheduler.add_message_handler(
             PlacementFailed, lambda _: self.mark_failed()
         )
 
-    def activate(self, reporter: StatusReporter | None = None) -> None:
+    def activate(self, reporter: Reporter | None = None) -> None:
         # Where placement can run, the controller logs its changes and has its gauges.
         super().activate(reporter if self.obstacle() else None)
 

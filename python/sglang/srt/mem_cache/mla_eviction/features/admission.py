@@ -15,18 +15,19 @@ from sglang.srt.managers.scheduler_components.state_check import CheckPhase, Sta
 from sglang.srt.runtime_context import get_disagg
 
 from .. import events
+from ..admission.adapter import SchedulerAdapter
+from ..admission.bootstrap_gate import BootstrapGate, why_no_gate
+from ..admission.default_bound import SHORT_CAP_S
+from ..admission.hold_metrics import HoldMetrics
+from ..admission.queue_tracker import QueueTracker, ServerLimits
 from ..config import LONGEST_HOLD_S
-from ..conflicts import why_conflicting
-from ..feature import CacheFeature, State, UpdateHandlers
-from .adapter import SchedulerAdapter
-from .default_bound import SHORT_CAP_S
-from .hold_metrics import HoldMetrics
-from .queue_tracker import QueueTracker, ServerLimits
+from ..conflicts import ADMISSION_CONFLICTS, why_conflicting
+from .base import State, UpdateHandlers
+from .context import CacheFeature, FeatureContext
 
 if TYPE_CHECKING:
     from sglang.srt.managers.schedule_batch import ScheduleBatch
 
-    from ..runtime import Runtime
 
 logger = logging.getLogger(__name__)
 
@@ -39,18 +40,24 @@ class Admission(CacheFeature):
     name, switch_key, state_key = "admission", "mla_eviction_admission", "admission"
     fallback = "Admitting as stock does."
 
-    def __init__(self, runtime: Runtime):
-        setting = runtime.config.admission
-        super().__init__(runtime, runtime.config.wants(setting), setting)
-        self._scheduler, metrics = runtime.scheduler, runtime.metrics
+    def __init__(self, context: FeatureContext):
+        setting = context.config.admission
+        super().__init__(context, context.config.wants(setting), setting)
+        self._scheduler, metrics = context.scheduler, context.metrics
         self._metrics = None if metrics is None else HoldMetrics(metrics)
         self._is_prefill_server = get_disagg().disaggregation_mode == "prefill"
+        self._why_no_gate = None
+        if self._is_prefill_server:
+            self._why_no_gate = why_no_gate(self._scheduler)
+        self._has_gate = self._is_prefill_server and not self._why_no_gate
         self.queue: QueueTracker | None = None
-        self.set_max_hold(runtime.config.max_hold_s)
-        if (cache := runtime.cache) is None:
+        self.set_max_hold(context.config.max_hold_s)
+        if (cache := context.cache) is None:
             return
         # SGLang's timeouts are enforced by the first rank alone.
-        self._limits = cache.ranks.first(ServerLimits.of(self._scheduler))
+        self._limits = cache.ranks.first(
+            ServerLimits.of(self._scheduler, self._has_gate)
+        )
         # A subscription of its own, which `stop` does not end.
         changes = events.CapacityChanged, events.PolicyStopped
         cache.events.subscribe(
@@ -65,15 +72,13 @@ class Admission(CacheFeature):
             self._scheduler.invariant_checker.register(check)
 
     def obstacle(self) -> str | None:
-        if (cache := self.runtime.cache) is not None and cache.guard.reuse is None:
+        if (cache := self.context.cache) is not None and cache.supervisor.reuse is None:
             return "a bug has stopped the prefix history until restart"
-        conflict = why_conflicting(self.name, self._scheduler.server_args)
+        conflict = why_conflicting(ADMISSION_CONFLICTS, self._scheduler.server_args)
         return conflict or super().obstacle()
 
     def default_obstacle(self) -> str | None:
-        if self._is_prefill_server:
-            return "a prefill server cannot hold requests, which have reserved memory"
-        return None
+        return self._why_no_gate and f"on this prefill server, {self._why_no_gate}"
 
     def temporary_obstacle(self) -> str | None:
         if self.cache.capacity.has_storage and not self.cache.has_storage_below_host:
@@ -81,19 +86,38 @@ class Admission(CacheFeature):
         return None
 
     def start(self) -> None:
-        scheduler, clock = self._scheduler, self.runtime.clock
+        scheduler, clock = self._scheduler, self.context.clock
         clock.start()
-        queue = QueueTracker(scheduler, self.cache, clock, self._limits, self._metrics)
+        bootstrap, waiting = (
+            scheduler.disagg_prefill_bootstrap_queue,
+            scheduler.waiting_queue,
+        )
+        if self._has_gate:
+            waiting = bootstrap.room_waiters
+        queue = QueueTracker(
+            scheduler, waiting, self.cache, clock, self._limits, self._metrics
+        )
         queue.set_max_hold(self._max_hold_s)
-        scheduler.set_admission_policy(SchedulerAdapter(scheduler, queue, self.guarded))
+        parts = scheduler, queue, self.catching_bugs
+        if self._has_gate:
+            gate = BootstrapGate(*parts)
+            waiting.set_on_leave(gate.on_leave)
+            bootstrap.set_gate(gate.release)
+        else:
+            scheduler.set_admission_policy(SchedulerAdapter(*parts))
         self.subscribe(queue.handlers())
         self.queue = queue
 
     def stop(self) -> None:
         super().stop()
-        self._scheduler.set_admission_policy(None)
         if self.queue is not None:
             self.queue.close()
+        if self._has_gate:
+            bootstrap = self._scheduler.disagg_prefill_bootstrap_queue
+            bootstrap.room_waiters.set_on_leave(None)
+            bootstrap.set_gate(None)
+        else:
+            self._scheduler.set_admission_policy(None)
         self.queue = None
         self.set_max_hold(self._max_hold_s)
 
@@ -118,7 +142,7 @@ class Admission(CacheFeature):
         return super().update_handlers() | {MAX_HOLD_KEY: handler}
 
     def _note(self, note: Callable[..., None], batch: ScheduleBatch) -> None:
-        with self.guarded():
+        with self.catching_bugs():
             note(self.queue, batch)
 
 

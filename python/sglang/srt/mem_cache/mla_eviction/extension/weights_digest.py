@@ -15,7 +15,7 @@ _WEIGHT_SUFFIXES = ".safetensors", ".bin", ".pt", ".gguf"
 _SAMPLES, _SAMPLE_BYTES = 2048, 4096
 
 
-class Checkpoint(NamedTuple):
+class WeightsDigest(NamedTuple):
     # A digest of the config and of samples of the weights. Copies of a checkpoint have
     # the same one, and so may a checkpoint in which only a few values were edited.
     content: str
@@ -23,7 +23,7 @@ class Checkpoint(NamedTuple):
     files: str
 
 
-def identify(model_path: str, revision: str | None = None) -> Checkpoint | None:
+def identify(model_path: str, revision: str | None = None) -> WeightsDigest | None:
     """Returns None if this machine has no readable weights under that path or name."""
     try:
         folder = Path(model_path)
@@ -35,7 +35,7 @@ def identify(model_path: str, revision: str | None = None) -> Checkpoint | None:
         return None
 
 
-def _digests(config: Path, paths: list[Path]) -> Checkpoint:
+def _digests(config: Path, paths: list[Path]) -> WeightsDigest:
     content, files = xxhash.xxh3_128(config.read_bytes()), xxhash.xxh3_128()
     stats = [path.stat() for path in paths]
     stride = max(sum(stat.st_size for stat in stats) // _SAMPLES, _SAMPLE_BYTES)
@@ -46,4 +46,4 @@ def _digests(config: Path, paths: list[Path]) -> Checkpoint:
             for offset in range(0, stat.st_size, stride):
                 file.seek(offset)
                 content.update(file.read(_SAMPLE_BYTES))
-    return Checkpoint(content.hexdigest(), files.hexdigest())
+    return WeightsDigest(content.hexdigest(), files.hexdigest())

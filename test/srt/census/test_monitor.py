@@ -15,8 +15,8 @@ from sglang.srt.managers.scheduler_components.invariant_checker import (
 )
 from sglang_mla_eviction.census.audit import AUDIT_KEY
 from sglang_mla_eviction.config import CONFIG_FLAG
-from sglang_mla_eviction.eviction.features.base import Eviction
 from sglang_mla_eviction.features.census import Census, PoolGauges
+from sglang_mla_eviction.features.eviction import Eviction
 from sglang_mla_eviction.features.reporter import StatusReporter
 
 LABELS = {"model_name": "tiny", "tp_rank": "0"}

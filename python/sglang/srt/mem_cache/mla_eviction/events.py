@@ -13,16 +13,17 @@ import msgspec
 
 
 class Request(msgspec.Struct, eq=False, weakref=True):
-    """One object for a request's whole life. Key state by it weakly, because an
-    aborted request can leave without telling the cache."""
+    """The same object represents a request for its whole life. Subscribers must hold it
+    only by weak reference, because an aborted request can leave without telling the
+    cache."""
 
     prompt: array
-    # Keys that cannot share cached tokens have different namespaces.
+    # Requests that cannot share cached tokens have different namespaces.
     namespace: int
     device_hit_tokens: int = 0
     # Loaded from the host or from storage.
     lower_tier_hit_tokens: int = 0
-    # Tokens that were inserted into the tree with no request behind them.
+    # True for tokens that were inserted into the tree without a real request.
     is_direct_insert: bool = False
 
     @property
@@ -44,7 +45,8 @@ class PrefixWanted(msgspec.Struct, frozen=True):
 
 
 class HostPrefixWanted(msgspec.Struct, frozen=True):
-    """As PrefixWanted, for the path on both tiers, if the policy manages the host."""
+    """Like PrefixWanted, but for the path across both the device and the host. Only
+    published if the policy manages the host."""
 
     node: int
 
@@ -57,33 +59,36 @@ class PrefixRefreshed(msgspec.Struct, frozen=True):
 
 
 class RequestAdmitted(msgspec.Struct, frozen=True):
-    """Once for each request, however often it is matched, chunked or retracted."""
+    """Published once per request, however often it is matched, chunked or retracted."""
 
     request: Request
-    # SGLang's own, which no subscriber may keep. None for a direct insert.
+    # SGLang's Req, to which no subscriber may keep a reference. None for a direct
+    # insert.
     req: Any = None
 
 
 class RequestReleased(msgspec.Struct, frozen=True):
-    """Once for each admitted request, when it first gives up its tokens."""
+    """Published once for each admitted request, when it first releases its tokens."""
 
     request: Request
-    # The generated tokens that have KV, which the last one sampled has not.
+    # The generated tokens that have KV, which excludes the last sampled token.
     answer: array
 
 
 class RequestFinished(msgspec.Struct, frozen=True):
-    """Also for one that never reached the tree, as a streaming session's turns."""
+    """A request has finished. Also published for a request that never reached the tree,
+    such as a turn of a streaming session."""
 
     request: Request
     output: array
-    # On the clock of time.perf_counter. Ranks differ in it.
+    # From time.perf_counter, so the value differs between ranks.
     arrival_s: float
     priority: int | None = None
 
 
 class ChainArrived(msgspec.Struct, frozen=True):
-    """`chain` has come onto the device, below `parent`, which already was."""
+    """The nodes of `chain` are now on the device, below `parent`, which was already on
+    the device."""
 
     parent: int
     chain: Sequence[Span]
@@ -91,7 +96,7 @@ class ChainArrived(msgspec.Struct, frozen=True):
 
 
 class PrefixStored(msgspec.Struct, frozen=True):
-    """An insert has ended at `node`. A health check's or a load's has no request."""
+    """An insert has ended at `node`. `request` is None for a health check or a load."""
 
     node: int
     request: Request | None
@@ -104,7 +109,7 @@ class LeafLeft(msgspec.Struct, frozen=True):
 
     node: int
     parent: Span
-    # Only if the policy manages the host.
+    # Can only be True if the policy manages the host.
     stays_on_host: bool = False
 
 
@@ -124,14 +129,14 @@ class HostNodeLeft(msgspec.Struct, frozen=True):
 
 
 class HostPoolEvicted(msgspec.Struct, frozen=True):
-    """A hybrid's host pool was full, and has freed this many tokens or state slots."""
+    """A hybrid model's full host pool has freed `count` tokens or state slots."""
 
     is_state_pool: bool
     count: int
 
 
 class SessionClosed(msgspec.Struct, frozen=True):
-    """A radix session no longer refers to `nodes`. Another one still may."""
+    """A radix session no longer refers to `nodes`. Other sessions still may."""
 
     nodes: Sequence[int]
 
@@ -141,7 +146,7 @@ class Flushed(msgspec.Struct, frozen=True):
 
 
 class CapacityChanged(msgspec.Struct, frozen=True):
-    """A storage backend has come or gone, and the write policy may have changed."""
+    """A storage backend was attached or detached. The write policy may have changed."""
 
 
 class Closing(msgspec.Struct, frozen=True):
@@ -172,14 +177,14 @@ Event = (
     | Closing
     | PolicyStopped
 )
-# Takes the type of event that it is listed under.
+# A handler receives events of the type that it is registered for.
 Handler = Callable[[Any], None]
 Handlers = Mapping[type[Event], Handler]
 OnFailure = Callable[[Exception], None]
 
 
 def reraise(error: Exception) -> None:
-    """The `on_failure` of subscribers without which the server must not go on."""
+    """The `on_failure` for a subscriber whose failure must stop the server."""
     raise error
 
 
@@ -191,14 +196,15 @@ class Events:
         self._by_type: dict[type[Event], list[tuple[Handler, OnFailure]]] = {}
 
     def subscribe(self, handlers: Handlers, on_failure: OnFailure) -> None:
-        """Adds to the subscription that `on_failure` names. The first of its handlers
-        to raise ends it, unless `on_failure` raises in turn."""
+        """Adds handlers to the subscription that `on_failure` identifies. If a handler
+        raises, `on_failure` is called and the subscription ends, unless `on_failure`
+        raises too."""
         self._subscribers.setdefault(on_failure, []).extend(handlers.items())
         self._index()
 
     def replace(self, handlers: Handlers, on_failure: OnFailure) -> None:
-        """As `subscribe`, but drops that subscription's other handlers. It keeps its
-        place in the order."""
+        """Like `subscribe`, but drops the subscription's existing handlers. The
+        subscription keeps its place in the calling order."""
         self._subscribers[on_failure] = list(handlers.items())
         self._index()
 
@@ -215,7 +221,7 @@ class Events:
                 self.unsubscribe(on_failure)
 
     def _index(self) -> None:
-        # New lists, since `publish` may be going through an old one.
+        # Build new lists, since `publish` may be iterating over an old list.
         self._by_type = {}
         for on_failure, handlers in self._subscribers.items():
             for event_type, handle in handlers:

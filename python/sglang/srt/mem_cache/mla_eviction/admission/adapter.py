@@ -1,4 +1,4 @@
-"""The scheduler's admission policy, which offers only the requests that may go."""
+"""The scheduler's admission policy, which offers only ready and released requests."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 
 class SchedulerAdapter(AdmissionPolicy):
-    """Lets the stock planner rank the ready requests, and merges in released ones."""
+    """Lets the stock planner rank the ready requests, and merges in the held requests
+    that the controller releases."""
 
     def __init__(
         self,
@@ -32,21 +33,23 @@ class SchedulerAdapter(AdmissionPolicy):
         queue: QueueTracker,
         catching_bugs: Callable[[], AbstractContextManager[None]],
     ):
-        """`catching_bugs` makes admission fall back if the block within it raises."""
+        """`catching_bugs` returns a context manager that switches to stock admission if
+        its block raises."""
         self._scheduler, self._planner = scheduler, scheduler.schedule_planner
         self._queue, self._controller, self._catching_bugs = (
             queue,
             queue.controller,
             catching_bugs,
         )
-        # Of the pass under way.
+        # State of the current scheduling pass.
         self._ranked: list[Req] = []
         self._chunk_shares: dict[Req, int] = {}
         self._passed_over: set[Req] = set()
         self._last_offered: Req | None = None
         self._last_verdict = Verdict.HOLD
-        # Since a running request last ended: the requests that were given a share of a
-        # chunk and then refused, and the first held request if it did not fit.
+        # Requests that did not fit: those that the scheduler refused after they were
+        # given a share of a chunk, and the head of the held queue. Both are reset when
+        # a running request ends.
         self._refused: set[Req] = set()
         self._unfit_head: Req | None = None
         self._running_requests = self._retries = 0
@@ -77,7 +80,8 @@ class SchedulerAdapter(AdmissionPolicy):
         if (
             self._planner.ranker.ranks_by_prefill_work
             or self._scheduler.truncation_align_size
-            # Without chunks, or with unified memory, there is no count to share out.
+            # Without chunked prefill, or with unified memory, there is no token budget
+            # to divide.
             or adder.rem_chunk_tokens is None
             or adder.memory_budget.prices_by_demand
             or prompt_tokens - chunked_req.prefix_len <= budget
@@ -113,8 +117,9 @@ class SchedulerAdapter(AdmissionPolicy):
             and self._scheduler.prefill_admission_no_token
         ):
             return
-        # A released request did not fit, so SGLang would admit nothing until another
-        # ends. Let warm turns pass it, once for each running request.
+        # A released request did not fit, so SGLang would admit nothing until a running
+        # request ends. Let warm turns go ahead of the released request, but at most as
+        # many times as there are running requests.
         self._retries += self._last_verdict is Verdict.IN_TURN
         with self._catching_bugs():
             if self._retries <= self._running_requests and not controller.is_head_due:
@@ -129,8 +134,8 @@ class SchedulerAdapter(AdmissionPolicy):
                 self._queue.remove(req, is_admitted=req.lock is not None, hung_up=True)
 
     def displaced_by(self, recv_req: Req) -> list[Req] | None:
-        """Lets a warm turn into a queue that holds have filled, since its conversation
-        would break."""
+        """Makes room for a warm turn in a queue that is full of held requests, since
+        refusing the turn would break its conversation."""
         queue, controller = self._queue, self._controller
         with self._catching_bugs():
             queue.catch_up()
@@ -148,7 +153,7 @@ class SchedulerAdapter(AdmissionPolicy):
         delayed = [
             w for w in filter(held.is_delayed, held.order) if w.priority <= level
         ]
-        # A keep-alive may have told a stream's client that it will be served.
+        # Never displace a stream: a keep-alive may already have sent its client a 200.
         if others := [w for w in reversed(delayed) if not may_stream(w.key)]:
             return [min(others, key=lambda w: (w.priority, w.is_under_way)).key]
         counted = len(scheduler.waiting_queue) - len(delayed)
@@ -169,7 +174,7 @@ class SchedulerAdapter(AdmissionPolicy):
         """Yields the ready and the released requests, merged by priority."""
         requests, ready = self._controller.requests, self._still_ready()
         upcoming = deque(itertools.islice(ready, 1))
-        # What stock leaves of a long prefill's chunk is for short requests.
+        # During a chunked prefill, the rest of each chunk is only for short requests.
         held = () if self._scheduler.chunked_req else self._held_offers()
         for req, verdict in held:
             level, arrival_s = requests[req].place()
@@ -186,7 +191,7 @@ class SchedulerAdapter(AdmissionPolicy):
             if self._queue.is_still_ready(req):
                 yield req
             else:
-                # Bounded LPM may have it in its batch.
+                # The bounded LPM policy may still have this request in its batch.
                 self._planner.retire_waiting_members([req])
 
     def _share_chunk(self, chunked_req: Req, adder: PrefillAdder) -> dict[Req, int]:

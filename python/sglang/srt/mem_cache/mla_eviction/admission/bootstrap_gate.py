@@ -1,7 +1,7 @@
 """Admission on a prefill server, where a request is held before its KV sender exists.
 
-The sender tells the decode server which rank has the request. Until then the decode
-server reserves no memory for it, and neither server's timeout runs.
+The KV sender tells the decode server which rank has the request. Until then the decode
+server reserves no memory for the request, and neither server's timeout runs.
 """
 
 from __future__ import annotations
@@ -39,7 +39,8 @@ def why_no_gate(scheduler: Scheduler) -> str | None:
 
 
 class BootstrapGate:
-    """A request counts as admitted once it may bootstrap. SGLang then schedules it."""
+    """Holds requests before their bootstrap. A request counts as admitted once it may
+    bootstrap, and SGLang schedules it as usual from there."""
 
     def __init__(
         self,

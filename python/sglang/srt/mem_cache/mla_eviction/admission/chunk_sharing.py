@@ -15,9 +15,10 @@ from sglang.srt.utils.common import ceil_align
 from ..cache.nodes import NodeReader
 from .prefixes import Prefix
 
-# Only this many are looked at for a chunk, which bounds the work.
+# Only this many requests are considered for each chunk, which bounds the work.
 CANDIDATES = 16
-# The long prefill keeps the rest of each chunk, and so ends.
+# Other requests may take this share of a chunk. The long prefill keeps the rest, so
+# that it always makes progress.
 _CHUNK_SHARE = 0.75
 
 
@@ -28,9 +29,9 @@ def share_chunk(
     free_slots: int,
     nodes: NodeReader,
 ) -> dict[Req, int]:
-    """Returns the requests that join this chunk, each with its tokens. A share is
-    wasted if the scheduler refuses the request, so each must pass the limits on
-    requests and on memory."""
+    """Returns the requests that join this chunk, with the tokens that each may take.
+    Those tokens are wasted if the scheduler then refuses the request, so this checks
+    the scheduler's limits on request count and memory first."""
     page, budget = adder.page_size, adder.rem_chunk_tokens
     spare_tokens = min(_CHUNK_SHARE * budget, budget - page)
     if adder.prefill_max_requests is not None:

@@ -24,32 +24,35 @@ from .tenants import Tenants
 from .waiting_request import Key, Prefill, WaitingRequest
 from .working_set import ContextClass, WorkingSet, add, at_or_above, delayed_requests
 
-# This share of a usual context is too little to wait for.
+# A request is never held if its new tokens are at most this share of a usual context.
 _SMALL_SHARE = 0.125
-# A request that is not expected back frees its room as it ends, so it may take a usual
-# context. With less than this share of the traffic expected back, it may take any.
+# A request that is not expected back frees its memory when it ends, so it is not held
+# unless it is larger than a usual context. If less than this share of the traffic is
+# expected back, such a request is not held whatever its size.
 _MIN_RETURNING_SHARE = 0.25
-# Held requests leave this share of the cache free, since contexts grow with every turn
-# and some come back unexpected. The head may take more of it the longer it has waited.
+# A held request is released only if this share of the cache stays free, since contexts
+# grow with every turn and some return unexpectedly. The headroom shrinks as the head of
+# the queue waits.
 _HEADROOM_SHARE = 0.125
-# A tenant within its share is held for this share of what stock would make it wait,
-# which is an estimate. So no choice of salts gets a request to the front.
+# A tenant within its share of the cache is held for at most this share of its estimated
+# wait under stock. The wait is not zero, so that a client cannot jump the queue by its
+# choice of cache salts.
 _SHARE_OF_STOCKS_WAIT = 0.5
 
 
 class Verdict(enum.Enum):
     HOLD = enum.auto()
-    # Behind the ready requests of its priority.
+    # Release the request behind the ready requests of the same priority.
     LAST = enum.auto()
-    # Among them, in the order of arrival.
+    # Release the request among the ready requests, in the order of arrival.
     IN_TURN = enum.auto()
 
 
 class AdmissionController(Generic[Key]):
     """Holds a request while its context would overflow the working set.
 
-    Its only inputs are its methods' arguments and the cache's events, so ranks that
-    pass the same values decide alike.
+    The controller's only inputs are its methods' arguments and the cache's events, so
+    ranks that pass the same values make the same decisions.
     """
 
     def __init__(
@@ -61,8 +64,8 @@ class AdmissionController(Generic[Key]):
         on_hold_end: Callable[[Key, float], None],
         max_overtaken: int | None = None,
     ):
-        """With `max_overtaken`, no request waits for room: warm turns only go first,
-        past at most that many others."""
+        """With `max_overtaken`, no request waits for room in the cache. Warm turns only
+        go first, and overtake at most `max_overtaken` held requests."""
         self._on_hold_end = on_hold_end
         self._reuse, self._capacity, self._now_s = reuse, capacity, now_s
         self._chunk_tokens, self._max_overtaken = chunk_tokens, max_overtaken
@@ -86,9 +89,11 @@ class AdmissionController(Generic[Key]):
         self._running_requests = 0
         # Sums over the ready requests' prefills.
         self._ready_passes = self._ready_flops = 0
-        # The head's wait so far, divided by the requests that its prefill would delay.
+        # The head's wait so far, divided by the number of requests that its prefill
+        # would delay. The head is released once this credit reaches its prefill time.
         self._wait_credit_s = 0.0
-        # Sums over admitted contexts, which decay over a cache's worth of tokens.
+        # Sums over admitted contexts, which decay with the cache's size as their
+        # horizon.
         self._tokens = self._returning_tokens = self._returning_squares = 0.0
 
     def handlers(self) -> events.Handlers:
@@ -101,8 +106,8 @@ class AdmissionController(Generic[Key]):
     # ---- Requests and time ----
 
     def set_bounds(self, max_hold_s: float | None, timeout_s: float) -> None:
-        """Sets the bound on waits, where None is the default and 0 is no bound, and the
-        wait after which SGLang aborts a request, or 0."""
+        """Sets the limits on waiting. `max_hold_s` is None for the default bound, or 0
+        for no bound. `timeout_s` is SGLang's waiting timeout, or 0 if there is none."""
         self._max_hold_s = max_hold_s
         longest_s = LONG_CAP_S if max_hold_s is None else max_hold_s or math.inf
         self.held.set_timeout(timeout_s if 0 < timeout_s < longest_s else math.inf)
@@ -115,8 +120,9 @@ class AdmissionController(Generic[Key]):
         return self._max_hold_s or math.inf
 
     def time_passed(self, now_s: float, running: int, stalled_s: float = 0.0) -> None:
-        """Advances the clock, once a pass. No hold here has gained anything by the
-        `stalled_s` that went to other ranks of DP attention, or to a pause."""
+        """Advances the clock. Call it once a pass. `stalled_s` is time spent waiting
+        for other DP attention ranks or in a pause, and does not count as waited, since
+        holding requests saves nothing during it."""
         seconds = max(now_s - self._now_s - max(stalled_s, 0.0), 0.0)
         if not self.held or any(w.was_held for w in self.prefilling.values()):
             self.held.start_s = now_s
@@ -126,7 +132,8 @@ class AdmissionController(Generic[Key]):
             self._wait_credit_s = 0.0
         running_tokens = self._working_set.running_tokens.total()
         self._default_bound.time_passed(seconds, running_tokens, bool(self.prefilling))
-        # Estimates and the default bound drift, so each second counts as a change.
+        # Prefill estimates and the default bound drift, so each second counts as one
+        # change towards pacing the queue again.
         self.held.changes += now_s - self._now_s
         self._now_s, self._running_requests = now_s, running
         self._working_set.advance(now_s, running)
@@ -153,10 +160,11 @@ class AdmissionController(Generic[Key]):
         is_exempt: bool = False,
         patience_s: float = math.inf,
     ) -> None:
-        """Takes in a new waiting request, as ready or as held."""
+        """Adds a new waiting request, and classifies it as ready or held."""
         known = self._reuse.history.known(prompt, namespace)
         known_tokens = known[-1].end_tokens if known else 0
-        # A next turn whose prompt is mostly old, so not just a shared system prompt.
+        # Over half of the prompt must be known, so that a shared system prompt alone
+        # does not count as an ongoing conversation.
         is_under_way = 2 * known_tokens > len(prompt) and is_next_turn(
             known_tokens, known[-1].owner.prompt_tokens
         )
@@ -178,7 +186,8 @@ class AdmissionController(Generic[Key]):
         )
         self._tenants.enter(key, waiting.tenant, waiting.need_tokens)
         if self._tenants.is_within_share(waiting.tenant, self._capacity.tokens):
-            # Under stock it would wait for about the prefills of all that is held here.
+            # Under stock, this request would wait about as long as it takes to prefill
+            # all the held requests.
             wait_s = _SHARE_OF_STOCKS_WAIT * self._held_prefill_s
             waiting.spared_s = self._now_s + wait_s
         if (last_try := self._retries.arrived(waiting)) is not None:
@@ -196,16 +205,18 @@ class AdmissionController(Generic[Key]):
         saved_s = self._saved_s(waiting)
         waiting.hit_tokens = hit_tokens
         waiting.shared_tokens = min(waiting.shared_tokens + max(gained, 0), hit_tokens)
-        # A warm turn that stayed ready after losing its context would evict the next
-        # turn's, and a full queue would thrash for good.
+        # A warm turn that has lost its context may be held. If it stayed ready, its
+        # prefill would evict the next turn's context, and a full queue would never stop
+        # thrashing.
         self._enqueue(waiting, ready=was_ready and not was_warm)
-        # Without this, a bound too short to let warm turns through would never grow.
+        # Count the prefill that the lost context would have saved. Otherwise a bound
+        # that is too short to let warm turns through would never grow.
         if was_ready and key in self.held:
             self._default_bound.count_gain(0, saved_s)
 
     def await_storage(self, key: Key) -> bool:
-        """Whether the request lacks enough to wait its turn for a lookup in storage.
-        If so, it counts as ready until `looked_up`."""
+        """Whether enough of the prompt is uncached for the request to queue for a
+        storage lookup. If so, the request counts as ready until `looked_up`."""
         waiting = self.requests[key]
         if key in self.held:
             self._dequeue(waiting)
@@ -215,15 +226,16 @@ class AdmissionController(Generic[Key]):
         return is_long and not (waiting.is_warm or waiting.is_exempt)
 
     def looked_up(self, key: Key, hit_tokens: int) -> None:
-        """Classifies a waiting request again, with what storage had of it."""
+        """Classifies a waiting request again, after its storage lookup has ended."""
         self._dequeue(waiting := self.requests[key])
         waiting.hit_tokens = hit_tokens
         waiting.shared_tokens = min(waiting.shared_tokens, hit_tokens)
         self._enqueue(waiting)
 
     def is_overdue(self, key: Key) -> bool:
-        """Whether it has waited too long for storage. The default bound follows what
-        holds gain, which says nothing of a read, so its cap counts here."""
+        """Whether the request has waited too long for storage. The default bound tracks
+        what holding saves, which is unrelated to storage reads, so its fixed cap
+        applies here instead."""
         bound_s = SHORT_CAP_S if self._max_hold_s is None else self.bound_s
         return self._now_s >= self.requests[key].arrival_s + bound_s
 
@@ -277,7 +289,8 @@ class AdmissionController(Generic[Key]):
             self._tenants.leave(key)
 
     def backlog(self) -> tuple[float, float]:
-        """Returns the oldest wait, and the seconds that all waiting prefills take."""
+        """Returns the longest current wait, and the seconds needed to prefill all
+        waiting requests."""
         firsts = [*islice(self.requests.values(), 1), *self.held.order[:1]]
         firsts += [self.requests[key] for key in islice(self.ready, 1)]
         oldest_s = min((waiting.arrival_s for waiting in firsts), default=self._now_s)
@@ -289,8 +302,9 @@ class AdmissionController(Generic[Key]):
     def verdicts(
         self, passed_over: set[Key]
     ) -> Iterator[tuple[WaitingRequest[Key], Verdict]]:
-        """Yields each held request in order, with its verdict. A verdict assumes that
-        all before it are admitted, but for those in `passed_over` by then."""
+        """Yields each held request in order, with its verdict. Each verdict assumes
+        that the earlier requests are admitted, except those that the caller has added
+        to `passed_over` in the meantime."""
         ahead_tokens = ahead = 0
         for waiting in self.held.order:
             yield waiting, self._verdict(waiting, ahead_tokens, ahead)
@@ -307,7 +321,7 @@ class AdmissionController(Generic[Key]):
         wait_credit_s = 0.0 if ahead else self._wait_credit_s
         prefill_s = self._prefill_s(waiting)
         is_late = self._now_s >= waiting.arrival_s + self.bound_s
-        # The credit and the prefill are both 0 until prefills have been timed.
+        # `prefill_s` is 0 until prefills have been timed, so nothing waits before then.
         if wait_credit_s >= prefill_s or is_late or (not ahead and self.is_head_due):
             return Verdict.IN_TURN
         if self._max_overtaken is not None:
@@ -329,7 +343,8 @@ class AdmissionController(Generic[Key]):
             return Verdict.IN_TURN
         # Stop holding once the wait exceeds the time to recompute all idle contexts.
         is_paid = wait_credit_s * waiting.need_tokens >= prefill_s * idle_tokens
-        # Storage keeps what is displaced, until conversations come back without theirs.
+        # Storage keeps the contexts that get evicted, so there is no need to wait for
+        # room. A held ongoing conversation shows that storage is losing contexts.
         is_stored = self._capacity.has_storage and not self.held.requests_under_way
         return Verdict.LAST if is_paid or is_stored else Verdict.HOLD
 
@@ -406,7 +421,7 @@ class AdmissionController(Generic[Key]):
     # ---- The cache's events ----
 
     def _on_admitted(self, event: events.RequestAdmitted) -> None:
-        # It is unknown if it was admitted before admission was switched on.
+        # The controller does not know requests admitted before admission was turned on.
         if (waiting := self.launched.get(event.req)) is None:
             return
         self.end_launch(waiting.key)

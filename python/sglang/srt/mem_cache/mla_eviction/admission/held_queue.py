@@ -9,36 +9,39 @@ from typing import Generic
 
 from .waiting_request import Key, WaitingRequest
 
-# Prefill times are estimates, and a request that is let go may have to wait for memory.
+# Aim for this share of each deadline, since prefill times are estimates and a released
+# request may still have to wait for memory.
 _SHARE_OF_BOUND = 0.9
-# Setting the pace takes a pass over the queue, so it is done once for each this many
-# requests in the queue that come or go.
+# Setting the pace scans the whole queue. So a queue of n requests is paced again only
+# after n / _REQUESTS_PER_CHANGE changes.
 _REQUESTS_PER_CHANGE = 32
 
 
 class HeldQueue(Generic[Key]):
     """Serves held requests by priority, and then in the order of their arrival.
 
-    Each has a deadline: the bound, SGLang's timeout or its client's patience. Deadlines
-    set the pace of the whole queue, and move no request past another.
+    Each request has a deadline: the bound, SGLang's waiting timeout or its client's
+    timeout. Deadlines set how fast the whole queue is released, and never reorder it.
     """
 
     def __init__(self, prefill_s: Callable[[WaitingRequest[Key]], float]):
         self._prefill_s = prefill_s
         self._keys: set[Key] = set()
         self._timeout_s = math.inf
-        # A change replaces the list, since the scheduler may be going through it.
+        # Copied on every change, since the scheduler may be iterating over the list.
         self.order: list[WaitingRequest[Key]] = []
         # Sums over the queue.
         self.tokens = self.passes = self.flops = self.requests_under_way = 0
-        # A request is *delayed* once this queue has been made to wait, or been passed.
-        # Until then it waits only as it would under stock.
+        # A held request counts as *delayed* once the controller has refused to release
+        # the queue, or a later request has overtaken the queue's head. Until then the
+        # request waits no longer than it would under stock.
         self.delayed_requests = self._joins = self._delayed_joins = 0
-        # When the last released request had its first token, or the first was held.
+        # When the head's wait began: at the first token of the last released request,
+        # or when the queue stopped being empty.
         self.start_s = 0.0
-        # The pause that may come before each second of prefill.
+        # The seconds that the head may wait for each second of its prefill.
         self._pace = math.inf
-        # Of the queue or of its prices, since the pace was set.
+        # Changes to the queue or to its prefill estimates since the pace was last set.
         self.changes = 0.0
         # Whether a request would miss the bound, even if all were released now.
         self.is_overrun = False
@@ -59,8 +62,8 @@ class HeldQueue(Generic[Key]):
         self._count(waiting, 1)
 
     def set_timeout(self, timeout_s: float) -> None:
-        """Sets the wait after which SGLang aborts a request. With one, conversations
-        that are under way go first, so that an overload sheds new ones."""
+        """Sets the wait after which SGLang aborts a request. With a finite timeout,
+        ongoing conversations go first, so that an overload sheds new conversations."""
         self._timeout_s, self.changes = timeout_s, math.inf
         self.order = sorted(self.order, key=self._place)
 
@@ -94,13 +97,14 @@ class HeldQueue(Generic[Key]):
 
     @property
     def head_due_s(self) -> float:
-        """When the head has to go, for every held request to meet its deadline."""
+        """When the head must be released for all held requests to meet their
+        deadlines."""
         prefill_s = self._prefill_s(self.order[0]) if self.order else 0
         return self.start_s + self._pace * prefill_s if prefill_s else math.inf
 
     def set_pace(self, bound_s: float) -> None:
-        """Spreads each request's time to spare over all the prefills up to its own.
-        Otherwise they would come due together, and thrash."""
+        """Spreads each request's slack evenly over the prefills up to and including its
+        own. Otherwise many requests would be due at once, and thrash the cache."""
         self._pace, self.is_overrun, self.changes, total_s = math.inf, False, 0, 0.0
         for waiting in self.order:
             ahead_s, total_s = total_s, total_s + self._prefill_s(waiting)
@@ -109,8 +113,9 @@ class HeldQueue(Generic[Key]):
                 timeout_s = _SHARE_OF_BOUND * self._timeout_s
                 due_s = min(due_s, waiting.try_start_s + timeout_s)
             self.is_overrun |= due_s < self.start_s + total_s
-            # A client's patience counts only if the prefills ahead take less than its
-            # whole wait. So one impatient client cannot flush the queue.
+            # A client's timeout counts only if the prefills ahead of its request take
+            # no longer than its whole wait, so that one impatient client cannot flush
+            # the queue.
             hang_up_s = waiting.try_start_s + _SHARE_OF_BOUND * waiting.patience_s
             if ahead_s <= hang_up_s - waiting.arrival_s:
                 due_s = min(due_s, hang_up_s)

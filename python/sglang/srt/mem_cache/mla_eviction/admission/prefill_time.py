@@ -1,4 +1,4 @@
-"""Times the prefill passes that the device runs, and prices other prefills by them."""
+"""Times the device's prefill passes, and estimates other prefills from those times."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ import math
 from collections import defaultdict, deque
 from typing import NamedTuple
 
-# A sample is at most this many passes in a row. Each size of pass keeps this many.
+# A sample averages at most this many consecutive passes. It is also the number of
+# samples kept for each size of pass.
 _SAMPLE_LENGTH = 5
-# Passes within this factor of FLOPs are of one size.
+# Passes are grouped into sizes by their FLOPs, in steps of this factor.
 _SIZE_RATIO = 4
-# A decode pass that takes twice the usual time has waited for another rank, or a pause.
-# The usual time starts low, and follows a low quantile, by these shares with each pass.
+# A decode pass that takes over twice the usual time has waited for another rank or for
+# a pause. The usual time starts low and tracks a low quantile: with each pass, it rises
+# or falls by at most these shares.
 _FIRST_DECODE_S, _DECODE_RISE, _DECODE_FALL = 0.01, 0.001, 0.01
 
 
@@ -21,7 +23,8 @@ class PrefillTime(NamedTuple):
 
     pass_s: float = 0.0
     flop_s: float = 0.0
-    # A pass that is far larger than any seen so far is priced as one of this size.
+    # Caps the FLOPs counted for one pass, so that the fit is not extrapolated far
+    # beyond the largest pass that was timed.
     most_flops: float = 0.0
 
     def seconds(self, passes: int, flops: float) -> float:
@@ -29,8 +32,9 @@ class PrefillTime(NamedTuple):
 
 
 class PrefillTimer:
-    """Measures from a pass's launch, or from the end of the pass before it, to its own
-    result. A result waits for the device, however far the host runs ahead."""
+    """Times each pass up to its result, from its launch or from the end of the previous
+    pass, whichever is later. Reading a result waits for the device, so the time is
+    right however far the host runs ahead."""
 
     def __init__(self) -> None:
         self.estimate = PrefillTime()
@@ -48,7 +52,7 @@ class PrefillTimer:
         )
 
     def launched(self, number: int, now_s: float, flops: int) -> None:
-        """`flops` is 0 for a pass that lasts as long as another rank's work."""
+        """`flops` is 0 for a pass whose duration is set by another rank's work."""
         self._in_flight[number] = now_s, flops
 
     def finished(self, number: int, now_s: float, launches: int) -> None:
@@ -70,8 +74,9 @@ class PrefillTimer:
             self._run.append((seconds, flops))
         else:
             self.stalled_s += seconds
-        # A slow launch of the next pass delays this result, and shortens the next one's
-        # time. So passes in a row are summed, and a short end of such a row is dropped.
+        # A slow launch of the next pass delays this result, and makes the next pass
+        # look shorter. So consecutive passes are averaged into one sample, and a
+        # partial sample that follows a full one is dropped.
         is_whole = len(self._run) == _SAMPLE_LENGTH
         if is_whole or not self._in_flight:
             if self._run and (is_whole or not self._follows_sample):
@@ -89,7 +94,7 @@ class PrefillTimer:
         ]
         if not medians:
             return
-        # The line through the smallest and the largest size.
+        # Fit a line through the medians of the smallest and the largest size.
         (low_s, low_flops), (high_s, high_flops) = medians[0], medians[-1]
         span_flops = high_flops - low_flops or 1
         pass_s = (low_s * high_flops - high_s * low_flops) / span_flops

@@ -14,8 +14,9 @@ from sglang.srt.mem_cache.radix_cache import RadixKey
 from ..cache.requests import namespace_hash
 from ..radix_cache import MLARadixCache
 
-# Two prompts that agree on this many tokens, half way into what one of them lacks,
-# probably share all before. A wrong guess costs one match.
+# If a prompt has the same tokens as a waiting request in a sample of this length, about
+# halfway into the request's uncached part, the two probably share all earlier tokens
+# too. A wrong guess only costs one prefix match.
 _SAMPLE_TOKENS = 32
 
 
@@ -30,8 +31,8 @@ class Prefix(NamedTuple):
 
 
 class WaitingPrefixes:
-    """Indexes the matches, so that no question takes a pass over the queue. Dicts stand
-    for sets, since all ranks must go through them in one order."""
+    """Indexes the waiting requests' prefix matches, so that no query scans the queue.
+    Dicts are used in place of sets, since all ranks must iterate in the same order."""
 
     def __init__(self, cache: MLARadixCache):
         self._cache = cache
@@ -52,7 +53,7 @@ class WaitingPrefixes:
         prefix = self._prefixes[req] = Prefix(key.token_ids, namespace_hash(key), match)
         for index, entry in self._entries(prefix):
             index.setdefault(entry, {})[req] = None
-        # SGLang's load report and its prefill delayer go by this.
+        # SGLang's load report and its prefill delayer read this field.
         req.num_matched_prefix_tokens = min(prefix.hit_tokens, len(key.token_ids) - 1)
         return prefix
 
@@ -71,8 +72,8 @@ class WaitingPrefixes:
         ]
 
     def has_shrunk(self, req: Req) -> bool:
-        """Whether the last node of its match is gone. A prefix is evicted from its
-        end."""
+        """Whether the last node of the request's match has been evicted. Eviction
+        starts at a prefix's end, so checking that node is enough."""
         return not self._cache.nodes.exists(self._prefixes[req].match.best_match_node)
 
     def all_shrunk(self) -> list[Req]:
@@ -80,7 +81,8 @@ class WaitingPrefixes:
         return [req for node in gone for req in self._by_node[node]]
 
     def covered_by(self, prompt: array) -> list[Req]:
-        """Returns the requests whose missing tokens `prompt` seems to have most of."""
+        """Returns the waiting requests for which `prompt` probably contains most of the
+        uncached tokens."""
         found: list[Req] = []
         start = len(prompt)
         while start:
@@ -94,5 +96,5 @@ def _sample(tokens: array, start: int) -> tuple[int, bytes]:
 
 
 def _round_down(position: int) -> int:
-    """Keeps four leading bits, so that a prompt has few places to look at."""
+    """Keeps the four leading bits, so that each prompt has few sample positions."""
     return position & -1 << max(position.bit_length() - 4, 0)

@@ -1,4 +1,4 @@
-"""Tells the admission controller of the scheduler's waiting queue and its passes."""
+"""Reports the scheduler's waiting queue and passes to the admission controller."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 class ServerLimits(NamedTuple):
-    """What admission reads from one rank's environment and sizes."""
+    """The limits that admission derives from one rank's environment and settings."""
 
     waiting_timeout_s: float
     longest_hold_s: float
@@ -40,13 +40,16 @@ class ServerLimits(NamedTuple):
     @staticmethod
     def of(scheduler: Scheduler, has_gate: bool) -> ServerLimits:
         if has_gate:
-            # SGLang's timeout covers only the waiting queue.
+            # SGLang's timeout covers only the waiting queue, which a request held at
+            # the gate has not entered yet.
             return ServerLimits(0, 0, None)
         timeout_s = max(envs.SGLANG_REQ_WAITING_TIMEOUT.get(), 0)
         if get_disagg().disaggregation_mode != "prefill":
             return ServerLimits(timeout_s, 0, None)
-        # A waiting request has reserved a decode server's memory, and one of two
-        # metadata slots for each that may run. Its timeout has to cover the transfer.
+        # On a prefill server, a waiting request already holds memory on the decode
+        # server, and a metadata slot, of which there are twice `max_running_requests`.
+        # So limit the number of held requests, and leave half of the decode server's
+        # timeout for the prefill and the KV transfer.
         half_s = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get() / 2
         return ServerLimits(timeout_s, half_s, scheduler.max_running_requests)
 
@@ -79,7 +82,8 @@ class QueueTracker:
         self._awaiting_storage: set[Req] = set()
         self._timer = PrefillTimer()
         self._launches, self._stalled_s = scheduler.forward_ct, 0.0
-        # Prompts whose tokens have come into the cache since the last look.
+        # Requests whose prompts have been cached since `_follow_the_cache` last
+        # checked.
         self._stored: dict[events.Request, None] = {}
 
     def handlers(self) -> events.Handlers:
@@ -146,7 +150,7 @@ class QueueTracker:
         """Adds the requests that have joined the waiting queue since the last call."""
         waiting, requests = self._waiting, self.controller.requests
         if len(waiting) != len(requests):
-            # They usually join at the back.
+            # New requests usually join at the back.
             joined = [*map(waiting.req_of, waiting[len(requests) :])]
             if any(req in requests for req in joined):
                 joined = [req for req in waiting if req not in requests]
@@ -160,7 +164,7 @@ class QueueTracker:
         session's turn and a health check are always ready."""
         is_exempt = req.retracted_stain or req.session is not None
         if self._waiting is not self._scheduler.waiting_queue:
-            # The decode server knows its rank, and has reserved memory for it.
+            # If the request names its rank, the decode server has reserved memory.
             is_exempt |= req.disagg_prefill_dp_rank is not None
         self.controller.end_launch(req)
         self.controller.prefilling.pop(req, None)
@@ -204,7 +208,7 @@ class QueueTracker:
         return req in self.controller.ready and req not in self._awaiting_storage
 
     def priority_of(self, req: Req) -> int:
-        """Returns its priority, of which a higher one goes first."""
+        """Returns the request's priority, signed so that higher values go first."""
         if not self._scheduler.enable_priority_scheduling:
             return 0
         low_first = self._scheduler.schedule_low_priority_values_first
@@ -216,7 +220,8 @@ class QueueTracker:
             self._metrics.holds.observe(seconds)
 
     def _on_stored(self, event: events.PrefixStored) -> None:
-        # No held request lacks only an answer, or a warm turn's few new tokens.
+        # Ignore inserts that add only an answer or a warm turn's few new tokens, since
+        # those are too small to make a held request warm.
         if (request := event.request) is None or not self.controller.held:
             return
         if 2 * request.hit_tokens < len(request.prompt) > event.found_tokens:
@@ -225,11 +230,13 @@ class QueueTracker:
     def _follow_the_cache(self, was_prefilling: bool) -> None:
         """Matches again the held requests whose prefix may have changed."""
         held = self.controller.held
-        # A prefill may have evicted a part of one, and the load report has to say so.
+        # A prefill may have evicted part of a held request's prefix, and SGLang's load
+        # report needs the new length.
         for req in self.prefixes.all_shrunk() if was_prefilling else ():
             if req in held:
                 self.prefixes.match(req)
-        # Another request may have cached one. Not after each chunk of a long prompt.
+        # Another request may have cached a held request's prefix. Wait until a chunked
+        # prefill has ended, to avoid matching again after every chunk.
         if self._stored and self._scheduler.chunked_req is None:
             found = (self.prefixes.covered_by(each.prompt) for each in self._stored)
             for req in dict.fromkeys(req for reqs in found for req in reqs):

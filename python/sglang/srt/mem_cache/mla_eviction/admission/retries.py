@@ -1,4 +1,4 @@
-"""Lets a request that its client has sent again go on from its last try."""
+"""Detects retries, so that a retry keeps the queue position of the earlier try."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ class RetryTracker(Generic[Key]):
 
     def __init__(self) -> None:
         self._hang_ups: RecentHangUps[WaitingRequest] = RecentHangUps()
-        # By fingerprint, the request in the queue that came last.
+        # The newest waiting request for each fingerprint.
         self._newest: dict[int, WaitingRequest[Key]] = {}
 
     def arrived(self, waiting: WaitingRequest[Key]) -> WaitingRequest | None:
-        """Returns the try that this request follows, if it is a retry."""
+        """Returns the earlier try if this request is a retry, and otherwise None."""
         self._newest[waiting.fingerprint] = waiting
         return self._hang_ups.take(waiting.fingerprint, waiting.try_start_s)
 
@@ -28,16 +28,18 @@ class RetryTracker(Generic[Key]):
             del self._newest[waiting.fingerprint]
 
     def hung_up(self, last: WaitingRequest, now_s: float) -> WaitingRequest[Key] | None:
-        """Returns its retry if that has come already, and otherwise awaits it. SGLang
-        may take seconds to notice that a client has gone."""
+        """Returns the retry of `last` if it has already arrived, and otherwise
+        remembers `last` for a later retry. A retry can arrive first, because SGLang may
+        take seconds to notice that a client has hung up."""
         last.patience_s = now_s - last.try_start_s
         last.earlier_tries_s += last.patience_s
         retry = self._newest.get(last.fingerprint)
-        # One that came in the first half of this try was sent beside it.
+        # A request that arrived in the first half of this try, or longer ago than any
+        # backoff, is a concurrent duplicate and not a retry.
         halfway_s = now_s - min(last.patience_s / 2, LONGEST_BACKOFF_S)
         if retry is not None and retry.arrival_s > halfway_s:
             return retry
-        # Its key would keep its prompt in memory.
+        # Drop the key, which would keep the request's prompt in memory.
         last = msgspec.structs.replace(last, key=None)
         self._hang_ups.add(last.fingerprint, now_s, last)
         return None

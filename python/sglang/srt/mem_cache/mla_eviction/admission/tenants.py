@@ -1,4 +1,4 @@
-"""Tells the cache namespaces that fill the cache from those that use little of it."""
+"""Tracks which tenants (cache namespaces) use no more than their share of the cache."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Hashable
 
 from .working_set import MAX_REMEMBERED, add
 
-# A namespace, or None for all those that have had one conversation so far. So a salt
-# for each session or request makes one tenant, and not many small ones.
+# A cache namespace. All namespaces that have had only one conversation share the tenant
+# None, so that a salt per session or request does not create many small tenants.
 Tenant = int | None
 
 
@@ -16,7 +16,8 @@ class Tenants:
     """Counts the tokens of each tenant's waiting and running requests."""
 
     def __init__(self) -> None:
-        # By namespace, its first prompt's fingerprint, or None after a second one.
+        # The fingerprint of each namespace's first prompt, or None once the namespace
+        # has started a second conversation.
         self._first_prompts: OrderedDict[int, int | None] = OrderedDict()
         self._requests: dict[Hashable, tuple[Tenant, int]] = {}
         self._tokens: Counter[Tenant] = Counter()
@@ -38,6 +39,7 @@ class Tenants:
             add(self._tokens, entry[0], -entry[1])
 
     def is_within_share(self, tenant: Tenant, cache_tokens: int) -> bool:
-        """Whether there are other tenants, and it takes no more than an equal part."""
+        """Whether there are several tenants, and `tenant` takes at most an equal share
+        of the cache."""
         count = len(self._tokens)
         return count > 1 and self._tokens[tenant] * count <= cache_tokens

@@ -10,8 +10,8 @@ import msgspec
 
 Key = TypeVar("Key", bound=Hashable)
 
-# A turn is warm with this much of it cached. Holding it would put more at risk than its
-# missing tokens displace.
+# A turn is warm if this share of its prompt is cached. Holding a warm turn would risk
+# more cached tokens than its uncached tokens would displace.
 _WARM_SHARE = 0.75
 
 
@@ -22,32 +22,32 @@ class Prefill(NamedTuple):
 
 class WaitingRequest(msgspec.Struct, Generic[Key], eq=False, kw_only=True):
     key: Key
-    # Of its prompt and cache namespace.
+    # A hash of the prompt and the cache namespace.
     fingerprint: int
     tenant: int | None
-    # A higher one goes first.
+    # Higher values go first.
     priority: int
-    # When its first try came, and when this one did.
+    # When the client's first try arrived, and when the current try arrived.
     arrival_s: float
     try_start_s: float
-    # How long its earlier tries lasted, added up.
+    # The total duration of the earlier tries.
     earlier_tries_s: float = 0.0
-    # How long its client is thought to wait for each try.
+    # How long the client is expected to wait on each try before it hangs up.
     patience_s: float = math.inf
     prompt_tokens: int
-    # On the device or the host.
+    # Prompt tokens that are cached on the device or the host.
     hit_tokens: int
-    # The part of the hit that others keep in the working set.
+    # The part of the hit that other requests keep in the working set.
     shared_tokens: int
-    # It continues a conversation, which would break if the request failed.
+    # Whether the request continues a conversation, which would break if it failed.
     is_under_way: bool
     is_exempt: bool
-    # Its prefill if only the shared tokens are cached, since its own may be evicted
-    # while it is held.
+    # The prefill needed if only the shared tokens are cached, since the rest of the hit
+    # may be evicted while the request is held.
     cold: Prefill = Prefill(0, 0)
-    # When it becomes ready, because its tenant uses little of the cache.
+    # When the request stops being held because its tenant uses little of the cache.
     spared_s: float = math.inf
-    # When it joined the held queue, and as which of all that have joined it.
+    # When the request joined the held queue, and its sequence number there.
     held_since_s: float = math.inf
     held_number: float = math.inf
 
@@ -64,13 +64,14 @@ class WaitingRequest(msgspec.Struct, Generic[Key], eq=False, kw_only=True):
 
     @property
     def need_tokens(self) -> int:
-        """The tokens that it adds to the working set."""
+        """The tokens that the request adds to the working set."""
         return self.prompt_tokens - self.shared_tokens
 
     def follow(self, last_try: WaitingRequest) -> None:
-        """Takes over the place of a try whose client has hung up."""
+        """Takes over the queue position of an earlier try whose client has hung up."""
         self.arrival_s = last_try.arrival_s
         self.earlier_tries_s = last_try.earlier_tries_s
         self.patience_s = min(self.patience_s, last_try.patience_s)
-        # That try has taken the conversation's own tokens out of the working set.
+        # The earlier try has already removed the conversation's own tokens from the
+        # working set, so they must not count as shared now.
         self.shared_tokens = min(self.shared_tokens, last_try.shared_tokens)

@@ -1,11 +1,12 @@
 """The working set: the contexts that are running, or are expected back soon.
 
-Soon is as long as a request of that size would be held at the head of the queue.
-Whatever else the cache holds is room.
+"Soon" means within the time that a request of the same size would be held at the head
+of the queue. Everything else in the cache counts as free room.
 
-A return is seen when the request arrives, whether or not its tokens are still cached
-and however long it then waits. So if holds keep clients from coming back, as with
-questions about documents, contexts are seen to return later and the holds stop.
+A context counts as returned when its next request arrives, whether or not its tokens
+are still cached and however long the request then waits. So if holding requests delays
+the clients' next requests, as with questions about documents, the measured pauses grow
+and the holding stops.
 """
 
 from __future__ import annotations
@@ -25,14 +26,15 @@ from ..reuse.pauses import RecentPauses
 
 T = TypeVar("T")
 
-# Idle contexts are remembered after their eviction too. This bounds the memory for
-# them, and that for cache namespaces.
+# The most idle contexts, and the most cache namespaces, that are remembered. Idle
+# contexts need a limit because they are remembered even after their eviction.
 MAX_REMEMBERED = 8192
-# The head waits as long as its prefill would delay the running requests and itself,
-# added up, for at most this many. Forced prefills then take a ninth of the time, and a
-# longer wait could win back no more than that.
+# The head of the queue waits at most as long as the total delay that its prefill would
+# cause: its prefill time, once for itself and once for each running request. This caps
+# that multiplier. At the cap, forced prefills take a ninth of the time, so waiting
+# longer could save no more than that ninth.
 _MAX_DELAYED_REQUESTS = 8
-# The pauses of this many contexts of a class predict the next one's.
+# This many recent pauses of a context class predict the next pause.
 _PAUSES_REMEMBERED = 32
 
 
@@ -40,7 +42,7 @@ class ContextClass(NamedTuple):
     """Contexts of one class are assumed to return after similar pauses."""
 
     is_under_way: bool
-    # Sizes within a factor of 4 share it.
+    # A bucket of prompt length. Each bucket spans a factor of 4.
     size: int
 
     @staticmethod
@@ -51,18 +53,19 @@ class ContextClass(NamedTuple):
 class _Context(msgspec.Struct, gc=False):
     kind: ContextClass
     priority: int
-    # From its release, until its pause is known.
+    # When the context became idle. None while it runs, and once its pause is recorded.
     idle_since_s: float | None = None
     is_expected: bool = False
 
 
 def delayed_requests(running_requests: int) -> int:
-    """Returns how many requests a prefill counts as delaying, its own among them."""
+    """Returns how many requests a prefill is assumed to delay, including its own."""
     return min(running_requests + 1, _MAX_DELAYED_REQUESTS)
 
 
 def add(counts: Counter[T], key: T, amount: int) -> None:
-    """Adds to a count, and drops it at zero, since clients can choose any key."""
+    """Adds to a count. Deletes a count that reaches zero, since clients choose the keys
+    and could otherwise grow the counter without limit."""
     counts[key] += amount
     if not counts[key]:
         del counts[key]
@@ -74,7 +77,7 @@ def at_or_above(by_priority: Counter[int], priority: int) -> int:
 
 class WorkingSet:
     def __init__(self, prefill_s: Callable[[int, int], float]):
-        """`prefill_s` prices the tokens between two depths."""
+        """`prefill_s` returns the seconds to prefill the tokens between two depths."""
         self._prefill_s = prefill_s
         # By class, and under None for all classes together.
         self._pauses = RecentPauses(_PAUSES_REMEMBERED)
@@ -82,10 +85,10 @@ class WorkingSet:
         self.clear()
 
     def clear(self) -> None:
-        """Forgets all contexts, and keeps the pauses that it has learned."""
+        """Forgets all contexts, but keeps the recorded pauses."""
         self._ledger = Ledger()
         self._contexts: dict[AccessRecord, _Context] = {}
-        # When to look at an idle context again.
+        # A heap of the times at which to check each idle context again.
         self._timers: list[tuple[float, int, int, AccessRecord]] = []
         # By priority.
         self.running_tokens: Counter[int] = Counter()
@@ -94,20 +97,23 @@ class WorkingSet:
         self.idle_contexts: Counter[int] = Counter()
 
     def expected_for_s(self, kind: ContextClass, prefill_s: float) -> float:
-        """Returns for how long such a context is expected back, or 0 if it is not."""
+        """Returns how long an idle context of this class is expected back, or 0 if it
+        is not expected back at all."""
         within_s = prefill_s * delayed_requests(self._running_requests)
         short_s, missing = self._pauses.returns(
             kind if kind in self._pauses else None, within_s
         )
-        # A majority of one is too often chance.
+        # If any context stayed away, the returns must lead by at least two, since a
+        # lead of one is too often chance.
         if missing and len(short_s) <= missing + 1:
             return 0.0
-        # The margin spares a new server from having to thrash before it learns.
+        # The margin makes contexts expected back before any pause has been recorded, so
+        # that a new server does not have to thrash before it starts to hold requests.
         return max(short_s, default=0.0) + prefill_s / _MAX_DELAYED_REQUESTS
 
     def claim(self, known: Sequence[KnownSpan]) -> int:
-        """Takes these tokens out of the idle contexts, for a request that has arrived
-        for them. Returns how many were idle."""
+        """Removes the known part of an arriving request's prompt from the idle
+        contexts. Returns the number of tokens removed."""
         return sum(
             self._take(owner, share, end_tokens)
             for owner, _, end_tokens in known
@@ -125,7 +131,8 @@ class WorkingSet:
         for owner, _, end_tokens in known:
             if share := self._ledger.share_of(owner):
                 self._take(owner, share, end_tokens)
-        # A hit that is too fine for the history stays with whoever brought it.
+        # Hit tokens beyond the history's last known block remain counted for the
+        # request that cached them.
         borrowed = max(hit_tokens - (known[-1].end_tokens if known else 0), 0)
         tokens = record.prompt_tokens - borrowed
         self._ledger.begin(record, tokens, record.prompt_tokens)
@@ -177,7 +184,7 @@ class WorkingSet:
             add(self.running_tokens, context.priority, -tokens)
             return tokens
         add(self.idle_tokens, context.priority, -tokens * context.is_expected)
-        # Not for a system prompt that others share.
+        # Reusing only a shared system prompt does not count as the context's return.
         if tokens > share.tokens or is_next_turn(up_to_tokens, record.prompt_tokens):
             self._end_pause(context, self._now_s)
             self._stop_expecting(context, share)

@@ -1,4 +1,5 @@
 """Connects each feature to a running server: its status, switch, gauges and log lines.
 
-The features' own logic is in the folders beside this one, none of which imports it.
+The features' own logic is in sibling packages such as `admission`, and never imports
+this package.
 """

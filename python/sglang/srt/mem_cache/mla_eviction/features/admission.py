@@ -35,7 +35,7 @@ MAX_HOLD_KEY = "mla_eviction_max_hold_s"
 
 
 class Admission(CacheFeature):
-    """Unless it is on, the scheduler runs none of admission's code."""
+    """While admission is off, the scheduler runs none of admission's code."""
 
     name, switch_key, state_key = "admission", "mla_eviction_admission", "admission"
     fallback = "Admitting as stock does."
@@ -54,11 +54,12 @@ class Admission(CacheFeature):
         self.set_max_hold(context.config.max_hold_s)
         if (cache := context.cache) is None:
             return
-        # SGLang's timeouts are enforced by the first rank alone.
+        # Only the first rank enforces SGLang's timeouts, so all ranks use its limits.
         self._limits = cache.ranks.first(
             ServerLimits.of(self._scheduler, self._has_gate)
         )
-        # A subscription of its own, which `stop` does not end.
+        # A separate subscription that `stop` does not end, so that admission can
+        # restart when an obstacle goes away.
         changes = events.CapacityChanged, events.PolicyStopped
         cache.events.subscribe(
             dict.fromkeys(changes, lambda _: self.refresh()),

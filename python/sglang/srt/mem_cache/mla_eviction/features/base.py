@@ -1,7 +1,7 @@
 """The lifecycle that features share: on, off, standing aside, or failed.
 
-The scheduler hands every rank an update of /set_internal_state in the same pass, so a
-feature has the same status on all of them.
+Every rank receives a /set_internal_state update in the same pass, so a feature has the
+same status on all ranks.
 """
 
 from __future__ import annotations
@@ -18,10 +18,10 @@ from sglang.srt.managers.scheduler_components.internal_state import (
 
 from ..fallback import log_fallback, raise_if_rank_local
 
-# In /set_internal_state, for all the features that have a switch.
+# The /set_internal_state key that switches every feature that has a switch.
 SWITCH_ALL_KEY = "mla_eviction_all"
 SWITCH_PLACEMENT_KEY = "mla_eviction_placement"
-# In a scheduler's start-up report, if it has kept SGLang's own cache.
+# Present in a scheduler's start-up report if the scheduler kept SGLang's own cache.
 STOCK_CACHE_KEY = "mla_eviction_stock_cache"
 
 UpdateHandlers = dict[str, _UpdateHandler]
@@ -35,8 +35,9 @@ def check_bit(key: str, value: object) -> None:
 
 
 def check_lone_switches(keys: Collection[str]) -> None:
-    """The data-parallel controller acts on these before the ranks can refuse another
-    key. A server with one rank keeps the same rule."""
+    """Rejects an update that combines one of these switches with another key. The
+    data-parallel controller acts on the switch before the ranks could reject the other
+    key. For consistency, a server with one rank has the same rule."""
     for key in (SWITCH_ALL_KEY, SWITCH_PLACEMENT_KEY):
         if key in keys and len(keys) > 1:
             raise UpdateRejected(f"{key} needs an update with no other key.")
@@ -45,14 +46,14 @@ def check_lone_switches(keys: Collection[str]) -> None:
 class Status(enum.StrEnum):
     ON = enum.auto()
     OFF = enum.auto()
-    # It was asked for, and cannot run here.
+    # The feature was requested, but cannot run on this server.
     STANDING_ASIDE = enum.auto()
-    # A bug has stopped it.
+    # A bug has stopped the feature.
     FAILED = enum.auto()
 
 
 class Reporter(Protocol):
-    """Is told of each change of a feature's status."""
+    """Receives each change of a feature's status."""
 
     def log(self, feature: Feature) -> None: ...
 
@@ -60,44 +61,50 @@ class Reporter(Protocol):
 
 
 class Feature:
-    """A subclass says what keeps it from running, and how it starts and stops."""
+    """A subclass defines what prevents the feature from running, and how the feature
+    starts and stops."""
 
-    # In the log, the gauges' names and /server_info.
+    # The feature's name in the log, in its gauges' names and in /server_info.
     name: ClassVar[str]
-    # What the server does after a bug in it, for the log.
-    fallback: ClassVar[str] = "It is off."
-    # Its key in /set_internal_state, and its boolean in /server_info, if it has them.
+    # A sentence for the log on what the server does after a bug in the feature.
+    fallback: ClassVar[str] = "The feature is now off."
+    # The feature's key in /set_internal_state and its boolean in /server_info, if any.
     switch_key: ClassVar[str | None] = None
     state_key: ClassVar[str | None] = None
-    # Whether the ranks would build different batches if it stopped on one alone.
+    # Whether the ranks would build different batches if the feature stopped on only one
+    # rank.
     is_replicated: ClassVar[bool] = True
 
     def __init__(self, is_wanted: bool, setting: bool | None = True):
-        """`setting` is its key in the config. With None, it is wanted by default."""
+        """`setting` is the feature's value in the config. None means that the operator
+        did not set it, so `default_obstacle` applies."""
         self._is_wanted, self._setting = is_wanted, setting
         self._is_default = setting is None
         self.status = Status.OFF
         self.reason: str | None = None
-        # A few words on how it runs, for the log.
+        # A few words for the log on how the feature runs.
         self.detail = ""
         self._reporter: Reporter | None = None
 
     # ---- For subclasses ----
 
     def obstacle(self) -> str | None:
-        """Why it cannot run until restart. The switch is refused with this reason."""
+        """Returns why the feature cannot run until restart, if so. An attempt to switch
+        the feature on is rejected with this reason."""
         return None
 
     def default_obstacle(self) -> str | None:
-        """Why it runs here only if its own key or switch asks for it."""
+        """Returns why the feature does not run by default on this server, if so. Its
+        own config key or switch overrides this."""
         return None
 
     def advice(self) -> str | None:
-        """A sentence for the log at start-up, on what would let it run."""
+        """Returns a sentence for the start-up log on what would let the feature run."""
         return None
 
     def temporary_obstacle(self) -> str | None:
-        """Why it cannot run for now. Call `refresh` when the answer may change."""
+        """Returns why the feature cannot run for now, if so. Call `refresh` when the
+        answer may have changed."""
         return None
 
     def start(self) -> None:
@@ -107,10 +114,10 @@ class Feature:
         pass
 
     def on_intake(self) -> None:
-        """The scheduler has taken in its messages, as it does in every turn."""
+        """Called in every scheduler iteration, after messages have been received."""
 
     def on_idle(self) -> None:
-        """The scheduler's event loop has made a turn with no batch."""
+        """Called after a scheduler iteration that ran no batch."""
 
     def add_to_init_info(self, info: State) -> None:
         """Adds to what the scheduler tells its parent process as it starts."""
@@ -122,31 +129,35 @@ class Feature:
         return self.status is Status.ON
 
     def activate(self, reporter: Reporter | None = None) -> None:
-        """Starts it for the first time, if it is wanted and able to run."""
-        # The first status is logged with the others', by `log_start`.
+        """Starts the feature for the first time, if it is wanted and able to run."""
+        # The reporter is set afterwards, since `log_start` logs all the initial
+        # statuses together.
         self.refresh()
         self._reporter = reporter
         if reporter is not None:
             reporter.set_gauges(self)
 
     def switch(self, on: bool, is_default: bool = False) -> None:
-        """Turns it on or off, also after a failure that has left no obstacle."""
+        """Turns the feature on or off. This also works after a failure, unless the
+        failure has left an obstacle."""
         self._is_wanted, self._is_default = on, is_default
         if self.status is not Status.FAILED or not self.obstacle():
             self._set_status(*self._due_status())
 
     def switch_with_all(self, on: bool) -> None:
-        """Leaves it off if the config says so, and aside where a default would be."""
+        """Applies SWITCH_ALL_KEY to this feature. The feature stays off if the config
+        turns it off, and `default_obstacle` applies if the config does not set it."""
         if self.switch_key is not None:
             self.switch(on and self._setting is not False, self._setting is None)
 
     def refresh(self) -> None:
-        """Starts or stops it, if an obstacle has come or gone."""
+        """Starts or stops the feature if an obstacle has appeared or gone away."""
         if self.status is not Status.FAILED:
             self._set_status(*self._due_status())
 
     def fall_back(self, error: Exception) -> None:
-        """Stops it after an exception in its code, and lets the server go on."""
+        """Stops the feature after an exception in its code, and keeps the server
+        running."""
         if self.is_replicated:
             raise_if_rank_local(error)
         if self.is_on:

@@ -42,11 +42,13 @@ class _Periodic(CacheFeature):
         )
 
     def update(self) -> bool:
-        """Returns False if it has more to do after the next pass."""
+        """Returns False if the update is unfinished, and must continue after the next
+        pass."""
         raise NotImplementedError
 
     def on_idle(self) -> None:
-        # Not an IDLE check: those wait for empty queues, which a stall never has.
+        # Not a CheckPhase.IDLE check: those run only when the queues are empty, so they
+        # would never run during a stall.
         if self._is_due():
             self._run()
 
@@ -66,7 +68,7 @@ class _Periodic(CacheFeature):
 class PoolGauges(_Periodic):
     """The pool's bytes by state, from SGLang's own counters."""
 
-    name, fallback = "pool_gauges", "They are off."
+    name, fallback = "pool_gauges", "The pool gauges are now off."
 
     def start(self) -> None:
         assert self.context.metrics is not None
@@ -79,8 +81,8 @@ class PoolGauges(_Periodic):
 
 
 class Census(_Periodic):
-    """Counts the running requests' pages on the device. The audit, which an operator
-    asks for, works whatever this feature's status."""
+    """Counts the running requests' pages on the device. An operator can request an
+    audit even while this feature is off."""
 
     name = "census"
 

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 
 class FeatureContext:
-    """It is also built where the scheduler has kept SGLang's own cache, so that the
-    features can report why they do not run."""
+    """The context is built even if the scheduler has kept SGLang's own cache, so that
+    the features can report why they do not run."""
 
     def __init__(self, scheduler: Scheduler):
         self.scheduler, tree = scheduler, scheduler.tree_cache
@@ -64,7 +64,8 @@ class CacheFeature(Feature):
         return self.context.why_stock_cache
 
     def subscribe(self, handlers: Handlers) -> None:
-        """Follows the cache's events until `stop`. A handler's bug is the feature's."""
+        """Subscribes to the cache's events until `stop`. If a handler raises, the
+        feature falls back."""
         self.cache.events.subscribe(handlers, self.fall_back)
 
     def stop(self) -> None:

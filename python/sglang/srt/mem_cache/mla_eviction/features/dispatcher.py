@@ -1,4 +1,4 @@
-"""Runs the placer in SGLang's data-parallel controller, in front of its own choice."""
+"""Runs the placer in SGLang's data-parallel controller, ahead of its load balancer."""
 
 from __future__ import annotations
 
@@ -24,12 +24,13 @@ from .reporter import StatusReporter
 if TYPE_CHECKING:
     from sglang.srt.managers.data_parallel_controller import DataParallelController
 
-# As SGLang's own load balancers, which spares a burst one read for each request.
+# Read the ranks' loads at most this often, as SGLang's own load balancers do, so that a
+# burst does not cause one read for each request.
 _READ_INTERVAL_S = 0.02
 
 
 class Dispatcher(Placement, DispatchPolicy):
-    """The controller's side. Unless it is on, stock chooses every rank."""
+    """The controller's side of placement. With placement off, SGLang picks the rank."""
 
     def __init__(self, controller: DataParallelController):
         args, infos = controller.server_args, controller._scheduler_init_infos
@@ -48,7 +49,7 @@ class Dispatcher(Placement, DispatchPolicy):
         metrics = _controller_metrics()
         ranks = len(controller.workers)
         self._gauges = None if metrics is None else _Gauges(metrics, ranks)
-        # Where it cannot run, the schedulers say so.
+        # If placement cannot run on this server, the schedulers report that instead.
         self.activate(None if self.obstacle() else StatusReporter(metrics))
 
     def start(self) -> None:
@@ -71,12 +72,14 @@ class Dispatcher(Placement, DispatchPolicy):
                 return rank
         if not self._replaces_rooms:
             return None
-        # The decode server fetches from that rank, and round robin would ignore it.
+        # The decode server fetches the KV from the rank that the request names, and
+        # round robin would ignore that choice.
         rank = _named_rank(req)
         return rank if rank in self._controller._routable_workers() else None
 
     def _place(self, req: io_struct.BaseReq) -> int | None:
-        """Returns None for a request that does not carry its whole context."""
+        """Returns the chosen rank, or None to leave the choice to SGLang, as for a
+        request that does not carry its whole context."""
         if (
             self.placer is None
             or not isinstance(req, io_struct.TokenizedGenerateReqInput)
@@ -125,13 +128,15 @@ class Dispatcher(Placement, DispatchPolicy):
                 placer.loads.resumed(time.monotonic())
 
     def _follow_flush(self, placer: Placer) -> None:
-        """Forgets the idle ranks. One that has requests refuses to flush."""
+        """Forgets the prefixes of idle ranks only, since a busy rank refuses to
+        flush."""
         loads = self._controller.load_snapshot_reader.read_all()
         busy = {x.dp_rank for x in loads if x.num_running_reqs + x.num_waiting_reqs}
         placer.forget(self._ranks - busy)
 
     def _follow_update(self, values: dict[str, float | None]) -> None:
-        """The ranks refuse any other value, and these keys beside another."""
+        """Applies only the updates that the ranks will accept: a value of 0 or 1, with
+        no other key in the same update."""
         for on in (False, True):
             if values == {SWITCH_PLACEMENT_KEY: on}:
                 self.switch(on)
@@ -146,8 +151,9 @@ def _named_rank(req: io_struct.BaseReq) -> int | None:
 
 
 def _prompt_with_media(req: io_struct.TokenizedGenerateReqInput) -> array:
-    """Marks where each image starts, since its tokens are still placeholders here.
-    One that has no hash yet matches nothing."""
+    """Mixes each image's hash into its first token, since image tokens are still
+    placeholders here. An image with no hash yet gets a random one, and matches
+    nothing."""
     prompt = array("q", req.input_ids)
     for item in getattr(req.mm_inputs, "mm_items", ()):
         start = item.offsets[0][0] if item.offsets else 0
@@ -171,7 +177,7 @@ class _Gauges:
         )
         self._tokens = metrics.gauges(
             "placement_live_tokens",
-            "The tokens of each rank's contexts that are expected to go on.",
+            "The tokens of each rank's contexts that are expected to return.",
             dp_rank=list(map(str, range(ranks))),
         )
         self.clear()

@@ -11,8 +11,8 @@ from .context import CacheFeature, FeatureContext
 
 
 class Eviction(CacheFeature):
-    """Switches the policy. The cache catches the policy's bugs itself, since it also
-    runs without a scheduler."""
+    """Switches the learned policy on and off. The cache catches the policy's bugs
+    itself, since the cache also runs without a scheduler."""
 
     name, switch_key, state_key = "eviction", "mla_eviction_learned", "active"
 
@@ -20,7 +20,7 @@ class Eviction(CacheFeature):
         super().__init__(context, context.config.policy == "learned")
         self._lru_fraction = None
         if context.metrics is not None:
-            text = "How far victims follow LRU: 0 while the policy is ahead, up to 1."
+            text = "How closely eviction follows LRU: 0 for the learned order, up to 1."
             self._lru_fraction = context.metrics.gauge("eviction_recency_lean", text)
             self._set_lru_fraction()
         if context.cache is None:
@@ -29,7 +29,7 @@ class Eviction(CacheFeature):
         if context.metrics is not None:
             context.cache.events.subscribe(
                 {events.RequestReleased: lambda _: self._set_lru_fraction()},
-                lambda error: log_fallback("a gauge", "It is off.", error),
+                lambda error: log_fallback("a gauge", "The gauge is now off.", error),
             )
 
     def obstacle(self) -> str | None:

@@ -7,9 +7,10 @@ from .context import CacheFeature, FeatureContext
 
 
 class Hints(CacheFeature):
-    """Installs the hinted scorer. There is no switch, as that needs an empty cache."""
+    """Installs the hinted scorer. Hints have no runtime switch, since changing the
+    scorer needs an empty cache."""
 
-    name, fallback = "hints", "They are ignored until restart."
+    name, fallback = "hints", "Hints are ignored until restart."
 
     def __init__(self, context: FeatureContext):
         super().__init__(context, context.config.hints)

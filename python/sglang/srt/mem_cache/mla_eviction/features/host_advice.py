@@ -22,13 +22,14 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# The rest is left to the page cache, and to processes that grow.
+# The share of free RAM to suggest for the host tier. The rest is left to the page
+# cache, and to processes that grow.
 _SHARE_OF_FREE_RAM = 0.5
 
 
 def suggest_host_tier(layout: LatentLayout) -> str | None:
-    """For a server without HiCache, says what a shared tier in the spare RAM would
-    hold. Returns None unless that is more than the device's pool."""
+    """For a server without HiCache, says how many tokens a shared host tier would hold
+    in the spare RAM. Returns None unless that is more than the device pool holds."""
     parallel = get_parallel()
     if parallel.attn_tp_size == 1 or not layout.bytes_per_token:
         return None
@@ -53,8 +54,8 @@ def suggest_host_tier(layout: LatentLayout) -> str | None:
 
 
 class ContextTokensAdvice:
-    """Names a better `context_tokens`, once, when one host pool has evicted as much as
-    it holds while the other was over half empty."""
+    """Logs a better value for `context_tokens`, once, when one host pool has evicted
+    its whole capacity while the other pool was over half empty."""
 
     def __init__(self, latents: HostKVCache, states: HostKVCache):
         self._latents, self._states = latents, states

@@ -51,7 +51,7 @@ class HostSharing(CacheFeature):
         if (metrics := self.context.metrics) is not None:
             for name, value, text in (
                 ("ranks", len(tier.peers.ranks), "Ranks that share one host copy."),
-                ("bytes", tier.shared_bytes, "Bytes of that copy."),
+                ("bytes", tier.shared_bytes, "Bytes of the shared host copy."),
                 ("tokens", tokens, "Tokens that the shared host tier holds."),
                 ("stock_tokens", stock_tokens, "Tokens that stock's tier would hold."),
             ):

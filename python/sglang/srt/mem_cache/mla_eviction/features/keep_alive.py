@@ -1,4 +1,4 @@
-"""A scheduler's side of the keep-alives: their status, and its heartbeats."""
+"""The scheduler's side of keep-alives: the feature's status, and the heartbeats."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from .context import FeatureContext
 
 class KeepAliveStatus(Feature):
     name = "keep_alive"
-    fallback = "Streams that wait will fall silent."
+    fallback = "Waiting streams will get no keep-alives."
     is_replicated = False
 
     def __init__(self, context: FeatureContext):

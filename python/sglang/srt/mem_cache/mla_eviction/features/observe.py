@@ -50,5 +50,5 @@ class Recording(CacheFeature):
             parallel.dp_rank or parallel.attn_dp_rank,
         )
         self.subscribe(self._recorder.handlers())
-        # The writer's thread may have stopped it since the last request.
+        # The writer thread may have stopped the recording since the last request.
         self.subscribe({events.RequestAdmitted: lambda _: self.refresh()})

@@ -17,15 +17,16 @@ if TYPE_CHECKING:
     from ..config import MLAEvictionConfig
     from ..radix_cache import MLARadixCache
 
-# In what a scheduler tells the controller as it starts.
+# Keys in the start-up report that a scheduler sends to the controller.
 CAPACITY_KEY = "mla_eviction_capacity_tokens"
 SHARED_STORE_KEY = "mla_eviction_shared_store"
-# The others keep files, which only the ranks of one machine are sure to share.
+# Other backends keep files, which only ranks on the same machine are sure to share.
 _NETWORK_BACKENDS = "mooncake", "hf3fs"
 
 
 class PlacementFailed(BaseReq):
-    """From the controller to the schedulers, which answer /server_info."""
+    """Tells the schedulers, which answer /server_info, that placement has failed in the
+    controller."""
 
 
 class Placement(Feature):
@@ -45,14 +46,15 @@ class Placement(Feature):
         return why_conflicting(PLACEMENT_CONFLICTS, self._args)
 
     def default_obstacle(self) -> str | None:
-        # The arguments keep what the user gave, beside what SGLang has resolved.
+        # `_args` has the value that the user gave, not the one that SGLang resolved.
         if (method := self._args.load_balance_method) != "auto":
             return f"--load-balance-method {method} was given"
         return self._why_stock_cache
 
 
 class PlacementStatus(Placement):
-    """A scheduler's side. The controller has acted on a switch before it gets here."""
+    """The scheduler's side of placement. It only tracks the status, since the
+    controller acts on a switch before the scheduler receives it."""
 
     def __init__(self, context: FeatureContext):
         args = context.scheduler.server_args
@@ -63,7 +65,7 @@ class PlacementStatus(Placement):
         )
 
     def activate(self, reporter: Reporter | None = None) -> None:
-        # Where placement can run, the controller logs its changes and has its gauges.
+        # If placement can run, the controller logs its status and sets its gauges.
         super().activate(reporter if self.obstacle() else None)
 
     def add_to_init_info(self, info: State) -> None:
@@ -73,7 +75,8 @@ class PlacementStatus(Placement):
 
 
 def _has_shared_store(cache: MLARadixCache) -> bool:
-    """Under the other write policies, storage lacks the contexts that are in use."""
+    """Whether every rank can read the contexts that another rank is using. That needs
+    `write_through`, since other write policies do not store contexts in use."""
     controller = cache.cache_controller
     return (
         cache.capacity.has_storage

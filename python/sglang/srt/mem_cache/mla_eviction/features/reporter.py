@@ -25,7 +25,8 @@ def _describe(feature: Feature) -> str:
 class StatusReporter:
     def __init__(self, metrics: Metrics | None, is_logging_rank: bool = True):
         self._metrics, self._is_logging_rank = metrics, is_logging_rank
-        # By feature: its own two gauges, and the series of its present reason.
+        # By feature name: the `active` and `fallback` gauges, and the `standing_aside`
+        # series for the current reason.
         self._gauges: dict[str, tuple[Gauge, Gauge]] = {}
         self._reasons: dict[str, Gauge] = {}
         if metrics is not None:
@@ -35,7 +36,7 @@ class StatusReporter:
             )
 
     def log_start(self, features: Collection[Feature]) -> None:
-        """Says in one line what is on, and why the rest is not."""
+        """Logs in one line which features are on, and why the others are not."""
         if not self._is_logging_rank:
             return
         on = [feature.name for feature in features if feature.is_on]

@@ -18,8 +18,9 @@ logger = logging.getLogger(__name__)
 
 
 class Storage(Feature):
-    """It is on while the server has a storage backend, with our cache or with stock's.
-    It has no switch and never falls back, since outputs depend on the tag."""
+    """This feature is on while the server has a storage backend, with either this
+    package's cache or SGLang's. It has no switch and never falls back, since correct
+    outputs depend on the weights tag."""
 
     name = "storage"
 
@@ -61,7 +62,7 @@ class Storage(Feature):
         if is_claimed:
             logger.info(
                 "The store has pages of other weights under this model's name. This "
-                "server keeps its own apart, under the tag %s.",
+                "server stores its pages separately, under the tag %s.",
                 weights.tag,
             )
 
@@ -81,7 +82,7 @@ class Storage(Feature):
             self._renew_claim()
 
     def stop(self) -> None:
-        # The next backend may be another store.
+        # A backend that is attached later may be another store, so stop writing claims.
         self._claims = False
 
     def add_to_state(self, state: State) -> None:
@@ -91,7 +92,8 @@ class Storage(Feature):
     # ---- The drain ----
 
     def on_intake(self) -> None:
-        # A pipeline's event loop goes on after a shutdown request, until it is killed.
+        # With pipeline parallelism, the event loop keeps running after a shutdown
+        # request until the process is killed, so the drain runs step by step here.
         if self._scheduler.gracefully_exit and get_parallel().pp_size > 1:
             self._drain = self._drain or self._start_drain()
             if self._drain is not None:
@@ -100,12 +102,13 @@ class Storage(Feature):
     def _on_closing(self, _: events.Closing) -> None:
         if (drain := self._start_drain()) is None:
             return
-        # This may be set on one node only, so it acts through the shared deadline.
+        # This variable may be set on one node only. So it sets the time limit to 0, on
+        # which all ranks then agree, instead of skipping the drain on this rank.
         is_forced = envs.SGLANG_FORCE_SHUTDOWN.get()
         try:
             drain.run(0 if is_forced else self._context.config.drain_limit_s)
         except Exception:
-            # SGLang has yet to release the pinned memory.
+            # Do not raise, since SGLang has yet to release the pinned memory.
             logger.exception("The drain to storage failed.")
 
     def _start_drain(self) -> Drain | None:

@@ -1,1 +1,1 @@
-"""Retention hints from clients, which rank their own contexts."""
+"""Retention hints, with which clients say how long to keep their own contexts."""

@@ -1,4 +1,4 @@
-"""The learned scorer, overruled by hints on their senders' own tokens."""
+"""The learned scorer, which a hint overrides for the hinting client's own tokens."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..model.cost import PrefillCost
 from ..reuse.history import AccessRecord, KnownSpan
 from ..reuse.next_turn import is_next_turn
 
-# Kept contexts take at most this share of the cache, and are at most this many.
+# Limits on the contexts that hints keep: their share of the cache, and their number.
 KEPT_SHARE, _MOST_KEPT = 0.25, 1024
 # A kept context counts as certain to return with the next request.
 _KEPT_RATE = 1.0
@@ -44,7 +44,7 @@ class HintedScorer(LearnedScorer):
         start_tokens = 0
         if known:
             owner, run_start, start_tokens = known[-1]
-            # Strictly, or a hint could reach another client's tokens.
+            # Use a tight tolerance, or a hint could apply to another client's tokens.
             tolerance_tokens = 2 * record.sub_block_tokens - 1
             if is_next_turn(start_tokens, owner.prompt_tokens, tolerance_tokens):
                 start_tokens = max(owner.private_start_tokens, run_start)
@@ -54,7 +54,8 @@ class HintedScorer(LearnedScorer):
                 self._drop(owner)
 
     def hint(self, record: AccessRecord, seconds: float) -> bool:
-        """Applies a hint, or returns False if the kept contexts have no room for it."""
+        """Applies a hint. Returns False if that would exceed the limits on kept
+        contexts."""
         if not seconds:
             record.wont_return = True
             return True

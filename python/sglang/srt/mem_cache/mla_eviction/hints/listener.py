@@ -26,7 +26,7 @@ class HintListener:
         now_s: Callable[[], float],
         metrics: Metrics | None = None,
     ):
-        """Gives the empty cache a policy that heeds hints."""
+        """Installs a policy that follows hints. The cache must be empty."""
         cost = cache.cost.weighted(cache.config.cost_weight)
         self.scorer = HintedScorer(cost, cache.capacity)
         cache.use_scorer(self.scorer)

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
     from sglang.srt.managers.scheduler import Scheduler
 
-# Short, because under --max-queued-requests a stream's first keep-alive waits for one.
+# Short, because under --max-queued-requests a stream's first keep-alive has to wait for
+# a heartbeat.
 _INTERVAL_S = 0.25
 
 
@@ -36,7 +37,8 @@ class HeartbeatSender:
         scheduler = self._scheduler
         if (
             not self._is_first_rank
-            # Any message passes a health check, which a paused server has to fail.
+            # Any message from a scheduler makes a health check pass, and a paused
+            # server has to fail health checks.
             or scheduler.pause_state.paused
             or (now_s := time.monotonic()) < self._due_s
         ):
@@ -48,17 +50,18 @@ class HeartbeatSender:
 
 
 def heartbeats(reqs: Iterable[Req]) -> Iterator[HealthCheckOutput]:
-    """One for each HTTP worker that has a stream among `reqs`."""
+    """Yields one heartbeat for each HTTP worker that has a stream among `reqs`."""
     rids: defaultdict[str | None, list[str]] = defaultdict(list)
     for req in reqs:
         if may_stream(req):
             rids[req.http_worker_ipc].append(req.rid)
     for worker, own in rids.items():
-        # Every front end can decode and relay this type, and stock's ignore it.
+        # Every front end can decode and relay HealthCheckOutput, and stock front ends
+        # ignore its content.
         text = msgspec.json.encode(own).decode()
         yield HealthCheckOutput(rid=text, http_worker_ipc=worker)
 
 
 def named_in(message: HealthCheckOutput) -> list[str]:
-    """SGLang's own answer to a health check names none."""
+    """Returns the rids in a heartbeat. SGLang's own health check reply has none."""
     return msgspec.json.decode(message.rid or "[]", type=list[str])

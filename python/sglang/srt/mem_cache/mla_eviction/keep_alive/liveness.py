@@ -1,4 +1,4 @@
-"""Whether anything is alive behind a stream, as its HTTP process can tell."""
+"""Decides, in the HTTP process, whether the server is still working on a stream."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ class Stream:
 
     def __init__(self) -> None:
         self.rids: list[str] = []
-        # Its scheduler's silence counts from here.
+        # The time from which the heartbeat timeout counts.
         self.alive_s = -math.inf
         self.is_accepted = False
 
 
-# The HTTP server sets it for the task that handles a request.
+# The current request's stream. The middleware sets it in the request's task.
 STREAM: ContextVar[Stream | None] = ContextVar("stream", default=None)
 
 
@@ -37,17 +37,19 @@ class Liveness:
     def __init__(self, manager: TokenizerManager, timeout_s: float):
         self._manager, self._timeout_s = manager, timeout_s
         self._streams: WeakValueDictionary[str, Stream] = WeakValueDictionary()
-        # When a stream was first sent after the manager's last message came in.
+        # The timestamp of the last message that the manager received, and the time at
+        # which the first stream after that message was sent to the schedulers.
         self._last_message: float | None = None
         self._unanswered_s = 0.0
-        # Of two handlers for one type, the first stays.
+        # If two handlers have the same type, `+=` keeps the first, so ours goes first.
         handlers = TypeBasedDispatcher([(HealthCheckOutput, self._on_heartbeat)])
         handlers += manager._result_dispatcher
         manager._result_dispatcher = handlers
 
     def on_dispatch(self, message: object) -> None:
-        """Sees what the manager sends to the schedulers. They take a request in only
-        between passes, so it has as long to be named as a health check would."""
+        """Records the requests that the manager sends to the schedulers. A scheduler
+        receives requests only between passes, so a new request gets as long to appear
+        in a heartbeat as a health check gets to be answered."""
         if (stream := STREAM.get()) is None:
             return
         for request in tokenized_requests(message):
@@ -59,13 +61,16 @@ class Liveness:
             self._streams[request.rid] = stream
 
     def may_keep_alive(self, stream: Stream, has_status: bool) -> bool:
-        """Without `has_status`, a keep-alive would also promise the client a 200."""
+        """Whether the stream may get a keep-alive now. `has_status` says whether the
+        HTTP status has been sent. If not, a keep-alive also commits the reply to a
+        200."""
         manager = self._manager
         if manager.is_pause:
             return True
         states = map(manager.rid_to_state.get, stream.rids)
         if all(state is None or state.finished for state in states):
-            # The route is at work, and may yet fail with a status that clients retry.
+            # No scheduler has the request. The route handler is still running, and may
+            # yet fail with a status that clients retry.
             lock = manager.model_update_lock
             return has_status or lock._writer_active or lock._waiting_writers > 0
         has_queue_limit = manager.server_args.max_queued_requests is not None

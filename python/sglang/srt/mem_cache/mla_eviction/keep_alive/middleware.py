@@ -23,18 +23,19 @@ if TYPE_CHECKING:
     from starlette.applications import Starlette
     from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-# A client's timeout can shorten the interval, but not make us flood it.
+# A client's timeout can shorten the keep-alive interval, but not below this.
 SHORTEST_INTERVAL_S = 0.25
 # nginx's status for a client that has hung up. Only the HTTP metrics see it.
 _CLIENT_CLOSED = 499
 
 
 def add_keep_alives(app: Starlette, interval_s: float, liveness: Liveness) -> None:
-    """Wraps the generation routes. With an interval of 0 no keep-alive is sent, and
-    they only note the client's timeout and its hanging up.
+    """Wraps the generation routes. With an interval of 0 no keep-alive is sent, and the
+    wrappers only record the client's timeout and detect hang-ups.
 
-    Not `add_middleware`, which a tokenizer worker's app refuses by the time that the
-    worker has its arguments. This way, early headers also pass through CORS."""
+    This does not use `add_middleware`, because a tokenizer worker's app no longer
+    accepts middleware by the time that the worker has its arguments. Wrapping the
+    routes also lets the early headers pass through the CORS middleware."""
     for route in app.routes:
         if isinstance(route, Route) and route.path in PROTOCOLS:
             inner = route.app.app if isinstance(route.app, KeepAlive) else route.app
@@ -99,13 +100,13 @@ class _Mode(msgspec.Struct):
 
 
 class _Client:
-    """Hands the route a body that has been read, and then the news of a hang-up."""
+    """Replays the already read body to the route, and then reports any disconnect."""
 
     def __init__(self, body: bytes, receive: Receive):
         try:
             self.mode = msgspec.json.decode(body, type=_Mode, strict=False)
         except (ValueError, RecursionError):
-            # The route says what is wrong with it.
+            # The route will report the malformed body.
             self.mode = _Mode()
         self._unread: list[Message] = [{"type": "http.request", "body": body}]
         # After the body, the only message is `http.disconnect`.
@@ -125,15 +126,16 @@ async def _attend(
 ) -> None:
     """Sends keep-alives until the route has ended or the client has hung up, and then
     waits for the route."""
-    # Some servers raise this from a write after a hang-up.
+    # Some ASGI servers raise OSError from a write after a hang-up.
     with contextlib.suppress(OSError):
         while not await _any_done(work, client.hang_up, timeout_s=reply.due_in_s()):
             if may_keep_alive(reply.has_headers):
                 await reply.keep_alive()
             else:
                 await _any_done(work, client.hang_up, timeout_s=SHORTEST_INTERVAL_S)
-    # Until a stream begins, SGLang looks for a hang-up only every few seconds, and a
-    # retry would arrive before the abort. Cancelling makes it abort the request.
+    # Until a stream begins, SGLang checks for a hang-up only every few seconds, so a
+    # retry would arrive before the abort. Cancelling the route makes SGLang abort the
+    # request at once.
     if not (reply.has_route_begun or client.mode.is_detached):
         work.cancel()
     await asyncio.wait([work])

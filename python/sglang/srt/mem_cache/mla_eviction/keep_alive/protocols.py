@@ -1,4 +1,4 @@
-"""Each streaming API's keep-alive, and its form of an error inside a stream."""
+"""The keep-alive and the in-stream error format of each streaming API."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-# Timers that count bytes take blank lines for life, and SSE parsers skip them. Not a
-# comment, since SGLang's benchmark reads any line with text as JSON. Not an empty
-# chunk, whose id would not be the answer's, and which a client may time as a token.
+# Blank lines reset any timeout that counts bytes, and SSE parsers skip them. An SSE
+# comment would break SGLang's benchmark, which parses every non-blank line as JSON. An
+# empty chunk would have a different id from the answer, and a client might time it as a
+# token.
 _BLANK = b"\n\n"
 _PING = b'event: ping\ndata: {"type":"ping"}\n\n'
 _IN_PROGRESS = b"event: response.in_progress\n"
@@ -18,9 +19,10 @@ Error = dict[str, Any]
 
 
 class Protocol(NamedTuple):
-    # From the last event that was sent, which is empty before the first.
+    # Builds a keep-alive from the last event sent, which is empty before the first
+    # event.
     keep_alive: Callable[[bytes], bytes]
-    # From the error and its HTTP status. These events end the stream.
+    # Builds the events that end the stream, from an error and its HTTP status.
     error_events: Callable[[Error, int], bytes]
 
 
@@ -57,8 +59,9 @@ def _responses_error(error: Error, status: int) -> bytes:
 
 
 def _responses_keep_alive(last_event: bytes) -> bytes:
-    """Repeats `response.in_progress`, since Codex counts only events as life. Once
-    output has begun, that event's empty response would be out of date."""
+    """Repeats `response.in_progress`, since only events reset Codex's idle timeout.
+    Once output has begun, the empty response in that event would be out of date, so
+    blank lines are sent instead."""
     return last_event if last_event.startswith(_IN_PROGRESS) else _BLANK
 
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 _START, _BODY = "http.response.start", "http.response.body"
 _EVENT_STREAM = b"text/event-stream"
-# Without it, nginx keeps small writes in its buffers.
+# Without this header, nginx keeps small writes in its buffers.
 _UNBUFFERED = (b"x-accel-buffering", b"no")
 _EARLY_HEADERS = (
     (b"content-type", _EVENT_STREAM + b"; charset=utf-8"),
@@ -24,17 +24,19 @@ _EARLY_HEADERS = (
 
 
 class Reply:
-    """Passes on what the route sends. If a keep-alive is due before the route's
-    headers, it opens the stream itself, and turns a later error into an event."""
+    """Forwards what the route sends. If a keep-alive is due before the route has sent
+    its headers, this class opens the stream itself, and turns a later error response
+    into a stream event."""
 
     def __init__(self, send: Send, protocol: Protocol, interval_s: float | None):
-        """With an `interval_s` of None, it changes nothing."""
+        """With an `interval_s` of None, the route's messages pass through unchanged."""
         self._send, self._protocol, self._interval_s = send, protocol, interval_s
-        # A write may wait for the client to read, and no other may pass it.
+        # A write may block until the client reads, and no other write may overtake it.
         self._lock = asyncio.Lock()
         self._sent_s = time.monotonic()
         self._last_event = b""
-        # The status of a late response that is no stream, and its body so far.
+        # The status and the body so far of a non-streaming response that the route
+        # began after a keep-alive had opened the stream.
         self._error_status: int | None = None
         self._error_body = b""
         self.has_headers = self.has_route_begun = False
@@ -58,7 +60,7 @@ class Reply:
                     await self._write_error(self._error_body, self._error_status)
 
     async def keep_alive(self) -> None:
-        """Sends one if it is due."""
+        """Sends a keep-alive if one is due."""
         async with self._lock:
             if (due_in_s := self.due_in_s()) is None or due_in_s > 0:
                 return
@@ -67,13 +69,14 @@ class Reply:
                 self.has_headers = True
                 headers = list(_EARLY_HEADERS)
                 await self._send({"type": _START, "status": 200, "headers": headers})
-            # Never inside an event that the route has written only a part of.
+            # Never send a keep-alive in the middle of a partly written event.
             if not self._last_event or self._last_event.endswith(b"\n\n"):
                 body = self._protocol.keep_alive(self._last_event)
                 await self._send({"type": _BODY, "body": body, "more_body": True})
 
     async def end_after_crash(self) -> None:
-        """Stands in for the 500 that the client would get, had we sent no headers."""
+        """Sends an error event in place of the 500 that the client would have received
+        if a keep-alive had not sent the headers already."""
         if self.has_headers and not self.has_route_begun:
             status = HTTPStatus.INTERNAL_SERVER_ERROR
             await self._write_error(status.phrase.encode(), status.value)

@@ -1,1 +1,1 @@
-"""The savings metrics and recordings, which only follow a cache's events."""
+"""The savings metrics and traffic recording, which only listen to a cache's events."""

@@ -1,8 +1,8 @@
-"""The classes of prompt length that savings are shown by."""
+"""The prompt length classes by which the savings metrics are labelled."""
 
 import bisect
 
-# A class holds the prompts below its limit, in tokens, and the last one all the rest.
+# The exclusive upper limit of each class, in tokens. The last class has no limit.
 _LIMITS_TOKENS = (1_000, 4_000, 16_000, 64_000)
 LENGTH_CLASSES = ("0-1k", "1k-4k", "4k-16k", "16k-64k", "64k+")
 

@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# Blocks are whole pages, and no more than this many fit the pool or a line.
+# A block is a whole number of pages, sized so that the pool has at most this many
+# blocks. That also bounds the number of hashes on one line of the trace.
 _BLOCKS_PER_POOL = 65536
 # A writer that falls this far behind ends the recording, which bounds our memory.
 _MAX_QUEUED_TOKENS = 16 << 20
@@ -65,7 +66,7 @@ class Recorder:
         self._room_bytes, self._flushes = max_bytes, 0
         self._start_s = time.perf_counter()
         self._queue: queue.Queue[_Finished] = queue.Queue()
-        # Each is written by one thread only.
+        # Each counter is written by one thread only, so neither needs a lock.
         self._tokens_queued = self._tokens_written = 0
         self.why_stopped: str | None = None
 
@@ -77,7 +78,7 @@ class Recorder:
         except OSError as error:
             raise ValueError(
                 f"Cannot record to {folder}: {error}. Set record_dir to a writable "
-                "folder, or drop it."
+                "folder, or remove the setting."
             ) from None
         logger.info("Recording traffic to %s", self.path)
         threading.Thread(target=self._write_forever, daemon=True).start()
@@ -128,9 +129,9 @@ class Recorder:
     def _write(self, line: bytes) -> None:
         self._room_bytes -= len(line)
         if self._room_bytes < 0:
-            self._stop("it has reached record_max_mb")
+            self._stop("the file has reached record_max_mb")
         elif not os.fstat(self._file.fileno()).st_nlink:
-            # Writes to a deleted file succeed, and reach nobody.
+            # Writes to a deleted file succeed, but nobody could read them.
             self._stop("the file has been removed")
         elif self._file.write(line) != len(line):
             self._stop("the disk is full")
@@ -139,7 +140,8 @@ class Recorder:
         digest = hashlib.blake2b(key=self._secret, digest_size=8)
         digest.update(request.namespace.to_bytes(8, "little"))
         namespace = _as_id(digest)
-        # So that a reader that knows only Mooncake's fields finds no hit past a flush.
+        # Hash the flush count too, so that a reader that knows only Mooncake's fields
+        # finds no hit across a flush.
         digest.update(request.flushes.to_bytes(8, "little"))
         hash_ids, size = [], self._block_tokens
         for end in range(size, len(request.tokens) + 1, size):
@@ -157,7 +159,8 @@ class Recorder:
         )
         if request.namespace != _DEFAULT_NAMESPACE:
             row.namespace = namespace
-        # Under priority scheduling, SGLang puts an end of that range in place of None.
+        # Under priority scheduling, SGLang replaces a priority of None with the largest
+        # or smallest integer, which is not worth recording.
         if type(request.priority) is int and abs(request.priority) < sys.maxsize:
             row.priority = request.priority
         return msgspec.json.encode(row) + b"\n"
@@ -175,7 +178,7 @@ def _as_id(digest: hashlib.blake2b) -> int:
 def _describe(cache: MLARadixCache) -> RecordedServer:
     pool = latent_pool(cache.token_to_kv_pool_allocator.get_kvcache())
     host = cache.cache_controller
-    # In its other mode, host memory is only a buffer on the way to storage.
+    # Outside "cache" mode, host memory is only a buffer on the way to storage.
     if host is not None and cache.host_memory_mode != "cache":
         host = None
     plan, attn_tp_size = cache.host_sharing, get_parallel().attn_tp_size

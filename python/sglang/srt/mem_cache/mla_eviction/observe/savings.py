@@ -1,7 +1,7 @@
 """Counts the prefill saved, beside what LRU and an unbounded cache would save.
 
-LRU gets this server's own tiers, so a host tier that sharing has enlarged counts for it
-too, and the difference is eviction's alone.
+The LRU estimate uses this server's own tier sizes, including a host tier that sharing
+has enlarged. So the difference from LRU measures the eviction policy alone.
 """
 
 from __future__ import annotations
@@ -25,8 +25,9 @@ class SavingsMetrics:
     def __init__(self, cache: MLARadixCache, metrics: Metrics):
         whole = "FLOPs with no cache."
         saved = (
-            "saved, really and by estimate. LRU has the same tiers as this server, "
-            "with a shared host tier at its full size, so the gain is eviction's alone."
+            "saved by this cache, and estimates for LRU and for no eviction. The LRU "
+            "estimate has this server's tier sizes, including an enlarged shared host "
+            "tier, so the difference from LRU measures the eviction policy alone."
         )
         self._tokens = metrics.counter("prompt_tokens", "Prompt tokens.")
         self._flops = metrics.counter("prompt_flops", whole)
@@ -67,7 +68,8 @@ class SavingsMetrics:
             self._lru, self._lru_with_host = (
                 LRUEstimate(self._page_size, history.block_tokens) for _ in range(2)
             )
-            # The history outlives a flush, and no cache would.
+            # The history survives a flush but a cache does not, so the estimates ignore
+            # the requests before this point.
             self._flushed_at = history.now
 
     def _on_refreshed(self, event: events.PrefixRefreshed) -> None:
@@ -90,7 +92,7 @@ class SavingsMetrics:
         hits = [lru, lru_with_host, max(never_evict, lru, lru_with_host, hit)]
         page, block = self._page_size, reuse.history.block_tokens
         if never_evict > hit and not never_evict % block:
-            # The match ends somewhere in the next block, and we cannot see where.
+            # The match ends somewhere in the next block, so assume the middle.
             half_block = block // 2 // page * page
             hits = [h + half_block if h == never_evict else h for h in hits]
         # The last token is always computed.
@@ -107,7 +109,8 @@ class SavingsMetrics:
         if request.is_direct_insert:
             return
         if self._capacity.has_unsized_tier:
-            # Such a tier would have served LRU as well, so we claim no gain.
+            # Storage or a selective host tier would have served LRU as well, and cannot
+            # be modelled, so report no gain over LRU.
             lru_with_host = request.hit_tokens
         saved = {
             "actual": request.device_hit_tokens,

@@ -1,7 +1,8 @@
 """The rule for whether a request is a retry.
 
-It is if a request with the same prompt and cache namespace was aborted shortly before.
-Each abort accounts for one retry, so live requests that share a prompt are none.
+A request is a retry if one with the same prompt and cache namespace was aborted shortly
+before. Each abort accounts for one retry, so concurrent requests that share a prompt do
+not count as retries.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ Value = TypeVar("Value")
 
 # The common clients back off for at most about half of this between tries.
 LONGEST_BACKOFF_S = 60
-# Bounds the memory, at about 400 bytes each.
+# Bounds the memory. Each entry takes about 400 bytes.
 _MAX_HANG_UPS = 8192
 
 
@@ -25,7 +26,7 @@ def fingerprint(prompt: array, namespace: int) -> int:
 
 
 class RecentHangUps(Generic[Value]):
-    """Keeps a value for the retry of each request whose client has hung up."""
+    """Stores a value for each request whose client has hung up, until the retry."""
 
     def __init__(self) -> None:
         # By fingerprint, the oldest first.
@@ -38,6 +39,7 @@ class RecentHangUps(Generic[Value]):
             self._entries.popitem(last=False)
 
     def take(self, key: int, now_s: float) -> Value | None:
-        """Returns the value if a request that arrives now is a retry."""
+        """Removes and returns the stored value if a request that arrives now is a
+        retry."""
         at_s, value = self._entries.pop(key, (now_s, None))
         return value if now_s - at_s <= LONGEST_BACKOFF_S else None

@@ -7,8 +7,8 @@ import xxhash
 
 
 def chain_hashes(tokens: array, block_ends: Iterable[int], seed: int) -> list[int]:
-    """Hashes each block together with all the blocks before it. No end may be past the
-    last token."""
+    """Hashes each block together with all the blocks before it. No value in
+    `block_ends` may exceed `len(tokens)`."""
     hashes, start = [], 0
     with memoryview(tokens) as view:
         for end in block_ends:

@@ -1,7 +1,7 @@
 """Remembers which request last used each prefix, for longer than the cache keeps it.
 
-That tells a returning conversation from a new one, whether or not its tokens were
-still cached when it came back.
+The history distinguishes a returning conversation from a new one, even if the
+conversation's tokens were evicted before it came back.
 """
 
 from __future__ import annotations
@@ -18,15 +18,17 @@ import xxhash
 
 from .hashing import chain_hashes
 
-# The history's resolution. Its memory follows this, and not the pool or page size.
+# The history's resolution. Its memory use depends on this number, and not on the pool
+# size or the page size.
 _BLOCKS_PER_POOL = 2048
-# The end of a prompt or an answer is marked more finely, so that one which fills no
-# block can still be recognised. Each request pays a hash for each sub-block of one.
+# The end of a prompt or an answer gets a *mark*: a hash at sub-block resolution, so
+# that a prompt shorter than a block can still be recognised. Finding marks costs each
+# request one hash for each sub-block of a single block.
 _SUB_BLOCKS_PER_BLOCK = 32
-# A request takes about 1.5 kB, so this bounds the memory under tiny requests.
+# A request's record takes about 1.5 kB. This bounds the memory when requests are tiny.
 _RECORDS_PER_POOL = 896
-# A waiting prompt is hashed once, and then known by its length and its last tokens.
-# A mix-up would only blur the estimate of LRU.
+# A waiting prompt is hashed once, and then looked up by its length and its last tokens.
+# A collision would only make the LRU estimate less accurate.
 _WAITING_KEY_TOKENS = 128
 _WAITING_PROMPTS = 1024
 
@@ -37,21 +39,21 @@ class AccessRecord(msgspec.Struct, eq=False, gc=False):
     number: int
     last_used: int
     prompt_tokens: int
-    # A return is recognised to a multiple of this.
+    # Reuse of this request's tokens is measured in multiples of this length.
     sub_block_tokens: int
     # Where hashing resumes once the answer is known.
     last_hash: int
     unhashed: array | None
     answer_tokens: int = 0
-    # How much of it later requests have reused, and the hash of that prefix.
+    # How many of these tokens later requests have reused, and the hash of that prefix.
     reused_tokens: int = 0
     reused_hash: int = 0
-    # The leaf that was last scored by this request.
+    # The tree leaf that was most recently scored from this record.
     leaf: int | None = None
     # Whatever the scorer keeps about this request. No other code reads it.
     scorer_state: object = None
-    # With hints: the depth from which only this conversation has used the tokens, and
-    # whether its client has said that it will not come back.
+    # Used with hints: the depth from which only this conversation has used the tokens,
+    # and whether the client has said that the conversation will not return.
     private_start_tokens: int = 0
     wont_return: bool = False
 
@@ -78,7 +80,7 @@ class PrefixHistory:
         sub_block_pages = -(-block_pages // _SUB_BLOCKS_PER_BLOCK)
         self._sub_block_tokens = sub_block_pages * page_size
         self.block_tokens = block_pages // sub_block_pages * self._sub_block_tokens
-        # As many again for the marks.
+        # Doubled, to leave as many entries for end marks as for blocks.
         self._capacity_entries = 2 * history_pools * pool_tokens // self.block_tokens
         self._capacity_records = history_pools * _RECORDS_PER_POOL
         self._last_record: OrderedDict[int, AccessRecord] = OrderedDict()
@@ -109,7 +111,7 @@ class PrefixHistory:
         record = AccessRecord(
             self.now, self.now, len(prompt), self._sub_block_tokens, last_hash, tail
         )
-        # The marks that it has matched are its own now, like the blocks.
+        # The new request becomes the last user of the marks and blocks that it matched.
         self._remember(record, hashes + prefix_hashes + self._end_mark(tail, last_hash))
         return record, known
 
@@ -128,7 +130,7 @@ class PrefixHistory:
         """Returns the last users of a waiting prompt's parts, from the root down."""
         key = _waiting_key(prompt, namespace)
         if (owners := self._waiting.get(key)) is None:
-            # Admission removes an entry, but an abort does not.
+            # An aborted request never removes its entry, so the size needs a limit.
             if len(self._waiting) >= _WAITING_PROMPTS:
                 self._waiting.clear()
             known = self.known(prompt, namespace)
@@ -136,7 +138,8 @@ class PrefixHistory:
         return owners
 
     def known(self, prompt: array, namespace: int) -> list[KnownSpan]:
-        """Returns what earlier requests used of the prompt, and changes nothing."""
+        """Returns the spans of the prompt that earlier requests used. Records
+        nothing."""
         hashes = _block_hashes(prompt, self.block_tokens, namespace)
         return self._find(prompt, namespace, hashes)[0]
 
@@ -157,7 +160,7 @@ class PrefixHistory:
     def _find(
         self, prompt: array, namespace: int, hashes: list[int]
     ) -> tuple[list[KnownSpan], list[int]]:
-        """Returns the known spans, and the hash of the prefix that each ends."""
+        """Returns the known spans, and the prefix hash at the end of each span."""
         size, lookup = self.block_tokens, self._last_record.get
         owners = cast(Iterator[AccessRecord], takewhile(bool, map(lookup, hashes)))
         last_blocks = dict(zip(owners, count(1)))

@@ -10,7 +10,8 @@ from .history import AccessRecord
 
 
 class Share(msgspec.Struct, gc=False):
-    """One request's `tokens`, which end at `end_tokens`. Later ones took the rest."""
+    """The `tokens` that are counted for one request, which end at depth `end_tokens`.
+    Its earlier tokens are counted for other requests."""
 
     tokens: int
     end_tokens: int
@@ -32,7 +33,8 @@ class Ledger:
         self.tokens += tokens
 
     def end(self, record: AccessRecord, end_tokens: int) -> Share | None:
-        """Adds the answer, which ends at `end_tokens`. Returns the share left idle."""
+        """Adds the answer, which ends at `end_tokens`, and marks the request idle.
+        Returns the request's share, or None if no tokens are counted for it."""
         if (share := self.running.pop(record, None)) is None:
             return None
         answer = max(end_tokens - share.end_tokens, 0)

@@ -1,8 +1,9 @@
-"""What LRU would have hit in the same pool, at a few operations a request.
+"""Estimates what LRU would have hit in the same pool, in a few operations a request.
 
-The history knows who last used each prefix. LRU keeps the latest of those requests,
-each for the tokens that no later one has reused, so a queue of requests models it.
-Tokens are dropped from the tail and not by whole nodes, which errs in LRU's favour.
+The history knows which request last used each prefix. LRU keeps the most recent of
+those requests, each with the tokens that no later request has reused, so a queue of
+requests is enough to model LRU. The model evicts single tokens from a request's tail
+rather than whole nodes, so it errs in LRU's favour.
 """
 
 from __future__ import annotations
@@ -25,7 +26,8 @@ class LRUEstimate:
     def admit(
         self, record: AccessRecord, known: Sequence[KnownSpan], found_tokens: int
     ) -> int:
-        """Adds a request, and returns LRU's hit. `found_tokens` is the real cache's."""
+        """Adds a request, and returns the tokens that LRU would have hit.
+        `found_tokens` is the hit in the real cache."""
         hit = taken = 0
         for owner, start, end in known:
             share = self._ledger.share_of(owner)
@@ -35,7 +37,8 @@ class LRUEstimate:
             taken += self._ledger.take(owner, share, hit - start)
             if hit < end:
                 break
-        # What is too fine for the history to tell counts for LRU as well.
+        # Where the real hit differs by less than the history can resolve, assume that
+        # LRU would have had the same hit.
         has_all = not known or hit == known[-1].end_tokens
         if has_all or found_tokens < hit + self._block_tokens:
             hit = max(hit, found_tokens)
@@ -50,7 +53,8 @@ class LRUEstimate:
         self._ledger.end(record, self._whole_pages(tokens))
 
     def holds_within(self, record: AccessRecord, depth_tokens: int) -> bool:
-        """Whether any of the request's idle tokens come before that depth."""
+        """Whether LRU still has any of this idle request's tokens before
+        `depth_tokens`."""
         share = self._ledger.idle.get(record)
         return share is not None and share.end_tokens - share.tokens < depth_tokens
 
@@ -66,7 +70,7 @@ class LRUEstimate:
             self.touch(record, history.now)
 
     def shrink(self, room_tokens: int) -> None:
-        """Evicts the oldest idle tokens until all fit `room_tokens`."""
+        """Evicts the oldest idle tokens until the total is at most `room_tokens`."""
         ledger = self._ledger
         while ledger.tokens > room_tokens and ledger.idle:
             record, share = next(iter(ledger.idle.items()))

@@ -1,7 +1,7 @@
 """The rule for whether a prompt is the next turn of an earlier one.
 
-It is if it repeats the earlier prompt, but for an end that may have changed: a chat
-template may rewrite the last tokens, or a client may drop the model's reasoning.
+A next turn repeats the earlier prompt, except possibly for the end of that prompt: a
+chat template may rewrite the last tokens, or a client may drop the model's reasoning.
 """
 
 from __future__ import annotations

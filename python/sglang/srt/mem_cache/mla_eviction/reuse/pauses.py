@@ -1,4 +1,4 @@
-"""How soon contexts have come back, from which admission and placement predict."""
+"""Recent pauses between turns, from which admission and placement predict returns."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 
 class Returns(NamedTuple):
-    # The pauses of the contexts that came back in time, and how many others did not.
+    # The pauses of the contexts that returned in time, and the number that did not.
     pauses_s: list[float]
     missing: int
 

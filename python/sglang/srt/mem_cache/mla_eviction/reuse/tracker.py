@@ -9,12 +9,12 @@ from .history import AccessRecord, KnownSpan, PrefixHistory
 
 
 class ReuseTracker:
-    """Subscribes to the cache before all that read the history, and goes on if any
-    of them fails."""
+    """Subscribes to the cache's events before the history's readers do, and keeps
+    running if a reader fails."""
 
     def __init__(self, history: PrefixHistory):
         self.history = history
-        # The records that the history lost blocks of, during the last event.
+        # The records whose blocks the history dropped during the last event.
         self.forgotten: list[AccessRecord] = []
         self._accesses: weakref.WeakKeyDictionary[
             events.Request, tuple[AccessRecord, list[KnownSpan]]

@@ -1,1 +1,1 @@
-"""What the flag adds to SGLang's storage backends."""
+"""What --enable-mla-aware-eviction adds to SGLang's storage backends."""

@@ -1,8 +1,9 @@
 """Records in the store which weights its untagged pages belong to.
 
-SGLang's keys name the model but not its weights. The first checkpoint to be served with
-a store claims those keys, so that the pages already there still hit. A server that
-starts with another checkpoint finds the claim, and tags its own keys.
+SGLang's storage keys name the model but not its weights. The first checkpoint that is
+served with a store claims the untagged keys, so that the pages already in the store
+still hit. A server that starts with another checkpoint finds the claim, and tags its
+own keys.
 
 The backends store nothing but pages, so a claim is two pages whose keys carry the
 information and whose contents are never read.
@@ -30,19 +31,21 @@ _IS_CLAIMED = _key("")
 
 
 def is_claimed_by_other(controller: HiCacheController, content: str) -> bool:
-    # In the reverse order of `write_claim`, in case another replica is starting too.
+    # Read the keys in the reverse order of `write_claim`, so that a claim that another
+    # replica has half written is not misread.
     exists = controller.storage_backend.batch_exists
     try:
         return bool(exists([_IS_CLAIMED]) and not exists([_key(content)]))
     except Exception:
-        # SGLang too takes a failed lookup for a miss, and starts.
+        # SGLang also treats a failed lookup as a miss, and starts anyway.
         logger.exception("Could not ask the store which weights its pages are from.")
         return False
 
 
 def write_claim(controller: HiCacheController, owner: str | None) -> None:
-    """Queues the writes, which all ranks must do alike. Writing again keeps a claim
-    from being evicted. A server that is not the owner passes None."""
+    """Queues the writes of the claim. All ranks must make the same call. Rewriting a
+    claim keeps the store from evicting it. A server whose weights do not own the claim
+    passes None as `owner`."""
     any_page = torch.arange(controller.page_size)
     for key in (_key(owner), _IS_CLAIMED) if owner else (_IS_CLAIMED,):
         controller.write_storage(any_page, [], [key])

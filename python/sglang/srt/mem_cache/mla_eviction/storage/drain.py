@@ -1,4 +1,4 @@
-"""Writes the cache to storage as the server stops, so that the next one starts warm."""
+"""Writes the cache to storage at shutdown, so that the next server starts warm."""
 
 from __future__ import annotations
 
@@ -28,10 +28,10 @@ _UNFINISHED = (
 
 
 class Drain:
-    """All ranks of a cache run it together, once the last request has ended.
+    """All ranks of a cache run the drain together, once the last request has ended.
 
-    It offers the backend every node, since the server does not know which pages the
-    store has evicted. Backends skip a page that they already have.
+    The drain offers every node to the backend, since the server does not know which
+    pages the store has evicted. Backends skip the pages that they already have.
     """
 
     def __init__(self, cache: MLARadixCache, is_logging_rank: bool):
@@ -42,7 +42,8 @@ class Drain:
         self._steps = self._all_steps()
 
     def run(self, limit_s: float) -> None:
-        """Takes the place of the event loop, until any rank is out of time."""
+        """Runs in place of the event loop, until the drain ends or any rank is out of
+        time."""
         while True:
             self._cache.check_hicache_events()
             is_late = torch.tensor(int(self._elapsed_s() >= limit_s))
@@ -53,8 +54,8 @@ class Drain:
                 return
 
     def step(self) -> bool:
-        """Does a little more, and returns False at the end. The cache has to take in
-        finished writes between two steps."""
+        """Runs one step of the drain, and returns False once the drain has ended. The
+        caller must let the cache process finished writes between steps."""
         return next(self._steps, False)
 
     def _all_steps(self) -> Iterator[bool]:
@@ -71,24 +72,26 @@ class Drain:
 
     def _missing(self, leaf: int) -> list[TreePathNodeInfo]:
         nodes = self._cache.nodes
-        # Making room on the host may have evicted it.
+        # Making room on the host may have evicted the leaf.
         path = nodes.path(leaf) if nodes.exists(leaf) else ()
         return [step for step in path if step.node_id not in self._offered]
 
     def _store_path(self, leaf: int) -> bool:
-        """Goes from the root, since a lookup ends at the first page that is missing."""
+        """Writes the path from the root down, since a lookup ends at the first missing
+        page. Returns False if the host has no room."""
         cache = self._cache
         if cache.ongoing_write_through:
             cache.writing_check(write_back=True)
         for step in self._missing(leaf):
             if cache.is_backuped(step.node_id):
                 cache.write_backup_storage(step.node_id)
-            # SGLang writes it to storage once this copy to the host has finished.
+            # SGLang writes the node to storage once this copy to the host has finished.
             elif not cache.backup_node_for_write_back(step.node_id):
                 return False
             self._offered.add(step.node_id)
             self._offered_tokens += _tokens(step)
-            # The rest was evicted for this node, and so had been written before.
+            # If the leaf was evicted from the host to make room for this node, the rest
+            # of the path had already been written to storage.
             if not cache.nodes.exists(leaf):
                 break
         return True
@@ -111,5 +114,5 @@ def _tokens(node: TreePathNodeInfo) -> int:
 
 
 def _most_valuable_first(policy: EvictionPolicy) -> list[int]:
-    """The device's leaves lead, since pages on the host have been written once."""
+    """Device leaves go first, since host pages have already been written once."""
     return [*policy.device.order.highest_first(), *policy.host.order.highest_first()]

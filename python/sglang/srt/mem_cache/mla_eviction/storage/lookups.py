@@ -1,9 +1,10 @@
-"""Starts waiting requests' lookups in storage in turn, instead of all as they arrive.
+"""Starts waiting requests' storage lookups in queue order, instead of on arrival.
 
-SGLang starts one for each request that arrives, until half of the host tier is being
-filled, and prefills the requests beyond that. What it has read has no lock, so in a
-long queue a context can be evicted again before its turn. Here a lookup waits while too
-many contexts have been read ahead of it, and are not admitted yet.
+SGLang starts a lookup for each request that arrives, until ongoing reads take half of
+the host tier, and prefills the remaining requests from scratch. Pages that were read
+are not locked, so in a long queue a context can be evicted again before its request
+runs. Here a lookup waits while too many tokens have been read ahead for requests that
+are not admitted yet.
 """
 
 from __future__ import annotations
@@ -22,10 +23,10 @@ if TYPE_CHECKING:
     from ..clock import Clock
     from ..radix_cache import MLARadixCache
 
-# Of what the host keeps beyond the device. The rest is for the other waiting requests'
-# contexts, and for pages on their way to storage.
+# The share of the host's capacity beyond the device that read-ahead may take. The rest
+# is for the other waiting requests' contexts, and for pages on their way to storage.
 _READ_AHEAD_SHARE = 0.5
-# A request's priority and arrival, of which the lowest goes first.
+# A request's negated priority and its arrival time. The lowest tuple goes first.
 Place = tuple[int, float]
 
 
@@ -43,18 +44,20 @@ class Lookups:
         self._deferred: list[Req] = []
         self._places: dict[Req, Place] = {}
         self._deferred_at_s: dict[Req, float] = {}
-        # By id, the requests that have had one. SGLang may repeat theirs.
+        # By rid, the requests whose lookup has started. SGLang may repeat these
+        # lookups.
         self._started: dict[str, Req] = {}
-        # Those whose lookup or read is under way, the oldest first.
+        # The requests whose lookup or read is in progress, oldest first.
         self._fetching: dict[Req, None] = {}
-        # The prompt tokens of those that were deferred, until they are admitted.
+        # The prompt tokens of each deferred request whose lookup has started, until the
+        # request is admitted or turns out not to be warm.
         self._read_ahead: dict[Req, int] = {}
         self._read_ahead_tokens = 0
         self._is_store_hung = False
         cache.may_prefetch = self._may_prefetch
 
     def close(self) -> None:
-        """Leaves the lookups to SGLang again."""
+        """Hands control of the lookups back to SGLang."""
         self._cache.may_prefetch = None
         for req in self._waiting:
             if req.rid not in self._started:
@@ -73,7 +76,8 @@ class Lookups:
         self._scheduler._prefetch_kvcache(req)
 
     def start_deferred(self) -> Iterator[tuple[Req, float]]:
-        """Starts those for which the host has room, and yields each with its wait."""
+        """Starts the deferred lookups that the host has room for. Yields each request
+        with the seconds that it waited."""
         while self._deferred and self._has_room_for(self._deferred[0]):
             req = self._deferred[0]
             waited_s = self._clock.now_s() - self._deferred_at_s[req]
@@ -95,8 +99,9 @@ class Lookups:
         return not self._cache.cache_controller.prefetch_rate_limited()
 
     def _start_below_device_prefix(self, req: Req) -> None:
-        """SGLang looks nothing up below a prefix that is only on the device, as a
-        shared system prompt is under write-back."""
+        """Copies the request's device-only prefix to the host, and starts the lookup
+        again. SGLang looks nothing up below a prefix that is only on the device, such
+        as a shared system prompt under write-back."""
         cache = self._cache
         if not (cache.is_root(req.last_node) or cache.is_backuped(req.last_node)):
             for step in cache.nodes.path(req.last_node):
@@ -105,14 +110,16 @@ class Lookups:
             self.start(req)
 
     def find_ended(self) -> list[Req]:
-        """Returns the requests whose lookup, and read if any, has ended since."""
+        """Returns the requests whose lookup and read have ended, and for which `ended`
+        has not been called yet."""
         is_ongoing = self._cache.has_ongoing_prefetch
         ended = [r for r in self._fetching if not is_ongoing(r.cache_request_handle)]
         self._is_store_hung &= not ended
         return ended
 
     def ended(self, req: Req, is_warm: bool) -> None:
-        """Follows a match of the request, after its lookup."""
+        """Call this after a request's lookup has ended and its prefix has been
+        matched."""
         self._fetching.pop(req, None)
         # SGLang repeats a lookup only if the match falls below this.
         req.storage_prefetch_last_match_len = req.num_matched_prefix_tokens
@@ -120,7 +127,7 @@ class Lookups:
             self._end_read_ahead(req)
 
     def may_repeat(self, req: Req) -> bool:
-        """Counts another lookup against SGLang's limit for a request."""
+        """Counts another lookup, and returns whether SGLang's retry limit allows it."""
         req.storage_prefetch_retry_attempts += 1
         most = get_memory().hicache_storage_prefetch_retry_max_attempts
         return req.storage_prefetch_retry_attempts <= most
@@ -129,8 +136,9 @@ class Lookups:
         """Whether the request has stopped waiting for storage.
 
         SGLang's timeout for a read runs from the first poll. Reads are serial, so only
-        the oldest is polled, or a slow disk would fail all that queue for it. Once that
-        one times out with nothing read, no request waits longer than under stock.
+        the oldest read is polled. Otherwise a slow disk would time out every read that
+        is queued behind the oldest. If the oldest times out with nothing read, the
+        store counts as hung, and no request waits longer than it would under stock.
         """
         cache, handle = self._cache, req.cache_request_handle
         is_late |= self._is_store_hung or cache.prefetch_stop_policy == "best_effort"

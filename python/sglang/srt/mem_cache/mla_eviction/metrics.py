@@ -1,4 +1,4 @@
-"""Makes all our Prometheus series, with the labels and the backend of SGLang's."""
+"""Creates our Prometheus series, with the same labels and backend as SGLang's."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 
 class Metrics:
-    """Each name gets the prefix `sglang:mla_`. A family has a series for each
-    combination of its own labels' values, and is keyed by that tuple."""
+    """Each name gets the prefix `sglang:mla_`. `gauges` and `counters` return a series
+    for each combination of the extra labels' values, keyed by the tuple of values."""
 
     def __init__(
         self,
@@ -24,7 +24,7 @@ class Metrics:
         histogram: type[Histogram] | None = None,
     ):
         """All series carry `labels`. The classes default to prometheus_client's."""
-        # Late: the client reads its multiprocess folder when it is first imported.
+        # Imported late: the client reads its multiprocess directory on first import.
         import prometheus_client
 
         self._labels = labels
@@ -34,7 +34,7 @@ class Metrics:
 
     @staticmethod
     def of_scheduler(collector: SchedulerMetricsCollector) -> Metrics:
-        # Ray brings classes of its own.
+        # Under Ray, the collector uses Ray's metric classes.
         classes = collector._gauge_cls, collector._counter_cls, collector._histogram_cls
         return Metrics(collector.labels, *classes)
 
@@ -54,7 +54,7 @@ class Metrics:
         return self._family(self._gauge, name, text, labels, multiprocess_mode=mode)
 
     def open_gauges(self, name: str, text: str, *labels: str) -> Callable[..., Gauge]:
-        """A function that gives the series for any values of `labels`."""
+        """Returns a function that gives the series for any values of `labels`."""
         name, names = f"sglang:mla_{name}", [*self._labels, *labels]
         family = self._gauge(name, text, names, multiprocess_mode="mostrecent")
         return lambda **values: family.labels(**self._labels, **values)

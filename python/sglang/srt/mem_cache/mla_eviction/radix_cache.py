@@ -62,7 +62,7 @@ class MLARadixCache(VictimChoosingCache):
 
     The tree core, its eviction steps and every other component are SGLang's own, and
     SGLang's LRU walk frees whatever the policy cannot. The overrides come first, in the
-    order of a request's life. What the features call is at the end.
+    order of a request's life. The methods that the features call are at the end.
     """
 
     # ---- Set-up ----
@@ -82,9 +82,9 @@ class MLARadixCache(VictimChoosingCache):
         self.events = events.Events()
         self.supervisor = PolicySupervisor(self.events, config.policy == "learned")
         self.requests = RequestLog(self.events)
-        # The cache factory sets this, once it has built the host pools.
+        # Set by the cache factory, after the host pools are built.
         self.host_sharing: SharingPlan | None = None
-        # Admission sets this, to choose when a request's lookup in storage starts.
+        # Set by admission, to control when a request's storage lookup starts.
         self.may_prefetch: Callable[[CacheRequestHandle], bool] | None = None
         self._host_tokens = self._host_state_slots = 0
         self._superseded: SupersededStates | None = None
@@ -124,8 +124,8 @@ class MLARadixCache(VictimChoosingCache):
                 )
                 self._cleared_on_reset.append(self._superseded)
         self._update_capacity()
-        # SGLang has its own rules on the host for other components, for sessions and
-        # for selective writes, so it keeps choosing the victims there.
+        # SGLang has special host eviction rules for other components, for sessions and
+        # for selective writes. In those cases SGLang keeps choosing the host's victims.
         if (
             (policy := self.supervisor.policy) is not None
             and self.host_memory_mode == "cache"
@@ -167,7 +167,7 @@ class MLARadixCache(VictimChoosingCache):
         return result
 
     def touch_prefix(self, key: RadixKey) -> None:
-        # Repeats SGLang's method, which does not return the match.
+        # A copy of SGLang's method, because the original does not return the match.
         result = self.tree_core.match_prefix(MatchPrefixParams(key=key))
         self._apply_cache_actions(result.cache_actions)
         self.keep_for_waiting(result)
@@ -185,7 +185,7 @@ class MLARadixCache(VictimChoosingCache):
         if self.host is not None and result.inserted_host_node is not None:
             self.host.prefetched(result.inserted_host_node)
 
-    # ---- Its tokens come onto the device ----
+    # ---- The request's tokens come onto the device ----
 
     def load_back(self, node_id: int, *args: Any, **kwargs: Any) -> bool:
         with self.host.loading(node_id) if self.host else contextlib.nullcontext():
@@ -221,8 +221,9 @@ class MLARadixCache(VictimChoosingCache):
             result = super().insert(params)
             resident_tokens = result.prefix_len
         elif checkpoint is not None and self._changes.policy_manages_all_tiers:
-            # The key has whole pages and nothing leaves the device, so the tree's
-            # growth gives the answer. A match would read the whole context again.
+            # The key is page-aligned and the insert evicts nothing, so the tree's
+            # growth tells how many tokens were new. A match would read the whole
+            # context again.
             before_tokens = self._device_tokens()
             result = super().insert(params)
             resident_tokens = len(key) - (self._device_tokens() - before_tokens)
@@ -234,10 +235,10 @@ class MLARadixCache(VictimChoosingCache):
             self._changes.inserted(key, node, resident_tokens, checkpoint)
         return result
 
-    # ---- It ends ----
+    # ---- The request ends ----
 
     def claim_kv_row(self, req: Req) -> bool:
-        # Every release starts here, also one that ends in a streaming session.
+        # Every release starts here, even if a streaming session then keeps the KV.
         self.requests.release(req)
         if self._superseded is not None:
             self._superseded.turn_ending(req.last_node)
@@ -255,7 +256,7 @@ class MLARadixCache(VictimChoosingCache):
         self.events.publish(events.SessionClosed(nodes))
         return super().release_radix_session(session_id)
 
-    # ---- Its tokens are evicted from the device ----
+    # ---- Eviction from the device ----
 
     def _evict_device_walk(
         self,
@@ -270,7 +271,8 @@ class MLARadixCache(VictimChoosingCache):
         frees, earlier_tokens = self._device_frees, tracker[FULL]
         walk = DeviceWalk(ct, walk_quota, request_cnt, tracker, target_reached, frees)
         arguments = ct, walk_quota, request_cnt, tracker, walk.is_target_reached
-        # Both `satisfied` and write-back read the free slots between two victims.
+        # `satisfied` and write-back both read the number of free slots between victims,
+        # so with either, frees cannot be deferred.
         may_batch = satisfied is None and not self.is_write_back
         with frees.batch(may_batch and self._changes.policy_manages_all_tiers):
             super()._evict_device_walk(*arguments, demand, satisfied)
@@ -293,7 +295,7 @@ class MLARadixCache(VictimChoosingCache):
             while tracker[FULL] < quota_tokens:
                 if (node := next(leaves, None)) is None:
                     return
-                # A leaf that moves to the host stays cached, so it goes whole.
+                # A leaf that moves to the host stays cached, so it is not trimmed.
                 if self.host is None:
                     missing_tokens = max(1, shortfall_tokens - tracker[FULL])
                     self.splitter.trim(self.nodes.info(node), missing_tokens)
@@ -319,7 +321,7 @@ class MLARadixCache(VictimChoosingCache):
     def _drain_device_frees(self, device_frees: Frees) -> None:
         self._device_frees.free(device_frees)
 
-    # ---- And from the host ----
+    # ---- Eviction from the host ----
 
     def evict_host(self, num_tokens: int, component_type: ComponentType = FULL) -> int:
         if self.host is not None:
@@ -352,7 +354,7 @@ class MLARadixCache(VictimChoosingCache):
 
     @property
     def has_storage_below_host(self) -> bool:
-        """Whether there is storage, and the host is a cache and not just its buffer."""
+        """Whether there is storage, and the host is a cache, not a staging buffer."""
         return self.capacity.has_storage and self.host_memory_mode == "cache"
 
     def use_scorer(
@@ -379,7 +381,7 @@ class MLARadixCache(VictimChoosingCache):
         self.supervisor.install(policy)
 
     def switch_policy(self, on: bool) -> None:
-        """Turns the policy on or off. While off, it follows the tree and learns."""
+        """Turns the policy on or off. While off, it tracks the tree and learns."""
         if on == self.supervisor.is_switched_on:
             return
         self.supervisor.is_switched_on = on

@@ -1,6 +1,6 @@
-"""Gives the ranks that share a waiting queue the same value of what they read alone.
+"""Makes the ranks that share a waiting queue agree on values that each reads locally.
 
-Each function is a collective, for start-up only: once the event loop runs, pipeline
+Each method is a collective, for start-up only: once the event loop runs, pipeline
 stages reach the same code at different times.
 """
 
@@ -28,7 +28,7 @@ class RankGroup:
         self._groups = [g for g in groups if g is not None and g.size() > 1]
 
     def gather(self, value: T) -> list[T]:
-        """Returns every rank's value, beginning with the rank that gets requests."""
+        """Returns every rank's value. The rank that receives requests comes first."""
         values = [value]
         for group in self._groups:
             parts = all_gather_object(values, group)

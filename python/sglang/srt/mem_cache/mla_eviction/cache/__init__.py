@@ -1,1 +1,1 @@
-"""What MLARadixCache is made of."""
+"""The building blocks of MLARadixCache."""

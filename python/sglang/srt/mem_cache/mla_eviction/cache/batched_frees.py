@@ -21,7 +21,7 @@ Frees = dict["ComponentType", list[torch.Tensor]]
 
 
 class BatchedFrees:
-    """The frees of one tier. Outside `batch`, each is made at once."""
+    """Batches one tier's frees. Outside `batch`, slots are freed immediately."""
 
     def __init__(self, free: Callable[[Frees], None]):
         self._free = free
@@ -29,7 +29,7 @@ class BatchedFrees:
 
     @contextlib.contextmanager
     def batch(self, enabled: bool = True) -> Iterator[None]:
-        """Defers the latents' frees to the end of the outermost such block."""
+        """Defers freeing latent slots until the outermost `batch` block ends."""
         if not enabled or self._pending is not None:
             yield
             return
@@ -45,7 +45,7 @@ class BatchedFrees:
         return self._pending is not None
 
     def free(self, frees: Frees) -> None:
-        # Sharded KV tags its slots, which therefore cannot be concatenated.
+        # With sharded KV the slots are tagged objects, which cannot be concatenated.
         if self._pending is not None and all(
             isinstance(slots, torch.Tensor) for slots in frees.get(FULL, ())
         ):

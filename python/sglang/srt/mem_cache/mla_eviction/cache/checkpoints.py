@@ -1,4 +1,4 @@
-"""One checkpoint, in which SGLang inserts a request's tokens so far into the tree."""
+"""A checkpoint: SGLang's insert of a request's tokens so far into the tree."""
 
 from __future__ import annotations
 
@@ -26,8 +26,9 @@ class Checkpoint(NamedTuple):
     up_to: int
 
     def is_wasted_on_answer(self, supervisor: PolicySupervisor) -> bool:
-        """Whether it would only add a finished request's answer, which either fills no
-        page or would be evicted at once. An insert walks the whole context."""
+        """Whether the checkpoint would add only a finished request's answer, and that
+        answer fills no page or would be evicted at once. Skipping such an insert saves
+        a walk over the whole context."""
         cache, req, request, up_to = self
         if request is None or not req.finished() or cache.enable_session_radix_cache:
             return False
@@ -42,11 +43,12 @@ class Checkpoint(NamedTuple):
         )
 
     def try_fast_insert(self) -> bool:
-        """Does what SGLang's checkpoint would, or does nothing and returns False.
+        """Does the work of SGLang's checkpoint, or does nothing and returns False.
 
-        SGLang's serves every kind of tree. It copies the token ids four times, inserts
-        twice, and reads the whole path's slots back, which for a long context takes
-        more CPU time than the eviction policy. This one needs nodes with latents alone.
+        SGLang's checkpoint supports every kind of tree. It copies the token ids four
+        times, inserts twice, and reads the whole path's slots back, which for a long
+        context takes more CPU time than the eviction policy. This fast path requires
+        that nodes hold only latents.
         """
         cache, req, _, up_to = self
         token_ids, kv = req.full_untruncated_fill_ids, req.kv
@@ -78,7 +80,8 @@ class Checkpoint(NamedTuple):
         kv.record_insert(end)
         node = result.last_device_node
         if result.prefix_len > start:
-            # The tree already had some of these tokens, and has freed their copies.
+            # The tree already had some of these tokens, and has freed the request's
+            # duplicate slots.
             slots = cache.path_device_indices(node)[start:]
             rows.write((kv.req_pool_idx, slice(start, end)), slots)
         cache.unlock(req.lock)
@@ -88,7 +91,7 @@ class Checkpoint(NamedTuple):
 
 
 def key_tokens(cache: UnifiedRadixCache, tokens: int) -> int:
-    """Returns the length of the tree's key for this many tokens: whole pages."""
+    """Returns the tree key's length for `tokens`, rounded down to whole pages."""
     return (tokens - cache.tree_core.is_eagle) // cache.page_size * cache.page_size
 
 
@@ -99,6 +102,6 @@ def _needs_stock_checkpoint(cache: UnifiedRadixCache, req: Req) -> bool:
         or cache.request_mamba_only
         or cache.linker is not None
         or cache.enable_session_radix_cache
-        # The Python core may keep the key, whose token ids are the request's own.
+        # The Python core may keep the key, which shares the request's token array.
         or isinstance(cache.tree_core, UnifiedTreeCore)
     )

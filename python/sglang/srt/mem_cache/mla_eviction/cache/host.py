@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 class HostLeaves:
     """Tracks the host-only leaves, and evicts them in the policy's order.
 
-    Each node is checked with the tree, so a wrong offer evicts nothing.
+    Each victim is checked against the tree, so if the policy offers a wrong node,
+    nothing is evicted.
     """
 
     def __init__(
@@ -49,7 +50,8 @@ class HostLeaves:
 
     @contextlib.contextmanager
     def loading(self, node: int) -> Iterator[None]:
-        """A load lists its nodes before it makes room, so its leaf must stay whole."""
+        """Keeps `node` from being trimmed or evicted during its load to the device.
+        SGLang lists the nodes to load before it evicts to make room for them."""
         self._loading = node
         try:
             yield
@@ -76,21 +78,21 @@ class HostLeaves:
 
     @contextlib.contextmanager
     def unlocked(self) -> Iterator[None]:
-        """Lifts our locks while stock drops nodes, and then reviews each node."""
+        """Releases our locks while SGLang drops nodes, and then reviews each node."""
         self._victims.unlock_all()
         yield
         if self._supervisor.is_active:
             self.review_all()
 
     def review_all(self) -> None:
-        """Catches up after stock may have dropped nodes unannounced."""
+        """Reviews every known node, since SGLang may have dropped some silently."""
         self._nodes.clear()
         for node in list(self._seen):
             self._review(node)
 
     def forget_dropped(self) -> None:
-        """Forgets the nodes that stock has dropped unannounced, as it does while the
-        policy is off. Sweeps only when the known nodes have doubled."""
+        """Forgets the nodes that SGLang has dropped silently, as it does while the
+        policy is off. Sweeps only when the number of known nodes has doubled."""
         if len(self._seen) > 2 * self._seen_at_last_sweep:
             dropped = [n for n in self._seen if not self._nodes.is_host_only(n)]
             if dropped:
@@ -100,10 +102,11 @@ class HostLeaves:
             self._seen_at_last_sweep = len(self._seen)
 
     def evict(self, tokens: int) -> int:
-        """Frees `tokens` on the host if stock could, and returns how many it freed."""
+        """Frees `tokens` on the host, falling back to SGLang's order for what the
+        policy cannot free. Returns the number of tokens freed."""
         freed = 0
         if self._core.is_write_back:
-            # First the copies of nodes that are on the device too.
+            # First drop the host copies of nodes that are also on the device.
             freed = self._victims.evict_unlocked(tokens)
         with self._victims.leaves_only():
             while freed < tokens:
@@ -125,7 +128,7 @@ class HostLeaves:
         victim = self._nodes.info(node)
         freed = self._victims.evict_unlocked(1)
         if self._nodes.is_host_only(node):
-            # A copy under way has its own lock on it.
+            # The node was not evicted, because a copy in flight also locks it.
             self._lock(node)
             return freed
         self._nodes.leaf_left(victim)
@@ -139,7 +142,7 @@ class HostLeaves:
             self._review(child.parent_id)
 
     def _review(self, node: int) -> None:
-        """Brings a node's lock, and the policy, in line with the tree."""
+        """Updates a node's lock, and the policy's view of it, to match the tree."""
         if self._supervisor.policy is None:
             self._nodes.forget(node)
         elif not self._nodes.is_host_only(node):

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 class NodeReader:
     """Describes single nodes, and caches the answers.
 
-    The tree describes a node only with its whole path, which would make the eviction
-    of a long chain quadratic in its nodes. A cached `full_value_len` may be stale, and
-    so may `num_children` with a lower tier whose victims stock chooses.
+    The tree describes a node only together with its whole path, so without this cache,
+    evicting a long chain would take quadratic time. A cached `full_value_len` may be
+    stale. So may `num_children`, if SGLang chooses the victims of a lower tier.
     """
 
     def __init__(self, core: UnifiedTreeCoreInterface):
@@ -55,7 +55,7 @@ class NodeReader:
         return info
 
     def read(self, node: int) -> tuple[TreePathNodeInfo, ...]:
-        """Returns the path to `node`, and caches each of its nodes anew."""
+        """Returns the path to `node`, and refreshes the cache for each node on it."""
         path = self.path(node)
         self._known |= {step.node_id: step for step in path}
         return path

@@ -16,11 +16,14 @@ if TYPE_CHECKING:
 def device_capacity(
     params: CacheInitParams, cost: PrefillCost, ranks: RankGroup
 ) -> Capacity:
-    """Returns the smallest capacity of any rank, while the pools are still empty. Under
-    unified memory, each pipeline stage has estimates that depend on its layers."""
+    """Returns the smallest capacity of any rank. Call it while the pools are empty.
+
+    Ranks can differ: under unified memory, each pipeline stage's estimates depend on
+    the stage's layers.
+    """
     allocator = params.token_to_kv_pool_allocator
     is_shared = allocator.pools_share_memory
-    # Beside a window's pool, `size` is that of the smaller one.
+    # With a sliding-window pool, `size` is that of the smaller of the two pools.
     tokens = allocator.size if is_shared else allocator.size_full
     slots = slots_per_request = 0
     if (state := allocator.state) is not None:
@@ -29,7 +32,7 @@ def device_capacity(
             if is_shared
             else state.slots.available_size()
         )
-        # Its own, and the checkpoint that it has locked in the tree.
+        # A request holds its own slots, plus the checkpoint that it locks in the tree.
         slots_per_request = state.fresh_request_slots(params.req_to_token_pool) + 1
     tokens, slots, slots_per_request = ranks.smallest(tokens, slots, slots_per_request)
     return Capacity(

@@ -47,14 +47,14 @@ class RequestLog:
             request = self._admitted[req] = _describe(req)
             self._running.add(req)
             self._events.publish(RequestAdmitted(request, req))
-            # Its release came before this, its only checkpoint.
+            # SGLang released the request before this checkpoint, its only one.
             if req.finished():
                 self._stop_running(req)
         return request
 
     def release(self, req: Req) -> None:
-        """Publishes the first release, and the finish. A request that is released
-        unfinished is being retracted, and comes here again."""
+        """Publishes the request's first release, and its finish. A request that is
+        released unfinished is being retracted, and will be released again later."""
         if req in self._running:
             self._stop_running(req)
         if req.finished() and not is_health_check_request(req.rid):

@@ -1,4 +1,4 @@
-"""Splits nodes, so that a part of one can be evicted."""
+"""Splits nodes, so that eviction can free just the tail of a node (a trim)."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ if TYPE_CHECKING:
         TreePathNodeInfo,
     )
 
-# A trim frees up to this share of the pool beyond the shortfall. It walks the whole
-# key, which is too slow to repeat for every page that decode asks for.
+# A trim frees up to this share of the pool beyond the shortfall. Each trim walks the
+# whole key, which is too slow to repeat for every page that decode allocates.
 _SLACK = 0.002
-# The host memory for the keys that trims need: those of about 2.6M tokens.
+# The limit on host memory for the keys that are kept for trims: about 2.6M tokens.
 MAX_KEY_BYTES = 20 << 20
-# Tokens whose key finds no room are split at once, into pieces of this share of the
-# pool. So no eviction frees that much more than it has to.
+# If an insert's key does not fit under MAX_KEY_BYTES, its tokens are split at once into
+# pieces of this share of the pool. An eviction then overshoots by less than one piece.
 _LARGEST_PIECE = 0.01
 
 
 class _LongInsert(NamedTuple):
-    """What a trim needs, for new tokens from `start_tokens` on."""
+    """The key of a long insert, and the depth at which its new tokens start."""
 
     key: RadixKey
     start_tokens: int
@@ -44,7 +44,8 @@ class Splitter:
         page_size: int,
         pool_tokens: int,
     ):
-        """`touch` is stock's, so that nobody takes a split for a waiting request."""
+        """`touch` must be SGLang's `touch_prefix`, not our override, which would report
+        each split as a waiting request's prefix."""
         self._touch, self._is_bigram, self._page_size = touch, is_bigram, page_size
         self.slack_tokens, self._piece_tokens = (
             max(1, int(pool_tokens // page_size * share)) * page_size
@@ -72,7 +73,7 @@ class Splitter:
         The insert's new tokens begin at `start_tokens`."""
         if len(key) - start_tokens <= self.slack_tokens:
             return
-        # A key with a limit shares its token ids with the request, which goes on.
+        # Copy a key with a limit: it shares the running request's token array.
         insert = _LongInsert(key if key.limit is None else key[:], start_tokens)
         if self.key_bytes + insert.key_bytes <= MAX_KEY_BYTES:
             self._keep_key(node, insert)
@@ -82,7 +83,7 @@ class Splitter:
                 self.split(key, depth)
 
     def trim(self, victim: TreePathNodeInfo, missing_tokens: int) -> None:
-        """Splits off the head of a victim that would free too much."""
+        """Splits a victim that would free too much, so that only its tail is freed."""
         if (insert := self._long_inserts.get(victim.node_id)) is None:
             return
         tail = ceil_align(missing_tokens, self._page_size)
@@ -91,7 +92,7 @@ class Splitter:
             self.split(insert.key, cut)
 
     def pass_up(self, gone: TreePathNodeInfo) -> None:
-        """Hands an evicted node's key to its parent, if both are of one insert."""
+        """Moves an evicted node's key to its parent, if one insert added both nodes."""
         insert = self.forget(gone.node_id)
         if insert and gone.path_start - insert.start_tokens > self.slack_tokens:
             self._keep_key(gone.parent_id, insert)

@@ -1,4 +1,4 @@
-"""Tells the operator of a hybrid when its state slots choose most of the victims."""
+"""Warns when a hybrid model runs out of state slots before it runs out of latents."""
 
 import logging
 
@@ -6,11 +6,13 @@ logger = logging.getLogger(__name__)
 
 
 class StateAdvice:
-    """Warns once, when state evictions have freed a pool more than the others."""
+    """Warns once, when evictions for state slots have freed one pool's worth of tokens
+    more than all other evictions."""
 
     def __init__(self, pool_tokens: int, applies: bool):
         self._pool_tokens, self._is_due = pool_tokens, applies
-        # Of the latents that have left: those that went with a state, less the others.
+        # Latent tokens that were evicted to free a state slot, minus all other evicted
+        # latent tokens.
         self._excess_tokens = 0
 
     def count(self, freed_tokens: int, for_a_state: bool) -> None:

@@ -1,4 +1,4 @@
-"""Frees a hybrid's recurrent states that a later turn has superseded."""
+"""Frees a hybrid model's recurrent states that a later turn has superseded."""
 
 from __future__ import annotations
 
@@ -8,17 +8,19 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from sglang.srt.mem_cache.pool_host.base import HostKVCache
 
-# Nothing is freed while this share of the host's slots is free. After that, the newest
+# No state is freed while this share of the host's slots is free. Below that, the newest
 # superseded states still stay for clients that repeat a turn, up to the same share of
-# the device's slots. No more can stay, since SGLang's cap spares a state whose later
-# turn has left the device.
+# the device's slots. Keeping more would not work: SGLang's cap cannot free a state once
+# the later turn has left the device.
 _SPARE_SHARE = 0.125
 
 
 class SupersededStates:
-    """SGLang caps a path at one state, but applies the cap while the request still
-    locks the state that it resumed from. So every conversation keeps two. This applies
-    the cap again later, when the host is short of slots."""
+    """Applies SGLang's cap on states per path again, when the host is short of slots.
+
+    SGLang caps a path at one state, but applies the cap while the request still locks
+    the state that it resumed from. So every conversation would keep two states.
+    """
 
     def __init__(
         self,
@@ -26,11 +28,12 @@ class SupersededStates:
         device_slots: int,
         apply_cap: Callable[[int], None],
     ):
-        """`apply_cap` is SGLang's, for the path to a node. It spares a state that is
-        locked, and one at a fork, from which another request can resume."""
+        """`apply_cap` applies SGLang's cap to the path that ends at a node. The cap
+        skips locked states, and states at a fork, from which another request can
+        resume."""
         self._host_pool, self._apply_cap = host_pool, apply_cap
         self._spare_states = _SPARE_SHARE * min(device_slots, host_pool.size)
-        # For each superseded state's node, oldest first: the node of the later state.
+        # Maps each superseded state's node to the later state's node, oldest first.
         self._later_nodes: dict[int, int] = {}
         self._earlier_nodes: dict[int, int] = {}
         self._resumed_node: int | None = None
@@ -40,22 +43,23 @@ class SupersededStates:
         self._earlier_nodes.clear()
 
     def keep(self, node: int) -> None:
-        """A waiting request will resume from this node's state."""
+        """Stops treating the node's state as superseded, for example because a waiting
+        request will resume from it."""
         if (later := self._later_nodes.pop(node, None)) is not None:
             self._earlier_nodes.pop(later, None)
 
     def turn_ending(self, resumed_node: int) -> None:
-        """Call it before a request's last checkpoint, with the node that it locks."""
+        """Call before a request's last checkpoint, with the node the request locks."""
         self._resumed_node = resumed_node
 
     def turn_ended(
         self, last_node: int, is_root: Callable[[int], bool], may_free: bool
     ) -> None:
-        """Call it once the request has released its locks."""
+        """Call once the request has released its locks."""
         resumed_node = self._resumed_node
         if resumed_node is None or resumed_node == last_node or is_root(resumed_node):
             return
-        # SGLang's own cap has just freed the state before the one that it resumed from.
+        # SGLang's cap has just freed the state that preceded the resumed state.
         if (earlier := self._earlier_nodes.get(resumed_node)) is not None:
             self.keep(earlier)
         self.keep(resumed_node)

@@ -16,12 +16,12 @@ T = TypeVar("T")
 
 
 class PolicySupervisor:
-    """Keeps the policy until it first raises. Without one, stock LRU evicts."""
+    """Holds the policy until it first raises. After that, stock LRU evicts."""
 
     def __init__(self, events: Events, is_switched_on: bool):
         self._events, self.is_switched_on = events, is_switched_on
         self.policy: EvictionPolicy | None = None
-        # Outlives a failure of the policy, since admission and the metrics read it.
+        # Kept after the policy fails, since admission and the metrics read the history.
         self.reuse: ReuseTracker | None = None
 
     @property
@@ -37,8 +37,8 @@ class PolicySupervisor:
         self._events.replace(policy.handlers(), self._fall_back)
 
     def ask(self, question: Callable[[EvictionPolicy], T]) -> T | None:
-        """Calls `question` on the policy, and returns None if there is none or it
-        raises. `question` must leave the tree as it found it."""
+        """Returns `question(policy)`, or None if there is no policy or the call raises.
+        `question` must leave the tree unchanged."""
         if self.policy is None:
             return None
         try:
@@ -50,12 +50,13 @@ class PolicySupervisor:
     def _lose_history(self, error: Exception) -> None:
         raise_if_rank_local(error)
         self.reuse = None
-        log_fallback("the prefix history", "All that read it stop.", error)
+        log_fallback("the prefix history", "Features that read it stop.", error)
         self._stop_policy()
 
     def _fall_back(self, error: Exception) -> None:
         raise_if_rank_local(error)
-        # The event that broke the history still reaches the policy.
+        # The policy may be stopped already: an event on which the history raised is
+        # still delivered to the policy, which may raise too.
         if self.policy is not None:
             log_fallback("eviction", "Evicting by stock LRU until restart.", error)
             self._stop_policy()

@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class TreeChanges:
-    """Also keeps the node reader, the splitter and the host's leaves up to date."""
+    """Publishes tree changes, and updates the node reader, splitter and host leaves."""
 
     def __init__(
         self,
@@ -51,15 +51,15 @@ class TreeChanges:
 
     @property
     def policy_manages_only_tier(self) -> bool:
-        """Whether the policy is on, the device is the only tier, and nodes have latents
-        alone."""
+        """Whether the policy is on, the device is the only tier, and nodes hold only
+        latents."""
         has_more = len(self._cache.components) > 1 or self.has_lower_tier
         return self._supervisor.is_active and not has_more
 
     @property
     def policy_manages_all_tiers(self) -> bool:
-        """Whether the policy chooses every tier's victims, and nodes have only latents.
-        Only then may we split them, since a recurrent state or a sliding window is
+        """Whether the policy chooses every tier's victims, and nodes hold only latents.
+        Only then may we split nodes, since a recurrent state or a sliding window is
         valid only at the end of its node."""
         has_host = self._supervisor.is_active and self.host is not None
         return has_host or self.policy_manages_only_tier
@@ -67,7 +67,7 @@ class TreeChanges:
     def inserted(
         self, key: RadixKey, node: int, start_tokens: int, checkpoint: Checkpoint | None
     ) -> None:
-        """Follows an insert whose first `start_tokens` were on the device already."""
+        """Handles an insert whose first `start_tokens` were on the device already."""
         end_tokens = start_tokens
         if start_tokens < (length := len(key)):
             is_one_node = checkpoint is not None and self.policy_manages_only_tier
@@ -76,7 +76,8 @@ class TreeChanges:
         if checkpoint is not None:
             request = checkpoint.request
         elif not self.has_lower_tier:
-            # With a lower tier, this is a load for a request that is admitted later.
+            # With a lower tier, an insert outside a checkpoint is instead a load for a
+            # request that is admitted later.
             request = self._requests.direct_insert(key)
         self._publish(events.PrefixStored(node, request, start_tokens))
 
@@ -90,8 +91,9 @@ class TreeChanges:
     def arrived(
         self, node: int, start_tokens: int, end_tokens: int, is_one_node: bool = False
     ) -> int:
-        """Publishes the new nodes on the path to `node`. Returns where they end, which
-        may be before `end_tokens`, since the tree drops a key's partial page."""
+        """Publishes the new nodes on the path to `node`, and returns their end depth.
+        That may be less than `end_tokens`, since the tree drops a key's partial
+        page."""
         nodes, host = self._nodes, self.host
         # With a host tier, caching the path now saves a walk as each node is evicted.
         path = nodes.path if host is None else nodes.read
@@ -111,8 +113,8 @@ class TreeChanges:
         return spans[-1].end_tokens
 
     def evict(self, step: Callable[..., T], node: int, tracker: Tracker) -> T:
-        """Runs one of SGLang's eviction steps, and publishes the node if it has left
-        the device. Under write-back, it may stay until its copy has finished."""
+        """Runs one of SGLang's eviction steps, and publishes an event if the node has
+        left the device. Under write-back, the node may stay until its copy finishes."""
         nodes = self._nodes
         info, freed_tokens = nodes.info(node), tracker[FULL]
         result = step(node, tracker)

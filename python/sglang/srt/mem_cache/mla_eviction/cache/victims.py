@@ -18,28 +18,30 @@ def evictable_leaves(
     is_in_session: Callable[[int], bool],
 ) -> Iterator[int]:
     """Yields the unlocked device leaves in the policy's order, for one walk."""
-    # For victims' parents: the depth from which their path has no lock.
+    # For each victim's parent: the depth beyond which the path to it is unlocked.
     unlocked_from: dict[int, int] = {}
 
     def is_unlocked(node: int) -> bool:
         info = nodes.info(node)
         if (depth := unlocked_from.get(node)) is None:
             depth = info.path_end - nodes.unlocked_tokens(node)
-        # Only a copy to a lower tier takes locks during a walk.
+        # The depth stays valid for the whole walk unless there is a lower tier, since
+        # only a copy to a lower tier takes locks during a walk.
         if depth < info.path_start and not has_lower_tier:
             unlocked_from[info.parent_id] = depth
         return depth < info.path_end
 
     def is_due(policy: EvictionPolicy, node: int) -> bool:
-        """Whether it is the leaf's turn. Raises if the tree says that it is no leaf,
-        since evicting such a node breaks the Rust core for good."""
+        """Whether to evict the leaf now. False if it has just been moved back in the
+        order because a session uses it. Raises if the node is not a device leaf, since
+        evicting such a node poisons the Rust core permanently."""
         info = nodes.info(node)
         childless = info.num_children == 0
         # The tree's count includes children that are only on the host.
         if has_lower_tier:
             childless = policy.device.nodes.leaf(node) is not None
         if not childless or nodes.is_host_only(node):
-            raise RuntimeError(f"The policy offered {info}, which is no device leaf.")
+            raise RuntimeError(f"The policy offered {info}, not a device leaf.")
         return not (is_in_session(node) and policy.put_in_session(node))
 
     def next_evictable(policy: EvictionPolicy) -> int | None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 class DeviceWalk(NamedTuple):
     component: ComponentType
-    # The most that the walk may free, and what the allocation lacks.
+    # The most that the walk may free, and the amount that the allocation is short by.
     quota: int
     shortfall: int
     tracker: Tracker
@@ -25,7 +25,7 @@ class DeviceWalk(NamedTuple):
 
     def is_target_reached(self, component: ComponentType) -> bool:
         if self.frees.is_batching:
-            # The allocation cannot fit yet, so the batch need not be cut short.
+            # The allocation cannot fit yet, so there is no need to flush the batch.
             if self.tracker[component] < self.shortfall:
                 return False
             self.frees.flush()
@@ -34,8 +34,8 @@ class DeviceWalk(NamedTuple):
     def is_blocked_by_storage(self, cache: UnifiedRadixCache) -> bool:
         """Whether the walk may have ended early because of unfinished storage writes.
 
-        A page is locked on the host until storage has it. If such pages fill the host,
-        write-back can neither copy nor drop a leaf, and the allocation would fail.
+        A page is locked on the host until it is written to storage. If such pages fill
+        the host, write-back can neither copy nor drop a leaf, and the allocation fails.
         """
         return bool(
             cache.is_write_back
@@ -47,7 +47,8 @@ class DeviceWalk(NamedTuple):
 
 
 def wait_for_oldest_storage_write(cache: UnifiedRadixCache) -> None:
-    """All ranks have the same writes in the same order, so they stay in step."""
+    """Blocks until the oldest storage write ends. The ranks stay in step, since all of
+    them have the same writes in the same order."""
     cache._drain_storage_control_queues_impl(
         n_storage_hit=0,
         n_ack_prefetch=0,

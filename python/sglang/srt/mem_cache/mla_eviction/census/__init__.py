@@ -1,4 +1,5 @@
-"""Sizes the latent KV from the slot rows on the device. It never decides a victim.
+"""Measures latent KV usage from the request-to-token table on the device.
 
-`kernel`, `twin` and `counter` need only torch and Triton.
+The census never affects eviction. `kernel`, `twin` and `counter` need only torch and
+Triton.
 """

@@ -1,4 +1,4 @@
-"""Checks that each page of the pool has exactly one owner. It waits for the device."""
+"""Checks that each page of the pool has exactly one owner. This syncs the device."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 AUDIT_KEY = "mla_eviction_audit"
-# How many pages of each kind of fault are named. All of them are counted.
+# How many pages are listed for each kind of fault. The count includes all pages.
 MAX_NAMED_PAGES = 32
 
 
@@ -100,7 +100,8 @@ def audit_pages(checker: SchedulerInvariantChecker) -> dict[str, Any]:
 def _pool_and_free_pages(
     allocator: BaseTokenToKVPoolAllocator,
 ) -> tuple[range, torch.Tensor]:
-    """The latents' pages, by the ids that the tree and the rows have."""
+    """Returns the latent pool's page range and its free pages, as the page ids that the
+    tree and the request table use."""
     if allocator.pools_share_memory:
         band = allocator.full_attn_allocator
         return range(band.min_page_index, band.num_pages), band.free_virtual_ids
@@ -109,7 +110,8 @@ def _pool_and_free_pages(
 
 
 def _beam_pages(group: BeamGroup, table: torch.Tensor) -> np.ndarray:
-    """What a group holds beyond its request's row. A beam's pages are single slots."""
+    """Returns the pages that a beam group holds outside its request's row. With beam
+    search, a page is a single slot."""
     decoded = table[group.all_rows, group.prompt_len : group.leader.kv.kv_allocated_len]
     # A pruned beam's slots are in no row, and are freed a step later.
     held = [decoded, *(pruned.old_mapping for pruned in group.pending_orphans)]

@@ -1,6 +1,6 @@
-"""The KV canary's adapter for MLA pools, whose one latent stands for K and V.
+"""The KV canary's adapter for MLA pools, where one latent replaces both K and V.
 
-It belongs to the canary, and so imports nothing of the eviction package.
+This module is part of the canary, and so imports nothing from the eviction package.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ def attach_mla(
     kv_token_id_vs_position_offset: int,
 ) -> tuple[CanaryBufferGroup, ...]:
     _refuse_conflicts()
-    # A layer that shares another's KV has no rows.
+    # A layer that shares another layer's KV has an empty buffer.
     latents = next(layer for layer in pool.kv_buffer if len(layer))
     group = CanaryBufferGroup(
         kind=PoolKind.FULL,
@@ -58,7 +58,7 @@ def attach_mla(
 def _refuse_conflicts() -> None:
     memory, loads_back = get_memory(), "loads latents back without their canaries"
     if get_parallel().dcp_size > 1:
-        conflict = "--dcp-size, which has more slots than a rank's rows"
+        conflict = "--dcp-size, under which slot ids exceed a rank's KV buffer"
     elif memory.enable_hierarchical_cache:
         conflict = f"--enable-hierarchical-cache, which {loads_back}"
     elif memory.enable_unified_cache_external_linker:

@@ -1,4 +1,4 @@
-"""Feeds the kernel or its twin, and reads the result later, with no device sync."""
+"""Launches the census in Triton or torch, and reads it later with no device sync."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class Row(NamedTuple):
-    """One request's row of the request table. Its first tokens belong to the tree."""
+    """A row of the request table. Its first `locked_tokens` belong to the tree."""
 
     table_row: int
     allocated_tokens: int
@@ -25,19 +25,21 @@ class Row(NamedTuple):
 
 
 class CensusBytes(NamedTuple):
-    """All in bytes. A page that is private to two rows counts as locked."""
+    """All fields are in bytes. A page that two rows share counts as locked, even if
+    both rows treat it as private."""
 
     locked: int
     private: int
     saved_by_sharing: int
     padding: int
-    # For each row, what no other row holds.
+    # For each row, the bytes that no other row holds.
     exclusive: list[int]
 
 
 @functools.cache
 def choose_backend(device: torch.device, max_rows: int) -> str:
-    """Tries the kernel once, which also compiles it before the server is busy."""
+    """Returns "triton" or "torch". The trial launch also compiles the kernel before the
+    server is busy."""
     if device.type != "cuda":
         return "torch"
     try:
@@ -75,7 +77,7 @@ class PageCounter:
         self._bytes_per_token = bytes_per_token
         self._count_pages = _backend(backend)
         on_device = slots.device.type != "cpu"
-        # Pinned here, because pinning waits for the device.
+        # Pinned once, up front, because pinning syncs the device.
         self._batch, self._result = (
             torch.zeros(len(slots), columns, dtype=torch.int32, pin_memory=on_device)
             for columns in (len(Row._fields), twin.COLUMNS)
@@ -84,7 +86,7 @@ class PageCounter:
         self._rows = 0
 
     def start(self, rows: Sequence[Row]) -> None:
-        """Queues the work on the current stream, in place of any census under way."""
+        """Queues a census on the current stream, replacing any census in progress."""
         self._rows = count = len(rows)
         if not count:
             return
@@ -103,7 +105,7 @@ class PageCounter:
             self._done.record()
 
     def poll(self) -> CensusBytes | None:
-        """The result of the last `start`, or None while the device is still on it."""
+        """Returns the result of the last `start`, or None if it has not finished."""
         if self._rows and self._done is not None and not self._done.query():
             return None
         counts = self._result[: self._rows].long()

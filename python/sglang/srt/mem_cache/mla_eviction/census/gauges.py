@@ -22,13 +22,14 @@ _STATES = ("free", "evictable", "locked", "private")
 _CENSUS_GAUGES = {
     "sharing_saved": "Bytes that running requests save by sharing prefixes.",
     "padding": "Bytes that are allocated only to fill the last page of a request.",
-    "largest_request": "The most bytes that one running request holds alone.",
-    "mismatch": "Bytes by which the rows on the device and SGLang's counters differ.",
+    "largest_request": "The most unshared bytes that one running request holds.",
+    "mismatch": "Bytes by which the request table differs from SGLang's counters.",
 }
 
 
 class PoolCounters(msgspec.Struct, frozen=True, kw_only=True):
-    """SGLang's bookkeeping, in bytes. `private` is what the other three leave over."""
+    """SGLang's counters, in bytes. `private` is the rest of the pool: the bytes that
+    are not free, evictable or locked."""
 
     free: int
     evictable: int
@@ -44,7 +45,7 @@ def read_counters(
 ) -> PoolCounters:
     allocator = cache.token_to_kv_pool_allocator
     free, evictable = allocator.owner_available_size(), cache.full_evictable_size()
-    # With unified memory, the latents have what the recurrent states leave.
+    # With unified memory, the latents get the space that recurrent states do not use.
     is_shared = allocator.pools_share_memory
     pool_tokens = allocator.size if is_shared else cache.layout.pool_tokens
     locked, size = cache.full_protected_size(), cache.layout.bytes_per_token
@@ -91,7 +92,7 @@ class CensusGauges:
         )
 
     def clear(self) -> None:
-        """Sets them to NaN, since a last value would pass for a current one."""
+        """Sets the gauges to NaN, so that a stale value does not look current."""
         self._set_census(**dict.fromkeys(_CENSUS_GAUGES, math.nan))
 
     def _set_census(self, **values: float) -> None:

@@ -1,9 +1,9 @@
 """The census kernel: counts each row's pages, and which of them no other row has.
 
-One pass suffices because each page has a scratch word, to which a row adds 2^16 plus
-its own id. Whoever finds the word empty is the page's first holder, and counts the
-page as its own. Whoever comes second reads the first's id from the word, and takes
-the page off that count. The totals do not depend on who wins.
+One pass suffices because each page has a scratch word, to which a row atomically adds
+2^16 plus the row's id. The row that finds the word zero is the page's first holder, and
+counts the page as exclusive. The second row reads the first holder's id from the word,
+and decrements that holder's count. The totals do not depend on the order of the rows.
 """
 
 import torch
@@ -18,8 +18,8 @@ BLOCK = 1024
 _COLUMNS = tl.constexpr(COLUMNS)
 
 
-# Unspecialised, so that the trial launch at start-up compiles the only variant. On ROCm
-# a pointer is otherwise specialised on whether its tensor is within 2 GiB.
+# Specialisation is off, so that the trial launch at start-up compiles the only variant.
+# ROCm would otherwise specialise a pointer on whether its tensor is within 2 GiB.
 @triton.jit(
     do_not_specialize=["slots_ptr", "row_stride", "page_size", "pool_pages"],
     do_not_specialize_on_alignment=["holders_ptr"],
@@ -44,12 +44,14 @@ def _census_kernel(
         slot = tl.load(
             slots_ptr + row * row_stride + position, mask=position < tokens, other=0
         )
-        # Page 0 is SGLang's dummy. A corrupt slot must not become a stray write.
+        # Page 0 is SGLang's dummy. The range check keeps a corrupt slot from causing an
+        # out-of-bounds write.
         page = slot // page_size - 1
         valid = (page >= 0) & (page < pool_pages)
         private = (position >= locked_tokens).to(tl.int32)
 
-        # A plain read spares a hot prefix all but its first two atomics.
+        # Skip the atomic if the page has two holders already, to avoid contention on a
+        # widely shared prefix.
         known = tl.load(holders_ptr + page, mask=valid, other=0, volatile=True)
         arrives = valid & (known < (2 << 16))
         mark = (1 << 16) + 2 * request + private
@@ -66,7 +68,8 @@ def _census_kernel(
         if start == 0:
             tl.store(out + 4, tl.cdiv(tokens, page_size) * page_size - tokens)
 
-        # A shared run mostly has one first holder, whose count takes one atomic.
+        # The pages of a shared prefix usually have the same first holder, so a single
+        # atomic updates that holder's count for all of them.
         holder = before & 0xFFFF
         own_count = _COLUMNS * (holder >> 1) + (holder & 1)
         usual = tl.max(tl.where(second, own_count, 0))
@@ -84,11 +87,11 @@ def count_pages(
     pool_pages: int,
     row_pages: list[int],
 ) -> torch.Tensor:
-    """As `twin.count_pages`, with four bytes of scratch memory a page."""
+    """Same as `twin.count_pages`. Uses four bytes of scratch memory per page."""
     requests = len(row_pages)
     if requests > MAX_ROWS:
         raise ValueError(f"The census kernel takes {MAX_ROWS} rows, not {requests}.")
-    # One buffer, so that one launch clears both.
+    # One buffer, so that a single launch zeroes both the result and the holders.
     scratch = batch.new_zeros(requests * COLUMNS + pool_pages)
     result, holders = scratch[: requests * COLUMNS], scratch[requests * COLUMNS :]
     if blocks := triton.cdiv(max(row_pages, default=0), BLOCK):

@@ -1,4 +1,4 @@
-"""Who holds slots in a scheduler, besides the tree."""
+"""Finds the holders of KV slots in a scheduler, other than the tree."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ if TYPE_CHECKING:
 
 
 def pages_are_sharded(allocator: BaseTokenToKVPoolAllocator) -> bool:
-    """Then a slot id no longer names one row of this rank's pool."""
+    """Whether KV is sharded, so that a slot id is not a row of this rank's pool."""
     return get_parallel().dcp_enabled or page_interleave_shard_size(allocator) > 1
 
 
 def rows_in_use(checker: SchedulerInvariantChecker) -> dict[str, Row]:
-    """Each by a name for the log."""
+    """Returns the rows of requests and sessions, keyed by a name for the log."""
     requests = checker._requests_owning_rows()
     records = [(f"request {req.rid!r}", req.kv) for req in requests]
     sessions = checker.tree_cache.session_records().items()
@@ -37,7 +37,8 @@ def rows_in_use(checker: SchedulerInvariantChecker) -> dict[str, Row]:
 
 
 def beams_in_use(checker: SchedulerInvariantChecker) -> dict[str, BeamGroup]:
-    """Each beam search under way. Its other beams have rows, but no request."""
+    """Returns the running beam searches, keyed by a name for the log. The beams other
+    than the leader have rows, but no request."""
     return {
         f"the beams of request {req.rid!r}": req.beam_group
         for req in checker._requests_owning_rows()

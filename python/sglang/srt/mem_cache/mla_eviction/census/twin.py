@@ -1,9 +1,9 @@
-"""The census kernel's twin in plain torch, for devices that Triton cannot drive."""
+"""The census kernel in plain torch, for devices that Triton does not support."""
 
 import torch
 
-# The result's columns. A row's own pages are those that no other row has, and its
-# padding is in tokens. Each page is FIRST_SEEN by one of its rows, no matter which.
+# The result's columns. A row's OWN pages are the pages that no other row has. PADDING
+# is in tokens. FIRST_SEEN counts each distinct page once, under an arbitrary row.
 OWN_LOCKED, OWN_PRIVATE, FIRST_SEEN, PAGES, PADDING = range(5)
 COLUMNS = 5
 

@@ -1,1 +1,1 @@
-"""The eviction policy, whose decisions import neither SGLang nor torch."""
+"""The eviction policy. Its decision logic imports neither SGLang nor torch."""

@@ -1,11 +1,12 @@
-"""The bins in which idle time is counted. Its unit is one admitted request."""
+"""Log-spaced bins for idle time (age), which is measured in admitted requests."""
 
 import bisect
 import math
 
 import numpy as np
 
-# Half-octaves up to 2^19, the first few merged: finer bins would stay empty of data.
+# Two bins per doubling up to 2^19, with the first few merged. Finer bins would get too
+# little data.
 EDGE_LIST = [0, *(math.isqrt(2**power) for power in range(4, 39))]
 EDGES = np.array(EDGE_LIST)
 WIDTHS = np.diff(EDGES)

@@ -1,11 +1,12 @@
-"""Learns how soon idle tokens are used again.
+"""Learns how soon idle tokens are reused, with a piecewise-exponential hazard model.
 
-The hazard of reuse (reuses per request of idle time) is a falling prior times one
-multiplier from each of a few tables. A Poisson fit updates the tables in turn: each
-entry becomes observed reuses over expected reuses, shrunk toward 1.
+The hazard (reuses per unit of idle time) is constant within each age bin. It is a prior
+that falls with age, times one multiplier from each of a few tables. The fit is a
+Poisson regression by iterative proportional fitting, which updates the tables in turn:
+each entry becomes observed reuses over expected reuses, shrunk toward 1.
 
-Ranks must agree to the last bit, so this uses arithmetic and square roots alone:
-exp, log and BLAS round differently from one processor to the next.
+All ranks must get bit-identical results, so the model uses only arithmetic and square
+roots: exp, log and BLAS round differently on different processors.
 """
 
 from __future__ import annotations
@@ -19,16 +20,17 @@ from .ages import BIN_OF_AGE, EDGE_LIST, EDGES, MAX_AGE, WIDTHS, bin_of
 from .covariates import CURVE_SHAPE, HEIGHT_ENTRIES, Covariates, curve_tables
 from .samples import Samples
 
-# Ranks by cost over idle time, until there is evidence. The level is low, about 2% of
-# reuse a bin, so that tokens have to earn their place.
+# Until there is data, this prior orders leaves by cost over idle time. It is low, about
+# a 2% chance of reuse per bin, so that tokens score high only once reuse is observed.
 _PRIOR_HAZARD = 1 / (16 * EDGES[1:])
-# The reuses that it takes to move a table entry halfway from 1 to its data.
+# The strength of the shrinkage: with this many expected reuses, a table entry lies
+# halfway between 1 and the ratio in its data.
 _PRIOR_REUSES = 8
-# The fit takes a step every few requests at first, while a few still change the
-# picture. Later, steps are rare enough to cost tens of microseconds a request.
+# At first the fit takes a step every few requests, since a few samples still change the
+# model. Later, steps are rare enough to cost tens of microseconds per request.
 _FEWEST_REQUESTS_PER_STEP, _MOST_REQUESTS_PER_STEP = 2, 48
 _REQUESTS_PER_SLOWDOWN = 128
-# As floats, with which Python multiplies floats faster.
+# Stored as floats, since Python multiplies two floats faster than a float and an int.
 _WIDTH_LIST: list[float] = WIDTHS.astype(float).tolist()
 
 
@@ -54,22 +56,24 @@ class HazardModel:
             next(self._fitting, False)
 
     def reuse_rate(self, covariates: Covariates, age: int) -> float:
-        """Returns the chance of reuse per unit of time cached, at the best horizon."""
+        """Returns the chance of reuse divided by the expected time in the cache,
+        maximised over how long the tokens are kept."""
         curve, new_tokens, answer_tokens = covariates
         by_new, by_answer = self._height_tables
         height = by_new.item(new_tokens) * by_answer.item(answer_tokens)
         first = bin_of(age)
-        # Past the bins that have data the curve only falls.
+        # Beyond the bins that have data the hazard only falls, so those bins cannot
+        # raise the rate.
         hazards = self._curves[curve, first : max(first + 1, self._bins_seen)].tolist()
         peak = first + hazards.index(max(hazards))
-        # The time left in each bin, of which the first has partly passed.
+        # The time left in each bin. Part of the current bin has already passed.
         times = _WIDTH_LIST.copy()
         times[first] = float(max(EDGE_LIST[first + 1] - age, 1))
         still_idle, time_held, best = 1.0, 0.0, 0.0
         for age_bin, hazard in enumerate(hazards, first):
             time = times[age_bin]
             x = hazard * height * time
-            # 1 / (1 + x + x^2/2) stands in for exp(-x), the chance of no reuse.
+            # 1 / (1 + x + x^2/2) approximates exp(-x), the chance of no reuse.
             growth = 1.0 + x * 0.5
             still_idle /= 1.0 + x * growth
             time_held += still_idle * time * growth
@@ -89,7 +93,7 @@ class HazardModel:
         time_in_last_bin = ages - EDGES[last_bin] + 0.5
         yield True
 
-        # Most curves and ages have no data: fit on the part of the grid that has.
+        # Most (curve, age) cells are empty, so fit only the curves and ages with data.
         in_use = np.bincount(curve, minlength=len(self._curves)) > 0
         bins = self._bins_seen = int(last_bin.max()) + 1
         curves, widths = self._curves[in_use, :bins], WIDTHS[:bins]
@@ -138,8 +142,8 @@ def _refit(
 
 
 def _with_neighbours(values: np.ndarray) -> np.ndarray:
-    """Adds each entry's neighbours to it. A leaf has to survive every dip in its
-    curve, so noise costs more than blur."""
+    """Smooths by adding each entry's two neighbours to the entry. One spurious dip in a
+    curve is enough to evict a leaf, so noise does more harm than smoothing."""
     sums = values.copy()
     sums[1:] += values[:-1]
     sums[:-1] += values[1:]

@@ -1,4 +1,9 @@
-"""Scores a leaf by the prefill that it saves, per page and per unit of time held."""
+"""Scores a leaf by the prefill that it saves, per page and per unit of time held.
+
+The score is a hit density (expected hits for each unit of space and time held) as in
+LHD, weighted here by recompute cost. See Beckmann, Chen and Cidon, "LHD: Improving
+Cache Hit Rate by Maximizing Hit Density", NSDI 2018.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +16,8 @@ from .hazard import HazardModel
 from .scorer import Scorer
 from .segments import Segment, lay_out, layout_of
 
-# The rate is flat within an age bin, where the older leaf should go first. This is too
-# small to reorder anything else.
+# Breaks ties within an age bin, where the rate can be flat, so that the older leaf is
+# evicted first. The term is too small to reorder other leaves.
 _TIE_BREAK_PER_AGE = 1e-7
 
 
@@ -39,7 +44,8 @@ class LearnedScorer(Scorer):
         layout.add_answer(tokens // record.sub_block_tokens * record.sub_block_tokens)
         for segment in layout.segments:
             self._describe_segment(record, segment, record.last_used)
-            # One that was reused while the request ran is sampled by the later one.
+            # If a later request reused the segment while this request ran, the later
+            # request opens the sample instead.
             if not segment.is_reused_by(record.reused_tokens):
                 self._open_sample(record, segment)
         self._mark_abandoned(record, record.last_used)
@@ -58,8 +64,8 @@ class LearnedScorer(Scorer):
         rate = self._rate(segment, now)
         if segment.kind in (SegmentKind.ANSWER, SegmentKind.ABANDONED):
             rate = self._rate_with_prompt(record, segment, end_tokens, rate, now)
-        # The tail has to go before the cheaper tokens above it can, so the
-        # conversation's own tokens are priced together.
+        # A tail must be evicted before the cheaper tokens above it can be, so all of
+        # the conversation's own tokens get the cost at their middle depth.
         start = min(layout.own_start_tokens, end_tokens)
         cost = self._cost.at_depth((start + end_tokens) // 2) / self._cost.per_token
         return rate * cost / (1 + age * _TIE_BREAK_PER_AGE)
@@ -76,8 +82,9 @@ class LearnedScorer(Scorer):
         rate: float,
         now: int,
     ) -> float:
-        """Caps a tail's rate at its average with the segments above, which keeping it
-        keeps too. Segments that a later request has reused do not count."""
+        """Caps a tail segment's rate at the token-weighted average of the tail and the
+        segments above it, since keeping the tail also keeps those segments. Segments
+        that a later request has reused are left out."""
         segments = layout_of(record).segments
         tokens = max(end_tokens - tail.start_tokens, 1)
         reuses = rate * tokens
@@ -90,14 +97,14 @@ class LearnedScorer(Scorer):
         return rate
 
     def _note_reuse(self, owner: AccessRecord, matched_tokens: int, now: int) -> None:
-        """Notes that a later prompt repeats this many of the tokens of `owner`."""
+        """Notes that a later prompt repeats the first `matched_tokens` of `owner`."""
         for segment in layout_of(owner).segments:
             if segment.is_reused_by(matched_tokens):
                 self._close_sample(segment, now, reused=True)
         self._mark_abandoned(owner, now)
 
     def _mark_abandoned(self, record: AccessRecord, now: int) -> None:
-        """Makes a segment of the tokens that the next turn did not repeat."""
+        """Makes an ABANDONED segment of the tokens that the next turn left out."""
         layout = layout_of(record)
         segments, start = layout.segments, record.reused_tokens
         last = segments[-1]

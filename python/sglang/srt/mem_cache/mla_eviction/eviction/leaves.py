@@ -1,18 +1,20 @@
-"""The tree's leaves, by score."""
+"""A priority queue of the tree's leaves, keyed by score."""
 
 from __future__ import annotations
 
 import numpy as np
 
-# About the square root of the most leaves in a pool, which makes a search quickest.
+# The row length. A search is fastest when this is about the square root of the largest
+# number of leaves in a pool.
 _ROW = 256
 
 
 class LeafScores:
-    """Scores in rows of a dense array, each with a floor that none of them is below.
+    """Stores scores in rows of a dense array, with a lower bound (floor) per row.
 
-    Scores rise and fall with age and are rewritten far more often than the lowest is
-    taken, which would fill a heap with stale entries. A tie goes to the first slot.
+    This is a square-root decomposition. A heap would fill with stale entries, since
+    scores rise and fall with age and are rewritten far more often than the minimum is
+    taken. Ties go to the first slot.
     """
 
     def __init__(self) -> None:
@@ -45,7 +47,8 @@ class LeafScores:
     def lowest(self) -> int | None:
         """Returns the leaf with the lowest finite score."""
         row, checked = int(self._floors.argmin()), None
-        # A floor rises only here, and its row may then no longer be the lowest.
+        # Floors are raised to the row's true minimum only here. Another row may then
+        # have the lowest floor, so repeat until the same row wins again.
         while row != checked:
             start = row * _ROW
             slot = start + int(self._scores[start : start + _ROW].argmin())

@@ -1,14 +1,17 @@
-"""Keeps a scorer that is wrong from falling far below LRU.
+"""Keeps a mistaken scorer from doing much worse than LRU.
 
-The scorer has a credit: the prefill that it has saved beyond LRU, less what it has
-lost. The lower that is, the more of LRU's own content is protected from it, newest
-first. With none left, victims go in LRU's order. So it loses little more than it won.
+A ghost cache (`LRUEstimate`) estimates what LRU would have hit. The scorer's credit is
+the prefill that it has saved compared with LRU, minus the prefill that it has lost. The
+lower the credit, the more of the leaves that LRU would keep are protected from the
+scorer, newest first. With no credit left, victims go in LRU order, so the scorer loses
+little more than it has gained.
 
-A mistake shows only when its victim comes back. So the scorer may put more than its
-credit at risk only while prefixes keep returning from the older half of LRU's content,
-or from beyond it. Otherwise it could drop much of that before its first loss showed.
+A bad eviction shows only when the evicted prefix is requested again, so the scorer
+could evict much of the cache before its first loss showed. It may therefore risk more
+than its credit only while there are late returns: prefixes that come back from the
+older half of LRU's horizon (the age of LRU's oldest entry), or from beyond it.
 
-Amounts are in pools: what it costs to prefill the whole pool, with the recent traffic.
+Amounts are in pools. One pool is the cost of prefilling a full pool of recent traffic.
 """
 
 from __future__ import annotations
@@ -22,18 +25,21 @@ from ..reuse.decay import kept_share
 from ..reuse.history import AccessRecord, KnownSpan
 from ..reuse.lru_estimate import LRUEstimate
 
-# With this much credit, and this much of late returns, nothing is protected. It is
-# about what a wrong scorer then loses before its mistakes show.
+# Nothing is protected once both the credit and the late returns reach this amount. It
+# is about what a mistaken scorer then loses before its mistakes show.
 _FULL_CREDIT = 0.1
-# Once late returns come, a new scorer has half of LRU's horizon to prove itself in.
+# With this credit, a new scorer may reorder the older half of LRU's horizon once there
+# are late returns.
 _FIRST_CREDIT = _FULL_CREDIT / 2
-# Far above one long prompt's luck, yet old gains don't hide a loss for long.
+# The cap is far above what one long prompt can win or lose by chance, but low enough
+# that old gains do not hide a loss for long.
 _MOST_CREDIT = 1.0
-# Debt beyond this is written off, since it would only delay the recovery.
+# The credit never falls below this, since a larger debt would only delay recovery.
 _LEAST_CREDIT = -_FIRST_CREDIT
-# A scorer that may do nothing could never show that it is right again. So it is lent
-# this share of what LRU redoes, which is also all that a wrong one keeps losing. With
-# half of it, a good scorer stayed restricted for much of a chat trace.
+# A scorer without credit chooses no victims, and so could never earn credit again. It
+# is therefore given this share of the prefill that LRU recomputes, which also bounds
+# what a mistaken scorer keeps losing. Half this share is too little: a good scorer then
+# stays restricted for much of a chat trace.
 _LOAN_SHARE = 0.02
 # A pool's cost is averaged over about this many pools of prompts.
 _PRICE_POOLS = 2
@@ -43,7 +49,8 @@ class LRUGuard:
     def __init__(self, cost: PrefillCost, capacity: Capacity, lru: LRUEstimate):
         self._cost, self._capacity, self.lru = cost, capacity, lru
         self._recent_flops = self._recent_tokens = 0.0
-        # The prefill that late returns repeated. It fades as LRU's content is replaced.
+        # The prefill cost of the prefixes that returned late. It decays as LRU's
+        # content is replaced.
         self._late_returns = 0.0
         self._flushed_at = 0
         self.reset_credit()
@@ -62,7 +69,8 @@ class LRUGuard:
         return 1 - min(max(self._credit, while_checked, 0.0), 1.0)
 
     def protects_after(self, now: int) -> float:
-        """Returns the time after which used leaves go last, and oldest first."""
+        """Returns a cutoff time. Leaves used after the cutoff are protected: they are
+        evicted after the scored leaves, oldest first."""
         if not (lru_fraction := self.lru_fraction):
             return math.inf
         return now - lru_fraction * (now + 1 - self.lru.oldest_use(now))
@@ -70,8 +78,10 @@ class LRUGuard:
     def compare_hit(
         self, record: AccessRecord, known: Sequence[KnownSpan], found_tokens: int
     ) -> None:
-        """Credits the request's hit, `found_tokens`, less the one under LRU."""
-        # The history outlives a flush, but no order of victims could have kept those.
+        """Adds to the credit the prefill that the real hit, `found_tokens`, saved
+        beyond LRU's estimated hit."""
+        # Ignore spans from before the last flush. The history remembers them, but no
+        # eviction order could have kept them.
         known = [span for span in known if span.owner.number > self._flushed_at]
         late_flops = self._late_flops(known, record.number)
         lru_tokens = self.lru.admit(record, known, found_tokens)
@@ -93,7 +103,7 @@ class LRUGuard:
         self._late_returns += late_flops / pool_flops
 
     def _late_flops(self, known: Sequence[KnownSpan], now: int) -> int:
-        """Prices the spans that were idle for at least half of LRU's horizon."""
+        """Returns the FLOPs of the spans idle for at least half of LRU's horizon."""
         middle, flops = (self.lru.oldest_use(now) + now) / 2, self._cost.of_prefix
         return sum(
             flops(end) - flops(start)

@@ -2,7 +2,7 @@
 
 1. Scored leaves, lowest first.
 2. Leaves that the LRU guard protects, oldest first.
-3. The same two for the leaves that a radix session refers to.
+3. Leaves that a radix session refers to: scored leaves first, then protected leaves.
 4. Leaves that a waiting request will use, the most recently marked last.
 5. Running requests' leaves. They are locked, so there is no use in offering them.
 """
@@ -13,7 +13,8 @@ import math
 
 from .leaves import LeafScores
 
-# Powers of two, which move a score without rounding it. Each clears all before it.
+# Powers of two, so that scaling a score does not round it. Each constant puts its class
+# above every key of the classes before it.
 _LEAST_SCORE = 2.0**-60
 _PROTECTED = 2.0**40
 _SESSION_FACTOR = 2.0**120
@@ -24,7 +25,7 @@ _RUNNING = 2.0**300
 class VictimOrder:
     def __init__(self) -> None:
         self._leaves = LeafScores()
-        # By last use, to find those whose protection ends.
+        # The protected leaves by last use, to find the leaves whose protection ends.
         self._protected = LeafScores()
         self.lowest, self.next_in_turn = self._leaves.lowest, self._leaves.next_in_turn
         self.highest_first = self._leaves.highest_first

@@ -19,10 +19,11 @@ from .scorer import Scorer
 if TYPE_CHECKING:
     from ..config import MLAEvictionConfig
 
-# The highest score among recent victims decays by this much with each request, and so
-# halves in a few.
+# The highest score among recent victims is multiplied by this at each admission, so it
+# halves within a few requests.
 _VICTIM_SCORE_DECAY = 0.9
-# An answer below this share of that score would not outlast those requests.
+# An answer that scores below this share of the recent victims' highest score is not
+# stored, since it would be evicted within a few requests.
 _SKIP_BELOW_SHARE = 0.5
 
 
@@ -51,7 +52,8 @@ class EvictionPolicy:
         def recompute_cost(end_tokens: int) -> float:
             return cost.at_depth(end_tokens // 2) / cost.per_token
 
-        # Leaving the device for the host costs a copy back, the same at any depth.
+        # A leaf that moves to the host costs only a copy back, which is the same at any
+        # depth. So the device's ranking divides the recompute cost out.
         discount = recompute_cost if manages_host else None
         self.device = Ranking(
             scorer, self.history, queued or QueuedPrefixes(), discount
@@ -79,7 +81,8 @@ class EvictionPolicy:
         }
 
     def reset_after_switch(self) -> None:
-        """Drops the credit and the victim score, which stock's victims have skewed."""
+        """Resets the guard's credit and the recent victim score, which are skewed by
+        the evictions that stock LRU made while the policy was off."""
         self.lru_guard.reset_credit()
         self._recent_victim_score = 0.0
 
@@ -94,7 +97,7 @@ class EvictionPolicy:
     def would_be_evicted_at_once(
         self, request: events.Request, end_tokens: int
     ) -> bool:
-        """Whether a new leaf of a released request is worth far less than victims."""
+        """Whether a released request's new leaf scores far below recent victims."""
         record = self.reuse.access_of(request)[0]
         if (
             not self._recent_victim_score
@@ -107,7 +110,8 @@ class EvictionPolicy:
         )
 
     def put_in_session(self, node: int) -> bool:
-        """Moves an offered leaf behind those of no session. False if it was there."""
+        """Marks an offered leaf as used by a radix session, so that it is evicted after
+        the leaves of no session. Returns False if the leaf was already marked."""
         leaf = self.device.nodes[node]
         if leaf.in_session:
             return False
@@ -131,12 +135,13 @@ class EvictionPolicy:
         tier.queued.add(node, self.history.now)
         tier.rescore(node)
         record, lru = tier.nodes.record_of(node), self.lru_guard.lru
-        # A node, even the root, also takes the record of a descendant that has left.
+        # A node, even the root, inherits the record of an evicted descendant. So check
+        # that the record's tokens reach into the wanted prefix.
         if record and lru.holds_within(record, tier.nodes[node].end_tokens):
             lru.touch(record, self.history.now)
 
     def _on_refreshed(self, event: events.PrefixRefreshed) -> None:
-        """Refreshes the prefix in the estimate of LRU, even if we have evicted it."""
+        """Refreshes the prefix in the LRU ghost cache, even if we have evicted it."""
         self.lru_guard.lru.refresh(self.history, event.tokens, event.namespace)
 
     def _on_admitted(self, event: events.RequestAdmitted) -> None:
@@ -181,13 +186,15 @@ class EvictionPolicy:
             nodes.use(event.node, record)
             if request in self._to_compare:
                 self._to_compare.remove(request)
-                # Not the request's own hit: LRU, too, would have had no use of tokens
-                # that lack their recurrent state, or that its own batch computed.
+                # Compare the tokens that the insert found, not the request's reported
+                # hit. LRU could not have used tokens that lack their recurrent state
+                # either, or tokens that were computed in the same batch.
                 found_tokens = event.found_tokens
                 if not self._manages_host:
                     found_tokens = max(found_tokens - request.lower_tier_hit_tokens, 0)
                 self.lru_guard.compare_hit(record, known, found_tokens)
-        # After an eviction the tree fills all the room that running requests leave.
+        # Right after an eviction the pool is full, so the tree's size is all the room
+        # that running requests leave.
         full, self._has_evicted = self._has_evicted, False
         room_tokens = nodes.tokens if full else self._capacity.device_tokens
         self.lru_guard.lru.shrink(room_tokens + self._capacity.host_tokens)
@@ -230,7 +237,7 @@ class EvictionPolicy:
                 self.device.rescore(node)
 
     def _on_flush(self, _: events.Flushed) -> None:
-        """Forgets the tree. What was learned stays, and so does the guard's credit."""
+        """Forgets the tree, but keeps the learned model and the guard's credit."""
         for tier in self._tiers:
             tier.clear()
         self.lru_guard.flush(self.history.now)

@@ -1,10 +1,12 @@
-"""Which nodes a waiting request has asked for."""
+"""Tracks the nodes that waiting requests will use."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-# The scheduler refreshes this many waiting requests, and never says when one is gone.
+# A mark expires after this many admissions. The scheduler refreshes the prefixes of
+# this many waiting requests, and does not tell the cache when a request leaves the
+# queue.
 QUEUED_FOR_REQUESTS = 128
 
 
@@ -14,7 +16,8 @@ class _Mark(NamedTuple):
 
 
 class QueuedPrefixes:
-    """Marks the nodes that waiting requests will use, for `lasts_requests` each."""
+    """Marks the nodes that waiting requests will use. A mark expires after
+    `lasts_requests` admissions."""
 
     def __init__(self, lasts_requests: int = QUEUED_FOR_REQUESTS):
         self._lasts_requests = lasts_requests
@@ -26,9 +29,10 @@ class QueuedPrefixes:
         self._marks[node] = _Mark(now, self._count)
 
     def rank(self, node: int, last_admitted: int, now: int) -> int | None:
-        """Returns the node's place among the marked ones, from 1 up, or None.
+        """Returns the sequence number of the node's mark (from 1), or None if unmarked.
 
-        A mark ends when a request that uses the node is admitted, at `last_admitted`.
+        A mark ends once a request that uses the node is admitted. `last_admitted` is
+        the time of the latest such admission.
         """
         mark = self._marks.get(node)
         if mark is None or last_admitted > mark.since:

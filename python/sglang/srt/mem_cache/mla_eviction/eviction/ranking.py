@@ -11,12 +11,13 @@ from .queued_prefixes import QueuedPrefixes
 from .residency import NodeState, Residency
 from .scorer import Scorer
 
-# A request adds about one leaf, so this goes round them all several times in the life
-# of one, at a cost that does not grow with their number.
+# Each request adds about one leaf, so at this rate a leaf is checked several times in
+# its lifetime. The cost per request does not grow with the number of leaves.
 _LEAVES_CHECKED_PER_REQUEST = 8
-# When many leaves lose their protection at once, scoring them all would be a stall.
+# Limits rescoring, which would stall the scheduler if many leaves lost their protection
+# at once.
 _LEAVES_RELEASED_PER_VICTIM = 16
-# A score lasts until its age has grown by a quarter, which is under one age bin.
+# A score is valid until the leaf's age has grown by a quarter, less than one age bin.
 _SCORE_LASTS_AGE_DIVISOR = 4
 
 
@@ -28,7 +29,7 @@ class Ranking:
         queued: QueuedPrefixes,
         discount: Callable[[int], float] | None = None,
     ):
-        """Each score is divided by `discount` of its leaf's end."""
+        """If `discount` is given, each score is divided by `discount(end_tokens)`."""
         self._scorer, self._history, self._discount = scorer, history, discount
         self.queued = queued
         # The LRU guard protects the leaves that were used later than this.
@@ -41,7 +42,7 @@ class Ranking:
         self.queued.clear()
 
     def next_victim(self) -> int | None:
-        """Offers each leaf once, in the order of `VictimOrder`, until `end_walk`."""
+        """Returns the next leaf in `VictimOrder`. No leaf repeats until `end_walk`."""
         for _ in range(_LEAVES_RELEASED_PER_VICTIM):
             node = self.order.oldest_protected()
             if node is None or self._is_protected(self.nodes[node]):
@@ -63,7 +64,7 @@ class Ranking:
         self._offered.clear()
 
     def rescore_some(self) -> None:
-        """Rescores the stale ones among the next few leaves, once for each request."""
+        """Checks the next few leaves and rescores stale ones. Called once a request."""
         for node in self.order.next_in_turn(_LEAVES_CHECKED_PER_REQUEST):
             if self.nodes[node].stale_at <= self._history.now:
                 self.rescore(node)
@@ -92,8 +93,9 @@ class Ranking:
     def score_of(self, record: AccessRecord, end_tokens: int) -> float:
         """Returns the score of a leaf that `record` was the last to use.
 
-        A branch is of no use without the prefix that later requests share with it. So
-        a prefix that is worth less lowers the score, in proportion to its size.
+        Keeping a branch also keeps the prefix that later requests share with the
+        branch. So if that prefix scores lower, the leaf's score is reduced in
+        proportion to the prefix's share of the tokens.
         """
         now = self._history.now
         score = self._scorer.score(record, end_tokens, now - record.last_used)

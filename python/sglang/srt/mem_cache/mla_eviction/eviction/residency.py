@@ -1,4 +1,4 @@
-"""Which nodes are on one tier, and which request each is scored by."""
+"""Tracks the nodes on one tier, and the request by which each node is scored."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from ..reuse.history import AccessRecord
 
 
 class NodeState(msgspec.Struct, gc=False):
-    # A node that we have not seen is the head of a split, and so has one child.
+    # An unknown node is the upper half of a split, and so has one child.
     children: int = 1
     end_tokens: int = 0
-    # The latest request to end here or in a descendant that has since left.
+    # The latest request that ended at this node, or at a descendant since evicted.
     record: AccessRecord | None = None
-    # The request from which on its score is worth working out again.
+    # The time, in admitted requests, at which the score should be recomputed.
     stale_at: int = 0
-    # None while its place in the order does not come from the scorer.
+    # None while the leaf's place in the order does not come from the scorer.
     score: float | None = None
     in_session: bool = False
 
@@ -61,7 +61,8 @@ class Residency:
         above.end_tokens = parent.end_tokens
         self.use(parent.node, gone.record)
 
-    # The host's nodes come and go one by one, and the tree says which are leaves.
+    # For the host tier, where nodes are added and removed singly, and the caller reads
+    # from the tree whether a node is a leaf.
 
     def place(self, span: Span, is_leaf: bool) -> None:
         state = self._node(span.node)

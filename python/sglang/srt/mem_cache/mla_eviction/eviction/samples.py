@@ -1,4 +1,8 @@
-"""How long idle tokens have waited, and whether they were used again."""
+"""The hazard model's data: how long tokens were idle, and whether they were reused.
+
+An idle period that has not ended in a reuse is right-censored: it counts for the time
+observed so far, with no reuse.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +15,13 @@ import numpy as np
 
 from .covariates import Covariates
 
-# Level k takes one request in 2^(k+1) and so keeps it for longer: bounded memory holds
-# all recent traffic and an ever thinner sample of the old. Eight levels reach back
-# about as far as the age bins do, and their rows take a millisecond to fit.
+# Each level is a ring buffer. Level k gets one request in 2^(k+1), so higher levels are
+# overwritten more slowly, and bounded memory holds all recent traffic and an ever
+# thinner sample of older traffic. Eight levels reach back about as far as the age bins
+# do, and fitting their rows takes a millisecond.
 _LEVELS, _LEVEL_ROWS = 8, 2048
-# Habits change, so what happened in the latest requests counts in full, and all before
-# that for little. Fewer requests than this would not hold enough reuses to fit.
+# Traffic changes, so idle time and reuses within the latest requests have full weight,
+# and earlier ones have little. A shorter window would hold too few reuses to fit.
 _RECENT_REQUESTS, _OLD_WEIGHT = 1200, 0.1
 _STILL_IDLE = np.iinfo(np.int64).max
 
@@ -27,11 +32,12 @@ class Sample(msgspec.Struct, gc=False):
 
 
 class Observations(NamedTuple):
-    """Idle periods from age 0 on. A negative weight discounts the start of another."""
+    """Idle periods, each starting at age 0. If a period began before the recent window,
+    an extra row with a negative weight discounts the part before the window."""
 
     covariates: np.ndarray
     weight: np.ndarray
-    # What has not come back yet counts for the time that it has waited so far.
+    # The age at reuse, or the age observed so far if the period is right-censored.
     age: np.ndarray
     reused: np.ndarray
 
@@ -58,7 +64,8 @@ class Samples:
         self._serial[row] = serial = next(self._serials)
         for column, value in enumerate(covariates):
             self._covariates[column, row] = value
-        # Long runs matter more to the cache, but are still a single observation.
+        # The square root is a compromise: a long segment matters more to the cache, but
+        # is still a single observation.
         self._weight[row] = math.sqrt(tokens)
         self._idle_from[row], self._idle_until[row] = now, _STILL_IDLE
         self._reused[row] = False

@@ -9,9 +9,10 @@ from ..reuse.history import AccessRecord, KnownSpan
 
 
 class Scorer(abc.ABC):
-    """Sees all traffic, but not the tree. Time counts admitted requests.
+    """A scorer sees all requests, but not the tree. Its clock counts admissions.
 
-    Ranks must agree, so no wall time, address or set order may reach a result.
+    All ranks must compute the same scores, so no result may depend on wall time, memory
+    addresses or the iteration order of a set.
     """
 
     def begin(self, record: AccessRecord, known: Sequence[KnownSpan]) -> None:
@@ -34,6 +35,6 @@ class Scorer(abc.ABC):
     def score(self, record: AccessRecord, end_tokens: int, age: int) -> float:
         """Scores a leaf that ends at `end_tokens`, and that `record` last used.
 
-        The lowest goes first. A score is at least 0 and far below 2^32, and is asked
-        for again when the age has grown by about a quarter.
+        The leaf with the lowest score is evicted first. A score must be at least 0 and
+        far below 2^32. The leaf is rescored when its age has grown by about a quarter.
         """

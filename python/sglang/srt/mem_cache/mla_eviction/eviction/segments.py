@@ -19,7 +19,8 @@ class Segment(msgspec.Struct, eq=False, gc=False):
     kind: SegmentKind
     start_tokens: int
     end_tokens: int
-    # How often these tokens or their conversation came back, and the usual pause.
+    # How many times these tokens or their conversation came back, and the usual pause
+    # between uses, in admitted requests.
     repeats: int = 0
     pause: float = 0.0
     # Set once the request has ended.
@@ -33,7 +34,7 @@ class Segment(msgspec.Struct, eq=False, gc=False):
         return Segment(kind, start, end, self.repeats + 1, max(usual, 1.0))
 
     def is_reused_by(self, matched_tokens: int) -> bool:
-        """Whether a later prompt's match covers half of it."""
+        """Whether a later prompt's match covers at least half of this segment."""
         start, end = self.start_tokens, self.end_tokens
         return matched_tokens > start and 2 * matched_tokens >= start + end
 
@@ -46,7 +47,7 @@ class SegmentLayout(msgspec.Struct, eq=False, gc=False):
     own_start_tokens: int
     own_end_tokens: int
     new_tokens: int
-    # Has the conversation's repeats and pause, which the next turn counts on from.
+    # Carries the conversation's `repeats` and `pause`, which the next turn updates.
     turn: Segment
 
     def segment_at(self, depth_tokens: int) -> Segment:
@@ -57,7 +58,8 @@ class SegmentLayout(msgspec.Struct, eq=False, gc=False):
         return segment
 
     def is_continued_by(self, matched_tokens: int) -> bool:
-        """Whether a later prompt's match covers half of its conversation's tokens."""
+        """Whether a later prompt's match covers at least half of the tokens that belong
+        to this conversation alone."""
         start, end = self.own_start_tokens, self.own_end_tokens
         return matched_tokens > start and is_next_turn(
             matched_tokens, end, (end - start) / 2
@@ -79,8 +81,8 @@ def layout_of(record: AccessRecord) -> SegmentLayout:
 
 
 def lay_out(record: AccessRecord, known: Sequence[KnownSpan]) -> SegmentLayout:
-    """Divides a prompt into segments. Its known part makes at most two: the deepest
-    span, and all that is above that."""
+    """Divides a prompt into segments. The part that earlier requests used becomes at
+    most two segments: the deepest span, and everything above that span."""
     length = record.prompt_tokens // record.sub_block_tokens * record.sub_block_tokens
     if not known:
         new = Segment(SegmentKind.NEW, 0, length)

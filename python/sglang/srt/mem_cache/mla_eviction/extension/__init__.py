@@ -1,1 +1,1 @@
-"""The extension points that SGLang 1.0.1 lacks. They know nothing of MLA or of us."""
+"""Extension points that SGLang 1.0.1 lacks. They do not import the eviction code."""

@@ -13,17 +13,17 @@ if TYPE_CHECKING:
 
 
 class AdmissionPolicy(ABC):
-    """For `Scheduler.set_admission_policy`. The methods are in the order of a pass.
+    """For `Scheduler.set_admission_policy`. Methods are listed in call order.
 
-    A request that it leaves out stays in the waiting queue, which keeps its order. So
+    A request that the policy leaves out stays in the waiting queue, in its place. So
     aborts and timeouts work as usual, and the policy can be removed at any time. All
-    ranks that share the queue must get the same answers. The policy keeps each waiting
-    request's `num_matched_prefix_tokens`, which the load report goes by.
+    ranks that share the queue must get the same answers. The policy must update each
+    waiting request's `num_matched_prefix_tokens`, which the load report reads.
     """
 
     @abstractmethod
     def begin_pass(self) -> None:
-        """Begins every attempt at a prefill batch, also one that ends early."""
+        """Called at the start of every prefill pass, even a pass that ends early."""
 
     @abstractmethod
     def rank(self, running_reqs: list[Req], **planner_options: Any) -> None:
@@ -31,12 +31,13 @@ class AdmissionPolicy(ABC):
 
     @abstractmethod
     def pending(self) -> Iterable[Req]:
-        """The requests that may go, in any order, for the prefill delayer to count.
-        With none, and no chunked request, it reports no prefill to its peers."""
+        """Returns the admissible requests, in any order, for the prefill delayer to
+        count. With none, and no chunked request, the rank reports no prefill to
+        peers."""
 
     @abstractmethod
     def chunked_req_limit(self, chunked_req: Req, adder: PrefillAdder) -> int | None:
-        """The tokens that a long prefill may take of this pass. None is no limit."""
+        """Returns the chunked request's token limit in this pass. None is no limit."""
 
     @abstractmethod
     def admission_candidates(self, waiting: Iterable[Req]) -> Iterable[Req]:
@@ -44,11 +45,11 @@ class AdmissionPolicy(ABC):
 
     @abstractmethod
     def allows_admission(self, req: Req) -> bool:
-        """False ends the pass at this candidate."""
+        """Returning False ends the pass at this candidate."""
 
     @abstractmethod
     def mark_admission_skipped(self, req: Req) -> None:
-        """Notes that the scheduler passed over it, as for want of a LoRA slot."""
+        """Notes that the scheduler skipped `req`, such as for lack of a LoRA slot."""
 
     @abstractmethod
     def end_pass(self, running_batch: ScheduleBatch) -> None:
@@ -60,5 +61,5 @@ class AdmissionPolicy(ABC):
 
     @abstractmethod
     def displaced_by(self, recv_req: Req) -> list[Req] | None:
-        """Names the waiting requests, if any, that a full queue should refuse in place
-        of this one. With None, the scheduler decides."""
+        """Returns the waiting requests, possibly none, that a full queue should abort
+        in order to accept `recv_req`. With None, the scheduler decides."""

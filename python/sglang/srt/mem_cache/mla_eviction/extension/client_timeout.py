@@ -11,13 +11,13 @@ if TYPE_CHECKING:
     from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
     from sglang.srt.managers.req import Req
 
-# The `openai` and `anthropic` Python clients send the first, and their other SDKs the
-# second.
+# The `openai` and `anthropic` Python clients send the first header. The same vendors'
+# SDKs for other languages send the second.
 _HEADERS = ("x-stainless-read-timeout", "x-stainless-timeout")
-# As with SGLang's own private keys, `custom_params` takes it to every rank without a
-# change to the wire format.
+# The timeout travels in `custom_params`, like SGLang's own private keys, so it reaches
+# every rank without a change to the wire format.
 _KEY = "__sglang_client_timeout_s"
-# The HTTP server sets it for the task that handles a request.
+# The client's timeout. The HTTP server sets it in the task that handles the request.
 PATIENCE_S: ContextVar[float | None] = ContextVar("patience_s", default=None)
 
 
@@ -38,24 +38,25 @@ def add_patience(request: TokenizedGenerateReqInput) -> None:
     if (seconds := PATIENCE_S.get()) is None:
         return
     params = request.sampling_params
-    # A custom logit processor can tell no parameters from some.
+    # Do not replace None with a dict if a custom logit processor would see the change.
     if params.custom_params is not None or request.custom_logit_processor is None:
         params.custom_params = {**(params.custom_params or {}), _KEY: seconds}
 
 
 def patience_s(req: Req) -> float | None:
-    """Returns the timeout of the request's client, or None if it named none or if
-    keep-alives defeat it. Without streaming, it has to cover the whole answer.
+    """Returns the client's timeout, or None if there is none or keep-alives reset it.
 
-    All ranks get the same value. It is the client's own claim, and may be false."""
+    Without streaming, the timeout covers the whole answer. All ranks get the same
+    value. The value is the client's own claim, and may be false.
+    """
     params = req.sampling_params.custom_params
     seconds = params.get(_KEY) if isinstance(params, dict) else None
     return seconds if isinstance(seconds, float) and _is_valid(seconds) else None
 
 
 def may_stream(req: Req) -> bool:
-    """Whether its client may be getting keep-alives."""
-    # A stream with n > 1 first sends its prompt alone, and that does not stream.
+    """Whether the request's client may be receiving keep-alives."""
+    # A stream with n > 1 first sends a prefill-only request, which has `stream` off.
     return req.stream or req.sampling_params.max_new_tokens == 0
 
 

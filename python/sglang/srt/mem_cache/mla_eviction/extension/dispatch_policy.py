@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class DispatchPolicy(ABC):
-    """For `DataParallelController.set_dispatch_policy`. It sees no health checks."""
+    """For `DataParallelController.set_dispatch_policy`. Health checks bypass it."""
 
     @abstractmethod
     def choose_rank(self, req: BaseReq) -> int | None:
@@ -18,4 +18,4 @@ class DispatchPolicy(ABC):
 
     @abstractmethod
     def on_control_message(self, message: BaseReq) -> None:
-        """Sees a message, such as a flush or an abort, before the ranks do."""
+        """Called before a control message, such as a flush or abort, is forwarded."""

@@ -1,4 +1,4 @@
-"""The time for which admission held a request, which its reply and the logs show."""
+"""How long admission held a request, as reported in its reply and in the logs."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
     from sglang.srt.observability.req_time_stats import SchedulerReqTimeStats
 
-# Its name in `meta_info`, in the logs and among a request's time stats.
+# The field's name in `meta_info`, in the logs and in a request's time stats.
 KEY = "mla_hold_s"
 
 

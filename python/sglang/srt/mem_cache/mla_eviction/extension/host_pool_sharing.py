@@ -29,33 +29,33 @@ class PageBatch(NamedTuple):
     keys: list[str]
     host_indices: torch.Tensor
     extra_info: HiCacheStorageExtraInfo
-    # The other pools that have a page for each of those.
+    # The other pools that store a page for each of the keys.
     sidecars: list[PoolTransfer]
 
 
 class HostPoolSharing(Protocol):
-    """All ranks make the same calls in one order, so each may be a collective. The
+    """All ranks make the same calls in the same order, so each may be a collective. The
     exception is `read_from_storage`, which a storage thread calls."""
 
-    # Scales a hybrid's host pool of recurrent states, which each rank keeps for itself.
+    # Scales a hybrid model's host pool of recurrent states, which is not shared.
     state_growth: float
 
     def try_building(self, build: Callable[[], None]) -> bool:
         """Calls `build`, which makes a cache's host pools and controller. If any group
-        cannot share its pools, all ranks free theirs and return False."""
+        cannot share its pools, all ranks free their pools and return False."""
 
     def check_other_groups(self) -> None:
-        """Comes before each collective in `build` that involves other groups of ranks.
-        Raises if one of them has failed, since it would never join."""
+        """Called before each collective in `build` that involves other groups of ranks.
+        Raises if another group has failed, since that group would never join."""
 
     def note_pinned(self, buffer: torch.Tensor) -> None:
-        """Follows the pinning of a private buffer, which a failure must undo too."""
+        """Called after a private buffer is pinned, so that a failure can unpin it."""
 
     def grow(self, pages: int, page_tokens: int) -> int:
-        """Returns the size of a shared pool that would have `pages` on each rank."""
+        """Returns a shared pool's page count. Unshared, each rank has `pages`."""
 
     def building(self, pool: HostKVCache) -> AbstractContextManager[None]:
-        """Surrounds the constructor of a replicated pool."""
+        """Wraps the constructor of a replicated pool."""
 
     def allocate(
         self,
@@ -64,10 +64,10 @@ class HostPoolSharing(Protocol):
         pin_memory: bool,
         granularity_bytes: int | None,
     ) -> torch.Tensor:
-        """Stands in for `alloc_with_host_register` within `building`."""
+        """Replaces `alloc_with_host_register` within `building`."""
 
     def attach(self, pools: HostPoolGroup) -> None:
-        """Comes before all the calls below."""
+        """Called with the finished pools, before any of the methods below."""
 
     def check_storage_backend(self, name: str, extra_config: dict | None) -> None:
         """Raises ValueError if this backend may not be attached."""
@@ -84,12 +84,12 @@ class HostPoolSharing(Protocol):
         acks: list[HiCacheAck],
         is_write: bool,
     ) -> AbstractContextManager[None]:
-        """Surrounds the submission of queued copies, which appends one ack."""
+        """Wraps the submission of queued copies, which appends one ack to `acks`."""
 
     def before_prefetch(
         self, host_indices: torch.Tensor, transfers: Iterable[PoolTransfer]
     ) -> None:
-        """Comes before a storage thread fills these slots."""
+        """Called before a storage thread fills these slots."""
 
     def read_from_storage(
         self,
@@ -97,18 +97,18 @@ class HostPoolSharing(Protocol):
         read: Callable[[PageBatch], int],
         backend: HiCacheStorage,
     ) -> int:
-        """Reads this rank's part with `read`. Both return how many pages at the start
-        of their batch this rank has no reason to doubt."""
+        """Reads this rank's part with `read`. Like `read`, returns the index of the
+        first page in the batch that this rank failed to read, or the batch's length."""
 
 
-# While a cache's host pools are being built, and while a replicated one is.
+# Set while a cache's host pools are built, and while one replicated pool is built.
 cache_sharing: ContextVar[HostPoolSharing | None] = ContextVar("cache", default=None)
 pool_sharing: ContextVar[HostPoolSharing | None] = ContextVar("pool", default=None)
 
 
 @contextlib.contextmanager
 def sharing_host_pools(sharing: HostPoolSharing | None) -> Iterator[None]:
-    """The replicated pools that are built in this block are shared, unless None."""
+    """Shares the replicated pools built in this block, unless `sharing` is None."""
     token = cache_sharing.set(sharing)
     try:
         yield
@@ -117,7 +117,7 @@ def sharing_host_pools(sharing: HostPoolSharing | None) -> Iterator[None]:
 
 
 def falls_back_to_private_pools(init: Callable[..., None]) -> Callable[..., None]:
-    """Marks the method that builds a cache's host pools, and may then run twice."""
+    """Decorates the host pools' builder, to rerun it unshared if sharing fails."""
 
     @functools.wraps(init)
     def build(*args: Any) -> None:
@@ -141,7 +141,7 @@ def state_growth() -> float:
 
 
 def replicated(init: Callable[..., None]) -> Callable[..., None]:
-    """Marks the constructor of a pool that has the same bytes on every rank."""
+    """Decorates the constructor of a pool that has the same bytes on every rank."""
 
     @functools.wraps(init)
     def build(pool: HostKVCache, *args: Any, **kwargs: Any) -> None:
@@ -158,7 +158,7 @@ def replicated(init: Callable[..., None]) -> Callable[..., None]:
 
 
 def grow_if_shared(pool: HostKVCache) -> None:
-    """Enlarges a pool that is about to be allocated. A draft's follows its target's."""
+    """Enlarges a shared pool before allocation. A draft pool has its target's size."""
     sharing = pool_sharing.get()
     if sharing is not None and not pool.pool_label.startswith("draft"):
         pool.page_num = sharing.grow(pool.page_num, pool.page_size)

@@ -33,7 +33,7 @@ class LatentSize(NamedTuple):
 
 
 def latent_pool(kv_cache: KVCache) -> LatentPool | None:
-    """The pool that holds the latents, or None if there is none that we can size."""
+    """Returns the pool that holds the latents, or None if its layout is unsupported."""
     if isinstance(kv_cache, HybridLinearKVPool):
         kv_cache = kv_cache.full_kv_pool
     if isinstance(kv_cache, MLATokenToKVPool) and _has_a_row_per_token(kv_cache):
@@ -42,15 +42,16 @@ def latent_pool(kv_cache: KVCache) -> LatentPool | None:
         view = kv_cache._owner_view
         is_plain = isinstance(view, MLAView) and not any(kv_cache._windows.values())
         return view if is_plain else None
-    # Its subclasses, for Ernie 5.5 and for Ascend, keep other things in a page.
+    # Match the exact type: the Ernie 5.5 and Ascend subclasses have other page layouts.
     return kv_cache if type(kv_cache) is DeepSeekV4TokenToKVPool else None
 
 
 def _has_a_row_per_token(pool: MLATokenToKVPool) -> bool:
-    """Whether the buffers are stock's. A subclass, such as Ascend's, may differ."""
+    """Whether the buffers have the base layout. A subclass (Ascend's) may differ."""
     if not (hasattr(pool, "kv_buffer") and hasattr(pool, "kv_scale_buffer")):
         return False
-    # Layers may be empty, even all of one rank's: the ranks must build the same cache.
+    # Accept empty layers, even if all of this rank's layers are empty, because every
+    # rank must build the same kind of cache.
     return isinstance(pool.kv_buffer, list) and all(
         isinstance(layer, torch.Tensor) and not 0 < len(layer) < pool.size
         for layer in pool.kv_buffer
@@ -76,6 +77,6 @@ def _row_bytes(pool: MLATokenToKVPool | MLAView) -> int:
 
 
 def host_state_pool(pools: HostPoolGroup) -> HostKVCache | None:
-    """Returns the host pool of a hybrid's recurrent states."""
+    """Returns the host pool of a hybrid model's recurrent states."""
     entry = pools.entry_map.get(PoolName.MAMBA)
     return None if entry is None else entry.host_pool

@@ -1,7 +1,8 @@
 """Keeps each copy to or from a host pool within one CUDA registration.
 
 A large pool is pinned in several `cudaHostRegister` calls, and CUDA refuses a copy that
-spans two of them. No page does, but the kernels merge neighbouring pages into one copy.
+spans two registrations. A single page never spans two, but the transfer kernels merge
+neighbouring pages into one copy.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
     from sglang.srt.mem_cache.pool_host.base import HostKVCache
 
-# The pages at which a later registration begins, by the address of a buffer's storage.
+# By a buffer's storage address: the first page of each registration after the first.
 _first_pages: dict[int, list[int]] = {}
 
 
@@ -43,7 +44,8 @@ def split_at_registrations(
 ) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
     """Returns the host and device indices of each part of a transfer."""
     page_tokens = pool.logical_page_size
-    # Indices on the device, or for part of a page, go to a kernel that merges nothing.
+    # Indices that are on the device, or that cover a partial page, go to a kernel that
+    # does not merge pages.
     if not _first_pages or not host_indices.is_cpu or len(host_indices) % page_tokens:
         return [(host_indices, device_indices)]
     first_pages = [

@@ -21,13 +21,15 @@ Tracker = dict[ComponentType, int]
 
 
 class VictimChoosingCache(UnifiedRadixCache):
-    """Asks `device_victims` first, and then frees what is missing in stock's order.
+    """Evicts the leaves from `device_victims`, then the rest in the default order.
 
-    Only full-attention KV is chosen so. States and windows keep their own walks.
+    This applies only to full-attention KV. Recurrent states and sliding windows keep
+    their own eviction walks.
     """
 
     has_stock_tree = True
-    # Stock's walk calls back for each victim, and has no parameter to pass these in.
+    # The base class's walk calls `_evict_device_next_node` for each victim, and has no
+    # parameter through which to pass this iterator.
     _victims: Iterator[int] | None = None
 
     @property
@@ -37,8 +39,8 @@ class VictimChoosingCache(UnifiedRadixCache):
     def device_victims(
         self, tracker: Tracker, quota_tokens: int, shortfall_tokens: int
     ) -> Generator[int, None, None]:
-        """Yields unlocked device leaves until `tracker` has reached the quota, and is
-        closed when the walk ends. All ranks must yield the same nodes."""
+        """Yields unlocked device leaves until `tracker` reaches the quota. The
+        generator is closed when the walk ends. All ranks must yield the same nodes."""
         raise NotImplementedError
 
     def _evict_device_walk(
@@ -61,7 +63,8 @@ class VictimChoosingCache(UnifiedRadixCache):
                 if self.is_write_back:
                     super()._evict_device_walk(*arguments)
                 else:
-                    # Stock's loop first sorts every leaf, and only batches copies.
+                    # Skip the base class's loop, which first sorts every leaf. Its only
+                    # benefit is to batch write-back copies.
                     for node in victims:
                         self._evict_device_leaf(node, tracker)
                         if target_reached(ct):
@@ -87,8 +90,8 @@ class VictimChoosingCache(UnifiedRadixCache):
 class HostVictims:
     """Lets an override of `evict_host` choose the host's victims.
 
-    The tree core has no call that evicts a named host node. So each host-only leaf
-    stays locked, and a victim is unlocked to be the only candidate.
+    The tree core has no call that evicts a given host node. So every host-only leaf
+    stays locked, and the victim is unlocked, which makes it the only candidate.
     """
 
     def __init__(self, cache: UnifiedRadixCache):
@@ -108,10 +111,10 @@ class HostVictims:
             self.unlock(node)
 
     def evict_unlocked(self, tokens: int) -> int:
-        """Evicts unlocked nodes in stock's order, and returns the tokens freed."""
+        """Evicts unlocked nodes in the default order, and returns the tokens freed."""
         return UnifiedRadixCache.evict_host(self._cache, tokens)
 
     @staticmethod
     def leaves_only() -> contextlib.AbstractContextManager[None]:
-        """Keeps write-back from first dropping the copies of nodes on the device."""
+        """Keeps write-back from first dropping host copies of nodes on the device."""
         return envs.SGLANG_HICACHE_SKIP_HOST_DUPLICATE_RECLAIM.override(True)

@@ -17,7 +17,7 @@ _SAMPLES, _SAMPLE_BYTES = 2048, 4096
 
 class WeightsDigest(NamedTuple):
     # A digest of the config and of samples of the weights. Copies of a checkpoint have
-    # the same one, and so may a checkpoint in which only a few values were edited.
+    # the same digest. So may a checkpoint in which only a few values were edited.
     content: str
     # A digest of the files' paths and modification times, which any edit changes.
     files: str

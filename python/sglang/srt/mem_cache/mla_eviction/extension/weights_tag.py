@@ -1,7 +1,7 @@
 """Keeps the KV of different weights apart, by a tag in each request's cache namespace.
 
-The namespace seeds the keys of every storage backend, so no page has to be deleted and
-replicas that still serve the old weights keep theirs.
+The namespace seeds the keys of every storage backend, so no page has to be deleted, and
+replicas that still serve the old weights keep their pages.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def has_storage(scheduler: Scheduler) -> bool:
-    """Whether KV is now being written where it outlives a flush of the cache."""
+    """Whether KV is currently written to a store that survives a cache flush."""
     tree = scheduler.tree_cache
     return bool(
         getattr(tree, "enable_storage", False)
@@ -33,8 +33,8 @@ def has_storage(scheduler: Scheduler) -> bool:
 
 
 class WeightsTag:
-    """The weights from the launch have no tag, so that existing stores still hit.
-    Requests are tagged only while there is storage."""
+    """Tags requests with the current weights, but only while there is storage. The
+    weights loaded at launch have no tag, so that existing stores still hit."""
 
     def __init__(self, scheduler: Scheduler):
         """A collective of all the server's ranks."""
@@ -53,7 +53,7 @@ class WeightsTag:
         self._in_update_session = False
         # Whether the cache has KV of tagged weights under untagged keys.
         self._has_untagged_kv = False
-        # For each request that has a tag, the `extra_key` that it came with.
+        # The original `extra_key` of each tagged request.
         self._original_keys: weakref.WeakKeyDictionary[Req, str | None] = (
             weakref.WeakKeyDictionary()
         )
@@ -66,7 +66,8 @@ class WeightsTag:
         return None
 
     def tag_launch_weights(self) -> None:
-        """For a store whose untagged pages are known to be from other weights."""
+        """Tags the launch weights too. Call this if the store's untagged pages are
+        known to come from other weights."""
         assert self.launch is not None
         self.tag = self._tags[self.launch] = self.launch.content
 
@@ -82,11 +83,12 @@ class WeightsTag:
             req.extra_key = f"{key or ''}|weights={self.tag}"
 
     def on_weights_update(self, request: io_struct.BaseReq, succeeded: bool) -> None:
-        """Call it after each message that may have changed the weights."""
+        """Call after each message that may have changed the weights."""
         from_disk = isinstance(request, io_struct.UpdateWeightFromDiskReqInput)
         from_ipc = isinstance(request, io_struct.UpdateWeightsFromIPCReqInput)
-        # SGLang refuses the other kinds outside a session. Within one, a trainer may
-        # also write the weights directly, so its start and its end count as updates.
+        # SGLang refuses other kinds of update outside an update session. Within a
+        # session, a trainer may also write the weights directly, so the session's start
+        # and end both count as updates.
         was_in_session = self._in_update_session
         self._in_update_session = self._scheduler.weight_updater._session is not None
         if not (from_disk or from_ipc or was_in_session or self._in_update_session):
@@ -108,15 +110,15 @@ class WeightsTag:
         return identify(config.model_path, config.revision)
 
     def _choose_tag(self, from_disk: bool, succeeded: bool) -> bool:
-        """Chooses the tag after an attempt to change the weights, which all ranks of a
-        pipeline stage report together. Returns whether the tag has changed."""
+        """Chooses the tag after an attempted weight update, and returns whether the tag
+        changed. All ranks of a pipeline stage must call this together."""
         found = None
         # Pipeline stages update one after another, and so cannot compare their files.
         if from_disk and get_parallel().pp_size == 1:
             own = self._identify()
             reports = control_request_all_gather_object((own, succeeded))
             found, succeeded = reports[0][0], all(ok for _, ok in reports)
-        # After a failure, SGLang has kept the weights or read the old path again.
+        # After a failed update, SGLang has kept the weights or reloaded the old path.
         self._loaded = found if succeeded or found == self._loaded else None
         self._updates += 1
         old, self.tag = self.tag, self._tag_of(self._loaded)
@@ -127,7 +129,8 @@ class WeightsTag:
             # Not `weight_version`, which another training run may use again.
             return f"{self._seed}.{self._updates}"
         if checkpoint not in self._tags:
-            # Equal samples may hide an edit of a checkpoint that was served before.
+            # An edited copy of a checkpoint that was served before may have the same
+            # samples. In that case, tag it by its files' paths and times.
             is_alike = any(seen.content == checkpoint.content for seen in self._tags)
             self._tags[checkpoint] = (
                 checkpoint.files if is_alike else checkpoint.content
@@ -138,7 +141,7 @@ class WeightsTag:
         for reqs in self._scheduler.request_lists().values():
             for req in reqs:
                 if req.kv.holds_kv or req.kv.retraction_backup is not None:
-                    # Its KV from now on depends on both the old and the new weights.
+                    # Not cacheable: the request's KV now mixes old and new weights.
                     req.skip_radix_cache_insert = True
                 else:
                     self.on_request(req)

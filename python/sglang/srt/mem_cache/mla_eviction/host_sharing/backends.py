@@ -11,13 +11,14 @@ from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import (
 if TYPE_CHECKING:
     from sglang.srt.server_args import ServerArgs
 
-# Each reads and writes pages at addresses that it is given, and any rank can read a
-# page that the first rank wrote. Others bring their own memory, or are unchecked.
+# These backends read and write pages at addresses that the caller gives, and any rank
+# can read a page that the first rank wrote. Other backends allocate their own memory,
+# or have not been checked.
 STORAGE_BACKENDS = "file", "fast_file", "mooncake", "nixl", "hf3fs"
 
 
 def why_storage_cannot_share(args: ServerArgs) -> str | None:
-    """For the backend that a launch line names, if it names one."""
+    """Returns why --hicache-storage-backend cannot use a shared pool, or None."""
     if (backend := args.hicache_storage_backend) is None:
         return None
     extra_config, *_ = HybridCacheController.parse_storage_backend_extra_config(

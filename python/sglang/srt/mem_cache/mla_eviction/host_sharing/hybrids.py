@@ -1,4 +1,4 @@
-"""Divides a hybrid's host RAM between its shared latents and its recurrent states.
+"""Divides a hybrid model's host RAM between shared latents and recurrent states.
 
 A context without its state is a miss, so the two pools should fill together.
 """
@@ -54,16 +54,18 @@ def divide_ram(
     in_ram: Growth,
     pinnable: Growth,
 ) -> tuple[Growth, float]:
-    """Returns the growth of the tokens and of the state slots, which fit every rank.
+    """Returns growth factors for the tokens and the state slots that fit every rank.
 
-    `in_ram` and `pinnable` are this rank's limits on the tokens, if the slots keep
-    stock's number. A pipeline stage may have only one kind of layer.
+    `in_ram` and `pinnable` are this rank's limits on token growth, assuming that the
+    number of state slots stays at SGLang's default. A pipeline stage may have only
+    latents or only states.
     """
     latents_bytes = tier.tokens * tier.token_bytes
     states_bytes = tier.state_slots * tier.state_bytes
     own_state_growth = math.inf if latents_bytes else 1.0
     if latents_bytes and states_bytes:
-        # The states are pinned too, so they get no more than their part of that limit.
+        # The states are pinned too, so their growth is capped at their proportional
+        # share of the pinning limit.
         share = latents_bytes / (latents_bytes + states_bytes)
         own_state_growth = min(
             tier.state_growth(in_ram.factor, context_tokens),

@@ -1,4 +1,4 @@
-"""Maps one anonymous file into each rank of a group. It needs torch alone.
+"""Maps one anonymous file into each rank of a group. This module needs only torch.
 
 A memfd has no name and no quota, and the kernel frees it when the last rank dies.
 """
@@ -20,12 +20,12 @@ if TYPE_CHECKING:
 
 FILE_NAME = "sglang_mla_host_pool"
 TRANSPARENT_HUGE_PAGE_BYTES = 2 << 20
-# The kernel may have to compact memory for huge pages. A rank stops asking for them
-# once that has taken this long, plus as long again for each GiB that it got. On an H200
-# machine they saved about that much in faults, pinning and locking.
+# The kernel may have to compact memory to grant huge pages. A rank stops asking once it
+# has spent this long, plus this long for each GiB granted. On an H200 machine, huge
+# pages save about that much time per GiB in page faults, pinning and locking.
 COLLAPSE_BUDGET_S = 1.0
 _STRIPE_BYTES = 64 << 20
-# Python's mmap module has neither.
+# Python's mmap module defines neither constant.
 _MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -47,11 +47,12 @@ def map_shared(
 ) -> torch.Tensor:
     """Returns the same `size_bytes` of resident, zeroed memory on every rank.
 
-    With `huge_page_bytes` it comes from the hugetlb pool. Otherwise it is plain RAM, on
-    transparent huge pages as far as the kernel grants them.
+    With `huge_page_bytes`, the memory comes from the hugetlb pool. Otherwise it is
+    plain RAM, on transparent huge pages as far as the kernel grants them.
 
-    Each rank allocates its own stripes, on `cpus` if given. That spreads the pages over
-    the group's NUMA nodes without `mbind`, which containers often forbid.
+    Each rank allocates its own stripes, on `cpus` if given. This first-touch placement
+    spreads the pages over the group's NUMA nodes without `mbind`, which containers
+    often forbid.
     """
     page_bytes = huge_page_bytes or mmap.PAGESIZE
     length = -(-size_bytes // page_bytes) * page_bytes
@@ -104,10 +105,12 @@ def _open_file(address: _Address | None) -> int:
 
 
 def _map_aligned(fd: int, length: int, page_bytes: int) -> tuple[mmap.mmap, int]:
-    """Returns a range of addresses, and the file's offset in it. A huge page needs an
-    aligned address, which the kernel does not choose for a plain memfd."""
+    """Returns an address range, and the offset in the range at which the file is
+    mapped. Huge pages need an aligned address, which the kernel does not choose for a
+    plain memfd."""
     alignment = max(page_bytes, TRANSPARENT_HUGE_PAGE_BYTES)
-    # Shared, so that the kernel does not count it against its limit on commitments.
+    # Reserve the range with a shared mapping, which the kernel does not count against
+    # its overcommit limit.
     with open(_create_file(0), "r+b") as empty:
         empty.truncate(length + alignment)
         memory = mmap.mmap(empty.fileno(), 0)
@@ -117,7 +120,7 @@ def _map_aligned(fd: int, length: int, page_bytes: int) -> tuple[mmap.mmap, int]
     how = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
     if _libc.mmap(*where, *how, fd, ctypes.c_long(0)) != base + offset:
         raise OSError(error := ctypes.get_errno(), os.strerror(error))
-    # A core dump of each rank would hold the whole pool.
+    # Otherwise each rank's core dump would contain the whole pool.
     memory.madvise(mmap.MADV_DONTDUMP)
     return memory, offset
 
@@ -143,7 +146,7 @@ def _collapse(stripe: torch.Tensor) -> bool:
 
 @contextlib.contextmanager
 def _running_on(cpus: set[int] | None) -> Iterator[None]:
-    """Moves the calling thread alone."""
+    """Temporarily binds the calling thread, and no other thread, to `cpus`."""
     before = os.sched_getaffinity(0)
     os.sched_setaffinity(0, cpus or before)
     try:

@@ -1,11 +1,11 @@
-"""Keeps the ranks from reading a page early, or rewriting one that is being read.
+"""Keeps ranks from reading a page before it is written, or rewriting it during a read.
 
-There is one rule. Before any copy to or from the shared pools, each rank waits for its
-own earlier copies that conflict with it. Then the ranks meet, and compare the pages
+Before any copy to or from the shared pools, each rank waits for its own earlier copies
+that conflict with the new copy. Then the ranks meet at a barrier, and compare the pages
 that they are about to use.
 
-SGLang's own agreements are not enough. Under `write_back` a rank waits only for its own
-copy, and later pipeline stages follow the first stage's count of finished copies.
+SGLang's own synchronisation is not enough. Under `write_back` a rank waits only for its
+own copy, and later pipeline stages follow the first stage's count of finished copies.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import numpy as np
 
 from .peers import HostSharingError
 
-# By the name of the pool that allocates them.
+# Page numbers, keyed by the name of the pool that allocates the pages.
 Pages = Mapping[str, np.ndarray]
 
 
@@ -35,22 +35,22 @@ class _Copy(NamedTuple):
 
 
 class CopyOrder:
-    """One rank's side. All ranks make the same calls, in the same order."""
+    """Orders one rank's copies. All ranks make the same calls in the same order."""
 
     def __init__(self, all_have: Callable[[int], bool]):
-        """`all_have` waits for the other ranks, and tells whether all agree."""
+        """`all_have` is a barrier that returns whether all ranks' values match."""
         self._all_have = all_have
         self._in_flight: list[_Copy] = []
 
     def begin(self, pages: Pages, is_write: bool, free_tokens: int) -> None:
-        """Returns once any rank may start the copy. Raises on all ranks if they differ
-        in its pages, or in the `free_tokens` of their host pools."""
+        """Blocks until the copy is safe to start on every rank. Raises on all ranks if
+        they disagree on the copy's pages, or on their host pools' `free_tokens`."""
         self._wait_for_conflicts(pages, is_write)
         if not self._all_have(_digest(pages, is_write, free_tokens)):
             raise HostSharingError(
                 "The ranks that share a host pool have allocated different pages of "
-                "it, so one could serve another request's KV. Stopping before it does. "
-                "Please report this."
+                "it, so a rank could serve another request's KV. Stopping to prevent "
+                "that. Please report this."
             )
 
     def started(self, pages: Pages, is_write: bool, finished: Event) -> None:

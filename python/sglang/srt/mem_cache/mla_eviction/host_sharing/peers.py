@@ -1,4 +1,4 @@
-"""The ranks that share one copy, and the ways in which they meet."""
+"""The group of ranks that share a host pool, and their collectives."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class HostSharingError(RuntimeError):
 
 
 def all_gather_object(value: T, group: dist.ProcessGroup) -> list[T]:
-    """As `GroupCoordinator.all_gather_object`, for a bare process group."""
+    """Like `GroupCoordinator.all_gather_object`, for a bare process group."""
     values = [value] * group.size()
     dist.all_gather_object(values, value, group=group)
     return values
@@ -27,7 +27,7 @@ class Peers:
     """Each method is a collective. The first rank writes the shared pools."""
 
     def __init__(self, group: dist.ProcessGroup, timeout_s: float):
-        """`group` is a gloo group. For `all_have`, nothing else may use it."""
+        """`group` is a gloo group. `all_have` needs exclusive use of the group."""
         self._group, self._timeout_s = group, timeout_s
         self.ranks: list[int] = dist.get_process_group_ranks(group)
         self.index: int = dist.get_rank(group)
@@ -37,13 +37,13 @@ class Peers:
         return self.index == 0
 
     def run(self, step: Callable[[], T]) -> T:
-        """Runs a step of start-up on every rank, and waits for the others. If it fails
-        on one, all raise, so that none is left waiting."""
+        """Runs a start-up step on every rank, and waits for the other ranks. If the
+        step fails on any rank, all ranks raise, so that none is left waiting."""
         failure = None
         try:
             result = step()
         except HostSharingError as error:
-            # From a step of a smaller group, which has named the rank.
+            # Raised by a subgroup's step, so the message already names the rank.
             failure = str(error)
         except (OSError, RuntimeError, ValueError) as error:
             failure = f"rank {self.ranks[self.index]}: {error}"
@@ -55,7 +55,7 @@ class Peers:
         return all_gather_object(value, self._group)
 
     def all_have(self, digest: int) -> bool:
-        """Waits for the other ranks, and tells whether they bring the same digest."""
+        """Waits for the other ranks, and returns whether all have the same digest."""
         bounds = torch.tensor([digest, -digest], device="cpu")
         work = dist.all_reduce(bounds, dist.ReduceOp.MIN, self._group, async_op=True)
         try:
@@ -63,7 +63,7 @@ class Peers:
         except RuntimeError as error:
             raise HostSharingError(
                 f"Ranks {self.ranks} share a host pool, and one of them has died, or "
-                f"has not come to the same copy within {self._timeout_s:.0f} s."
+                f"has not reached the same transfer within {self._timeout_s:.0f} s."
             ) from error
         lowest, highest_negated = bounds.tolist()
         return lowest == -highest_negated

@@ -30,7 +30,7 @@ def shared_buffer(
     cpus: set[int],
     from_hugetlb: bool = False,
 ) -> torch.Tensor:
-    """`from_hugetlb` takes pages of SGLANG_HUGEPAGE_SIZE, or fails."""
+    """With `from_hugetlb`, uses pages of SGLANG_HUGEPAGE_SIZE, with no fallback."""
     page_bytes = pages.hugepage_size_requested() if from_hugetlb else 0
     buffer = map_shared(peers, math.prod(dims) * dtype.itemsize, page_bytes, cpus)
     buffer = buffer.view(dtype).view(dims)
@@ -38,11 +38,12 @@ def shared_buffer(
 
 
 def pin(buffer: torch.Tensor, granularity_bytes: int | None = None) -> None:
-    """With `granularity_bytes`, it may take several calls, split at its multiples."""
+    """Pins the buffer. With `granularity_bytes`, a large buffer is pinned in several
+    registrations, each of which starts at a multiple of that size."""
     try:
         common._cuda_host_register(buffer, granularity_bytes)
     except RuntimeError:
-        # Otherwise the next launch would raise the same error.
+        # Otherwise the next kernel launch would raise the same CUDA error.
         ple_host_table._clear_cuda_last_error()
         raise
 
@@ -54,7 +55,7 @@ def unpin(buffer: torch.Tensor) -> None:
 
 @contextlib.contextmanager
 def logging_progress(size_bytes: int, expected_s: float) -> Iterator[None]:
-    """Shows that start-up is alive, since the driver's calls can take minutes."""
+    """Logs progress periodically, since the driver's calls can take minutes."""
     done, start = threading.Event(), time.monotonic()
 
     def report() -> None:

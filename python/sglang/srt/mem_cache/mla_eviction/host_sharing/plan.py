@@ -9,7 +9,8 @@ from .tier import SharedHostTier
 
 
 class SharingPlan:
-    """A tier that then fails to allocate its pools turns into a reason."""
+    """If the planned tier fails to allocate its pools, `tier` becomes None and `reason`
+    describes the failure."""
 
     def __init__(
         self,
@@ -30,7 +31,7 @@ class SharingPlan:
         return self._reason if self._tier is None else self._tier.failure
 
     def state_slots(self) -> tuple[int, int] | None:
-        """Returns a hybrid's host slots for recurrent states, and stock's number."""
+        """Returns a hybrid model's host state slots, with sharing and without."""
         tier = self.tier
         if tier is None or (states := host_state_pool(tier.pools)) is None:
             return None

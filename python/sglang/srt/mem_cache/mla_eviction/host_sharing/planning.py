@@ -1,6 +1,7 @@
-"""Decides at start-up which ranks share a host tier, and how much larger it gets.
+"""Decides at start-up which ranks share a host tier, and how much larger the tier gets.
 
-All ranks of the server reach the same verdict, since their tiers must be of one size.
+All ranks of the server reach the same decision, since their tiers must be the same
+size.
 """
 
 from __future__ import annotations
@@ -38,7 +39,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# Of the device memory that the KV pool has left free. Activations need the rest.
+# Pinning may take this share of the device memory that the KV pool has left free.
+# Activations need the rest.
 DEVICE_SHARE_FOR_PINNING = 0.1
 
 
@@ -51,10 +53,10 @@ def plan_host_sharing(
     if get_parallel().attn_tp_size == 1:
         return SharingPlan(options, reason="each cache has one tensor-parallel rank")
     pool = ctx.params.token_to_kv_pool_allocator.get_kvcache()
-    # Just short of the watchdog, whose message would not name the cause.
+    # Time out just before the watchdog, whose message would not name the cause.
     timeout_s = 0.9 * ctx.server_args.watchdog_timeout
     world = Peers(get_parallel().world_group.cpu_group, timeout_s)
-    # Each node has a launch line of its own, and the first one's options count.
+    # Each node has its own command line. The first rank's options apply to all.
     given, reasons = zip(*world.gather((options, _obstacle(pool))), strict=True)
     options = given[0]
     if (mode := options.mode) == "off" or any(reasons):
@@ -116,7 +118,7 @@ def plan_host_sharing(
 
 
 def rank_groups(locations: Sequence[Hashable]) -> list[list[int]]:
-    """The ranks at each location, given every rank's."""
+    """Groups the ranks by location. `locations` is indexed by rank."""
     groups = defaultdict(list)
     for rank, location in enumerate(locations):
         groups[location].append(rank)
@@ -124,10 +126,11 @@ def rank_groups(locations: Sequence[Hashable]) -> list[list[int]]:
 
 
 def growth_on_device(stock_bytes: int, cost: PinningCost, free_bytes: int) -> Growth:
-    """What the device's free memory allows, where stock would pin `stock_bytes`."""
+    """Returns the growth that free device memory allows, given that stock would pin
+    `stock_bytes`."""
     if not (stock_bytes and free_bytes):
         return Growth(float("inf"))
-    # Stock would spend as much on each byte of its own pools.
+    # Only the growth is charged, since stock pays the same per byte for its own pools.
     more = DEVICE_SHARE_FOR_PINNING * free_bytes / (stock_bytes * cost.device_bytes)
     return Growth(1 + more, "the device memory that pinning takes")
 
@@ -135,7 +138,8 @@ def growth_on_device(stock_bytes: int, cost: PinningCost, free_bytes: int) -> Gr
 def growth_beside_hugetlb(
     stock_bytes: int, cost: PinningCost, plain_bytes: int, hugetlb_bytes: int
 ) -> Growth:
-    """Pinning takes plain RAM, which using fewer hugetlb pages would not free."""
+    """Returns the growth that plain RAM allows if the pools use hugetlb pages. Pinning
+    takes plain RAM, and using fewer hugetlb pages would not free any."""
     if not 0 < stock_bytes <= hugetlb_bytes:
         return Growth(float("inf"))
     more = plain_bytes / (stock_bytes * cost.ram_bytes)
@@ -182,13 +186,13 @@ def _obstacle(pool: KVCache) -> str | None:
 
 
 def _location(cpus: set[int]) -> Hashable:
-    """Equal for the ranks that have the same latents, on one machine and socket."""
+    """Returns a key shared by ranks with the same latents, machine and socket."""
     parallel = get_parallel()
     return tuple(parallel.attn_tp_group.ranks), parallel.node_rank, sockets_of(cpus)
 
 
 def _stock_bytes(params: CacheInitParams, size: LatentSize) -> int:
-    """Estimates one rank's replicated pools, before SGLang has sized them."""
+    """Estimates the bytes of one rank's replicated pools, before SGLang sizes them."""
     if params.req_to_token_pool.holds_state_slots:
         hybrid = stock_hybrid_tier(params, size)
         return int(hybrid.tokens * hybrid.token_bytes)
@@ -203,7 +207,7 @@ def _growth_in_ram(
     ranks: int,
     cost: PinningCost,
 ) -> Growth:
-    # A draft has a slot for each of the target's.
+    # A draft pool has one slot for each slot of the target's pool.
     draft_bytes = sum(
         _draft_bytes(pool, draft)
         for draft in params.sidecar_draft_device_pools
@@ -219,7 +223,7 @@ def _growth_in_ram(
 def _too_small(growth: Growth) -> str | None:
     if growth.factor > 1:
         return None
-    return f"{growth.limit or 'what each rank keeps alone'} leaves nothing to gain"
+    return f"{growth.limit or 'per-rank overhead'} leaves nothing to gain"
 
 
 def _log_trial(cost: PinningCost, growth: Growth) -> None:

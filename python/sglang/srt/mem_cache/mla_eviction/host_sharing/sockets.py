@@ -27,6 +27,7 @@ def local_cpus(device: torch.device) -> set[int]:
 
 
 def sockets_of(cpus: set[int]) -> tuple[int, ...]:
-    """Empty if the system does not say, which puts all ranks on one socket."""
+    """Returns the sockets of `cpus`. The result is empty if sysfs does not report them,
+    which puts all ranks on one socket."""
     paths = [_SYSTEM / f"cpu/cpu{cpu}/topology/physical_package_id" for cpu in cpus]
     return tuple(sorted({int(path.read_text()) for path in paths if path.exists()}))

@@ -1,4 +1,4 @@
-"""Divides a read from storage among the ranks that share the pool it fills."""
+"""Divides a storage read among the ranks that share the destination pool."""
 
 from __future__ import annotations
 
@@ -28,11 +28,11 @@ def read_own_share(
     ranks: int,
     private_pools: Collection[PoolName],
 ) -> int:
-    """Reads the share of the rank at `position`. Returns the place in the batch of the
-    first page that this rank failed to read, or else the batch's length.
+    """Reads the share of the batch that belongs to the rank at `position`.
 
-    SGLang takes the least of all ranks' results before it uses a page, so a share that
-    is short or late only shortens the hit.
+    Returns the index in the batch of the first page that this rank failed to read, or
+    else the batch's length. SGLang takes the minimum of all ranks' results before it
+    uses a page, so a short or late read on one rank only shortens the hit.
     """
     pages = len(batch.keys)
     start, end = (pages * each // ranks for each in (position, position + 1))
@@ -66,7 +66,8 @@ def _slice(batch: PageBatch, start: int, end: int) -> PageBatch:
 
 
 def _mark_as_used(backend: HiCacheFile, keys: list[str], pools: list[PoolName]) -> None:
-    """The first rank evicts files by its own reads, which lack the other shares."""
+    """Marks all of the batch's files as recently used. The first rank evicts files by
+    its own reads, and would otherwise not see the reads of the other ranks."""
     for key in keys:
         for pool in pools:
             for name in backend._get_component_keys(key, pool):

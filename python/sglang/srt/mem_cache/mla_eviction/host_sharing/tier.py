@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 
 class SharedHostTier:
-    """Implements `HostPoolSharing`, whose docstrings say when SGLang calls what."""
+    """Implements `HostPoolSharing`, which documents when SGLang calls each method."""
 
     def __init__(
         self,
@@ -47,8 +47,8 @@ class SharedHostTier:
         draft_bytes: int = 0,
         state_growth: float = 1.0,
     ):
-        """`world` has all of the server's ranks, and `peers` those of this group.
-        `draft_bytes` is the size of the pools that SGLang adds after the cache's."""
+        """`world` has all of the server's ranks, and `peers` has this group's ranks.
+        `draft_bytes` is the size of the draft pools, which SGLang builds later."""
         self._world, self.peers, self.growth = world, peers, growth
         self._cpus, self._seconds_per_byte = cpus, seconds_per_byte
         self._draft_bytes, self.state_growth = draft_bytes, state_growth
@@ -59,7 +59,7 @@ class SharedHostTier:
         self._plain_budget_bytes = 0
         self.shared_bytes = 0
         self.stock_tokens = 0
-        # Why the pools could not be built, in which case each rank has stock's.
+        # Why the shared pools could not be built. Each rank then has private pools.
         self.failure: str | None = None
 
     # ---- Building the pools ----
@@ -73,14 +73,14 @@ class SharedHostTier:
             return True
         except HostSharingError as error:
             own_failure = str(error)
-        # A group that has failed itself has yet to tell the others.
+        # If the failure was in this group, the other groups still have to be told.
         self.failure = self.failure or self._first_failure(own_failure)
         for buffer in self._pinned:
             unpin(buffer)
         self._pinned.clear()
         self._shared_pools.clear()
         _host_memory_budget.set(budget)
-        # Stock's pools need the same RAM, so every rank must have let go of it first.
+        # The private pools need the same RAM, so every rank must release it first.
         self._world.run(gc.collect)
         return False
 
@@ -94,7 +94,8 @@ class SharedHostTier:
 
     @contextlib.contextmanager
     def _holding_room_for_drafts(self) -> Iterator[None]:
-        """By the time that a draft's pools are built, it is too late to fall back."""
+        """Reserves memory for the draft pools while the cache's pools are built. By the
+        time that SGLang builds the draft pools, it is too late to fall back."""
         if not self._draft_bytes:
             yield
             return
@@ -108,13 +109,13 @@ class SharedHostTier:
         self._pinned.append(buffer)
 
     def grow(self, pages: int, page_tokens: int) -> int:
-        # The first pool to be sized is the one that the tree counts in.
+        # The first pool to be sized is the one whose tokens the radix tree counts.
         self.stock_tokens = self.stock_tokens or pages * page_tokens
         return int(pages * self.growth)
 
     @contextlib.contextmanager
     def building(self, pool: HostKVCache) -> Iterator[None]:
-        # SGLang gives each rank its share of the RAM, and this pool is the group's.
+        # SGLang's RAM budget is per rank, but this pool may use the whole group's.
         _scale_budget(len(self.peers.ranks))
         self._plain_budget_bytes = memory_budget()[0]
         self._shared_pools.append(pool)
@@ -134,7 +135,8 @@ class SharedHostTier:
             # SGLang pins a layer-first buffer in one call, which fails from 512 GiB.
             rows_per_page = dims[1] // self._shared_pools[-1].page_num
             granularity_bytes = rows_per_page * math.prod(dims[2:]) * dtype.itemsize
-        # The pool has just been charged to SGLang's budget for one kind of memory.
+        # SGLang has just charged the pool to either its plain RAM or its hugetlb
+        # budget. Allocate from the same kind of memory.
         is_plain = memory_budget()[0] < self._plain_budget_bytes
         from_hugetlb = all(self.peers.gather(not is_plain))
         options = from_hugetlb, pin_memory, granularity_bytes
@@ -154,7 +156,7 @@ class SharedHostTier:
         progress = logging_progress(size_bytes, size_bytes * self._seconds_per_byte)
         try:
             if len(set(self.peers.gather((tuple(dims), dtype)))) > 1:
-                raise HostSharingError("its shape differs between them")
+                raise HostSharingError("the pool's shape differs between them")
             with progress if self.peers.is_writer else contextlib.nullcontext():
                 buffer = shared_buffer(
                     self.peers, dims, dtype, self._cpus, from_hugetlb
@@ -183,8 +185,8 @@ class SharedHostTier:
             )
 
     def order_released(self, slots: list[torch.Tensor]) -> list[torch.Tensor]:
-        # SGLang may free a subtree's nodes in another order on each rank. The stable
-        # sort merges runs, and each node's slots are a few of them.
+        # SGLang may free a subtree's nodes in a different order on each rank. The
+        # stable sort is fast here: it merges sorted runs, and a node has only a few.
         return [torch.from_numpy(np.sort(torch.cat(slots).numpy(), kind="stable"))]
 
     def own_writes(self, transfers: list[L2Transfer]) -> list[L2Transfer]:
@@ -231,7 +233,8 @@ class SharedHostTier:
         try:
             self._order.begin(pages, is_write, self.pools.available_size())
         except HostSharingError as error:
-            # During an eviction the tree raises another error, which would hide this.
+            # Log now: during an eviction, the tree raises a second error that would
+            # hide this one.
             logger.critical(
                 "%s To give each rank its own pool, set %s.", error, self._off_setting
             )
@@ -240,7 +243,8 @@ class SharedHostTier:
     def _pages(
         self, host_indices: list[torch.Tensor], transfers: Iterable[PoolTransfer]
     ) -> Pages:
-        """A sidecar uses another pool's slots, and so has no pages of its own here."""
+        """Returns the page numbers that a transfer uses, by pool. Sidecar pools are
+        left out, since they use another pool's slots."""
         slots = defaultdict(list, {self.pools.anchor_entry.name: host_indices})
         for transfer in transfers:
             if (

@@ -16,8 +16,8 @@ from .peers import Peers
 from .pinning import pin, shared_buffer, unpin
 from .sizing import PINNING_DEVICE_SHARE, PINNING_RAM_SHARE
 
-# A smaller trial cannot measure memory: a device hands it out in steps of 2 MiB, and
-# other processes move the kernel's figures.
+# A smaller trial cannot measure memory use: a device allocates in steps of 2 MiB, and
+# other processes add noise to the kernel's counters.
 FULL_TRIAL_BYTES = 4 << 30
 _PROBE_BYTES = 1 << 20
 
@@ -31,12 +31,13 @@ class PinningCost(NamedTuple):
 
 
 def free_device_bytes(device: torch.device) -> int:
-    """0 where the device has no memory of its own."""
+    """Returns 0 if the device has no memory of its own."""
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
 
 
 def kernel_bytes() -> int:
-    """The machine's page tables, and the memory in which the driver keeps its own."""
+    """Returns the bytes in the kernel's page tables and in vmalloc memory, where the
+    driver keeps its page tables."""
     lines = map(str.split, Path("/proc/meminfo").read_text().splitlines())
     names = "PageTables:", "VmallocUsed:"
     return sum(int(line[1]) << 10 for line in lines if line[0] in names)
@@ -45,9 +46,12 @@ def kernel_bytes() -> int:
 def run_trial(
     world: Peers, peers: Peers, pool_bytes: int, device: torch.device, cpus: set[int]
 ) -> PinningCost:
-    """Each group's writer fills both ends of a buffer from its device, and all read
-    them back to theirs. All ranks give the same `pool_bytes`. Raises HostSharingError
-    on all of `world` if a step fails on one."""
+    """Tests a shared buffer, and returns the cost of pinning it.
+
+    Each group's writer fills both ends of the buffer from its device, and every rank
+    copies them to its own device. All ranks must pass the same `pool_bytes`. If a step
+    fails on any rank, all ranks of `world` raise HostSharingError.
+    """
     size_bytes = min(max(pool_bytes, 2 * _PROBE_BYTES), FULL_TRIAL_BYTES)
     node_ranks = world.gather(node := get_parallel().node_rank).count(node)
     has_hugetlb = all(
@@ -69,7 +73,7 @@ def run_trial(
     def read() -> None:
         found = torch.stack([end.to(device) for end in ends])
         if not torch.equal(found.cpu(), pattern):
-            raise ValueError("it read other bytes than the first rank wrote")
+            raise ValueError("the bytes read differ from what the first rank wrote")
 
     before, start = world.run(used_bytes), time.monotonic()
     dims = (size_bytes,)
@@ -86,7 +90,8 @@ def run_trial(
         unpin(buffer)
     if size_bytes < FULL_TRIAL_BYTES:
         return PinningCost(seconds / size_bytes)
-    # Never below the known figures, since the pool may get fewer huge pages than this.
+    # Never report less than the default costs, since the real pool may get fewer huge
+    # pages than the trial did.
     return PinningCost(
         seconds / size_bytes,
         max((after[0] - before[0]) / size_bytes, PINNING_DEVICE_SHARE),

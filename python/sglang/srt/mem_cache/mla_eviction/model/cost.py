@@ -16,7 +16,7 @@ class PrefillCost(msgspec.Struct, frozen=True, kw_only=True):
     top_k: int = 0
 
     def weighted(self, weight: float) -> PrefillCost:
-        """Returns the cost with `weight` times the part that grows with depth."""
+        """Returns a copy whose depth-dependent terms are scaled by `weight`."""
         return msgspec.structs.replace(
             self,
             per_context_token=round(weight * self.per_context_token),

@@ -12,10 +12,10 @@ from sglang.srt.runtime_context import get_exec
 
 from .cost import PrefillCost
 
-# DeepSeek-V4 keeps one latent for this many tokens, in layers with an indexer and in
-# layers that attend to all their latents. Its other layers have only the window.
+# DeepSeek-V4's compress ratios, in tokens per latent: for layers with an indexer, and
+# for layers that attend to all their latents. Other layers have only a sliding window.
 _SPARSE_RATIO, _DENSE_RATIO = 4, 128
-# V4.1's. Its layers share the latents and the top-k of a few source layers.
+# V4.1's compress ratios. Its layers share the latents and top-k of a few source layers.
 _SHARED_RATIOS = (1, 2)
 _RATIOS = {0, _SPARSE_RATIO, _DENSE_RATIO, *_SHARED_RATIOS}
 
@@ -41,8 +41,8 @@ def mla_layers(model: configs.ModelConfig) -> list[int]:
 
 
 def prefill_cost(model: configs.ModelConfig) -> PrefillCost:
-    """Counts two FLOPs per multiply-add. Prefill runs the output head for one token
-    only and looks embeddings up, so neither counts."""
+    """Counts two FLOPs per multiply-add. The output head and the embeddings are left
+    out, since prefill runs the head for one token only, and embeddings are lookups."""
     config = model.hf_text_config
     if configs.is_deepseek_v4(config):
         return _compressed_cost(config, _layers_in_prefill(config))
@@ -64,7 +64,7 @@ def prefill_cost(model: configs.ModelConfig) -> PrefillCost:
     indexers = sum(not configs.dsa_layer_skips_topk(config, i) for i in layers)
     heads, head_dim = _field(sparse, "index_n_heads"), _field(sparse, "index_head_dim")
     query_width = getattr(config, "q_lora_rank", None) or config.hidden_size
-    # An indexer may keep one key for several tokens, which a gate pools.
+    # An indexer may pool several tokens into one key, using a gate.
     pooled_tokens = configs.get_dsa_index_kpool(config)
     key = head_dim * (2 if pooled_tokens > 1 else 1)
     weights += indexers * (
@@ -79,8 +79,8 @@ def prefill_cost(model: configs.ModelConfig) -> PrefillCost:
 
 
 def decode_flops(model: configs.ModelConfig) -> int:
-    """Returns a decoded token's FLOPs, apart from those that grow with its context.
-    Decode runs every layer, also where prefill skips some."""
+    """Returns a decoded token's FLOPs, without the part that grows with the context.
+    Decode runs every layer, even in models whose prefill skips some."""
     config = model.hf_text_config
     if configs.is_deepseek_v4(config):
         return _compressed_cost(config, _field(config, "num_hidden_layers")).per_token
@@ -88,7 +88,7 @@ def decode_flops(model: configs.ModelConfig) -> int:
 
 
 def _compressed_cost(config: PretrainedConfig, layers: int) -> PrefillCost:
-    """Prices DeepSeek-V4 and V4.1, taking each token to attend to a full window."""
+    """The cost for DeepSeek-V4 and V4.1. Assumes that every sliding window is full."""
     hidden, width = _field(config, "hidden_size"), _field(config, "head_dim")
     query = _field(config, "num_attention_heads") * width
     query_rank, output_rank = (_field(config, f"{x}_lora_rank") for x in "qo")
@@ -102,9 +102,9 @@ def _compressed_cost(config: PretrainedConfig, layers: int) -> PrefillCost:
         + output_rank * (query + _field(config, "o_groups") * hidden)
         + 3 * hidden * experts * _field(config, "moe_intermediate_size")
     )
-    # A compressor has a value and a gate, and twice that where its blocks overlap.
+    # A compressor has a value and a gate projection, doubled if its blocks overlap.
     compressors = 2 * hidden * (dense * width + 2 * sparse * (width + head_dim))
-    # V4.1's has no gate at a ratio of 1, and takes the index key from the latent.
+    # V4.1's compressor has no gate at ratio 1, and takes the index key from the latent.
     for ratio in _source_ratios(config, "kv_source_layer_ids").values():
         compressors += width * (hidden * ratio + head_dim)
     indexers = {i: r for i, r in enumerate(ratios) if r == _SPARSE_RATIO}
@@ -127,7 +127,8 @@ def _compressed_cost(config: PretrainedConfig, layers: int) -> PrefillCost:
         else:
             per_context_token += per_key // ratio
     selecting = [ratio for ratio in ratios if ratio not in (0, _DENSE_RATIO)]
-    # With two ratios, this is exact once the larger one has filled its top-k.
+    # With two ratios, this is exact once the layers with the larger ratio have filled
+    # their top-k.
     span = max(selecting, default=_SPARSE_RATIO)
     return PrefillCost(
         per_token=per_token,
@@ -139,7 +140,7 @@ def _compressed_cost(config: PretrainedConfig, layers: int) -> PrefillCost:
 
 def _ratios(config: PretrainedConfig) -> list[int]:
     layers = _field(config, "num_hidden_layers")
-    # The list goes on with the MTP layer's.
+    # The list may have further entries, for the MTP layer.
     if len(ratios := config.compress_ratios[:layers]) < layers:
         raise ValueError(
             f"`compress_ratios` lists {len(ratios)} layers, and the model has {layers}."
@@ -160,8 +161,8 @@ def _source_ratios(config: PretrainedConfig, field: str) -> dict[int, int]:
 
 
 def _layers_in_prefill(config: PretrainedConfig) -> int:
-    """Counts the layers that every prompt token passes. With decoder replay, V4.1 runs
-    those from its last source of latents on for the last window only."""
+    """Counts the layers that run for every prompt token. With decoder replay, V4.1 runs
+    its last KV source layer and all later layers only for the last window."""
     sources = _source_ratios(config, "kv_source_layer_ids")
     # SGLang turns the replay on by default, wherever it can.
     if sources and get_exec().features.enable_decoder_swa_bounded_replay is not False:
@@ -170,7 +171,8 @@ def _layers_in_prefill(config: PretrainedConfig) -> int:
 
 
 def _candidates(config: PretrainedConfig, layer: int) -> int:
-    """The keys that an earlier layer picks for this indexer, or 0 if it scores all."""
+    """Returns how many candidate keys an earlier layer selects for this layer's
+    indexer, or 0 if the indexer scores all keys."""
     if 0 <= getattr(config, "candidate_source_layer_id", -1) < layer:
         return config.candidate_topk_blocks * config.candidate_block_size
     return 0
@@ -201,7 +203,7 @@ def attention_width(config: PretrainedConfig) -> int:
     """One token's keys and values in one layer, over all heads."""
     head: tuple[str, ...] = ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
     if configs.is_deepseek_v4(config):
-        # Its latent is both key and value.
+        # DeepSeek-V4's latent serves as both key and value.
         head = ("head_dim", "head_dim")
     return _field(config, "num_attention_heads") * sum(_field(config, n) for n in head)
 

@@ -12,11 +12,13 @@ from .flops import attention_width
 
 
 class LatentLayout(msgspec.Struct, frozen=True, kw_only=True):
-    """One rank's pool. Pipeline stages differ, so no decision may depend on it."""
+    """The layout of one rank's pool. It differs between pipeline stages, so no decision
+    that the ranks must agree on may depend on it."""
 
     width: int
     bytes_per_token: int
-    # The same layers with full keys and values for every head, in the model's dtype.
+    # What the same layers would take with full keys and values for every head, in the
+    # model's dtype.
     mha_bytes_per_token: int
     pool_tokens: int
 

@@ -1,5 +1,5 @@
 """Chooses the data-parallel rank of each request.
 
-`placer.py` decides, from the prefixes sent to each rank and the ranks' load reports. It
-imports neither SGLang nor torch.
+`placer.py` makes the choice, from the prefixes sent to each rank and the ranks' load
+reports. That module imports neither SGLang nor torch.
 """

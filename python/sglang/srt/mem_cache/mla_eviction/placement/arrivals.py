@@ -6,12 +6,15 @@ import math
 
 
 class Arrivals:
-    """Reports are read only as requests come, so a new one may be long in place. It
-    arrived between two reads, and the sender's clock says where, whatever it is set to.
+    """Estimates when each rank's last report arrived.
+
+    Reports are read only when a request comes, so a newly read report may be old. It
+    arrived between the last two reads. The gap between the sender's timestamps places
+    it within that interval, so the two clocks need not agree.
     """
 
     def __init__(self) -> None:
-        # By rank: its last report's timestamp, and when that arrived.
+        # By rank: the last report's timestamp, and that report's arrival time.
         self._last: dict[int, tuple[float, float]] = {}
         self._read_s = -math.inf
 

@@ -1,7 +1,8 @@
 """Sends a request to the rank where it costs least, counted in tokens of prefill.
 
-The cost is the wait there, the prefill of what that rank lacks, the decodes that share
-its passes, and what the new tokens would displace from a rank that is short of memory.
+The cost on a rank is the sum of the queueing delay, the prefill of the uncached tokens,
+the slowdown from the other requests that decode there, and the recomputation that the
+new tokens cause if the rank is short of memory.
 """
 
 from __future__ import annotations
@@ -19,67 +20,71 @@ from ..reuse.pauses import RecentPauses
 from .prefix_table import BLOCK_ENDS, Block, PrefixTable, hash_blocks
 from .rank_loads import RankLoad, RankLoads
 
-# A context moves off a rank that overflows only if it leaves this much of another free.
+# A context moves off an overflowing rank only if this share of the destination's cache
+# would stay free.
 _HEADROOM_SHARE = 0.125
-# An answer counts for this much, since most end long before their limit.
+# The assumed length of an answer, since most answers end long before their limit.
 _ANSWER_TOKENS = 256
-# The chance that a rank will overflow is taken as this power of how full it is.
+# The chance that a rank will overflow is estimated as its fill to this power.
 _FILL_POWER = 4
-# A rank's lead in new contexts is remembered up to the first, and counts as at most
-# the second in requests. So it decides only between ranks that are almost idle.
+# A rank's lead in new contexts is capped at _MAX_LEAD, and counts as a load of at most
+# _MAX_LEAD_REQUESTS requests. So the lead decides only between almost idle ranks.
 _MAX_LEAD, _MAX_LEAD_REQUESTS = 8, 2
 # Reading a token from a shared store is assumed to cost this share of prefilling it.
 _READ_SHARE = 0.125
-# A context counts as live until it has been away for longer than this share of the
-# latest returns took.
+# A context counts as live until its idle time exceeds this quantile of the latest
+# pauses between turns.
 _LIVE_QUANTILE, _PAUSES_REMEMBERED = 0.75, 256
-# An abort names only an id, which is kept for ten minutes at 100 requests a second.
+# An abort carries only a request id, so recent ids are remembered. This many last ten
+# minutes at 100 requests a second.
 _MAX_REQUEST_IDS = 1 << 16
 
 
 class PlacementOutcome(enum.StrEnum):
-    # To the rank that has its context, or had its last try.
+    # Sent to the rank that has the request's context, or that got its previous attempt.
     CONTINUED = enum.auto()
-    # To the rank where it costs least.
+    # A new context, sent to the rank where it costs least.
     NEW = enum.auto()
-    # Away from its context, on a rank that overflows, is busy or is silent.
+    # Sent away from the rank with its context, which overflows, is busy or is silent.
     MOVED = enum.auto()
-    # To the rank that a router or a client asked for.
+    # Sent to the rank that a router or a client asked for.
     NAMED = enum.auto()
 
 
 class _Option(NamedTuple):
-    """What a request would meet on one rank."""
+    """The cache match and the load that a request would find on one rank."""
 
     matched_blocks: int
     uncached_tokens: int
     load: RankLoad
-    # Its live contexts with this one, as a share of what its cache keeps.
+    # The rank's live tokens plus this request's, as a share of its cache's capacity.
     fill: float
 
 
 class _Match(NamedTuple):
-    # The rank of the earlier turn, and the time since, if this is a next turn.
+    # For a next turn: the previous turn's rank, and the time since that turn.
     home: int | None = None
     pause_s: float | None = None
-    # The requests so far that shared its longest known prefix, and were no next turn.
+    # How many requests have shared this prompt's longest known prefix without being a
+    # next turn.
     branches: int = 0
 
 
 class Placer:
     def __init__(self, capacity_tokens: int, has_shared_store: bool = False):
-        """`capacity_tokens` is what each rank's cache keeps. With a shared store, each
-        rank can read what any other has prefilled."""
+        """`capacity_tokens` is the size of each rank's cache. With a shared store, each
+        rank can read what any other rank has prefilled."""
         self.has_shared_store = has_shared_store
         self._capacity_tokens, self._max_ranks = capacity_tokens, 0
         self.table, self.loads = PrefixTable(), RankLoads()
-        # By the octave of a prompt's length, and under None the pauses of all returns.
+        # Pauses are keyed by the bit length of the prompt's length. The key None holds
+        # the pauses of all returning contexts.
         self._pauses, self._live_s = RecentPauses(_PAUSES_REMEMBERED), 0.0
         # By id, the fingerprints and ranks of the latest requests.
         self._placed: OrderedDict[str, tuple[int, int]] = OrderedDict()
         self._hang_ups: RecentHangUps[int] = RecentHangUps()
         self._first_in_ties = 0
-        # By rank, the new contexts that it was given beyond the rank with the fewest.
+        # Each rank's lead: how many more new contexts it got than the rank with fewest.
         self._leads: Counter[int] = Counter()
 
     def place(
@@ -91,8 +96,8 @@ class Placer:
         named: int | None = None,
         request_id: str = "",
     ) -> tuple[int, PlacementOutcome]:
-        """Chooses one of `ranks`, which is `named` if that is given, and remembers the
-        prompt there."""
+        """Chooses one of `ranks`, or `named` if given, and records that the chosen rank
+        has the prompt."""
         self._max_ranks = max(self._max_ranks, len(ranks))
         cache_tokens = self._max_ranks * self._capacity_tokens
         self.table.expire(now_s - self._live_s, cache_tokens)
@@ -114,7 +119,7 @@ class Placer:
         if named is not None:
             rank, outcome = named, PlacementOutcome.NAMED
         elif last_rank is not None and last_rank in choices:
-            # Only there does a retry keep its place in the queue.
+            # A retry keeps its place in the queue only on the rank of its last attempt.
             rank, outcome = last_rank, PlacementOutcome.CONTINUED
         elif home is None:
             rank = self._for_new_context(choices, length, branches)
@@ -145,7 +150,7 @@ class Placer:
             self._hang_ups.add(key, now_s, rank)
 
     def forget(self, ranks: Collection[int]) -> None:
-        """For ranks that were flushed, or have left."""
+        """Forgets the prefixes and requests sent to ranks that were flushed or left."""
         self.table.forget(ranks)
         self.loads.forget(ranks)
 
@@ -162,13 +167,18 @@ class Placer:
     ) -> _Option:
         blocks = self.table.match(rank, hashes)
         uncached_tokens = length - BLOCK_ENDS[blocks]
-        # A rank that thrashes answers late, so its contexts look as if they had ended.
+        # A thrashing rank answers late, so its contexts look as if they had ended. Use
+        # the load's tokens as a lower bound.
         tokens = max(self.table.live_tokens[rank], load.tokens) + uncached_tokens
         return _Option(blocks, uncached_tokens, load, tokens / self._capacity_tokens)
 
     def _home_option(self, home: int, hashes: list[int], length: int) -> _Option:
-        """A move costs a prefill, so only a load that is certain may cause one. A late
-        report can still show the conversation's own last turn."""
+        """Returns the option of staying on `home`, counting only reported load.
+
+        A move costs a prefill, so only load that is certain may cause a move. One
+        request is subtracted, since a late report may still include this conversation's
+        previous turn.
+        """
         load = self.loads.reported_load(home, length)
         load = load._replace(requests=max(load.requests - 1, 0))
         return self._option(home, hashes, length, load)
@@ -181,8 +191,9 @@ class Placer:
         namespace: int,
         now_s: float,
     ) -> _Match:
-        """Finds the earlier turn, or counts a branch at the end of the longest known
-        prefix. A prefix that several ranks have belongs to no conversation."""
+        """Finds the prompt's previous turn, or else counts a branch at the end of the
+        longest known prefix. A prefix that several ranks have is treated as shared, and
+        not as one conversation's."""
         if not (blocks := max(o.matched_blocks for o in options.values())):
             return _Match()
         found = ((rank, self.table.block(rank, hashes[blocks - 1])) for rank in options)
@@ -206,8 +217,11 @@ class Placer:
     def _for_new_context(
         self, options: dict[int, _Option], length: int, branches: int
     ) -> int:
-        """No report shows a conversation between its turns. So a rank's lead counts as
-        its least load, or an idle rank that has the system prompt would get them all.
+        """Chooses the rank for a new context.
+
+        Load reports do not show a conversation between its turns, so an idle rank that
+        has the system prompt would get every new context. To prevent that, a rank's
+        lead is a lower bound on its number of requests.
         """
         leads, raised = self._leads, {}
         for rank, option in options.items():
@@ -228,7 +242,7 @@ class Placer:
             _, uncached_tokens, load, fill = options[rank]
             # A second copy of a prefix will serve about as many requests as the first.
             prefill = new_tokens + (uncached_tokens - new_tokens) / max(branches, 1)
-            # Each later turn on a rank that overflows prefills that many tokens again.
+            # On a rank that overflows, each later turn prefills these tokens again.
             displaced = prefill * turns * min(fill, 1) ** _FILL_POWER
             return _delay_tokens(load) + prefill + displaced
 
@@ -236,12 +250,13 @@ class Placer:
 
 
 def _repeats_whole(prompt: array, namespace: int, last: Block) -> bool:
-    """Another question about the same document differs before the last one's end."""
+    """Whether the prompt starts with the whole earlier prompt. A different question
+    about the same document does not: it diverges before the earlier prompt ends."""
     return fingerprint(prompt[: last.prompt_tokens], namespace) == last.prompt_key
 
 
 def _with_reads(options: dict[int, _Option], new_tokens: int) -> dict[int, _Option]:
-    """Prices what a rank lacks of a stored context as a read, and not as a prefill."""
+    """Prices the stored tokens that a rank lacks as a read, and not as a prefill."""
     return {
         rank: option._replace(
             uncached_tokens=new_tokens
@@ -254,10 +269,11 @@ def _with_reads(options: dict[int, _Option], new_tokens: int) -> dict[int, _Opti
 def _for_next_turn(
     options: dict[int, _Option], home: int, arrivals_per_token: float
 ) -> dict[int, _Option]:
-    """Returns the ranks that a next turn may go to. `arrivals_per_token` requests reach
-    the server while a rank prefills a token."""
+    """Returns the ranks that a next turn may go to. `arrivals_per_token` is the number
+    of requests that reach the server while a rank prefills one token."""
     at_home = options[home]
-    # Moving between two queues would only make both longer.
+    # Skip ranks whose wait exceeds the prefill that the move needs. Moving between two
+    # backlogged ranks would only make both queues longer.
     others = {
         rank: option
         for rank, option in options.items()
@@ -285,5 +301,5 @@ def _for_next_turn(
 
 
 def _delay_tokens(load: RankLoad) -> float:
-    """What a rank's queue and running requests cost a new one, in tokens of prefill."""
+    """The delay that a rank's load causes a new request, in tokens of prefill."""
     return load.wait_tokens + _ANSWER_TOKENS * load.requests

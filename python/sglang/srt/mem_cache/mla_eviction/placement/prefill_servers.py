@@ -17,9 +17,12 @@ if TYPE_CHECKING:
 
 
 def let_placement_choose_ranks(args: ServerArgs) -> None:
-    """SGLang resolves `auto` to `follow_bootstrap_room` there, which fixes each
-    request's rank. Under any other method the prefill server registers the rank, and
-    the decode server asks for it. Decode caches the method, so it cannot change later.
+    """Switches the load balance method to `round_robin`, so that placement can run.
+
+    On a prefill server, SGLang resolves `auto` to `follow_bootstrap_room`, which fixes
+    each request's rank. Under any other method the prefill server registers the rank,
+    and the decode server asks for it. The decode server caches the method, so the
+    method cannot change after start-up.
     """
     resolved, config = resolving_view(args), config_of(args)
     if not (

@@ -1,6 +1,6 @@
-"""Which prefixes were sent to which rank, in bounded memory.
+"""Records which prefixes were sent to which rank, in bounded memory.
 
-The table does not see evictions, so a rank may have lost what it lists.
+The table does not see evictions, so it may list prefixes that a rank has evicted.
 """
 
 from __future__ import annotations
@@ -15,33 +15,34 @@ import msgspec
 
 from ..reuse.hashing import chain_hashes
 
-# Each block is a 32nd of its depth, so that a long prompt takes only a few hundred.
+# A block's length is 1/32 of its depth, so a long prompt has only a few hundred blocks.
 BLOCK_ENDS = list(
     itertools.accumulate(range(460), lambda end, _: end + max(16, end // 32), initial=0)
 )
-# Bounds on memory: in caches' worth of tokens, and in blocks of about 250 bytes.
+# Limits on the table's size: in tokens, as a multiple of all ranks' caches, and in
+# blocks of about 250 bytes each.
 _MAX_CACHES, _MAX_BLOCKS = 4, 1 << 18
 
 
 class Block(msgspec.Struct, gc=False):
     tokens: int
-    # Of the last request to use it on its rank.
+    # The next three fields describe the last request that used the block on its rank.
     used_s: float
     prompt_tokens: int
     prompt_key: int
-    # The requests that shared a prefix up to here, and were no next turn.
+    # How many requests shared the prefix up to here without being a next turn.
     branches: int = 0
 
 
 def hash_blocks(prompt: array, seed: int) -> list[int]:
-    """Hashes each whole block together with all before it."""
+    """Returns a chained hash for each whole block, covering all earlier blocks too."""
     blocks = bisect.bisect(BLOCK_ENDS, len(prompt), hi=len(BLOCK_ENDS) - 1)
     return chain_hashes(prompt, BLOCK_ENDS[1:blocks], seed)
 
 
 class PrefixTable:
     def __init__(self) -> None:
-        # By rank and hash, the oldest first. Idle blocks may well be cached still.
+        # Keyed by rank and hash, oldest first. A rank may still cache its idle blocks.
         self._live: OrderedDict[tuple[int, int], Block] = OrderedDict()
         self._idle: OrderedDict[tuple[int, int], Block] = OrderedDict()
         self.live_tokens: Counter[int] = Counter()
@@ -53,7 +54,8 @@ class PrefixTable:
         return self._live.get(key) or self._idle.get(key)
 
     def match(self, rank: int, hashes: list[int]) -> int:
-        """Counts the leading blocks that the rank has. Chains expire from their end."""
+        """Counts the leading blocks that the rank has. A binary search works because a
+        chain's blocks expire from its end."""
         return bisect.bisect(hashes, False, key=lambda h: not self.block(rank, h))
 
     def add(
@@ -65,7 +67,8 @@ class PrefixTable:
         answer_tokens: int,
         now_s: float,
     ) -> None:
-        """Makes a request's blocks live on the rank, and the tokens after them."""
+        """Marks a request's blocks as live on the rank, plus one tail block for the
+        rest of the prompt and the answer."""
         tail_tokens = prompt_tokens - BLOCK_ENDS[len(hashes)] + answer_tokens
         sizes = (end - start for start, end in itertools.pairwise(BLOCK_ENDS))
         blocks = [
@@ -95,15 +98,15 @@ class PrefixTable:
             del self.live_tokens[rank]
 
     def expire(self, live_since_s: float, cache_tokens: int) -> None:
-        """Makes older blocks idle, and drops the oldest past the bounds on memory.
-        `cache_tokens` is what all ranks keep together."""
+        """Marks blocks last used before `live_since_s` as idle, and drops the oldest
+        blocks beyond the size limits. `cache_tokens` is all ranks' total capacity."""
         live, idle = self._live, self._idle
         while live and next(iter(live.values())).used_s < live_since_s:
             key, block = live.popitem(last=False)
             self.live_tokens[key[0]] -= block.tokens
             idle[key] = block
-        # Not as soon as the caches would be full: the context that has been away the
-        # longest may be one that is still decoding.
+        # The limit is several times the caches' size, because the context that was sent
+        # longest ago may still be decoding.
         while (
             self._tokens > _MAX_CACHES * cache_tokens
             or len(live) + len(idle) > _MAX_BLOCKS

@@ -1,4 +1,4 @@
-"""Each rank's load: its last report, and what it was sent since."""
+"""Each rank's load: its last report, plus the requests sent to it since."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ from .arrivals import Arrivals
 if TYPE_CHECKING:
     from sglang.srt.managers.load_snapshot import LoadSnapshot
 
-# A rank takes in new requests only after the pass and the report that are under way.
-# So a report shows a request once the rank has prefilled again, or this much later.
+# A rank receives new requests only after its current pass and report. So a request is
+# assumed to be in a report once the rank has prefilled again, or after this long.
 _INTAKE_S = 0.5
-# A busy rank reports several times a second, and an idle one at least once.
+# A rank is silent after this long without a report. A busy rank reports several times a
+# second, and an idle rank at least once a second.
 _STALE_S = 10
-# The mean run time of requests, and their mean gap, are taken over about this many.
+# The run time of requests and the gap between their arrivals are exponential moving
+# averages over about this many requests.
 _MEAN_REQUESTS = 64
 
 
@@ -27,13 +29,13 @@ class RankLoad(NamedTuple):
     # Running and waiting.
     requests: int
     tokens: int
-    # What a new request would wait for, as the tokens that are prefilled in that time.
+    # A new request's expected wait, as the tokens that are prefilled in that time.
     wait_tokens: float
 
 
 class _Sent(NamedTuple):
     at_s: float
-    # A report with this many prefill passes shows it.
+    # The request is included in any report with at least this many prefill passes.
     shown_at_steps: float
     tokens: int
     uncached_tokens: int
@@ -86,7 +88,7 @@ class RankLoads:
             steps = report.total_prefill_steps + (2 if is_prefilling else 1)
         self._sent[rank].append(sent := _Sent(now_s, steps, tokens, uncached_tokens))
         self._unreported[rank].add(sent)
-        # Little's law: a request's time is those that run, over the rate of arrivals.
+        # Little's law: mean run time = running requests * mean gap between arrivals.
         gap_s = min(now_s - (self._last_sent_s or now_s), _STALE_S)
         running = sum(r.num_running_reqs for r in self._reports.values())
         self._run_s += (running * gap_s - self._run_s) / _MEAN_REQUESTS
@@ -99,7 +101,8 @@ class RankLoads:
         return 1 / max(tokens_per_gap, 1)
 
     def is_after_report(self, rank: int, sent_s: float) -> bool:
-        """A request sent after the rank's last report cannot have had its answer."""
+        """Whether `sent_s` is after the rank's last report. If so, a request sent then
+        is assumed to have no answer yet."""
         return rank in self._reports and self._arrivals[rank] < sent_s
 
     def responsive(self, ranks: Sequence[int], now_s: float) -> Sequence[int]:
@@ -107,7 +110,7 @@ class RankLoads:
         since_s = now_s - _STALE_S
         if self._resumed_s > since_s:
             return ranks
-        # Some never report, such as those that elastic EP adds.
+        # Keep ranks that have never reported, such as the ranks that elastic EP adds.
         return [
             rank
             for rank in ranks
@@ -115,8 +118,8 @@ class RankLoads:
         ] or ranks
 
     def resumed(self, now_s: float) -> None:
-        """A paused rank sends no reports. Without time for a first one, all that has
-        waited for the pause would go to the quickest rank."""
+        """Gives all ranks time to report after a pause, during which they send nothing.
+        Otherwise all requests that waited would go to the first rank that reports."""
         self._resumed_s = now_s
 
     def forget(self, ranks: Iterable[int]) -> None:
@@ -125,11 +128,11 @@ class RankLoads:
             self._unreported.pop(rank, None)
 
     def load(self, rank: int, new_tokens: int) -> RankLoad:
-        """The load that a request meets, which needs `new_tokens` of the pool."""
+        """Returns the load seen by a request that needs `new_tokens` of the pool."""
         return self._load(rank, new_tokens, self._unreported[rank])
 
     def reported_load(self, rank: int, new_tokens: int) -> RankLoad:
-        """Without what was sent since the last report, which may have ended."""
+        """Like `load`, but without unreported requests, which may have finished."""
         return self._load(rank, new_tokens, _Work())
 
     def _load(self, rank: int, new_tokens: int, sent: _Work) -> RankLoad:

@@ -1,7 +1,8 @@
 """Adds the flags to an unmodified SGLang.
 
-This runs in every SGLang process, whatever its version and with the flag off, so it
-hooks argument parsing alone. The rest is hooked once the flag is known to be on.
+This module runs in every SGLang process, on any version and even with the flag off, so
+it hooks only argument parsing. The other hooks are installed once the flag is known to
+be on.
 """
 
 from __future__ import annotations
@@ -74,14 +75,15 @@ def _choose_engine_args_class(cls: type, kwargs: dict[str, Any]) -> None:
     ours = _args_class(kwargs)
     if ours is None:
         _drop_our_keywords(kwargs)
-    # A class that somebody else chose stays, and refuses our keywords itself.
+    # Leave a class that other code chose. That class rejects our keywords by itself.
     if cls is ServerArgs or cls.__module__ == f"{__name__}.server_args":
         engine = sys.modules[_ENGINE].Engine
         engine.server_args_class = ours or ServerArgs
 
 
 def _refuse_our_keywords(engine: Any) -> None:
-    """On an older SGLang, names the version in place of an unexpected keyword."""
+    """On an older SGLang, makes Engine report the unsupported version instead of an
+    unexpected keyword argument."""
     stock: Any = getattr(engine, "server_args_class", None)
 
     def build(**kwargs: Any) -> Any:

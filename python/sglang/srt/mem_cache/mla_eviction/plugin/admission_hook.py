@@ -29,7 +29,7 @@ def set_admission_policy(scheduler: Scheduler, policy: AdmissionPolicy | None) -
 class PlannerStandIn:
     """Replaces the planner and four of the scheduler's methods, until `remove`."""
 
-    # SGLang's name for "ask `admission_candidates`, and report those that you skip".
+    # Makes the scheduler call `admission_candidates`, and report the requests it skips.
     bounded_lpm_active = True
 
     def __init__(self, scheduler: Scheduler, policy: AdmissionPolicy):
@@ -98,7 +98,8 @@ class PlannerStandIn:
         return self._stock["_abort_on_queued_limit"](recv_req)
 
     def _noting_adder_class(self) -> Any:
-        """Returns a getter of an adder class that keeps the pass's adder for us."""
+        """Returns a replacement for `get_prefill_adder_class`, whose class records each
+        pass's adder in `self._adder`."""
         stand_in = self
 
         class Noted(self._scheduler.get_prefill_adder_class()):  # type: ignore[misc]
@@ -111,7 +112,8 @@ class PlannerStandIn:
         return lambda: Noted
 
     def _reorder(self, original: Callable[..., None], reqs: Iterable[Req]) -> None:
-        # Checking that the order is the same would take a pass over the queue.
+        # `calc_priority` returns the queue itself, so there is nothing to reorder.
+        # SGLang would scan the whole queue to find that out.
         if reqs is not self._scheduler.waiting_queue:
             original(reqs)
 

@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 def set_gate(
     queue: PrefillBootstrapQueue, gate: Callable[[], list[Req]] | None
 ) -> None:
-    """Keeps each new request among `room_waiters`, which have no sender, until `gate`
-    returns it. None lets them all bootstrap."""
+    """Keeps each new request in `room_waiters`, where it has no KV sender yet, until
+    `gate` returns the request. Passing None removes the gate and bootstraps them
+    all."""
     waiters, stock_add = queue.room_waiters, type(queue).add
     kv_heads = queue.scheduler.model_config.num_key_value_heads
 

@@ -34,7 +34,7 @@ def set_dispatch_policy(
         controller.send_to_all_workers(message)
 
     controller.dispatch_policy, controller.dispatching = policy, dispatch
-    # Of two handlers for one type, the first stays.
+    # When both dispatchers handle a type, `+=` keeps the left-hand handler, ours.
     handlers = TypeBasedDispatcher([(AbortReq, send_abort)])
     handlers += controller._request_dispatcher
     handlers.add_fallback_fn(send_control_message)

@@ -1,7 +1,7 @@
-"""Takes a request's hold time to its last `meta_info`, and to the log of time stats.
+"""Reports a request's hold time in its last `meta_info`, and in the time stats log.
 
-The upstream series adds a field to SGLang's messages. A plugin cannot, so it uses the
-`customized_info` of a request's last output, or the reason of its abort.
+The upstream series adds a field to SGLang's messages. A plugin cannot add fields, so it
+uses the `customized_info` of a request's last output, or an abort's finish reason.
 """
 
 from __future__ import annotations
@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 
 def with_hold_times(streamer: Any, has_rust_server: bool) -> type:
-    """Extends an output streamer's class. Only a step that ends a held request pays."""
+    """Returns a subclass of the output streamer that reports hold times. It adds data
+    only in steps in which a held request finishes."""
 
     class ForRust(streamer):
         def get_request_stats(self, req: Req, completion_tokens: int) -> dict[str, Any]:
@@ -66,12 +67,13 @@ def with_hold_times(streamer: Any, has_rust_server: bool) -> type:
 
 
 def add_to_abort(scheduler: Scheduler, abort: AbortReq, req: Req) -> None:
-    # SGLang takes it out right after the send, which is too late to end its hold.
+    # SGLang removes the request from the queue only after it sends the abort. Remove
+    # the request now, so that its hold has ended and can be reported.
     if req.owner_list is scheduler.waiting_queue:
         scheduler.waiting_queue._leave([req])
     seconds = hold_s(req.time_stats)
     if seconds is not None and scheduler.rust_server is None:
-        # Over msgpack, a reason cannot hold a float.
+        # Sent as a string, since a finish reason cannot hold a float over msgpack.
         abort.finished_reason = {**(abort.finished_reason or {}), KEY: str(seconds)}
 
 
@@ -91,7 +93,8 @@ def read_from_output(
     index: int,
     finish_reason: dict | None,
 ) -> None:
-    """SGLang would make it a list, and give the key to the whole batch."""
+    """Copies the hold time to `meta_info`. SGLang's own code would wrap the value in a
+    list, and add the key to every request of the batch."""
     if KEY in customized_info:
         if (seconds := customized_info[KEY][index]) is not None:
             meta_info[KEY] = seconds

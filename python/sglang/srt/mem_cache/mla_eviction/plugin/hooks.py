@@ -1,4 +1,4 @@
-"""Every patch of a running SGLang starts here. The upstream series edits instead."""
+"""Installs the runtime patches to SGLang. The upstream series edits SGLang instead."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ _STATE = "managers.scheduler_components.internal_state.SchedulerInternalStateCon
 @functools.cache
 def install_hooks() -> None:
     """Patches SGLang, once in each process."""
-    # Late, since SGLang reads its environment as it is imported.
+    # Imported late, since SGLang reads its environment variables at import time.
     from sglang.srt.kv_canary.pool_patcher.api import register_pool_attacher
 
     from ..census.canary import MLA_POOLS, attach_mla
@@ -91,7 +91,8 @@ def install_hooks() -> None:
 
 
 def _enabled(server_args: ServerArgs) -> bool:
-    """Hooks outlive an Engine, and the next one may run without the flag."""
+    """Whether the flag is on. Hooks outlive an Engine, and a later Engine in the same
+    process may run without the flag."""
     return getattr(server_args, "enable_mla_aware_eviction", False)
 
 
@@ -154,7 +155,7 @@ def _is_ours(cache: BasePrefixCache) -> bool:
 def _should_start_lpm_batch(
     original: Callable[..., bool], gate: BoundedLpmAdmission, *args: Any
 ) -> bool:
-    """Gets our cache past bounded LPM's check of the exact type."""
+    """Makes bounded LPM's exact type check accept our cache."""
     from sglang.srt.managers.schedule_policies import bounded_lpm
 
     stock = bounded_lpm.UnifiedRadixCache
@@ -325,7 +326,7 @@ def _hook_http_server() -> None:
 
 
 def _init_http_server(original: Callable[..., None], state: _GlobalState) -> None:
-    """Runs once the schedulers have said which cache they built."""
+    """Runs after the schedulers have reported which cache they built."""
     from ..features.base import STOCK_CACHE_KEY
     from ..keep_alive.liveness import Liveness
     from ..keep_alive.middleware import add_keep_alives
@@ -361,7 +362,8 @@ def _poll_loads(
     *args: Any,
     **more: Any,
 ) -> Any:
-    """Across machines, the controller sees only the reports that this process reads."""
+    """Polls the load reports before each request. Across machines, the controller sees
+    only the reports that this process has read."""
     reader.poll()
     return original(*args, **more)
 
@@ -385,7 +387,8 @@ async def _read_routers_rank(
 
 
 def _check_routers_rank(rank: object) -> None:
-    """SGLang's own check would name a field that the client has not sent."""
+    """Rejects a rank that is out of range. SGLang's own error would name
+    `routed_dp_rank`, a field that the client did not send."""
     from fastapi import HTTPException
 
     manager = sys.modules[_HTTP_SERVER].get_global_state().tokenizer_manager

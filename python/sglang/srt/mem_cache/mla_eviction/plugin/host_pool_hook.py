@@ -1,4 +1,4 @@
-"""Makes the calls of `HostPoolSharing`, which a stock SGLang does not know."""
+"""Patches a stock SGLang to call the methods of `HostPoolSharing`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ REPLICATED_POOLS = (
 
 @functools.cache
 def hook_host_pools() -> None:
-    """Patches how pools are built. They differ only within `sharing_host_pools`."""
+    """Patches how pools are built. Nothing changes outside `sharing_host_pools`."""
     for pool in REPLICATED_POOLS:
         wrap(f"mem_cache.{pool}.__init__", _build_replicated)
     wrap("mem_cache.pool_host.base.HostKVCache._allocate_host_buffer", _grow_pool)
@@ -40,7 +40,8 @@ def hook_host_pools() -> None:
     wrap("mem_cache.unified_radix_cache.UnifiedRadixCache.init_hicache", _build_pools)
     wrap("mem_cache.pool_host.base.sync_fixed_hicache_size", _sync_fixed_size)
     wrap("managers.cache_controller.HiCacheController.__init__", _build_controller)
-    # The table looks the function up on first use, and may have done so already.
+    # ALLOC_MEMORY_FUNCS caches the allocator on first use, and so may already hold the
+    # unpatched function.
     stock, table = common.alloc_with_host_register, common.ALLOC_MEMORY_FUNCS
     wrap("mem_cache.pool_host.common.alloc_with_host_register", _allocate)
     for device in [device for device in table if table[device] is stock]:
@@ -48,7 +49,7 @@ def hook_host_pools() -> None:
 
 
 def set_host_pool_sharing(cache: UnifiedRadixCache, sharing: HostPoolSharing) -> None:
-    """Patches the one controller of a cache whose pools were built to be shared."""
+    """Patches the controller instance of a cache whose pools are shared."""
     controller = cache.cache_controller
     sharing.attach(controller.mem_pool_host)
 
@@ -94,7 +95,8 @@ def set_host_pool_sharing(cache: UnifiedRadixCache, sharing: HostPoolSharing) ->
 
 
 def _hook_prefetches(cache: UnifiedRadixCache, sharing: HostPoolSharing) -> None:
-    """SGLang allocates a prefetch's tokens, then its other slots, then queues it."""
+    """Calls `before_prefetch` once all of a prefetch's slots are known. SGLang
+    allocates the token slots, then the other pools' slots, and then queues the read."""
     host_indices = None
 
     def allocate_tokens(original: Callable[..., Any], *args: Any, **more: Any) -> Any:
@@ -132,7 +134,7 @@ def _sync_fixed_size(original: Callable[..., int], size: int, host_size: int) ->
 
 
 def _build_controller(original: Callable[..., None], *args: Any, **more: Any) -> None:
-    # With a storage backend, it makes process groups.
+    # With a storage backend, the constructor creates process groups, a collective.
     extension.check_other_groups()
     original(*args, **more)
 

@@ -12,23 +12,26 @@ from .storage_hook import set_extra_exit_time
 
 
 class MLAServerArgs(ServerArgs):
-    """Pass one as `Engine(server_args=...)`. The other launch routes build it."""
+    """Pass an instance as `Engine(server_args=...)`. The other ways of launching SGLang
+    build the instance automatically."""
 
     enable_mla_aware_eviction: A[bool, NS("memory")] = False
     mla_eviction_config: A[str | dict | None, NS("memory")] = None
 
     def resolve_once(self) -> None:
-        # Every process resolves its arguments before it uses them, so this also
-        # reaches schedulers that never load plugins, as Ray's don't.
+        # Every process resolves its arguments before it uses them, so hooks installed
+        # here also reach schedulers that never load plugins, such as Ray's.
         if not self.enable_mla_aware_eviction or is_built_in():
             return super().resolve_once()
         check_sglang_version()
-        # First, so that SGLang does not ask for changes to a flag that has to go.
+        # Check first, so that SGLang does not ask the user to fix a flag that we would
+        # then reject.
         api.check_args(self)
         super().resolve_once()
         api.resolve_load_balance_method(self)
-        # The detokenizer runs none of our hooks, whose imports would cost it 120 MB.
-        # SGLang has named the process by now, but has not recorded its role.
+        # Skip the detokenizer, which runs none of our hooks and would spend 120 MB on
+        # their imports. Detect it by process title, since SGLang has not yet recorded
+        # the process's role.
         if setproctitle.getproctitle() != "sglang::detokenizer":
             check_seams()
             install_hooks()

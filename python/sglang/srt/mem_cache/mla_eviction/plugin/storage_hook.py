@@ -1,4 +1,4 @@
-"""Makes the calls of `WeightsTag`, and gives the drain time to finish."""
+"""Patches SGLang to call `WeightsTag`, and gives the drain time to finish."""
 
 from __future__ import annotations
 
@@ -53,9 +53,9 @@ def _attach_storage(
 
 
 def set_extra_exit_time(seconds: float) -> None:
-    """Delays the SIGKILL that follows SGLang's request that the schedulers exit."""
+    """Gives the schedulers `seconds` longer to exit before SGLang sends SIGKILL."""
     total_s = _stock_exit_time_s() + seconds
-    # The second module copies the constant as it is imported.
+    # Set both, since `rust_server.shutdown` copies the constant at import time.
     for name in ("managers.tokenizer_manager", "rust_server.shutdown"):
         if (module := sys.modules.get(f"sglang.srt.{name}")) is not None:
             vars(module)["_SCHEDULER_EXIT_TIMEOUT_SECS"] = total_s

@@ -1,4 +1,4 @@
-"""Times prefills and decodes on a running server, from outside."""
+"""Times prefill and decode passes by sending requests to a running server."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ _SHORT_TOKENS, _ANSWER_TOKENS = 64, 24
 # Every vocabulary has these ids, and few of them are special.
 _IDS = range(100, 1000)
 _FIRST_PROMPT_TOKENS, _CACHED_SHARES = 1024, (0.5, 0.95)
-# No series grows after the first time, or to a request that would take the second.
+# A series of timings stops growing once the probe has run for _BUDGET_S, or once its
+# next request would take _LONGEST_REQUEST_S.
 _BUDGET_S, _LONGEST_REQUEST_S = 40, 5
 
 
@@ -48,12 +49,15 @@ def read_limits(server: HttpServer) -> Limits:
     if state["pp_size"] > 1 or state["disaggregation_mode"] != "null":
         raise ValueError("Calibrate a server without pipelines or disaggregation.")
     if state["dcp_size"] > 1:
-        raise ValueError("Calibrate a server without DCP, whose costs are added later.")
+        raise ValueError(
+            "Calibrate a server without DCP, since `simulate` adds DCP's costs itself."
+        )
     pool_tokens = state["memory_usage"]["token_capacity"]
     longest = min(pool_tokens // 4, info["max_req_input_len"] - 4 * _SHORT_TOKENS)
     if longest < 4 * _SHORT_TOKENS:
         raise ValueError(
-            f"The server takes prompts of {longest} tokens, which is too few."
+            f"This server's limits allow test prompts of only {longest} tokens, which "
+            "is too short to calibrate with."
         )
     chunk_tokens = state["chunked_prefill_size"]
     return Limits(
@@ -71,8 +75,11 @@ def read_limits(server: HttpServer) -> Limits:
 
 
 class Probe:
-    """Sends requests whose passes are known, and times them. Each series grows until
-    a request gets slow, so that the whole ends in about a minute on any server."""
+    """Times requests whose forward passes are known in advance.
+
+    Each series of requests grows until a request gets slow, so that calibration takes
+    about a minute on any server.
+    """
 
     def __init__(self, server: HttpServer, limits: Limits):
         self._server, self._limits, self._random = server, limits, random.Random(0)
@@ -90,9 +97,9 @@ class Probe:
         return samples
 
     def _timings(self) -> Iterator[tuple[str, Timed]]:
-        """Begins with what no fit can do without, whatever time that takes."""
+        """Starts with the timings that every fit needs, even past the time budget."""
         short = self._fresh(_SHORT_TOKENS), uuid.uuid4().hex
-        # What a request takes besides its passes.
+        # A request's fixed overhead, outside its forward passes.
         overhead_s = self._least_s(lambda: self._send([[_IDS[0]]], 1, uuid.uuid4().hex))
         self._send([short[0]], 1, short[1])
         yield (first := self._decode(*short, requests=1))
@@ -129,8 +136,11 @@ class Probe:
     def _prefill(
         self, prompt: list[int], cached_tokens: int, salt: str, overhead_s: float
     ) -> tuple[str, Timed]:
-        """Leaves the prompt cached, if none of it was. Otherwise it times new tokens
-        after that much of the prompt."""
+        """Times a prefill of the prompt's length, of which `cached_tokens` are cached.
+
+        With no cached tokens, `prompt` itself is sent, and stays cached for later
+        timings. Otherwise new tokens follow that prefix of `prompt`.
+        """
         end, chunk = len(prompt), self._limits.chunk_tokens
         start = cached_tokens // self._limits.page_tokens * self._limits.page_tokens
         tries = itertools.count()
@@ -145,7 +155,8 @@ class Probe:
         return f"Prefill of {end - start:,} tokens after {start:,} cached", timed
 
     def _decode(self, prompt: list[int], salt: str, requests: int) -> tuple[str, Timed]:
-        """Times a decode pass by how much longer cached prompts take with an answer."""
+        """Times a decode pass, as the difference between a long and a short answer to
+        the same cached prompt."""
         short_s, long_s = (
             self._least_s(partial(self._send, [prompt] * requests, answer, salt))
             for answer in (2, 2 + _ANSWER_TOKENS)

@@ -12,7 +12,7 @@ class _Bar(tqdm):
 
 
 def progress_bar(label: str, total: float) -> tqdm:
-    """Returns a bar that shows after a second on a terminal, or ten in a log."""
+    """Returns a bar that appears after 1 s on a terminal, or after 10 s in a log."""
     terminal = sys.stderr.isatty()
     return _Bar(
         desc=label,

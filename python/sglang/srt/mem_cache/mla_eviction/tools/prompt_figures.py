@@ -12,6 +12,6 @@ def prefill_flops(cost: PrefillCost, tokens: np.ndarray) -> np.ndarray:
 
 
 def by_prompt_length(tokens: np.ndarray) -> dict[str, np.ndarray]:
-    """Returns a mask of the prompts in each class of length that has any."""
+    """Returns a mask over the prompts for each non-empty length class."""
     classes = np.array([length_class(length) for length in tokens.tolist()])
     return {name: classes == name for name in LENGTH_CLASSES if name in classes}

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # Two ways in which a router keeps a session on the rank that it began on.
 StickyMethod = Literal["sticky-random", "fewest-sessions"]
 STICKY_METHODS = get_args(StickyMethod)
-# Those, and SGLang's own --load-balance-method.
+# The sticky methods, and the values of SGLang's --load-balance-method.
 Method = Literal[
     StickyMethod,
     "auto",
@@ -27,18 +27,19 @@ Method = Literal[
     "total_tokens",
     "follow_bootstrap_room",
 ]
-# Those of `split_trace`.
+# The routings that `split_trace` accepts.
 ROUTINGS = ("round-robin", "prefix")
 MAX_RANKS = 64
 
-# For PrefixRouter. A rank's load counts its requests, and fades over about this many.
+# In PrefixRouter, a rank's load is a count of its requests that decays over about this
+# many requests per rank.
 _MEMORY_REQUESTS = 64
-# A rank is overloaded past this many times the least load, plus that many requests.
+# A rank is overloaded above _OVERLOAD_RATIO * the least load + _OVERLOAD_REQUESTS.
 _OVERLOAD_RATIO, _OVERLOAD_REQUESTS = 1.5, 8
 
 
 class Router:
-    """Deals requests to the ranks in turn. Subclasses may use all that it hears."""
+    """Routes round-robin. Subclasses may also use the aborts, ends and load reports."""
 
     def __init__(self, ranks: int):
         self._round_robin = itertools.cycle(range(ranks))
@@ -80,18 +81,20 @@ class StickyRouter(Router):
 
 
 class PrefixRouter(Router):
-    """Routes to the least loaded of the ranks that were sent most of the prompt before.
+    """Routes to the least loaded of the ranks with the longest matching prefix.
 
-    One system prompt would then draw everything to one rank. So a request avoids an
-    overloaded one if its match ends where an earlier request's did. A conversation's
-    next turn matches further than any before it, and always follows.
+    That rule alone would send all requests with one system prompt to one rank. So a
+    request avoids an overloaded rank if its match ends where an earlier request's match
+    ended. A conversation's next turn matches further than any earlier request, so it
+    always goes to the rank that has its prefix.
     """
 
     def __init__(self, ranks: int, trace: Trace):
         super().__init__(ranks)
         self._block_tokens, self._load = trace.block_size, np.zeros(ranks)
         self._bits = np.uint64(1) << np.arange(ranks, dtype=np.uint64)
-        # For each block, a bit for each rank that has it, and if a match ended on it.
+        # For each block: a bit mask of the ranks that were sent the block, and whether
+        # a prefix match has ended there.
         self._sent_to = np.zeros(count_blocks(trace), np.uint64)
         self._ended_a_match = np.zeros(len(self._sent_to), bool)
 
@@ -115,7 +118,7 @@ class PrefixRouter(Router):
 
 
 def split_trace(trace: Trace, replicas: int, routing: str) -> list[Trace]:
-    """Routes a whole trace ahead of time. Returns each replica's, even if empty."""
+    """Routes a whole trace in advance. Returns a trace per replica, possibly empty."""
     router = PrefixRouter(replicas, trace) if routing == "prefix" else Router(replicas)
     shares: list[list[TraceRequest]] = [[] for _ in range(replicas)]
     for turn, request in enumerate(trace.requests):

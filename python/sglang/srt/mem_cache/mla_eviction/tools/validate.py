@@ -21,7 +21,7 @@ from .reports import JSON_VERSION, Json
 _TOKENS = range(100, 2000)
 _BATCH = 8
 _TOP_LOGPROBS = 5
-# An Engine's pool unless --max-total-tokens is given: small, so that it soon fills.
+# An Engine's pool without --max-total-tokens. A small pool fills quickly.
 _ENGINE_POOL_TOKENS = 16384
 
 
@@ -50,7 +50,7 @@ class Run(msgspec.Struct, kw_only=True):
     version: Annotated[int, msgspec.Meta(ge=JSON_VERSION, le=JSON_VERSION)] = (
         JSON_VERSION
     )
-    # Of the prompts and the answers' length.
+    # A digest of the prompts and the answer length.
     digest: str
     side: Side
     answers: list[Answer]
@@ -133,9 +133,10 @@ def make_prompts(pool_tokens: int, count: int | None) -> list[tuple[str, list[in
 
 
 def run(server: Server, label: str, new_tokens: int, count: int | None) -> Run:
-    """Sends each prompt twice. The second pass, reversed, meets hits and evictions."""
+    """Sends each prompt twice. The second pass goes in reverse order, so that it finds
+    both cached and evicted prompts."""
     info = server.get_server_info()
-    # Decode context parallelism widens the tree's pages. The pool is reported widened.
+    # DCP multiplies the tree's page size. The reported pool size is already multiplied.
     pool, page = info["max_total_num_tokens"], info["page_size"] * info["dcp_size"]
     prompts = make_prompts(pool * len(info["internal_states"]), count)
     traffic = prompts + prompts[::-1]
@@ -161,7 +162,7 @@ def run(server: Server, label: str, new_tokens: int, count: int | None) -> Run:
         ]
         answers.append(Answer(kind, reply["output_ids"], top))
         cached += meta["cached_tokens"]
-        # Past the batch in which the passes meet, each prompt has been cached before.
+        # After the batch in which the second pass starts, every prompt is a repeat.
         if index >= len(prompts) + _BATCH:
             details = meta.get("cached_tokens_details") or {}
             on_device = details.get("device", meta["cached_tokens"])
@@ -235,7 +236,8 @@ def compare(baseline: Run, patched: Run, tie_margin: float) -> Json:
 
 
 def _first_difference(a: Answer, b: Answer, tie_margin: float) -> Json | None:
-    """Describes where two answers part. Later tokens follow from different text."""
+    """Describes the first token at which two answers differ. Later tokens have
+    different contexts, so they are not compared."""
     if a.tokens == b.tokens:
         return None
     pairs = list(zip(a.tokens, b.tokens, strict=False))
@@ -243,7 +245,8 @@ def _first_difference(a: Answer, b: Answer, tie_margin: float) -> Json | None:
     gap = None
     if step < len(pairs):
         (x, y), tops = pairs[step], (a.top_logprobs[step], b.top_logprobs[step])
-        # Rounding swaps two tokens that both sides rate alike. Corruption does not.
+        # Rounding can swap only tokens that both sides rate almost equally. Corruption
+        # has no such limit.
         if all(x in top and y in top for top in tops):
             gap = max(abs(top[x] - top[y]) for top in tops)
     near_tie = gap is not None and gap < tie_margin

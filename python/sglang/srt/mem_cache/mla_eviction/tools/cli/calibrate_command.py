@@ -14,7 +14,7 @@ from ..reports import JSON_VERSION
 from ..simulate.hardware import DEFAULT_NODE, NODES
 from .options import MODEL_HELP, Add, add_kv_dtype, add_server_url, show
 
-# The probe does not reach these, so `simulate` keeps its node's.
+# The probe cannot measure these figures, so `simulate` keeps the values of its --node.
 _UNMEASURED = ("host_gb_s", "draft_ms", "dcp_ms", "dcp_prefill_us")
 
 
@@ -49,8 +49,8 @@ def run(options: argparse.Namespace, _: Sequence[str]) -> int:
     report = {"version": JSON_VERSION, "hardware": figures}
     report |= {"mean_misfit_pct": mean, "largest_misfit_pct": largest}
     text = (
-        f"--hardware '{json.dumps(figures)}'\n\nThese fit {len(samples)} timings "
-        f"with a mean error of {mean:.0f}%, and {largest:.0f}% at most."
+        f"--hardware '{json.dumps(figures)}'\n\nThese figures fit {len(samples)} "
+        f"timings with a mean error of {mean:.0f}%, and {largest:.0f}% at most."
     )
     show(options, report, text)
     return 0

@@ -27,20 +27,20 @@ DEFAULT_PAGE_TOKENS = 64
 
 
 def add_trace_arguments(add: Add) -> None:
-    """Adds the files, how to read them, `--pool-tokens` and `--page-size`."""
+    """Adds the positional trace files, and the options of `add_trace_options`."""
     add(
         "traces",
         type=Path,
         nargs="+",
         metavar="TRACE",
         help="recordings, SGLang request logs or other traces, as files (optionally "
-        ".gz) or folders; each has its own cache",
+        ".gz) or folders; each trace gets its own cache",
     )
     add_trace_options(add, pool_default="as recorded")
 
 
 def add_trace_options(add: Add, pool_default: str) -> None:
-    """Adds all of that but the files."""
+    """Adds the options for reading traces, `--pool-tokens` and `--page-size`."""
     add(
         "--pool-tokens",
         type=number(int, 1, MAX_POOL_TOKENS),
@@ -52,25 +52,30 @@ def add_trace_options(add: Add, pool_default: str) -> None:
     add(
         "--page-size",
         type=number(int, 1, MAX_REQUEST_TOKENS),
-        help=f"as on the server; by default as recorded, or {DEFAULT_PAGE_TOKENS}",
+        help="tokens per KV page, as on the server; by default as recorded, or "
+        f"{DEFAULT_PAGE_TOKENS}",
     )
     add(
         "--block-size",
         type=number(int, 1, MAX_REQUEST_TOKENS),
-        help="tokens a hash id; by default 512, 16 for Bailian, or as the file says",
+        help="tokens per hash id; by default 512, 16 for Bailian, or as the file says",
     )
     add(
         "--time-unit",
         choices=MS_PER_UNIT,
-        help="of timestamps; by default that of the file's form",
+        help="the unit of the timestamps; by default the usual unit of the trace's "
+        "format",
     )
     add(
         "--turns",
         choices=("whole", "new"),
         help="whether a session's rows hold whole prompts or only new tokens; by "
-        "default told from their ids",
+        "default detected from their hash ids",
     )
-    add("--tokenizer-path", help="for traces that have text; by default the model's")
+    add(
+        "--tokenizer-path",
+        help="the tokenizer for traces that have text; by default the model's",
+    )
 
 
 def read_traces(
@@ -78,8 +83,8 @@ def read_traces(
     clients: int | None = None,
     ms_per_token: float = MS_PER_TOKEN,
 ) -> list[Trace]:
-    """Reads the traces, and skips empty ones. The last two arguments estimate the
-    arrivals that a file leaves out."""
+    """Reads the traces, and skips empty files. `clients` and `ms_per_token` are used to
+    estimate arrival times where a file has none."""
     tokenizer_path = options.tokenizer_path or options.model_path
     reading = ReadOptions(
         block_size=options.block_size,
@@ -109,8 +114,8 @@ def pool_sizes(options: argparse.Namespace, trace: Trace) -> list[int]:
         return list(dict.fromkeys(options.pool_tokens))
     if trace.server is None:
         raise ValueError(
-            f"{trace.name} does not note its server's pool. Pass --pool-tokens, with "
-            "the tokens that one data-parallel rank holds."
+            f"{trace.name} does not record its server's pool size. Pass "
+            "--pool-tokens, with the tokens that one data-parallel rank holds."
         )
     if trace.server.pool_tokens >= MAX_POOL_TOKENS:
         raise ValueError(

@@ -29,7 +29,7 @@ from .storage_options import storage_of
 
 logger = logging.getLogger(__name__)
 
-# The command's options that SGLang has too, each with its name there.
+# Maps each option that this command shares with SGLang to its field in ServerArgs.
 _SHARED_OPTIONS = {
     "model_path": "model_path",
     "tokenizer_path": "tokenizer_path",
@@ -40,8 +40,10 @@ _SHARED_OPTIONS = {
 
 
 def read_launch_line(options: argparse.Namespace, words: Sequence[str]) -> LaunchLine:
-    """Parses SGLang's flags, and fills in the `options` that only they give. Raises
-    one ValueError for all that is refused, before any trace is read."""
+    """Parses SGLang's flags, and fills in unset `options` from them.
+
+    Raises a single ValueError that lists every problem, before any trace is read.
+    """
 
     def problems(line: LaunchLine) -> Iterator[str]:
         _fill_in(options, given := line.given)
@@ -74,7 +76,7 @@ def read_launch_line(options: argparse.Namespace, words: Sequence[str]) -> Launc
 
 
 def warn_of_ignored(line: LaunchLine, is_estimated: bool) -> None:
-    """Some of those flags count in the estimate of a pool."""
+    """Warns of the ignored flags, except those that the pool's estimate has used."""
     ignored = [
         flag
         for flag in line.ignored
@@ -133,14 +135,14 @@ def stock_scenario(
     trace: Trace,
     pool_tokens: int,
 ) -> Scenario:
-    """Describes the server of a launch line, without our flag and with no load set."""
+    """Returns the launch line's scenario on stock SGLang, with no load set yet."""
     given = line.given
     host = _host_flags(given, trace.server, pool_tokens)
     kernels = _kernels(options, line, bool(host) or given.enable_hierarchical_cache)
     is_sparse = bool(prefill_cost(load_mla_model(options.model_path)).top_k)
     node = node_type(options.node, is_sparse, gpus := _replica_gpus(options, line))
     page = page_size(options, trace)
-    # A recording has the page that DCP has widened already.
+    # A recorded page size is already multiplied by the DCP size.
     if options.page_size or not trace.server:
         page *= given.dcp_size
     decode_pool_tokens = None
@@ -172,7 +174,8 @@ def stock_scenario(
 
 
 def check_dcp_is_allowed(options: argparse.Namespace, line: LaunchLine) -> None:
-    """Applies SGLang's rules for DCP where the pool is given, and so is not sized."""
+    """Checks SGLang's limits on DCP when the pool size is given. Otherwise the pool's
+    estimate checks them."""
     kernels = _kernels(options, line, wants_host_tier(line.given))
     launch = pool_launch(options.model_path, options.kv_dtype or "auto", kernels)
     flags = line.changed | {"tp_size": _replica_gpus(options, line)}
@@ -180,7 +183,7 @@ def check_dcp_is_allowed(options: argparse.Namespace, line: LaunchLine) -> None:
 
 
 def estimate_server(options: argparse.Namespace, line: LaunchLine) -> LaunchPlan:
-    """Sizes the launch line as `plan` does, by default for a whole node."""
+    """Sizes the launch line as `plan` does, for a whole node if it has no --tp-size."""
     tp_size = _replica_gpus(options, line)
     given = argparse.Namespace(**vars(line.given) | {"tp_size": tp_size})
     paged = {"page_size": options.page_size} if options.page_size else {}
@@ -219,7 +222,7 @@ def estimated_scenario(
     if plan.host_tokens:
         sizes += "--hicache-size=0", f"--hicache-ratio={plan.hicache_ratio}"
     return scenario.replace(
-        # Smaller pages hardly change what a trace's blocks hit, and are slow.
+        # Smaller pages would hardly change a trace's hits, and are slow to simulate.
         page_size=max(plan.page_size, scenario.page_size),
         kv_dtype=plan.kv_dtype,
         tp_size=plan.tp_size,
@@ -230,8 +233,11 @@ def estimated_scenario(
 def _host_flags(
     given: argparse.Namespace, server: RecordedServer | None, pool_tokens: int
 ) -> list[str]:
-    """Turns the host tier on if it was recorded or is implied. A ratio of 0 turns it
-    off, as in `replay`. The size is stock's, which sharing enlarges later."""
+    """Returns the flags that enable a recorded or implied host tier.
+
+    A --hicache-ratio of 0 disables the tier, as in `replay`. The flags give stock's
+    size, and host sharing enlarges the tier later.
+    """
     flags = ["--enable-hierarchical-cache"]
     if given.hicache_ratio == 0 and not given.hicache_size:
         return []

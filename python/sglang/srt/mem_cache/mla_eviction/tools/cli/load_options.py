@@ -1,4 +1,4 @@
-"""The arguments that say how `simulate`'s clients behave, and what they ask of it."""
+"""The arguments that set `simulate`'s client behaviour and latency targets."""
 
 from __future__ import annotations
 
@@ -37,32 +37,39 @@ def add_load_arguments(add: Add) -> None:
     seconds(
         "--pause",
         0,
-        "the median between a generated agent's turns; by default "
+        "the median pause between a generated agent's turns; by default "
         f"{coding_agents.PAUSE_S:g}",
     )
     seconds(
-        "--duration", 0.001, "to measure; clients play the sessions again if need be"
+        "--duration",
+        0.001,
+        "how long to measure; clients repeat sessions to fill that time",
     )
-    seconds("--warm-up", 0, "before that, which count in no figure")
-    seconds("--longest-pause", 0, "between a session's turns")
+    seconds("--warm-up", 0, "how long to run before measuring starts")
+    seconds("--longest-pause", 0, "the cap on the pause between a session's turns")
     seconds(
-        "--client-timeout", 0.001, "for a first token, after which a try is given up"
+        "--client-timeout",
+        0.001,
+        "how long a client waits for a first token before it gives up the try",
     )
     seconds(
         "--idle-timeout",
         0.001,
-        "as --client-timeout, but of silence, which the flag's keep-alives break",
+        "like --client-timeout, but reset by any data, including the flag's "
+        "keep-alives",
     )
     add(
         "--tries",
         type=number(int, 1, 20),
-        help="of each turn, after which its session fails; by default it goes on",
+        help="how many times a client tries a turn before its session fails; by "
+        "default a client tries once and continues with the next turn",
     )
     add(
         "--seed",
         type=int,
         default=0,
-        help="for the generated agents, the sessions' order and random ranks",
+        help="the random seed for generated agents, the order of sessions and random "
+        "routing",
     )
 
 
@@ -72,19 +79,20 @@ def add_target_arguments(add: Add) -> None:
         type=number(float, 0),
         metavar="SECONDS",
         help="find the most clients, or else the highest rate, at which each side "
-        "holds this",
+        "meets this time to first token",
     )
     add(
         "--inter-token-target",
         type=number(float, 0),
         metavar="MS",
-        help="as --first-token-target, and may be given with it",
+        help="like --first-token-target, for the time between tokens; both may be "
+        "given",
     )
     add(
         "--percentile",
         type=number(float, 1),
         default=90.0,
-        help="of requests, and of clients, which must meet that target",
+        help="the percentage of requests, and of clients, that must meet the target",
     )
     add(
         "--agents",
@@ -126,8 +134,11 @@ def target_of(options: argparse.Namespace) -> Target | None:
 
 
 def loads_of(options: argparse.Namespace) -> list[Load]:
-    """What the options leave out is as in the load that generated agents usually get,
-    or with traces has no limit."""
+    """Returns a load for each combination of --clients and --rate.
+
+    An unset option defaults to `coding_agents.LOAD` for generated agents, and to no
+    limit for traces.
+    """
     usual = Load() if options.traces else coding_agents.LOAD
     warm_up_s, pause_s = options.warm_up, options.longest_pause
     return [

@@ -12,7 +12,7 @@ import msgspec
 from ..traces.reading import MAX_REQUEST_TOKENS
 from ..workloads.coding_agents import CONTEXT_TOKENS
 
-# As `add_argument`, but it needs `help`, to which it adds the default.
+# Like `add_argument`, but requires `help` and appends the default value to that text.
 Add = Callable[..., None]
 
 MODEL_HELP = "a folder with config.json or params.json, or a hub name"
@@ -33,13 +33,14 @@ def number(
 
 
 def add_model(add: Add) -> None:
-    """Adds the model, and the file of SGLang's flags that may name it."""
+    """Adds --model-path, and --config for a file of SGLang's flags that may set it."""
     add("--model-path", help=f"{MODEL_HELP}; needed unless --config has it")
     add(
         "--config",
         action="append",
         metavar="FILE.yaml",
-        help="SGLang's flags, as on the server; those on the command line win",
+        help="SGLang's flags, as on the server; flags on the command line override "
+        "the file",
     )
 
 
@@ -50,7 +51,7 @@ def require_model(model_path: str | None) -> str:
 
 
 def launch_words(options: argparse.Namespace, words: Sequence[str]) -> list[str]:
-    """Returns what SGLang's parser is to read, with the files of `add_model`."""
+    """Returns the arguments for SGLang's parser, including any --config files."""
     files = [word for file in options.config or () for word in ("--config", file)]
     return [*(word for word in words if word != "--"), *files]
 
@@ -60,7 +61,7 @@ def add_host_ram(add: Add) -> None:
         "--host-ram-gb",
         type=number(float, 1, 1_000_000),
         metavar="GB",
-        help="of one node, in place of what is usual for its GPUs",
+        help="the RAM of one node; by default the usual RAM for its kind of GPU",
     )
 
 
@@ -69,8 +70,8 @@ def add_context_tokens(add: Add, meaning: str) -> None:
         "--context-tokens",
         type=number(int, 1, MAX_REQUEST_TOKENS),
         metavar="N",
-        help=f"{meaning}; by default {CONTEXT_TOKENS:,}, as coding agents', or half of "
-        "a shorter window",
+        help=f"{meaning}; by default {CONTEXT_TOKENS:,}, which is typical of coding "
+        "agents, or half of the context window if that is less",
     )
 
 
@@ -78,7 +79,8 @@ def add_kv_dtype(add: Add) -> None:
     add(
         "--kv-dtype",
         default="bf16",
-        help="of the pool: bf16, fp8, fp4, or a value of SGLang's --kv-cache-dtype",
+        help="the pool's KV dtype: bf16, fp8, fp4, or a value of SGLang's "
+        "--kv-cache-dtype",
     )
 
 
@@ -95,7 +97,7 @@ def add_jobs(add: Add) -> None:
         "--jobs",
         type=number(int, 1),
         metavar="N",
-        help="worker processes; by default one a core, as far as memory allows",
+        help="worker processes; by default one per core, as far as memory allows",
     )
 
 

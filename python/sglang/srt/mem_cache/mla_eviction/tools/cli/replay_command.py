@@ -47,38 +47,40 @@ def add_arguments(add: Add) -> None:
     add("--model-path", required=True, help=MODEL_HELP)
     add(
         "--kv-dtype",
-        help="for sizes in GiB, as in `plan`; by default as recorded, or bf16",
+        help="the KV dtype, as in `plan`, used for sizes in GiB; by default as "
+        "recorded, or bf16",
     )
     add(
         "--hicache-ratio",
         type=number(float, 0, 1024),
         metavar="X",
-        help="a host tier of this many pools, or 0 for none; by default as recorded",
+        help="the host tier's size as a multiple of the pool, or 0 for no host tier; "
+        "by default as recorded",
     )
     add(
         "--hicache-write-policy",
         choices=WRITE_POLICIES,
-        help="of the host tier, which it turns on; by default as recorded, or "
-        f"{WRITE_POLICIES[0]}",
+        help="the host tier's write policy; giving one also enables the tier; by "
+        f"default as recorded, or {WRITE_POLICIES[0]}",
     )
     add(
         "--attn-tp-size",
         type=number(int, 1, MAX_TP_SIZE + 1),
         metavar="N",
-        help="the server's --tp-size over its --attn-dp-size: the GPUs that can share "
-        "a host tier under `ours`; by default as recorded, or 1",
+        help="the server's --tp-size divided by its --attn-dp-size: the GPUs that can "
+        "share a host tier under `ours`; by default as recorded, or 1",
     )
     add(
         "--replicas",
         type=number(int, 1, MAX_RANKS + 1),
         metavar="N",
-        help="deal each trace to this many data-parallel ranks or servers",
+        help="split each trace among this many data-parallel ranks or servers",
     )
     add(
         "--routing",
         nargs="+",
         choices=ROUTINGS,
-        help="how to deal to the replicas; by default both ways",
+        help="how to route requests to the replicas; by default both are compared",
     )
     add(
         "--policies",
@@ -86,22 +88,27 @@ def add_arguments(add: Add) -> None:
         choices=DEFAULT_POLICIES + MORE_POLICIES,
         default=DEFAULT_POLICIES,
         metavar="NAME",
-        help=f"also: {', '.join(MORE_POLICIES)}",
+        help="the eviction policies to compare; also available: "
+        f"{', '.join(MORE_POLICIES)}",
     )
     add(
         "--ms-per-token",
         type=number(float, 0),
         default=MS_PER_TOKEN,
-        help="decode speed",
+        help="the decode time per output token, in ms",
     )
     add(
         "--clients",
         type=number(int, 1),
         metavar="N",
-        help=f"for a trace with no timestamps; by default {DEFAULT_CLIENTS} sessions "
-        "run at a time, or one request",
+        help="the concurrency for a trace with no timestamps; by default "
+        f"{DEFAULT_CLIENTS} sessions, or one request if the trace has no sessions",
     )
-    add(CONFIG_FLAG, metavar="JSON", help="for `ours`, as on the server")
+    add(
+        CONFIG_FLAG,
+        metavar="JSON",
+        help="the config of the `ours` policy, as on the server",
+    )
     add(
         "--plot",
         type=Path,
@@ -131,7 +138,8 @@ def run(options: argparse.Namespace, _: Sequence[str]) -> int:
     if has_second_pool(options.model_path):
         logger.warning(
             "A replay has this model's costs and bytes, but no states or window. It "
-            "resumes at any page, so its hits are too high. `simulate` has those pools."
+            "resumes at any page, so its hits are too high. `simulate` models those "
+            "pools."
         )
     fleets = _fleets(options, traces)
     results = replay.run(fleets, options.jobs)
@@ -166,7 +174,7 @@ def _policies(options: argparse.Namespace) -> list[ReplayPolicy]:
 
 
 def _fleets(options: argparse.Namespace, traces: Sequence[Trace]) -> list[Fleet]:
-    """Returns one for each routing, pool size and policy."""
+    """Returns a fleet for each combination of routing, pool size and policy."""
     from ..replay.scenario import Fleet
 
     fleets = []
@@ -228,7 +236,7 @@ def _host_tier(
         stock_tokens = ratio and host_tokens_at(ratio, pool_tokens, page)
     if not stock_tokens:
         return None
-    # The yardsticks that run on our cache get its tier too.
+    # The baseline policies that run on MLARadixCache also get the shared host tier.
     sharing = _sharing(options, trace) if FLAG in policy.flags else Sharing()
     tokens = sharing.grown_tokens(max(stock_tokens, page), page)
     if tokens >= MAX_POOL_TOKENS:

@@ -1,4 +1,4 @@
-"""Puts `simulate`'s traffic, pools and loads together. This module imports SGLang."""
+"""Combines traffic, pools and loads into `simulate`'s scenarios. Imports SGLang."""
 
 from __future__ import annotations
 
@@ -34,8 +34,11 @@ logger = logging.getLogger(__name__)
 def scenarios_of(
     options: argparse.Namespace, sglang_flags: Sequence[str]
 ) -> tuple[list[list[Scenario]], LaunchPlan | None]:
-    """Returns each run, for stock and for the flag. Also returns the estimate of the
-    server, if a pool was neither given nor recorded."""
+    """Returns a pair of scenarios for each run: stock, and with the flag.
+
+    Also returns the server's estimated sizes, or None if the pool size was given or
+    recorded.
+    """
     line = read_launch_line(options, sglang_flags)
     traces = read_traces(options) if options.traces else []
     traces = [_with_clients(t) if _is_closed(options, t) else t for t in traces]
@@ -87,7 +90,8 @@ def _generated(
 
 
 def _is_closed(options: argparse.Namespace, trace: Trace) -> bool:
-    """Raises ValueError for a trace that has no timestamps, and no clients either."""
+    """Whether to run the trace as a closed loop. Raises ValueError if it has no
+    timestamps, and no option gives a number of clients or a target."""
     if options.clients or options.agents:
         return True
     if not (trace.has_timestamps or target_of(options)):
@@ -112,7 +116,8 @@ def _with_clients(trace: Trace) -> Trace:
 
 
 def _under(load: Load, server: Scenario, is_closed: bool) -> Scenario:
-    """A closed loop with no number of clients gets one, which a search replaces."""
+    """Applies `load` to `server`. A closed loop with no client count gets one client,
+    until a capacity search sets the count."""
     if server.storage.is_drained and not (is_closed and load.duration_s):
         raise ValueError(
             "--storage-drained needs --clients and --duration, since only then do "

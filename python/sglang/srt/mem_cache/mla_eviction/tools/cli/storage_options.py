@@ -23,8 +23,8 @@ def add_storage_size(add: Add) -> None:
         "--storage-gb",
         type=number(float, 0.001, 10**9),
         metavar="GB",
-        help="the size of the tier behind --hicache-storage-backend; by default its "
-        f"`max_size`, or else {_USUAL.size_gb:,g}",
+        help="the size of the tier behind --hicache-storage-backend; by default the "
+        f"backend's `max_size`, or else {_USUAL.size_gb:,g}",
     )
 
 
@@ -34,23 +34,29 @@ def add_storage_arguments(add: Add) -> None:
         "--storage-gb-s",
         type=number(float, 0.001, 10**6),
         metavar="GB",
-        help=f"its bandwidth, for reads and writes in all; by default {_USUAL.gb_s:g}",
+        help="the storage tier's bandwidth in GB/s, for reads and writes together; by "
+        f"default {_USUAL.gb_s:g}",
     )
     add(
         "--storage-latency-ms",
         type=number(float, 0, 10**5),
         metavar="MS",
-        help=f"for each batch of 128 pages; by default {_USUAL.latency_ms:g}",
+        help="the storage tier's latency for each batch of 128 pages; by default "
+        f"{_USUAL.latency_ms:g}",
     )
     add(
         "--storage-drained",
         action="store_true",
-        help="it starts with the clients' contexts, as after a restart, and not empty",
+        help="the storage tier starts with the clients' contexts, as after a restart, "
+        "and not empty",
     )
 
 
 def storage_of(options: argparse.Namespace, given: argparse.Namespace) -> StorageTier:
-    """`given` has SGLang's flags. Raises ValueError if the two do not go together."""
+    """Builds the storage tier from `options` and from SGLang's flags in `given`.
+
+    Raises ValueError if the options conflict with those flags.
+    """
     values = {name: getattr(options, name, None) for name in _FIELDS}
     named = {n: v for n, v in values.items() if v is not None and v is not False}
     if not given.hicache_storage_backend:
@@ -76,7 +82,7 @@ def _max_size_bytes(given: argparse.Namespace) -> int:
     try:
         config, *_ = HybridCacheController.parse_storage_backend_extra_config(text)
         return parse_size_to_bytes(config.get("max_size"))
-    # SGLang's parser raises the last two for JSON that is not an object.
+    # SGLang's parser raises TypeError or AttributeError for JSON that is not an object.
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise ValueError(
             f"--hicache-storage-backend-extra-config is invalid: {error}"

@@ -34,8 +34,12 @@ def add_arguments(add: Add) -> None:
     )
     add("--tp", type=number(int, 1), default=1, help="tensor parallel size")
     add_server_url(add)
-    add("--max-new-tokens", type=number(int, 1), default=16, help="tokens an answer")
-    add("--num-prompts", type=number(int, 1), help="by default, two pools' worth")
+    add("--max-new-tokens", type=number(int, 1), default=16, help="tokens per answer")
+    add(
+        "--num-prompts",
+        type=number(int, 1),
+        help="how many prompts to send; by default, two pools' worth",
+    )
     add(
         "--tie-margin",
         type=number(float, 0),
@@ -46,9 +50,9 @@ def add_arguments(add: Add) -> None:
         "--output-dir",
         type=Path,
         default=Path("mla-validation"),
-        help="for the runs and report.json",
+        help="the folder for the saved runs and report.json",
     )
-    add(CONFIG_FLAG, metavar="JSON", help="for the patched Engine")
+    add(CONFIG_FLAG, metavar="JSON", help="the flag's config, for the patched Engine")
 
 
 def takes_sglang_flags(options: argparse.Namespace) -> bool:
@@ -61,7 +65,7 @@ def run(options: argparse.Namespace, sglang_flags: Sequence[str]) -> int:
     mode, folder = options.mode, options.output_dir
     if mode != "compare":
         folder.mkdir(parents=True, exist_ok=True)
-    # An old verdict must not pass for this run's.
+    # A stale report must not be mistaken for this run's result.
     (folder / "report.json").unlink(missing_ok=True)
 
     def save(side: str, server: validate.Server) -> validate.Run:

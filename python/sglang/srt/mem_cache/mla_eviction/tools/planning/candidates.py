@@ -22,7 +22,7 @@ class Candidate(NamedTuple):
     line: Parsed
     # Whether `plan` chooses the host tier's size, which then fills the RAM.
     fills_ram: bool = False
-    # What sets it apart from the other candidates of its parallelism.
+    # A name suffix, to tell apart candidates with the same parallelism.
     variant: str = ""
 
     @property
@@ -41,8 +41,9 @@ class Candidate(NamedTuple):
 def candidates(
     model_path: str, line: Parsed, machine: Machine, adds_host: bool, has_variants: bool
 ) -> list[list[Candidate]]:
-    """Returns TP, DP attention and DCP on all of a node's GPUs. With `has_variants`,
-    each also comes with the other tiers that it can have."""
+    """Returns a group of candidates each for TP, DP attention and DCP, on all of a
+    node's GPUs. With `has_variants`, a group also has the other possible host and
+    storage tiers."""
     gpus = str(NODE_MEMORY[machine.node].gpus)
     is_sparse = is_deepseek_dsa(load_mla_model(model_path).hf_config)
     words, groups = line.words_without({"model_path"}), []
@@ -51,7 +52,8 @@ def candidates(
         # With sparse attention, SGLang has no HiCache under DCP on NVIDIA's GPUs.
         fills_ram = adds_host and not (is_sparse and "--dcp-size" in more)
         base = ["--tp-size", gpus, *more, *words, *[_HOST] * fills_ram]
-        # With storage, SGLang's default of write-through survives a crash.
+        # With storage, keep SGLang's default of write-through, so that the cache
+        # survives a crash.
         is_set = line.named & {"hicache_write_policy", "hicache_storage_backend"}
         ram = [*base, *(_WRITE_BACK if fills_ram and not is_set else ())]
         groups.append(group := [Candidate(parse(ram), fills_ram)])
@@ -69,7 +71,7 @@ def candidates(
 
 
 def with_config(line: Parsed, **keys: object) -> Parsed:
-    """Adds keys to the line's config."""
+    """Returns the launch line with `keys` added to its --mla-eviction-config."""
     config = json.loads(line.given.mla_eviction_config or "{}") | keys
     words = line.words_without({"mla_eviction_config"})
     return parse([*words, CONFIG_FLAG, json.dumps(config)])

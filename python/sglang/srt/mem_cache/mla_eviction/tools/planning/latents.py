@@ -1,4 +1,4 @@
-"""What a model's latents take and cost, from its config alone."""
+"""The memory and prefill FLOPs of a model's tokens, from its config alone."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ DEPTHS = (0, 4096, 32768, 131072)
 def plan(
     model_path: str, kv_dtype: str, memory_gib: float, kernels: Kernels | None = None
 ) -> dict[str, object]:
-    """Without `kernels` the GPU is unknown, and the report says where that matters."""
+    """Returns the report. Without `kernels` the GPU is unknown, so the report also
+    lists the GPUs on which the sizes differ."""
     try:
         layout = pool_bytes(model_path, kv_dtype, kernels or Kernels()).layout
     except NotMLA as reason:

@@ -27,25 +27,25 @@ class Workload(NamedTuple):
 
 
 class Side(msgspec.Struct, kw_only=True):
-    """Stock SGLang, or SGLang with the flag. Contexts are those of all ranks."""
+    """The figures for stock SGLang or for the flag. Contexts are summed over ranks."""
 
     contexts_running: int
     contexts_cached: int
-    # Storage has copies of the cached ones too, so it adds only the rest.
+    # Excludes the cached contexts, of which storage also holds copies.
     contexts_added_by_storage: int
     launch_line: str
-    # With a number of agents: the time in which each gets one turn, if none misses.
+    # With --agents: the time to serve one turn of every agent, with no cache misses.
     round_s: float | None = None
 
 
 class Layout(msgspec.Struct, kw_only=True):
     name: str
-    # Either it cannot run, and this says why, or the rest is set.
+    # Why the layout cannot run. If this is None, the fields below are set.
     error: str | None = None
     sizes: LaunchPlan | None = None
     stock: Side | None = None
     ours: Side | None = None
-    # None also if `simulate` cannot run the layout, and then a note says why.
+    # Also None if `simulate` cannot run the layout, in which case a note says why.
     simulate_command: str | None = None
     notes: list[str] = []
 
@@ -62,7 +62,7 @@ def plan_layout(
         sizes = _sizes(model_path, line, machine, fills_ram)
     given = line.given
 
-    # What the line lacks, for a server to have the tier that was sized.
+    # The flags to add to the launch line, so that a server gets the planned host tier.
     added = ["--hicache-ratio", f"{sizes.hicache_ratio:g}"] if fills_ram else []
     if sizes.host_tokens and not given.enable_hierarchical_cache:
         added.append("--enable-hierarchical-cache")

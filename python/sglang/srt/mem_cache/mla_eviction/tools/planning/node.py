@@ -20,7 +20,7 @@ from .layout import HOST_SIZES, Layout, Workload, plan_layout
 from .recommendation import Recommendation, recommend
 
 _PARALLELISM = frozenset(("tp_size", "dp_size", "attn_dp_size", "dcp_size", "nnodes"))
-# By how a flag's name begins. We do not size what these do to a GPU's memory.
+# Prefixes of the flags whose effect on GPU memory we cannot estimate.
 _UNSIZED = (
     *("pp_", "attn_cp", "cp_", "dwdp", "enable_prefill_cp", "enable_cp_"),
     *(
@@ -40,7 +40,7 @@ class NodePlan(msgspec.Struct, kw_only=True):
     node: str
     host_ram_gb: float
     context_tokens: int
-    # Of a rank, in the first layout that fits.
+    # The sizes of one data-parallel rank, in the first layout that fits.
     pool_tokens: int
     host_tokens: int
     stock_host_tokens: int
@@ -50,7 +50,7 @@ class NodePlan(msgspec.Struct, kw_only=True):
 
 
 def read_flags(words: Sequence[str]) -> Parsed:
-    """Parses a launch line. Raises one ValueError for all that cannot be planned."""
+    """Parses a launch line. Raises a single ValueError that lists every problem."""
     line = parse(words)
     problems = [f"SGLang refuses a flag: {error}" for error in line.errors]
     problems += bad_values(line.given)
@@ -71,9 +71,12 @@ def plan_node(
     context_tokens: int | None = None,
     agents: int | None = None,
 ) -> NodePlan:
-    """Sizes the launch line. One that names no parallelism gets each usual layout, and
-    a host tier that fits the RAM unless it has one. With `agents`, also ranks them.
-    Raises DoesNotFit if none fits."""
+    """Sizes the launch line. Raises DoesNotFit if no layout fits.
+
+    A line that names no parallelism is sized under each usual layout, with a host tier
+    that fills the RAM unless the line sets up its own. With `agents`, the layouts are
+    also ranked.
+    """
     config = parse_config(line.given.mla_eviction_config)
     window_tokens = line.given.context_length or load_mla_model(model_path).context_len
     context_tokens = (
@@ -122,7 +125,8 @@ def _layouts(
         try:
             yield plan_layout(model_path, candidate, machine, workload)
         except ValueError as error:
-            # A user's own line fails at once, but SGLang may refuse a DCP of ours.
+            # An invalid line from the user is an error. A DCP layout that we proposed
+            # is only reported as refused.
             may_be_refused = is_our_choice and candidate.line.given.dcp_size > 1
             if not (may_be_refused or isinstance(error, DoesNotFit)):
                 raise
@@ -141,8 +145,8 @@ def _notes(
         )
     elif adds_host:
         notes.append(
-            "The flags name no host tier, so each layout that SGLang allows one has a "
-            "tier that fits the RAM. --hicache-ratio 0 leaves it out."
+            "The flags name no host tier, so each layout that supports HiCache gets a "
+            "tier that fits the RAM. --hicache-ratio 0 leaves the tier out."
         )
     elif not plans[0].host_tokens:
         notes.append(
@@ -150,8 +154,8 @@ def _notes(
         )
     if any(plan.ranks > 1 for plan in plans):
         notes.append(
-            "With several ranks, the counts assume that each session stays on one. "
-            "Stock needs a router for that."
+            "With several ranks, the counts assume that each session stays on one "
+            "rank. Stock needs a router for that."
         )
     if plans[0].state_slots:
         notes.append(
@@ -166,5 +170,8 @@ def _notes(
     if given.speculative_algorithm and not has_own_draft(line.changed):
         notes.append("The draft's weights and KV are not counted.")
     if refused := [f"--{n.replace('_', '-')}" for n in line.changed if is_refused(n)]:
-        notes.append(f"`simulate` cannot model {', '.join(refused)}, and runs without.")
+        notes.append(
+            f"`simulate` cannot model {', '.join(refused)}, so the `simulate` command "
+            "omits those flags."
+        )
     return notes

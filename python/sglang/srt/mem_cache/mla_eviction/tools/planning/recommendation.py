@@ -9,10 +9,10 @@ import msgspec
 
 from .layout import Layout
 
-# Contexts differ in length and grow, and sub-agents bring their own. A cache that holds
-# just one for each agent is already past its cliff.
+# Contexts vary in length and grow, and sub-agents add contexts of their own. So a cache
+# with room for only one context per agent already thrashes.
 _CONTEXTS_PER_AGENT = 1.5
-# The estimates are too rough to tell layouts apart that are closer than this.
+# The estimates are too rough to rank layouts whose times are within this ratio.
 _TIE_RATIO = 1.1
 
 
@@ -29,7 +29,8 @@ class Choice(msgspec.Struct, frozen=True, kw_only=True):
 class Recommendation(msgspec.Struct, frozen=True, kw_only=True):
     agents: int
     contexts_needed: int
-    # The recommended layout and side. If none keeps enough, the one that keeps most.
+    # The recommended layout and side. If no layout keeps enough contexts, this is the
+    # layout that keeps the most.
     layout: str
     side: str
     verdict: str
@@ -37,7 +38,7 @@ class Recommendation(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def recommend(layouts: Sequence[Layout], agents: int) -> Recommendation:
-    """Those that keep every context come first, by their speed. A tie goes to the
+    """Layouts that keep every context rank first, ordered by speed. A tie goes to the
     earlier layout, which has the simpler tiers."""
     needed = math.ceil(_CONTEXTS_PER_AGENT * agents)
     ranking = sorted(_choices(layouts, needed), key=_order)
@@ -60,8 +61,8 @@ def recommend(layouts: Sequence[Layout], agents: int) -> Recommendation:
         else:
             verdict += f"Stock keeps at most {stock.contexts_kept:,} contexts."
     verdict += (
-        f" {agents:,} agents are taken to need room for {needed:,} contexts. Check it "
-        "with the `simulate` command below."
+        f" {agents:,} agents are assumed to need room for {needed:,} contexts. Check "
+        "this advice with the `simulate` command below."
     )
     return Recommendation(
         agents=agents,

@@ -21,8 +21,9 @@ def round_seconds(
     cached_contexts: int,
     copy_gpus: int,
 ) -> float:
-    """Returns the time in which every agent gets one turn, if all wait for one and none
-    misses. `copy_gpus` is the number of GPUs that share each host copy."""
+    """Returns the time to serve one turn of every agent, if all agents are waiting and
+    none misses the cache. `copy_gpus` is the number of GPUs that share each host
+    copy."""
     costs = model_costs(model_path, sizes.kv_dtype, sizes.kernels)
     token_bytes, costs = costs.bytes_per_token, costs.under_dcp(sizes.dcp_size)
     hardware = node_type(node, bool(costs.prefill.top_k), sizes.tp_size).hardware

@@ -28,8 +28,11 @@ def simulate_line(
     machine: Machine,
     context_tokens: int,
 ) -> tuple[str | None, list[str]]:
-    """Returns the command, or None if `simulate` would refuse it, and notes on where it
-    departs from the plan. It has `line`'s flags less `left_out`, and then `added`."""
+    """Returns the command, and notes on where the command differs from the plan.
+
+    The command is None if `simulate` would refuse it. Its SGLang flags are those of
+    `line`, minus `left_out`, plus `added`.
+    """
     given, notes = line.given, []
     longest = longest_context_tokens(sizes.window_tokens)
     problems = list(bad_ranks(given, given.tp_size))
@@ -48,8 +51,8 @@ def simulate_line(
     if mean_tokens != context_tokens:
         notes.append(
             f"`simulate` gets --context-tokens {mean_tokens}, not {context_tokens}, "
-            f"since its agents' mean must be from {MIN_CONTEXT_TOKENS:,} to "
-            f"{longest:,} here."
+            "since the generated agents' mean prompt must be from "
+            f"{MIN_CONTEXT_TOKENS:,} to {longest:,} here."
         )
     if acceptance_length:
         notes.append(
@@ -67,7 +70,8 @@ def simulate_line(
     }
     if "tp_size" not in line.named:
         options["--tp-size"] = 1
-    # `simulate` would estimate another pool, or take --max-total-tokens as it is.
+    # Pass the planned pool. Otherwise `simulate` would estimate a different size, or
+    # use --max-total-tokens even if that many do not fit.
     if machine.kv_gib is not None or given.max_total_tokens:
         options |= {"--pool-tokens": sizes.pool_tokens, "--kv-dtype": sizes.kv_dtype}
     elif machine.host_ram_gb:

@@ -1,4 +1,4 @@
-"""Policies and ceilings to compare with, which SGLang does not have."""
+"""Baseline policies and upper bounds for comparison, which SGLang does not have."""
 
 from __future__ import annotations
 
@@ -74,9 +74,9 @@ def evict_half_the_shortfall(cache: MLARadixCache, trace: Trace) -> None:
 
 
 def never_evict_hits(trace: Trace, page: int) -> list[int]:
-    """Returns each request's cached tokens, had all earlier requests stayed cached."""
+    """Returns each request's cached tokens, if nothing were ever evicted."""
     size, hits = trace.block_size, []
-    # For each block, the depth to which some request has filled it.
+    # For each block, the deepest token position that any request has cached in it.
     reached = np.zeros(count_blocks(trace), np.int32)
     for request in trace.requests:
         depths = reached[request.blocks]

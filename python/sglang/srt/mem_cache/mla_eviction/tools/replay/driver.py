@@ -38,7 +38,7 @@ class AllocationFailed(Exception):
 
 
 def publish_server_args(model_path: str | Path, *flags: object) -> ServerArgs:
-    """Resolves a command line and makes it this process's, as a scheduler does."""
+    """Resolves a command line and publishes it in this process, as a scheduler does."""
     load_plugins()
     words = ["--model-path", model_path, "--device", "cpu", "--skip-tokenizer-init"]
     args = prepare_server_args([str(word) for word in (*words, *flags)])
@@ -100,7 +100,7 @@ class Driver:
         self.allocator = cache.token_to_kv_pool_allocator
         self.rows = cache.req_to_token_pool
         self.page_size = cache.page_size
-        # CPU time spent inside the cache, in all and in its longest call.
+        # CPU time spent inside the cache: the total, and the longest single call.
         self.cache_seconds = self.longest_call_s = 0.0
         self._ids = itertools.count()
 

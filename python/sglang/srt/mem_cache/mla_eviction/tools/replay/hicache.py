@@ -92,11 +92,11 @@ def new_hicache_driver(
 
 
 def pretend_host_tier() -> None:
-    """Patches out the host tier's copies. They need a GPU, and no model reads them."""
+    """Patches out the host tier's copies, which need a GPU. No model reads the data."""
     common._cuda_host_register = nothing = lambda *_, **__: None
     mla.transfer_kv_direct = memory_pool_host.transfer_kv_direct = nothing
     for pools in (mla, mamba):
         pools.transfer_kv_per_layer_direct_pf_lf = nothing
         pools.transfer_kv_all_layer_direct_lf_pf = nothing
-    # Such a tier takes megabytes, and a laptop may lack the 10 GiB that SGLang spares.
+    # This tier takes megabytes, and a laptop may lack the 10 GiB that SGLang reserves.
     base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0

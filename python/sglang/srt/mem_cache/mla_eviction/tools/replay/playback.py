@@ -16,9 +16,10 @@ from ..traces.tokens import prompt_and_answer
 from ..traces.trace import Trace, TraceRequest
 from .driver import Driver
 
-# Decode takes its pages in steps of at least this many tokens, to keep replays quick.
+# Decode allocates in steps of at least this many tokens, to keep replays fast.
 _DECODE_STEP = 64
-# Under lru the scheduler refreshes the head of its queue every 32 passes.
+# Under LRU, every 32 passes the scheduler marks the prefixes of the first waiting
+# requests as recently used.
 _REFRESHED_REQUESTS, _REFRESH_PASSES = 128, 32
 
 
@@ -27,8 +28,12 @@ def slots_needed(request: TraceRequest, page: int) -> int:
 
 
 def _first_after_flushes(requests: Sequence[TraceRequest]) -> set[int]:
-    """Returns the indices before which to flush. A paused server keeps its queue over a
-    flush, so that comes only after the last arrival that ended before it."""
+    """Returns the indices of the requests before which to flush the cache.
+
+    A paused server keeps its queue across a flush, so requests may end on either side
+    of a flush in any arrival order. Each flush is placed after the last arrival that
+    ended before the flush.
+    """
     fewest = [*itertools.accumulate((r.flushes for r in reversed(requests)), min)][::-1]
     return {i for i in range(1, len(fewest)) if fewest[i] > fewest[i - 1]}
 
@@ -48,7 +53,7 @@ class Playback:
         self._arrivals = [request.arrival_ms for request in trace.requests]
         self._flush_before = _first_after_flushes(trace.requests)
         self._waiting: dict[int, tuple[Req, array]] = {}
-        # When each running request next takes pages or ends.
+        # A heap, ordered by when each running request next allocates pages or ends.
         self._running: list[tuple[float, int, Req, array]] = []
         self._now = self._next_refresh = 0.0
         self._reserved_tokens = 0
@@ -56,7 +61,7 @@ class Playback:
         self._spare_tokens = driver.page_size if driver.page_size > 1 else 0
 
     def run(self, indices: Iterable[int]) -> list[int]:
-        """Takes each request's index in turn, and returns their cached tokens."""
+        """Runs the requests at `indices` in order, and returns their cached tokens."""
         cached = [self._admit(index) for index in indices]
         self._drain()
         return cached

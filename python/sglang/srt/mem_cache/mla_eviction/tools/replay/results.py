@@ -17,12 +17,12 @@ from .scenario import Fleet, ReplayScenario
 
 
 class CacheHits(msgspec.Struct, kw_only=True):
-    """What one cache did. The arrays have each request's tokens."""
+    """One cache's raw results. Each array has a token count for each request."""
 
     pool_tokens: int
     too_large: int
     prompts: np.ndarray
-    # On either tier. None if an allocation failed.
+    # Hits on the device or the host. None if an allocation failed.
     hits: np.ndarray | None
     host_hit_tokens: int | None = None
     cache_seconds: float | None = None
@@ -37,13 +37,13 @@ class LengthSavings(msgspec.Struct, kw_only=True):
 
 
 class ReplayFigures(msgspec.Struct, kw_only=True):
-    """The figures are None if the policy made an allocation fail, or nothing fits."""
+    """The savings are None if the policy made an allocation fail or no request fits."""
 
     policy: str
-    # One data-parallel rank's. In a total, sizes are the mean of its caches'.
+    # For one data-parallel rank. In a total, each size is the mean over the caches.
     pool_tokens: int
     requests: int
-    # Requests that do not fit the pool. They count in no figure.
+    # Requests that do not fit the pool. All other figures exclude them.
     too_large: int
     hit_pct: float | None = None
     # The part of `hit_pct` that was loaded from the host tier.
@@ -51,7 +51,7 @@ class ReplayFigures(msgspec.Struct, kw_only=True):
     flops_saved_pct: float | None = None
     flops_saved_pct_by_half: list[float] | None = None
     cpu_us_per_request: float | None = None
-    # What a request still has to prefill, which stands in for time to first token.
+    # The prefill that a request still needs, as a proxy for time to first token.
     redone_tflops_mean: float | None = None
     redone_tflops_median: float | None = None
     redone_tflops_p99: float | None = None
@@ -59,10 +59,11 @@ class ReplayFigures(msgspec.Struct, kw_only=True):
     kv_dtype: str
     pool_gib: float
     host_tokens: int | None
-    # Of one copy, and of each GPU's share in it.
+    # The size of one copy of the host tier, and that size divided among the GPUs that
+    # share the copy.
     host_gib: float | None
     host_gib_per_gpu: float | None
-    # The GPUs that map each copy, and under the flag why it is only one.
+    # How many GPUs share each copy, and the reason if the flag cannot share the tier.
     host_sharing_ranks: int | None
     why_host_not_shared: str | None
     write_policy: str | None

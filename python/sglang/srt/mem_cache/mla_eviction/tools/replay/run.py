@@ -47,13 +47,13 @@ def run_here(scenario: ReplayScenario) -> ReplayResult:
 
 
 def warm_up(model_path: str) -> None:
-    """Builds a first cache, whose seconds of imports later forks then share."""
+    """Builds a tiny cache, so that forked workers inherit its slow imports."""
     tiny = ReplayScenario(trace=Trace(1, []), model_path=model_path, pool_tokens=64)
     _new_driver(tiny, 64, 64).serve([1])
 
 
 def _check(fleet: Fleet) -> None:
-    """Raises ValueError now for what would fail after the long part."""
+    """Raises ValueError now for input that would otherwise fail after a long replay."""
     for cache in fleet.caches:
         pool_gib(cache.pool_tokens, cache.model_path, cache.kv_dtype)
     if not any(map(_fitting_requests, fleet.caches)):

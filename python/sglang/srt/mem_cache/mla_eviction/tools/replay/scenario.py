@@ -23,7 +23,7 @@ class ReplayPolicy(NamedTuple):
     flags: tuple[str, ...] = ()
     # Changes the cache once SGLang's factory has built it.
     adapt: Callable[[MLARadixCache, Trace], None] | None = None
-    # If not, hits are worked out from the trace, with no cache.
+    # If False, hits are computed from the trace alone, with no cache.
     evicts: bool = True
 
 
@@ -48,7 +48,7 @@ POLICIES = {
 class HostTier(NamedTuple):
     tokens: int
     write_policy: str
-    # `tokens` includes its growth.
+    # `tokens` already includes the growth from sharing.
     sharing: Sharing = Sharing()
 
 
@@ -63,7 +63,8 @@ class ReplayScenario(msgspec.Struct, frozen=True, kw_only=True):
     host: HostTier | None = None
     # The speed of decode.
     ms_per_token: float = MS_PER_TOKEN
-    # These two change no hit. One gives sizes in GiB, and the other labels the result.
+    # Neither field affects hits. `kv_dtype` converts sizes to GiB, and `replica` labels
+    # the result.
     kv_dtype: str = "bf16"
     replica: int | None = None
 
@@ -72,5 +73,5 @@ class Fleet(NamedTuple):
     """Caches with one model and policy, whose figures are totalled."""
 
     caches: Sequence[ReplayScenario]
-    # How requests were split among its replicas.
+    # How requests were split among the replicas.
     routing: str | None = None

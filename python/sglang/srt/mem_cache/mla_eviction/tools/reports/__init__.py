@@ -5,5 +5,5 @@ from typing import Any
 # A JSON object: a report, or a reply from SGLang.
 Json = dict[str, Any]
 
-# Of every command's JSON, and of the files that `validate` saves.
+# The version of every command's JSON output, and of the files that `validate` saves.
 JSON_VERSION = 1

@@ -15,7 +15,7 @@ def describe(report: Json) -> str:
 def _latents(report: Json) -> str:
     costs = report["flops_per_token_by_depth"]
     by_depth = format_table(
-        ["Depth", "GFLOPs to recompute a token", "Against depth 0"],
+        ["Token depth", "GFLOPs to recompute a token", "Cost relative to depth 0"],
         (
             [f"{int(depth):,}", f"{flops / 1e9:.4g}", f"{flops / costs['0']:.2f}x"]
             for depth, flops in costs.items()
@@ -43,9 +43,12 @@ def _node(report: Json) -> str:
     sizes = format_columns(
         {"Layout": layout["name"], **_sizes(layout["sizes"])} for layout in fitting
     )
-    counts = {"Run at once": "contexts_running", "Stay cached": "contexts_cached"}
+    counts = {
+        "Contexts running at once": "contexts_running",
+        "Contexts cached": "contexts_cached",
+    }
     if any(layout["sizes"]["storage_tokens"] for layout in fitting):
-        counts["Storage adds"] = "contexts_added_by_storage"
+        counts["Contexts added by storage"] = "contexts_added_by_storage"
     contexts = format_table(
         [f"Contexts of {report['context_tokens']:,} tokens", "Side", *counts],
         (
@@ -77,16 +80,16 @@ def _sizes(sizes: Json) -> dict[str, str]:
     weights = sizes["weights_gib"]
     cells = {
         "Memory fraction": f"{sizes['mem_fraction_static']:g}",
-        "Weights, GiB a GPU": "" if weights is None else short_number(weights),
-        "Pool, GiB a GPU": short_number(sizes["pool_gib"]),
+        "Weights, GiB per GPU": "" if weights is None else short_number(weights),
+        "Pool, GiB per GPU": short_number(sizes["pool_gib"]),
         "Ranks": str(sizes["ranks"]),
-        "Pool tokens a rank": f"{sizes['pool_tokens']:,}",
-        "Host GB a node": f"{sizes['host_gb']:,.0f}",
-        "Host tokens a rank: stock / ours": _pair(sizes, "host_tokens"),
+        "Pool tokens per rank": f"{sizes['pool_tokens']:,}",
+        "Host GB per node": f"{sizes['host_gb']:,.0f}",
+        "Host tokens per rank: stock / the flag": _pair(sizes, "host_tokens"),
     }
     if sizes["state_slots"]:
-        cells["Device states"] = f"{sizes['state_slots']:,}"
-        cells["Host states: stock / ours"] = _pair(sizes, "host_state_slots")
+        cells["Device state slots"] = f"{sizes['state_slots']:,}"
+        cells["Host state slots: stock / the flag"] = _pair(sizes, "host_state_slots")
     return cells
 
 
@@ -100,8 +103,8 @@ def _ranking(found: Json) -> str:
             f"For {found['agents']:,} agents, best first": choice["layout"],
             "Side": choice["side"],
             "Contexts kept": f"{choice['contexts_kept']:,}",
-            "Enough": "yes" if choice["keeps_all"] else "no",
-            "Seconds for a turn of every agent": short_number(choice["round_s"])
+            "Enough contexts kept": "yes" if choice["keeps_all"] else "no",
+            "Seconds to serve one turn of every agent": short_number(choice["round_s"])
             if choice["keeps_all"]
             else "",
         }
@@ -122,8 +125,8 @@ def _remarks(layouts: list[Json]) -> Iterator[str]:
 def _commands(layout: Json) -> str:
     lines = f"{layout['stock']['launch_line']}\n{layout['ours']['launch_line']}"
     if layout["simulate_command"] is None:
-        return f"# {layout['name']}: stock and ours\n{lines}"
+        return f"# {layout['name']}: stock, and with the flag\n{lines}"
     return (
-        f"# {layout['name']}: stock, ours, and the simulation that checks them\n"
+        f"# {layout['name']}: stock, with the flag, and a simulation of both\n"
         f"{lines}\n{layout['simulate_command']}"
     )

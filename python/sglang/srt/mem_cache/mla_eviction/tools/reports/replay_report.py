@@ -1,4 +1,4 @@
-"""The tables and the picture of `replay`."""
+"""The tables and the plot of `replay`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +14,10 @@ def describe(results: Sequence[ReplayResult]) -> str:
     first, parts = results[0], []
     text = f"The pool is one data-parallel rank's. GiB are in {first.kv_dtype}."
     if first.write_policy:
-        text += f" Hits count both tiers, and the host's is {first.write_policy}."
+        text += (
+            " Hits count both tiers, and the host tier's write policy is "
+            f"{first.write_policy}."
+        )
         text += f" {_host_copies(results)}"
     if len(first.caches) > 1:
         parts += ["Each cache:", _cache_table(results)]
@@ -37,8 +40,8 @@ def table(results: Sequence[ReplayFigures]) -> str:
         cells = _name(result) | _savings(result)
         redone = {
             "TFLOPs redone: mean": result.redone_tflops_mean,
-            "median": result.redone_tflops_median,
-            "p99": result.redone_tflops_p99,
+            "TFLOPs redone: median": result.redone_tflops_median,
+            "TFLOPs redone: p99": result.redone_tflops_p99,
         }
         cells |= {name: short_number(x) for name, x in redone.items() if x is not None}
         cpu = result.cpu_us_per_request
@@ -80,7 +83,7 @@ def _name(result: ReplayFigures) -> dict[str, str]:
     if isinstance(result, ReplayResult) and result.routing:
         cells["Routing"] = result.routing
     cells["Pool tokens"] = f"{result.pool_tokens:,}"
-    cells["GiB"] = short_number(result.pool_gib)
+    cells["Pool GiB"] = short_number(result.pool_gib)
     if result.host_tokens and (gib := result.host_gib_per_gpu):
         cells["Host tokens"] = f"{result.host_tokens:,}"
         cells["Host GiB: a GPU"] = short_number(gib)
@@ -94,12 +97,12 @@ def _savings(result: ReplayFigures) -> dict[str, str]:
         return {"Hit %": "out of memory" if result.requests else ""}
     cells = {"Hit %": f"{result.hit_pct:.2f}"}
     if result.host_hit_pct is not None:
-        cells["From host"] = f"{result.host_hit_pct:.2f}"
+        cells["Host hit %"] = f"{result.host_hit_pct:.2f}"
     return cells | {"FLOPs saved %": f"{result.flops_saved_pct:.2f}"}
 
 
 def plot(results_by_trace: dict[str, list[ReplayFigures]], path: Path) -> None:
-    """Draws saved compute against pool size, with one panel a trace."""
+    """Plots saved compute against pool size, with one panel per trace."""
     from matplotlib.figure import Figure
 
     count = len(results_by_trace)

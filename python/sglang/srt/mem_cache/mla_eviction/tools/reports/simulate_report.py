@@ -1,4 +1,4 @@
-"""The tables and the picture of `simulate`."""
+"""The tables and the plot of `simulate`."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from ..simulate.target import Target
 from ..sizing.launch_plan import LaunchPlan
 from .tables import as_cell, format_table, short_number
 
-# By their names in the JSON.
+# The label of each side, by its name in the JSON.
 _SIDES = {"lru": "Stock", "ours": "The flag"}
 _TIMES: dict[str, Callable[[Figures], float]] = {
     "Mean first token, s": lambda figures: figures.first_token_s,
-    "Median, s": lambda figures: figures.first_token_median_s,
-    "p99, s": lambda figures: figures.first_token_p99_s,
-    "Longest, s": lambda figures: figures.first_token_max_s,
+    "Median first token, s": lambda figures: figures.first_token_median_s,
+    "p99 first token, s": lambda figures: figures.first_token_p99_s,
+    "Longest first token, s": lambda figures: figures.first_token_max_s,
     "Turn, s": lambda figures: figures.turn_s,
 }
 
@@ -137,8 +137,8 @@ def _host_tiers(runs: Sequence[SimulationResult]) -> Iterable[str]:
         start = "with the clients' contexts" if tier.is_drained else "empty"
         yield (
             f"\nStorage holds {tier.size_gb:,g} GB, moves {tier.gb_s:g} GB/s with "
-            f"{tier.latency_ms:g} ms for each batch of pages, and starts {start}. Each "
-            "copy of the host tier reads a page from it for itself."
+            f"{tier.latency_ms:g} ms for each batch of pages, and starts {start}. "
+            "Each copy of the host tier reads a page from storage for itself."
         )
 
 
@@ -188,7 +188,7 @@ def _throughput_table(runs: Sequence[SimulationResult]) -> str:
     header += (
         "Inter-token ms",
         "Failed sessions",
-        "Failed after a served turn",
+        "Sessions failed after a served turn",
         "Clients never served",
     )
     return format_table(header, rows)
@@ -210,7 +210,7 @@ def _length_table(runs: Sequence[SimulationResult]) -> str:
         for run in runs
         if (figures := run.by_prompt_length.get(length))
     )
-    header = ["Prompt", "Load", "Side", "Requests", *_TIMES, "Prefill saved %"]
+    header = ["Prompt tokens", "Load", "Side", "Requests", *_TIMES, "Prefill saved %"]
     return format_table(header, rows)
 
 
@@ -226,7 +226,13 @@ def _capacity_table(capacities: Sequence[MaxLoad]) -> str:
             "" if found.ratio is None else f"{found.ratio:.2f}",
         ]
 
-    header = ["Trace", "Pool tokens", "Load", *_SIDES.values(), "The flag over stock"]
+    header = [
+        "Trace",
+        "Pool tokens",
+        "Load",
+        *_SIDES.values(),
+        "Ratio of the flag to stock",
+    ]
     return format_table(header, map(row, capacities))
 
 
@@ -240,8 +246,8 @@ def plot(results: Sequence[SimulationResult], path: Path) -> None:
     figure = Figure(figsize=(12, 3.6 * len(groups)), layout="constrained")
     rows = figure.subfigures(len(groups), squeeze=False)[:, 0]
     times = {
-        "Median first token": _TIMES["Median, s"],
-        "p99 first token": _TIMES["p99, s"],
+        "Median first token": _TIMES["Median first token, s"],
+        "p99 first token": _TIMES["p99 first token, s"],
         "Mean turn": _TIMES["Turn, s"],
     }
     for row, ((trace, _), runs) in zip(rows, groups.items(), strict=True):

@@ -13,7 +13,7 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def format_columns(rows: Iterable[Mapping[str, str]]) -> str:
-    """Formats rows that name their columns, and may leave some out."""
+    """Formats rows given as {heading: cell}. A row may omit some columns."""
     rows = list(rows)
     fullest_first = sorted(rows, key=len, reverse=True)
     header = list(dict.fromkeys(name for row in fullest_first for name in row))

@@ -13,8 +13,8 @@ def describe(report: Json) -> str:
         ([name, *(f"{report[side][name]:,}" for side in SIDES)] for name in _FIGURES),
     )
     counts = (
-        "Of {requests} outputs, {identical} are identical, {near_ties} part at a near "
-        "tie and {mismatches} differ."
+        "Of {requests} outputs, {identical} are identical, {near_ties} diverge at a "
+        "near tie and {mismatches} differ."
     )
     failures = " ".join(report["failures"])
     verdict = "PASSED" if report["passed"] else f"FAILED: {failures}"

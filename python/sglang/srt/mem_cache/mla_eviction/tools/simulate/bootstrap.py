@@ -1,4 +1,4 @@
-"""A prefill server's bootstrap queue, with the node in place of the handshake."""
+"""A prefill server's bootstrap queue. The simulated node replaces the handshake."""
 
 from __future__ import annotations
 

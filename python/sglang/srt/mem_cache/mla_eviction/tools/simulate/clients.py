@@ -16,7 +16,8 @@ from ..traces.trace import TraceRequest
 from .sessions import trees_of, waits_of
 from .timeline import Timeline
 
-# In a timed run, each client joins its first session between these shares of the way.
+# In a timed run, each client joins its first session between these fractions of the
+# session's turns.
 _JOINS_AT = 0.25, 0.75
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
@@ -27,39 +28,40 @@ class Load(msgspec.Struct, frozen=True):
     # Each client works through one session after another. With None, sessions begin at
     # their timestamps.
     clients: int | None = None
-    # The run ends `duration_s` after its warm-up, and clients then send the sessions
-    # again if need be. With None it ends with the trace.
+    # The run ends `duration_s` after its warm-up, and clients repeat sessions to fill
+    # that time. With None, the run ends when the trace does.
     warm_up_s: float = 0.0
     duration_s: float | None = None
     longest_pause_s: float = math.inf
     # A client gives up a try that has no first token after this long.
     timeout_s: float = math.inf
-    # A client tries each turn this often, and then gives up the session. With None it
-    # tries once, and goes on with the next turn.
+    # A client tries each turn this many times, and then abandons the session. With
+    # None, a client tries once and continues with the next turn.
     tries: int | None = None
-    # For a timed run's order of sessions, and where clients join them.
+    # Seeds a timed run's order of sessions, and the turns at which clients join them.
     seed: int = 0
-    # In a closed loop, between one client's start and the next one's.
+    # In a closed loop, the time between the starts of consecutive clients.
     ramp_s: float = 0.0
-    # As `timeout_s`, but for silence, which a server's keep-alives can break.
+    # A client gives up a try after this long with no data. Keep-alives count as data.
     idle_timeout_s: float = math.inf
     # `warm_up_s` counts from when the last client starts, and not from the first.
     warms_up_after_ramp: bool = False
-    # In a timed run, clients join long sessions more often, as they would be found
-    # after hours. Otherwise contexts begin shorter than the trace's mean.
+    # In a timed run, clients join sessions in proportion to their length, as on a
+    # server that has run for hours. Otherwise contexts start shorter than the trace's
+    # mean.
     joins_by_length: bool = False
     # In a timed run, clients join their first session midway, and not at its start.
     joins_midway: bool = True
 
     @property
     def start_s(self) -> float:
-        """When the time measured begins."""
+        """When the measured part of the run begins."""
         later_clients = (self.clients or 1) - 1
         return self.warm_up_s + self.warms_up_after_ramp * later_clients * self.ramp_s
 
     def patience_s(self, keep_alive_s: float) -> float:
-        """Returns how long a try waits for its first token, on a server that sends
-        keep-alives at that interval. With 0 it sends none."""
+        """Returns how long a client waits for a try's first token. `keep_alive_s` is
+        the interval of the server's keep-alives, or 0 if it sends none."""
         if 0 < keep_alive_s < self.idle_timeout_s:
             return self.timeout_s
         return min(self.timeout_s, self.idle_timeout_s)
@@ -76,7 +78,7 @@ class Send(NamedTuple):
     # How often the trace has been repeated. Repeats share no tokens.
     lap: int = 0
     is_last: bool = True
-    # The session's turn before this one, if a server that has stopped since served it.
+    # The session's previous turn, if it was served before the run and is in storage.
     stored_turn: TraceRequest | None = None
 
 
@@ -96,7 +98,7 @@ Action = Send | Cancel | Reserved
 
 
 class _Session(msgspec.Struct, eq=False):
-    """A client's way through one session and its sub-agents."""
+    """A client's progress through one session and its sub-agents."""
 
     number: int
     client: int
@@ -134,7 +136,8 @@ class Clients:
         self.end_s = load.start_s + (load.duration_s or math.inf)
         self.in_flight = 0
         self._turns: dict[int, _Turn] = {}
-        # A turn's next try is due, or the try with that number times out.
+        # A heap of (time, turn, attempt). With an attempt of -1, the turn's next try is
+        # sent at that time. Otherwise that attempt times out then.
         self._due: list[tuple[float, int, int]] = []
         self._session_numbers, self._random = (
             itertools.count(),
@@ -165,7 +168,7 @@ class Clients:
 
     @property
     def next_s(self) -> float:
-        """When a client next acts, unless a request ends before that."""
+        """When a client next acts, unless a request ends first."""
         due = self._due
         while due and due[0][2] >= 0 and not self._awaits_token(*due[0][1:]):
             heapq.heappop(due)
@@ -193,7 +196,7 @@ class Clients:
         raise NotImplementedError
 
     def is_current(self, number: int, attempt: int) -> bool:
-        """Whether its client still waits for that try."""
+        """Whether the turn's client is still waiting for this attempt."""
         turn = self._turns.get(number)
         return turn is not None and turn.is_in_flight and turn.attempt == attempt
 
@@ -215,8 +218,8 @@ class Clients:
         self._retire(number, now_s)
 
     def _by_length(self, trees: list[list[int]]) -> Iterator[tuple[int, list[int]]]:
-        """Draws sessions in proportion to their turns, each with a lap of its own.
-        Steps of the golden ratio spread even a few draws evenly."""
+        """Draws sessions in proportion to their turn counts, each with its own lap
+        number. Stepping by the golden ratio spreads even a few draws evenly."""
         trees = sorted(trees, key=len)
         ends, share = list(itertools.accumulate(map(len, trees))), self._random.random()
         for lap in itertools.count(-1, -1):
@@ -244,7 +247,8 @@ class Clients:
         at_s: float | None,
         stored: Sequence[int] = (),
     ) -> None:
-        """Starts a session. With no `at_s`, turns with no delay go by timestamp."""
+        """Starts a session. If `at_s` is None, a turn that has no delay or waits for no
+        other turn is sent at its timestamp."""
         last_stored = {self._requests[i].session: self._requests[i] for i in stored}
         requests = [self._requests[index] for index in tree]
         if lap:
@@ -286,8 +290,8 @@ class Clients:
         return Send(*sent, session.number, session.lap, is_last, stored_turn)
 
     def _retire(self, number: int, now_s: float) -> None:
-        """Drops an ended turn, and schedules those that waited for it. If its session
-        has failed, they are dropped too."""
+        """Drops an ended turn, and schedules the turns that waited for it. If the
+        session has failed, those turns are dropped too."""
         over = [number]
         while over:
             turn = self._turns.pop(over.pop())

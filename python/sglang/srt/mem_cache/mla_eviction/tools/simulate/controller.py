@@ -33,7 +33,7 @@ class _Socket:
 
 
 class _Reports:
-    """A rank's clock may be ahead, so each report is kept until its time has come."""
+    """Delays each load report until its timestamp, as a rank's clock may be ahead."""
 
     def __init__(self, ranks: int):
         self.queues: list[deque[LoadSnapshot]] = [deque() for _ in range(ranks)]
@@ -49,7 +49,8 @@ class _Reports:
         return [self._repeated_if_idle(report, now_s) for report in due]
 
     def _repeated_if_idle(self, report: LoadSnapshot, now_s: float) -> LoadSnapshot:
-        """An idle rank is not simulated, and on a server it goes on reporting."""
+        """Refreshes an idle rank's report. A real idle rank keeps reporting, but the
+        simulation does not run idle ranks."""
         is_empty = not (report.num_running_reqs or report.num_total_tokens)
         if is_empty and report.timestamp > self.sent_s[report.dp_rank]:
             return msgspec.structs.replace(report, timestamp=now_s)
@@ -57,7 +58,7 @@ class _Reports:
 
 
 class _Controller(stock.DataParallelController):
-    """Has only what dispatching reads, since stock's constructor starts a server."""
+    """Sets only what dispatch reads, since SGLang's constructor starts a server."""
 
     def __init__(self, scheduler: Scheduler, ranks: int):
         self.server_args = scheduler.server_args
@@ -86,7 +87,7 @@ class ControllerRouter(Router):
         super().__init__(ranks)
         self._frontend, self.has_placement = frontend, False
         self._random = random.Random(0)
-        # The one Scheduler that stands for all ranks was built as the only one.
+        # Every rank is a fork of one Scheduler, which was built with a DP size of 1.
         with get_parallel().override(num_dp_ranks=ranks):
             self._controller = controller = _Controller(scheduler, ranks)
             if getattr(scheduler, "mla_eviction", None) is not None:
@@ -99,7 +100,7 @@ class ControllerRouter(Router):
     def choose(self, sent: Send, now_s: float) -> int:
         self._frontend.clock.now_s = now_s
         request = self._frontend.request(sent)[0]
-        # A router draws one for each request to a prefill server.
+        # A real router gives each request to a prefill server a random bootstrap room.
         request.bootstrap_room = self._random.getrandbits(63)
         self._controller._request_dispatcher(request)
         rank = self._controller.last_rank

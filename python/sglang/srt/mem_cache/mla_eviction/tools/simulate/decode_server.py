@@ -24,9 +24,12 @@ def reserved_tokens(request: TraceRequest) -> int:
 
 
 class DisaggregatedClients(Clients):
-    """A request is prefilled only once the decode server has reserved its memory, which
-    it does in the order in which the ranks ask. The prefill yields one token, and the
-    decode server the rest. Transfers take no time."""
+    """Clients of a prefill server, together with a model of its decode server.
+
+    A request is prefilled only once the decode server has reserved its memory.
+    Reservations are granted in the order in which the ranks ask. The prefill yields the
+    first token, and the decode server the rest. Transfers take no time.
+    """
 
     def __init__(
         self,
@@ -40,11 +43,12 @@ class DisaggregatedClients(Clients):
         super().__init__(requests, load, keep_alive_s, follows_drain)
         self._ranks, self._attn_dp_size = scenario.ranks, scenario.attn_dp_size
         self._pass_s, self._free_tokens = pass_s, scenario.decode_pool_tokens or 0
-        # By turn: the latest try with its whole answer, and those that await memory.
+        # By turn number: the latest try, with its full answer length, and the tries
+        # that wait for decode memory.
         self._sent: dict[int, Send] = {}
         self._waiting: dict[int, Send] = {}
         self._reserved: dict[int, TraceRequest] = {}
-        # For each turn that is decoding, the count of passes at which it ends.
+        # For each decoding turn, the value of `_passes` at which the turn ends.
         self._last_passes: dict[int, float] = {}
         self._passes = self._now_s = 0.0
         self._seconds_a_pass = math.inf

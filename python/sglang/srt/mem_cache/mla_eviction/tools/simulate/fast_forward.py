@@ -11,15 +11,15 @@ from sglang.srt.mem_cache.common import evict_from_tree_cache
 from sglang.srt.runtime_context import mamba_track_grid
 from sglang.srt.utils.common import ceil_align
 
-# Bounds how late SGLang sees a timeout.
+# Bounds how late SGLang notices a timeout.
 MAX_PASSES = 256
-# Bounds how late a request that was held back, with room in the batch, gets its turn.
+# Bounds the extra delay of a request that is held although the batch has room.
 _MAX_PASSES_WHILE_HELD = 16
 
 
 def skippable_passes(scheduler: Scheduler, batch: ScheduleBatch, most: int) -> int:
     """Counts the passes after this one that can be skipped, if no request arrives or
-    ends. They are fewer if the pool is so full that SGLang may retract."""
+    ends. The count is lower if the pool is so full that SGLang may retract requests."""
     if (
         scheduler.chunked_req is not None
         or scheduler._prefill_decode_interval_remaining
@@ -28,14 +28,15 @@ def skippable_passes(scheduler: Scheduler, batch: ScheduleBatch, most: int) -> i
     is_held = _plans_prefills(scheduler, batch)
     passes = min(most, _MAX_PASSES_WHILE_HELD if is_held else MAX_PASSES)
     cache, allocator = scheduler.tree_cache, scheduler.token_to_kv_pool_allocator
-    # SGLang saves a state, or slides a window, as a request gets to such a boundary.
+    # SGLang saves a recurrent state, or slides a window, when a request reaches one of
+    # these boundaries.
     if cache.supports_mamba():
         passes = min(
             passes, _passes_to_boundary(batch, mamba_track_grid(cache.page_size))
         )
     if cache.supports_swa():
         return min(passes, _passes_to_boundary(batch, cache.page_size))
-    # SGLang makes room for a page a request before each pass.
+    # Before each pass, SGLang frees room for one page per request.
     spare_tokens = scheduler.page_size * len(batch.reqs)
     room_tokens = allocator.available_size() + cache.evictable_size() - spare_tokens
     while passes and _new_tokens(scheduler, batch, passes).sum() > room_tokens:
@@ -58,9 +59,9 @@ def _lengths(batch: ScheduleBatch) -> np.ndarray:
 
 
 def skip_passes(scheduler: Scheduler, batch: ScheduleBatch, passes: int) -> int:
-    """Leaves the batch as that many more passes would, but for their tokens.
+    """Advances the batch by `passes` decode passes. The caller appends their tokens.
 
-    Returns how many it skipped: none if the cache would not give up the room.
+    Returns the number of passes skipped, which is 0 if the cache cannot free the room.
     """
     if not passes:
         return 0
@@ -107,7 +108,8 @@ def _count_passes(scheduler: Scheduler, batch: ScheduleBatch, passes: int) -> No
     ratio = scheduler.new_token_ratio_tracker
     ratio.current = max(ratio.min, ratio.current - passes * ratio.decay)
     if _plans_prefills(scheduler, batch):
-        # A refresh of the waiting prefixes that was skipped comes with the next pass.
+        # If a skipped pass would have refreshed the waiting requests' prefixes, the
+        # next real pass does so.
         stock_planner = scheduler.stock_planner
         calls = stock_planner._waiting_prefix_refresh_calls
         until_refresh = -calls % planner.WAITING_PREFIX_REFRESH_INTERVAL

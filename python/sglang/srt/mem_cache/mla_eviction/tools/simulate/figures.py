@@ -12,8 +12,10 @@ from .timeline import Timeline
 
 
 class Figures(msgspec.Struct, kw_only=True):
-    """The figures of the requests that were served. Times count from when one was sent.
-    TTFT also counts those that had no first token when the run ended."""
+    """The figures of the served requests. Times count from a request's first try.
+
+    TTFT also includes the requests that had no first token when the run ended.
+    """
 
     requests: int
     flops_saved_pct: float
@@ -25,17 +27,19 @@ class Figures(msgspec.Struct, kw_only=True):
 
 
 class Summary(Figures, kw_only=True):
-    # By SGLang, as with --max-queued-requests, or by a client. They count in no figure.
+    # Requests aborted by SGLang, as with --max-queued-requests, or by a client. The
+    # latency and throughput figures exclude them.
     aborted: int
     turns_per_min: float
     by_prompt_length: dict[str, Figures]
-    # Prompts, cached or not, and answers.
+    # Counts prompt tokens, cached or not, and answer tokens.
     tokens_per_s_per_gpu: float
     output_tokens_per_s_per_gpu: float
     hit_pct: float
     # The mean over requests. None if no answer has two tokens.
     inter_token_ms: float | None
-    # Sessions that their clients gave up, and those of them that had a turn served.
+    # Sessions that their clients abandoned. A broken session is a failed session that
+    # had at least one turn served.
     failed_sessions: int
     broken_sessions: int
     unserved_clients: int
@@ -44,7 +48,7 @@ class Summary(Figures, kw_only=True):
 def ttft_s(timeline: Timeline) -> np.ndarray:
     """Returns each turn's TTFT, or its wait so far. A turn gets NaN if it was not sent,
     was aborted, or had its first token in the warm-up."""
-    # fmin passes over the NaN of a token that has yet to come.
+    # fmin ignores the NaN of a first token that has not come yet.
     until_s = np.fmin(timeline.first_token_s, timeline.now_s)
     counts = (until_s >= timeline.start_s) & ~timeline.aborted
     return np.where(counts, until_s - timeline.sent_s, np.nan)
@@ -63,8 +67,8 @@ def aborts(timeline: Timeline) -> np.ndarray:
 
 
 def unserved_clients(timeline: Timeline) -> int:
-    """Counts the clients that got no token in the time measured, though they had a
-    request aborted or waited for at least half of that time."""
+    """Counts the clients that got no token in the measured period, although they had a
+    request aborted or waited for at least half of that period."""
     ended_earlier = timeline.ended_s < timeline.start_s
     got_token = (timeline.first_token_s <= timeline.now_s) & ~ended_earlier
     half_s = (timeline.now_s - timeline.start_s) / 2
@@ -76,7 +80,7 @@ def unserved_clients(timeline: Timeline) -> int:
 
 
 def ended_in_time(timeline: Timeline) -> np.ndarray:
-    """Marks the turns that were served to their end in the time measured."""
+    """Marks the turns that completed during the measured period."""
     ended_s = timeline.ended_s
     return (
         (timeline.start_s <= ended_s) & (ended_s <= timeline.now_s) & ~timeline.aborted

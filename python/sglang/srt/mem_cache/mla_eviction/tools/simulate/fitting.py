@@ -12,7 +12,7 @@ from scipy.optimize import nnls
 from .hardware import Hardware, ModelCosts, Speculation, Work, step_seconds
 
 _RATES = ("prefill_tflops", "attention_tflops", "decode_tflops", "memory_gb_s")
-# What `Hardware` takes at least, and at most.
+# The smallest and largest figures that `Hardware` accepts.
 _LEAST, _MOST = 1e-6, 1e9
 
 
@@ -29,8 +29,11 @@ def fit(
     attn_dp_size: int = 1,
     prices_hits: bool = False,
 ) -> tuple[Hardware, np.ndarray]:
-    """Returns the least-squares figures, and each sample's relative error. With
-    `prices_hits`, they include the two that make a hit save less than its FLOPs."""
+    """Returns the least-squares figures, and each sample's relative error.
+
+    With `prices_hits`, also fits `prefill_pass_ms` and `prefix_attention_tflops`, which
+    make a cache hit save less time than its FLOPs suggest.
+    """
     rates = _RATES + ("indexer_tflops",) * bool(costs.prefill.top_k)
     fixed = ("pass_ms", "prefill_pass_ms") if prices_hits else ("pass_ms",)
     rates += ("prefix_attention_tflops",) * prices_hits
@@ -54,6 +57,6 @@ def fit(
     values = np.clip([*fixed_ms, *(1 / np.maximum(inverses, 1 / _MOST))], _LEAST, _MOST)
     figures = zip((*fixed, *rates), values, strict=True)
     rounded = {name: float(f"{value:.3g}") for name, value in figures}
-    # Under DP attention the ranks' sync is in the pass_ms that was measured.
+    # Under DP attention, the measured pass_ms already includes the ranks' sync.
     rounded["sync_ms"] = _LEAST
     return msgspec.structs.replace(free, **rounded), terms @ weights / seconds - 1

@@ -23,7 +23,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _Merger(ConfigArgumentMerger):
-    """Goes on past a key that SGLang refuses, and adds its message to `errors`."""
+    """Continues past a key that SGLang refuses, and adds the message to `errors`."""
 
     def __init__(self, parser: argparse.ArgumentParser, errors: list[str]):
         super().__init__(parser)
@@ -46,18 +46,18 @@ def _naming(flag: str, error: ValueError) -> str:
 class Flag(NamedTuple):
     # As typed, with its values.
     words: list[str]
-    # The fields of ServerArgs that it sets, also to their defaults.
+    # The fields of ServerArgs that the flag sets, even if to their defaults.
     names: set[str]
 
 
 class Parsed(NamedTuple):
-    # Without the flags that SGLang refuses.
+    # The parsed values, without the flags that SGLang refuses.
     given: argparse.Namespace
     # The values that are not the defaults.
     changed: dict[str, object]
     # SGLang's message for each flag that it refuses.
     errors: list[str]
-    # The others, those of a config file first.
+    # The accepted flags, starting with the config file's.
     flags: list[Flag]
 
     @property
@@ -71,11 +71,11 @@ class Parsed(NamedTuple):
 
 
 def parse(words: Sequence[str]) -> Parsed:
-    """Parses each flag that it can. Raises ValueError if `--config` is unreadable."""
+    """Parses every valid flag. Raises ValueError if `--config` is unreadable."""
     load_plugins()
     parser = _Parser(add_help=False)
     ServerArgs.add_cli_args(parser)
-    # So that an `auto` that is given can be told from none.
+    # Distinguishes an explicit `auto` from no flag.
     parser.set_defaults(kv_cache_dtype=None)
     usual = parser.parse_args(_REQUIRED)
     flags: list[Flag] = []
@@ -95,7 +95,7 @@ def parse(words: Sequence[str]) -> Parsed:
 
 
 def _with_config(merger: _Merger, words: list[str]) -> list[str]:
-    """Puts the config file's flags first, so that the others win."""
+    """Puts the config file's flags first, so that the command line overrides them."""
     try:
         return merger.merge_config_with_args(words)
     except AttributeError:

@@ -14,7 +14,7 @@ from ..routing import MAX_RANKS
 from ..sizing.sizes import SIZING_FLAGS
 from .flag_parsing import parse
 
-# By name, since a flag that is new to us may need a GPU, a peer or a socket.
+# An explicit allowlist, since an unknown flag may need a GPU, a peer or a socket.
 SIMULATED = frozenset(
     (
         "chunked_prefill_size",
@@ -74,7 +74,7 @@ _AT_LEAST_ONE = (
     *("tp_size", "dp_size", "attn_dp_size", "dcp_size", "nnodes", "page_size"),
     *_DRAFT_SIZES,
 )
-# `simulate` reads these itself, and does not pass them on as they are.
+# `simulate` interprets these flags itself, and does not pass them on unchanged.
 _READ = frozenset(
     (
         *("model_path", "tokenizer_path", "kv_cache_dtype", "mla_eviction_config"),
@@ -83,8 +83,8 @@ _READ = frozenset(
         *("dcp_size", "disaggregation_mode"),
     )
 )
-# These choose kernels, memory, the API or logging. So they reach a result only through
-# the pass times and the pool, which are given.
+# These flags choose kernels, memory, the API or logging. They could affect a result
+# only through the pass times and the pool size, which are inputs of the simulation.
 _IGNORED = re.compile(
     r"(?!disagg|hicache_storage|radix|lora|unified|mamba|dllm|elastic)"
     r"(.*(backend|cuda_graph|_parser|template|watchdog|timeout|tokenizer|_loader).*"
@@ -98,7 +98,7 @@ _IGNORED = re.compile(
     r"|enable_(cache_report|trace|metrics_for_all_schedulers|request_time_stats_logging"
     r"|(single|two)_batch_overlap|mla_aware_eviction))"
 )
-# More of those kinds, whose names follow no pattern above.
+# More ignored flags, whose names match no pattern above.
 _ALSO_IGNORED = re.compile(
     # The API.
     r"incremental_streaming_output|stream_response_.*|batch_notify_size|tool_server"
@@ -111,7 +111,7 @@ _ALSO_IGNORED = re.compile(
     # Logs and metrics.
     r"|.*_tokens_buckets|(enable_)?(forward_pass|mfu|export)_metrics.*|uvicorn_.*"
     r"|extra_metric_labels|trace_modules|crash_dump_folder|expert_distribution_.*"
-    # Kernels, and how weights are loaded and shared out.
+    # Kernels, and how weights are loaded and sharded.
     r"|(enable_)?linear_replayssm.*|mamba_(backend|cache_philox_rounds)"
     r"|enable_(mamba_cache_stochastic_rounding|fp32_lm_head|tf32_matmul|mscclpp|eplb)"
     r"|enable_(p2p_check|cudagraph_gc|lean_attention|w4a4_mxfp4_megamoe|flashindexer)"
@@ -125,13 +125,17 @@ _ALSO_IGNORED = re.compile(
     # Memory.
     r"|hicache_host_memory_fraction|language_only"
 )
-# By how a flag's name begins.
+# Why a flag is refused, by the prefix of its name.
 _REASONS = {
     ("pp_", "attn_cp", "cp_", "enable_prefill_cp", "enable_cp_"): (
         "it has no such parallelism"
     ),
-    ("config",): "it reads one file, which `--config FILE` names on the command line",
-    ("disaggregation",): "its decode server is only a pool that fills in turn",
+    ("config",): (
+        "the simulator reads one file, which `--config FILE` names on the command line"
+    ),
+    ("disaggregation",): (
+        "the simulated decode server is only a pool that admits requests in order"
+    ),
     ("disable_radix_cache",): "there would be no cache to compare",
 }
 _OTHER_REASON = "it may change the result, in a way that is not simulated"
@@ -139,7 +143,7 @@ _OTHER_REASON = "it may change the result, in a way that is not simulated"
 
 class LaunchLine(NamedTuple):
     given: argparse.Namespace
-    # For each rank's Scheduler.
+    # The flags to pass to each rank's Scheduler.
     flags: list[str]
     ignored: list[str]
     # The values that are not SGLang's defaults.
@@ -157,9 +161,11 @@ def launch_line(
     also_read: Collection[str] = (),
     more_problems: Callable[[LaunchLine], Iterable[str]] = lambda _: (),
 ) -> LaunchLine:
-    """Sorts flags into those passed on and those ignored. The caller honours the fields
-    in `also_read`. Raises one ValueError for all that are refused, and for what
-    `more_problems` finds in the line."""
+    """Sorts flags into those that the Scheduler gets and those that are ignored.
+
+    The caller handles the fields in `also_read` itself. Raises a single ValueError that
+    lists every refused flag and everything that `more_problems` finds.
+    """
     given, changed, errors, _ = parsed = parse(flags)
     problems = [f"SGLang refuses a flag: {error}" for error in errors]
     problems += bad_values(given)
@@ -198,7 +204,7 @@ def parse_flags(flags: Sequence[str]) -> argparse.Namespace:
 
 
 def bad_values(given: argparse.Namespace) -> Iterator[str]:
-    """Checks values that SGLang would crash on, or that we use before it does."""
+    """Checks values that SGLang would crash on, or that we use before SGLang checks."""
     if given.log_level.upper() not in logging.getLevelNamesMapping():
         yield "--log-level must be debug, info, warning or error."
     for name in _AT_LEAST_ONE:
@@ -209,8 +215,8 @@ def bad_values(given: argparse.Namespace) -> Iterator[str]:
 
 
 def bad_ranks(given: argparse.Namespace, gpus: int) -> Iterator[str]:
-    """Checks that the ranks of replicas with `gpus` each, and the way to choose among
-    them, can be simulated."""
+    """Checks that the parallel layout and the load balancing method can be simulated,
+    for replicas of `gpus` GPUs each."""
     if given.dp_size * given.attn_dp_size > MAX_RANKS:
         yield f"A simulation has at most {MAX_RANKS} data-parallel ranks."
     if given.tp_size > MAX_TP_SIZE:

@@ -14,20 +14,21 @@ _Extra = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 
 class Hardware(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """What the GPUs of one replica of the model sustain together. None is a peak."""
+    """The sustained rates, not peaks, of all the GPUs of one model replica."""
 
     # Paid by every pass, however small.
     pass_ms: _Figure
-    # In a prefill: through the weights, and in attention to the context.
+    # Prefill's rates: for the weights' matmuls, and for attention over the context.
     prefill_tflops: _Figure
     attention_tflops: _Figure
-    # Through the weights, for each request of a decode pass.
+    # Decode's rate for the weights' matmuls.
     decode_tflops: _Figure
-    # One GPU's, since each holds all latents: from its memory, and from the host.
+    # One GPU's bandwidth from its own memory and from the host. These are per GPU,
+    # since each GPU holds all the latents.
     memory_gb_s: _Figure
     host_gb_s: _Figure
-    # Sparse attention's indexer, on one GPU, since each runs it whole. With None it
-    # counts as attention.
+    # The rate of sparse attention's indexer on one GPU, since each GPU runs the whole
+    # indexer. With None, the indexer's FLOPs count as attention.
     indexer_tflops: _Figure | None = None
     # Added to each pass under DP attention, and for each step of a draft model.
     sync_ms: _Figure = 7.8
@@ -35,10 +36,10 @@ class Hardware(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     # Added under DCP, to each pass and for each prefilled token. Both are assumed.
     dcp_ms: _Extra = 4.0
     dcp_prefill_us: _Extra = 0.0
-    # Added to each pass that prefills, as where only decode has CUDA graphs.
+    # Added to each pass that prefills, for example when only decode uses CUDA graphs.
     prefill_pass_ms: _Extra = 0.0
-    # Attention in a chunk that follows cached tokens, for which some backends use a
-    # slower kernel. With None it counts as other attention.
+    # The attention rate of a chunk that follows cached tokens, for which some backends
+    # use a slower kernel. With None, `attention_tflops` applies.
     prefix_attention_tflops: _Figure | None = None
 
 
@@ -69,11 +70,14 @@ NODE_GPUS = 8
 
 
 def node_type(name: str, is_sparse: bool, gpus: int = NODE_GPUS) -> NodeType:
-    """Returns the figures for a replica of `gpus`. For one kind of attention, all nodes
-    come from one source, so that they can be compared."""
+    """Returns the figures for a replica of `gpus` GPUs.
+
+    For each kind of attention, dense or sparse, all nodes' figures come from one
+    source, so that nodes can be compared.
+    """
     hardware = _for_sparse_attention(name) if is_sparse else NODES[name].hardware
     share = gpus / NODE_GPUS
-    # Prefill scales less than the others, since fewer GPUs also communicate less.
+    # Prefill's rate scales sublinearly, since fewer GPUs also communicate less.
     hardware = _scaled(
         hardware, prefill_tflops=share**0.5, attention_tflops=share, decode_tflops=share
     )
@@ -85,7 +89,8 @@ def _for_sparse_attention(name: str) -> Hardware:
     own, b300 = NODES[name].hardware, NODES["b300"].hardware
     fields = "pass_ms", "prefill_tflops", "decode_tflops", "memory_gb_s"
     factors = {field: getattr(own, field) / getattr(b300, field) for field in fields}
-    # The dense model's attention has other kernels, so it says nothing of these two.
+    # Sparse attention and the indexer use other kernels than dense attention, so scale
+    # them by the matmul rate instead.
     matmul = factors["prefill_tflops"]
     return _scaled(
         _SPARSE_B300, attention_tflops=matmul, indexer_tflops=matmul, **factors
@@ -117,15 +122,16 @@ class ModelCosts(msgspec.Struct, frozen=True):
     # For each decoded or verified token.
     decode_flops: int
     bytes_per_token: int
-    # The part of those that is DSA's index, which decode reads for the whole context.
+    # The part of `bytes_per_token` that is DSA's index, which decode reads for the
+    # whole context.
     index_bytes_per_token: int = 0
     # A hybrid's recurrent state, over all its layers and heads.
     state_bytes: int = 0
-    # With more than one, `bytes_per_token` is each GPU's part.
+    # If this is above 1, `bytes_per_token` is one GPU's share of a token.
     dcp_size: int = 1
 
     def under_dcp(self, dcp_size: int) -> ModelCosts:
-        """DCP deals the latents out among its GPUs. Each keeps the whole index."""
+        """DCP shards the latents across its GPUs. Each GPU keeps the whole index."""
         index = self.index_bytes_per_token
         own_bytes = index + (self.bytes_per_token - index) // dcp_size
         return msgspec.structs.replace(
@@ -145,9 +151,9 @@ class Work(NamedTuple):
     prefills: Sequence[tuple[int, int]] = ()
     # Each request's context length.
     decodes: Sequence[int] = ()
-    # From the host tier.
+    # Tokens loaded from the host tier.
     loaded_tokens: int = 0
-    # Further decode passes that the rank could take with this one, deciding nothing.
+    # How many further decode passes need no scheduling decision, and can be skipped.
     skippable: int = 0
     # Whether a long prompt has further chunks after this pass.
     has_more_chunks: bool = False
@@ -170,11 +176,13 @@ def step_seconds(
     works: Sequence[Work],
     grown_tokens: int = 0,
 ) -> float:
-    """Times a pass that `attn_dp_size` ranks take together, in which each decoding
-    request gains one token. Their contexts are `grown_tokens` longer than `works` say.
+    """Times a pass that `attn_dp_size` ranks take together.
 
-    All GPUs share the weights' work. A rank attends with its own share of the GPUs,
-    and the others wait for the slowest.
+    A decode pass's time is per token that each request gains. The decoding requests'
+    contexts are `grown_tokens` longer than `works` states.
+
+    All GPUs share the weights' matmuls. Each rank runs attention on its own GPUs, and
+    all ranks wait for the slowest.
     """
     cost, weights_s, own_s, load_s = costs.prefill, 0.0, 0.0, 0.0
     dcp_token_s = hardware.dcp_prefill_us / 1e6 * (costs.dcp_size > 1)

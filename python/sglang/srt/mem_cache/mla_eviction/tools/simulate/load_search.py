@@ -7,29 +7,31 @@ from typing import NamedTuple
 
 # A run with less than this share of a lighter load's throughput has collapsed.
 _COLLAPSED = 0.5
-# Half the clients give half the throughput until the server saturates, and all of it
-# from there on. This share lies midway.
+# Half the clients give 50% of the throughput on an unsaturated server, and 100% on a
+# saturated server. This threshold lies midway.
 _UNSATURATED = 0.75
 
 
 class Strides(NamedTuple):
-    # Between loads, until one has met the target and one has missed it.
+    # The ratio between successive loads, until one load has met the target and another
+    # has missed it.
     factor: float
-    # A search ends once those two are this close.
+    # The search ends once the missed load is within this ratio of the met load.
     precision: float
 
 
 FROM_ANYWHERE = Strides(2, 1.03)
-# Few runs. Another seed moves a limit by more than this precision.
+# Needs few runs. More precision is pointless, since another seed changes the result by
+# more than this.
 FROM_ESTIMATE = Strides(1.4, 1.1)
 
 
 class LoadSearch:
     """Raises or lowers the load, then bisects. Assumes that latency grows with load.
 
-    A lax target may be met on a server that thrashes. So a load also fails if a lighter
-    one has twice its throughput, and a search for clients goes on halving them until it
-    has seen throughput fall.
+    A server that thrashes may still meet a lax target. So a load also fails if a
+    lighter load has twice its throughput. To find such a load, a search over clients
+    keeps halving the client count until throughput falls.
     """
 
     def __init__(
@@ -42,7 +44,7 @@ class LoadSearch:
     ):
         self._strides = strides
         self._least, self._most, self._is_integer = least, most, is_integer
-        # By load, of the runs that met the target.
+        # The throughput of each run that met the target, by its load.
         self._throughputs: dict[float, float] = {}
         self.highest_met: float | None = None
         self.lowest_missed: float | None = None
@@ -50,13 +52,13 @@ class LoadSearch:
         self.next: float | None = min(max(start, least), most)
 
     def record(self, throughput: float | None) -> None:
-        """Takes the throughput of the run at `next`, or None if it missed."""
+        """Records the throughput of the run at `next`, or None for a missed target."""
         assert self.next is not None
         if throughput is not None:
             self._throughputs[self.next] = throughput
             self._find_collapse()
         elif self.highest_met is not None and self.next < self.highest_met:
-            # This load was only run for its throughput.
+            # This lighter load was run only for its throughput, so a miss is no limit.
             self._least = min(self._throughputs)
         else:
             self.lowest_missed = self.next

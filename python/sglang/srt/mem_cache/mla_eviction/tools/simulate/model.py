@@ -1,4 +1,4 @@
-"""Takes the model's place: a pass takes time, and yields the trace's tokens."""
+"""Replaces the model: a pass takes simulated time, and yields the trace's tokens."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class SimulatedModel:
         step: Callable[[Work], int],
         record_prefill: Callable[[str, int, int | None, bool], None],
     ):
-        """`step` lets the time pass, and returns how many more passes it covered."""
+        """`step` advances the clock, and returns how many extra passes to skip."""
         self._scheduler, self._answers, self._cost = scheduler, answers, cost
         self._fast_forward, self._step, self._record_prefill = (
             fast_forward,

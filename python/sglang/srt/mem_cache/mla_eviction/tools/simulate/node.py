@@ -1,4 +1,4 @@
-"""The ranks of one server: which gets each request, and how their passes take time."""
+"""Routes requests to one server's ranks, and advances the ranks' clocks."""
 
 from __future__ import annotations
 
@@ -17,9 +17,10 @@ from .store import Job, JobProgress, Store
 if TYPE_CHECKING:
     from sglang.srt.managers.load_snapshot import LoadSnapshot
 
-# While requests wait and nothing runs, the clock moves on by this share of the stall.
+# While requests wait and nothing runs, each step advances the clock by this share of
+# the time stalled so far.
 _STALL_STEP, _MIN_STALL_STEP_S, _MAX_STALL_S = 0.02, 0.001, 3600
-# Bounds how late a replica sees a request that follows from another replica's answer.
+# Bounds how late a replica sees a request triggered by another replica's answer.
 _MAX_SKIPPED_WITH_REPLICAS = 16
 
 
@@ -27,7 +28,7 @@ class Prefilled(NamedTuple):
     turn: int
     attempt: int
     flops: int
-    # Only with its first chunk.
+    # Set only for the request's first chunk.
     hit_tokens: int | None
     gives_first_token: bool
 
@@ -68,7 +69,7 @@ class PassDone(NamedTuple):
     """The reply to Work."""
 
     now_s: float
-    # Decode passes that are to be taken along with this one.
+    # How many further decode passes the rank is to skip.
     skipped: int
 
 
@@ -84,12 +85,14 @@ class _Replica(msgspec.Struct, eq=False):
     is_idle: bool = False
     awaited: set[int] = set()
     works: dict[int, Work] = {}
-    # For the ranks that decode through another's long prefill: their passes so far.
+    # For each rank that decodes during another rank's long prefill: the passes that it
+    # has taken without being woken.
     unanswered_passes: dict[int, int] = {}
 
 
 Replies = list[tuple[int, Delivery | PassDone]]
-# From the ranks' passes, and a number skipped with each, to their time.
+# Returns a pass's seconds, given each rank's work and the tokens by which the contexts
+# have grown.
 PassTime = Callable[[list[Work], int], float]
 
 
@@ -175,7 +178,7 @@ class SimulatedNode:
         def end_s(count: int) -> float:
             return start_s + (count + 1) * (first_s + count * growth_s / 2)
 
-        # The pass that is under way at the next event is the last.
+        # Skip no further than the pass that is running when the next event occurs.
         skipped = bisect.bisect_left(range(skipped), self._next_event_s(), key=end_s)
         replica.now_s = replica.last_pass_s = end_s(skipped)
         going_on = self._decodes_that_go_on(replica)
@@ -189,9 +192,9 @@ class SimulatedNode:
         ]
 
     def _decodes_that_go_on(self, replica: _Replica) -> dict[int, Work]:
-        """Returns the next pass of each decoding rank, if a long prefill goes on and
-        none of them has anything to decide. Waking them for each of its chunks would
-        take most of a run's time."""
+        """Returns each decoding rank's next pass, if a long prefill continues and no
+        decoding rank has anything to decide. Waking those ranks for each prefill chunk
+        would take most of the simulation's CPU time."""
         decodes = {r: work for r, work in replica.works.items() if not work.prefills}
         if (
             not any(work.has_more_chunks for work in replica.works.values())
@@ -249,8 +252,11 @@ class SimulatedNode:
         ]
 
     def _ranks_to_wake(self, replica: _Replica) -> Sequence[int]:
-        """Leaves out the ranks that are in a pass. While any rank has requests, it also
-        leaves out those that have been through an idle pass with none."""
+        """Returns the replica's ranks that are not in a pass.
+
+        While some of them have requests, it omits each empty rank that has already had
+        an idle pass.
+        """
         free = [rank for rank in replica.ranks if rank not in replica.works]
         busy = [rank for rank in free if self._is_busy[rank] or self._inboxes[rank]]
         # An idle rank's writes to storage still go on.

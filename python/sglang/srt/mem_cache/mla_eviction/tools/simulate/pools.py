@@ -17,7 +17,7 @@ from .scenario import Scenario
 class PoolSizes(NamedTuple):
     # On the device. None unless the model is a hybrid.
     state_slots: int | None
-    # The host's tokens and state slots, each over the device's.
+    # The host tier's tokens and state slots, each as a multiple of the device's.
     host_ratio: float
     host_state_ratio: float
     sharing: Sharing
@@ -26,7 +26,7 @@ class PoolSizes(NamedTuple):
 def pool_sizes(
     scenario: Scenario, given: argparse.Namespace, config: MLAEvictionConfig | None
 ) -> PoolSizes:
-    """`given` has SGLang's flags, and `config` is None for a server without ours."""
+    """`given` has SGLang's flags. `config` is None for a server without our flag."""
     costs, page = scenario.costs(), scenario.page_size
     tokens = scenario.pool_tokens // page * page
     # The GPUs of a rank each keep a part of every state.
@@ -36,7 +36,7 @@ def pool_sizes(
     if given.hicache_size > 0:
         budgeted_bytes = scenario.pool_tokens * costs.bytes_per_token
         if slots is None:
-            # Sparse attention's index comes on top of that size.
+            # --hicache-size does not count sparse attention's index.
             budgeted_bytes -= scenario.pool_tokens * costs.index_bytes_per_token
         ratio = given.hicache_size * 1e9 / (budgeted_bytes + (slots or 0) * slot_bytes)
 

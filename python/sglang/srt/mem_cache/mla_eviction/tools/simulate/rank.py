@@ -1,4 +1,4 @@
-"""One rank's Scheduler, with a node in place of the other processes of a server."""
+"""Connects a rank's Scheduler to the simulated node, instead of to other processes."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def request_id(turn: int, attempt: int) -> str:
-    """Ends with a dot, since SGLang aborts every request whose id has that prefix."""
+    """The id ends with a dot, since SGLang's abort matches request ids by prefix."""
     return f"{turn}.{attempt}."
 
 
@@ -40,8 +40,8 @@ class SimulatedTime:
     now_s = 0.0
 
     def replace_real_time(self) -> None:
-        """Patches the `time` module, for SGLang's timeouts and aging. Each clock goes
-        on from where it stood."""
+        """Patches the `time` module, for SGLang's timeouts and aging. Each clock
+        continues from its current value."""
         for name in ("monotonic", "perf_counter", "time"):
             self._replace(name, math.ceil(getattr(time, name)()))
 
@@ -64,7 +64,7 @@ class _ReportWriter:
 class Rank:
     """Stands in for the sockets between a Scheduler and the server's frontend."""
 
-    # Sends the node a message, and returns its reply.
+    # Sends a message to the node, and returns the node's reply.
     call_node: Callable[[RankReady | Work], Delivery | PassDone]
 
     def __init__(self, block_tokens: int, asked_tokens: int | None):
@@ -101,15 +101,16 @@ class Rank:
 
     def _step(self, work: Work) -> int:
         start_s, writer = self.clock.now_s, self._writer
-        # The node learns of these jobs after this pass, so it must not skip others.
+        # The node learns of new storage jobs only after this pass, so it must not skip
+        # any further passes.
         if self._storage is not None and self._storage.collect():
             work = work._replace(skippable=0)
         end_s, skipped = cast(PassDone, self.call_node(work))
-        # The reports that skipped passes would have made.
+        # Publish the load reports that the skipped passes would have made.
         passes, interval = writer.publish_counter + skipped, writer.publish_interval
         if self._scheduler.load_snapshot_writer is not None:
             done = range(interval - writer.publish_counter, skipped + 1, interval)
-            # Those between the first and the last would say the same.
+            # Only the first and the last, since those in between would add nothing.
             for count in sorted({*done[:1], *done[-1:]}):
                 self.clock.now_s = start_s + (end_s - start_s) * count / (skipped + 1)
                 self._scheduler.publish_load_snapshot(force=True)

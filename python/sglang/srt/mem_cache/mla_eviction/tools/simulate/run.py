@@ -23,11 +23,11 @@ from .target import Target
 
 # A search for a rate stays within this factor of where it began.
 _RATE_RANGE = 1024
-# In a timed run, sessions are sent again for as many clients as this.
+# The most clients that a search tries in a timed run, where sessions can repeat.
 _MOST_CLIENTS = 4096
-# Progress and the target are looked at once in this many passes.
+# Progress is reported, and the target checked, once in this many passes.
 _CHECK_EVERY_PASSES = 64
-# Of a search, for its progress bar.
+# The usual number of runs in a search, for the progress bar.
 _USUAL_RUNS = 6
 
 
@@ -37,13 +37,14 @@ class SimulationResult(Summary, kw_only=True):
     pool_tokens: int
     pool_gib: float
     host_tokens: int
-    # The GPUs that map each copy of that tier, and under the flag why it is only one.
+    # How many GPUs share each copy of the host tier and, if the flag is on but they
+    # cannot share, why not.
     host_sharing_ranks: int
     why_host_not_shared: str | None
-    # Over all copies.
+    # Summed over all copies of the host tier.
     total_host_gib: float
     storage: StorageTier | None
-    # By all GPUs, the warm-up included.
+    # Read by all GPUs together, including during the warm-up.
     storage_read_gb: float
     rate: float
     clients: int | None
@@ -62,16 +63,17 @@ class MaxLoad(msgspec.Struct, kw_only=True):
     load: str
     lru: float | None
     ours: float | None
-    # The sides that met it at the highest load that could be tried.
+    # The sides that met the target even at the highest load that could be tried.
     never_missed: list[str]
-    # Ours over stock's, if both limits were found.
+    # `ours` divided by `lru`, if both limits were found.
     ratio: float | None
-    # Of the server that holds those loads.
+    # The GPUs of the simulated server.
     gpus: int
     node_gpus: int = 8
 
     def nodes_for(self, clients: int) -> dict[str, int | None]:
-        """Counts each side's nodes, if clients are spread evenly over such servers."""
+        """Returns the nodes that each side needs, if `clients` are spread evenly over
+        copies of the simulated server."""
         return {
             side: math.ceil(math.ceil(clients / most) * self.gpus / self.node_gpus)
             if most
@@ -88,13 +90,13 @@ def start(scenario: Scenario) -> SimulatedServer:
 def run(
     scenarios: Sequence[Scenario], jobs: int | None = None
 ) -> list[SimulationResult]:
-    """Simulates each scenario in a new process, and leaves this one as it was."""
+    """Simulates each scenario in a new process, so this process is not patched."""
     _load_models(scenarios)
     return run_in_workers(run_here, scenarios, jobs)
 
 
 def run_here(scenario: Scenario, progress: Progress) -> SimulationResult:
-    """The work of one of `run`'s workers, for a caller that starts its own."""
+    """Simulates one scenario in this process, for a caller with its own workers."""
     return _result(scenario, _serve(scenario, progress))
 
 
@@ -104,12 +106,14 @@ def find_max_loads(
     jobs: int | None = None,
     guesses_clients: bool = False,
 ) -> tuple[list[MaxLoad], list[SimulationResult]]:
-    """Searches for the capacity of each (stock, ours) pair. Also returns the runs that
-    met the target on the way. A search starts from its scenario's load, or in a closed
-    loop with `guesses_clients` from an estimate."""
+    """Searches for the capacity of each (stock, ours) pair of scenarios.
+
+    Also returns the runs that met the target during the search. A search starts from
+    its scenario's load or, in a closed loop with `guesses_clients`, from an estimate.
+    """
     scenarios = list(itertools.chain.from_iterable(pairs))
     _load_models(scenarios)
-    # A worker for each whole search, so that none waits for another's runs.
+    # Each search has its own worker, so that no search waits for another's runs.
     found = run_in_workers(
         lambda each, progress: _search(each, target, guesses_clients, progress),
         scenarios,
@@ -123,7 +127,7 @@ def find_max_loads(
 def _search(
     scenario: Scenario, target: Target, guesses_clients: bool, progress: Progress
 ) -> tuple[LoadSearch, list[SimulationResult]]:
-    """Returns the finished search, and its runs up to the highest load that holds."""
+    """Returns the finished search, and its passing runs up to the capacity found."""
 
     def attempt(trial: Scenario, own_progress: Progress) -> SimulationResult | None:
         server = _serve(trial, own_progress, target)
@@ -213,7 +217,8 @@ def _search_for(scenario: Scenario, guesses_clients: bool) -> LoadSearch:
 
 
 def _cached_tokens(scenario: Scenario, _: Progress) -> int:
-    """Asks a server, since flags, a recording and sharing all size its host tier."""
+    """Builds a server to read its cache size, since flags, a recording and host sharing
+    all affect the host tier."""
     scheduler = start(scenario).scheduler
     pool_tokens, host = (
         scheduler.max_total_num_tokens,

@@ -20,34 +20,36 @@ from .store import StorageTier
 class Scenario(msgspec.Struct, frozen=True, kw_only=True):
     trace: Trace
     model_path: str
-    # Of each data-parallel rank. Under DCP, both count the tokens of all its GPUs.
+    # For each data-parallel rank. Under DCP, `pool_tokens` and `page_size` count the
+    # tokens of all the rank's GPUs.
     pool_tokens: int
     page_size: int = 64
     kv_dtype: str = "bf16"
     kernels: Kernels = Kernels()
-    # SGLang's, with ours among them if the run is to have it.
+    # SGLang's flags, including ours if the run uses it.
     flags: Sequence[str] = ()
     load: Load = Load()
     node: NodeType = NODES[DEFAULT_NODE]
-    # Clients ask for exactly their answer's length, as a load generator's do. Otherwise
-    # all ask for the same, so that the Scheduler cannot know it.
+    # If True, each request's max_new_tokens is its answer's length, as with a load
+    # generator. Otherwise all requests ask for the same, so the Scheduler cannot know
+    # the lengths.
     exact_lengths: bool = False
     # False runs each decode pass through the Scheduler.
     fast_forward: bool = True
-    # Copies of the model, and in each the ranks of DP attention.
+    # The copies of the model, and the DP attention ranks in each copy.
     replicas: int = 1
     attn_dp_size: int = 1
     dcp_size: int = 1
     gpus_per_replica: int = NODE_GPUS
-    # With a size, this is a prefill server, and a decode server with as many GPUs has
-    # that pool over all its ranks.
+    # If set, this is a prefill server. Its decode server has as many GPUs, and this
+    # many pool tokens over all ranks.
     decode_pool_tokens: int | None = None
-    # Only for sharing the host tier. A `tp_size` of 1 leaves that to a recording.
+    # Used only to plan host sharing. With a `tp_size` of 1, a recording decides.
     tp_size: int = 1
     nnodes: int = 1
     routing: Method = "auto"
     speculation: Speculation = Speculation()
-    # It counts only if the flags name a storage backend.
+    # Used only if the flags name a storage backend.
     storage: StorageTier = StorageTier()
 
     @property
@@ -60,7 +62,7 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def gpus(self) -> int:
-        """With the decode server's, if there is one."""
+        """All GPUs, including those of a decode server."""
         servers = 1 if self.decode_pool_tokens is None else 2
         return servers * self.replicas * self.gpus_per_replica
 
@@ -76,7 +78,7 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
         if self.tp_size > 1 or self.gpus_per_replica == 1 or self.dcp_size > 1:
             sizes = self.tp_size, self.attn_dp_size, self.nnodes, self.dcp_size
             given = Parallelism(*sizes, self.kernels.node or DEFAULT_NODE)
-        # DP attention deals the GPUs out anew, so the recorded ranks do not apply.
+        # DP attention regroups the GPUs, so the recorded sharing groups do not apply.
         recorded = self.trace.server if self.attn_dp_size == 1 else None
         token_bytes = self.costs().bytes_per_token
         return plan_sharing(config, given, recorded, token_bytes, hybrid)
@@ -85,6 +87,6 @@ class Scenario(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.structs.replace(self, **fields)
 
     def with_plugin(self, config: str | None = None) -> Scenario:
-        """Adds our flag, and `config` as its JSON."""
+        """Adds our flag, and `config` as --mla-eviction-config."""
         ours = (FLAG,) if config is None else (FLAG, f"{CONFIG_FLAG}={config}")
         return self.replace(flags=(*self.flags, *ours))

@@ -27,7 +27,7 @@ from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.mem_cache.pool_host import rocm_budget
 from sglang.srt.mem_cache.registry import TreeCacheBuildContext
 
-# The Scheduler imports it late, which would cost each worker a second.
+# The Scheduler imports this module lazily, which would cost each worker a second.
 from sglang.srt.model_executor import model_runner  # noqa: F401
 from sglang.srt.runtime_context import (
     SpawnRanks,
@@ -50,7 +50,7 @@ from .tiny_config import tiny_config_like
 
 _FIXED_FLAGS = (
     *("--device", "cpu", "--load-format", "dummy", "--skip-tokenizer-init"),
-    # Its own work takes no simulated time, which is all that overlap would buy.
+    # The Scheduler's CPU work takes no simulated time, so overlap would gain nothing.
     "--disable-overlap-schedule",
     *("--hicache-io-backend", "direct"),
     *("--watchdog-timeout", "1e9"),
@@ -58,7 +58,7 @@ _FIXED_FLAGS = (
 
 
 class PrefillServer(NamedTuple):
-    """What decides whether a prefill server's decode server has to ask for the rank."""
+    """The settings that decide if a decode server must look up the prefill rank."""
 
     num_dp_ranks: int
     load_balance_method: str
@@ -92,7 +92,7 @@ def build_scheduler(
                 return super().init_invariant_checker()
             bootstrap = SimulatedBootstrap(self, frontend.on_sender)
             self.disagg_prefill_bootstrap_queue = bootstrap
-            # The features start here, and take this for one rank of a prefill server.
+            # Our features start here, and must see one rank of a prefill server.
             with (
                 get_disagg().override(disaggregation_mode="prefill"),
                 get_parallel().override(
@@ -152,7 +152,7 @@ def _patch_out_the_device() -> None:
     bootstrap._bind_threads_if_cpu = bootstrap._init_cpu_threads_env = _nothing
     pretend_host_tier()
     paged.alloc_extend_naive = assign_prefill_slots
-    # A hybrid's decode pass asks for it whatever the platform says.
+    # A hybrid's decode pass pins memory on every platform.
     torch.Tensor.pin_memory = lambda tensor: tensor
     ATTENTION_BACKENDS["dsv4"] = ATTENTION_BACKENDS["torch_native"]
     rebind_platform()
@@ -161,12 +161,12 @@ def _patch_out_the_device() -> None:
 
 
 def _patch_out_the_weights() -> None:
-    # Saves importing every model that SGLang has, unless that is done already.
+    # Avoids importing all of SGLang's models, unless they are imported already.
     os.environ["SGLANG_EXTERNAL_MODEL_PACKAGE"] = f"{__package__}.models"
     from sglang.srt.models.registry import ModelRegistry
 
     ModelRegistry.models.update({each.__name__: each for each in EntryClass})
-    # Nothing is sampled, and preparing for it would take a tenth of a run.
+    # Nothing is sampled, and preparing to sample would take a tenth of a run's time.
     SamplingParamsPool.admit = Scheduler._set_sampling_launch_state = _nothing
 
 
@@ -190,8 +190,8 @@ def assign_prefill_slots(
     page_size: int,
     device: object,
 ) -> None:
-    """Does the work of SGLang's `alloc_extend_naive`, faster. Each request fills its
-    last page, and then takes the next free ones."""
+    """A faster replacement for SGLang's `alloc_extend_naive`. Each request fills its
+    last page, and then takes the next free pages."""
     out, pages, offsets = out_indices.numpy(), free_pages.numpy(), np.arange(page_size)
     requests = prefix_lens.tolist(), seq_lens.tolist(), last_loc.tolist()
     for start, end, last_slot in zip(*requests, strict=True):

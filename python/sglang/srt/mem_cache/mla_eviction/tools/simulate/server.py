@@ -39,8 +39,9 @@ from .timeline import Timeline
 
 # SGLang reserves room for at most this much of an answer.
 _RESERVED_ANSWER_TOKENS = 4096
-# SGLang's default is the second or more, which would take gigabytes of request table
-# for long contexts. Between the two, the table gets this many slots.
+# SGLang's default --max-running-requests is at least _MAX_RUNNING, which would take
+# gigabytes of request table for long contexts. So the table gets about _TABLE_SLOTS
+# slots, within these limits on its rows.
 _MIN_RUNNING, _MAX_RUNNING, _TABLE_SLOTS = 256, 2048, 1 << 26
 # 4 GiB.
 _MAX_TABLE_SLOTS = 1 << 30
@@ -81,12 +82,13 @@ class SimulatedServer:
                 "Cannot simulate --hicache-storage-backend for a model with recurrent "
                 "states or sliding windows. Drop it."
             )
-        # The ranks of a group decide alike, so one with a larger tier stands for all.
+        # The ranks that share a host tier make the same decisions, so one Scheduler
+        # with the enlarged tier simulates them all.
         size_host_states(pools.host_state_ratio)
         flags = self._flags(given, pools)
         prefill = None
         if is_prefill:
-            # A router that keeps sessions on one rank names it to the decode server.
+            # A sticky router tells the decode server each request's prefill rank.
             is_known = self._routing in (*STICKY_METHODS, "follow_bootstrap_room")
             method = "follow_bootstrap_room" if is_known else "round_robin"
             prefill = PrefillServer(scenario.ranks, method)
@@ -121,7 +123,8 @@ class SimulatedServer:
         )
 
     def _store(self, costs: ModelCosts) -> Store | None:
-        """Each GPU reads every page, unless a group shares its host copy or has DCP."""
+        """Builds the store. Each GPU reads every page, except that a page is read once
+        for all GPUs that share a host copy or split the page under DCP."""
         if self.storage is None:
             return None
         scenario = self._scenario
@@ -131,9 +134,10 @@ class SimulatedServer:
         return Store(self.storage, page_bytes, max(readers, 1))
 
     def run(self, should_stop: Callable[[], bool | None] = lambda: None) -> Timeline:
-        """Serves the load, and asks `should_stop` between passes. With one rank, a
-        second call goes on from where the first stopped."""
-        # Collections would walk all of SGLang, and copy the pages shared by a fork.
+        """Serves the load, and calls `should_stop` between passes. With one rank, a
+        second call resumes where the first stopped."""
+        # Garbage collection would walk all of SGLang's objects, and so copy the memory
+        # pages that forked ranks share.
         gc.freeze()
         if self._scenario.ranks == 1:
             self.rank.call_node = lambda message: self.node.receive(0, message)[0][1]
@@ -148,7 +152,7 @@ class SimulatedServer:
             self.scheduler.run_event_loop()
 
     def check_features(self) -> None:
-        """Raises RuntimeError if a feature fell back, so the result is not ours."""
+        """Raises RuntimeError if a feature fell back, which voids the result."""
         runtime = getattr(self.scheduler, "mla_eviction", None)
         features = runtime.features if runtime else {}
         if failed := [n for n, f in features.items() if f.status is Status.FAILED]:
@@ -198,7 +202,7 @@ class SimulatedServer:
             os._exit(0)
 
     def _router(self) -> Router:
-        """Our placement, where it is on, also takes the place of a sticky router."""
+        """Our placement, when enabled, replaces even a sticky router."""
         scenario, ranks = self._scenario, self._scenario.ranks
         if ranks == 1:
             return Router(ranks)
@@ -212,11 +216,11 @@ class SimulatedServer:
     def _flags(self, given: argparse.Namespace, pools: PoolSizes) -> list[str]:
         scenario = self._scenario
         longest = max(request.input_length for request in scenario.trace.requests)
-        # SGLang keeps a few tokens of the context to itself.
+        # SGLang reserves a few tokens of the context length.
         enough = min(longest, scenario.pool_tokens) + self._asked_tokens + 8
         context = min(given.context_length or enough, enough)
         defaults = ["--log-level", "error", "--random-seed", 0]
-        # SGLang shares these two out among the ranks of DP attention.
+        # SGLang divides `chunk` and `running` among the ranks of DP attention.
         chunk = given.chunked_prefill_size or scenario.node.chunked_prefill_size
         running = given.max_running_requests
         running = running and max(running // scenario.attn_dp_size, 1)
@@ -234,7 +238,7 @@ class SimulatedServer:
         if self._routing not in STICKY_METHODS:
             sizes += "--load-balance-method", self._routing
         if given.hicache_storage_backend:
-            # This one needs no service, and none of its methods is called.
+            # The `sim` backend needs no service, and none of its methods is called.
             sizes += "--hicache-storage-backend", "sim"
         if pools.state_slots is not None:
             sizes += "--max-mamba-cache-size", pools.state_slots
@@ -242,7 +246,7 @@ class SimulatedServer:
         return [str(word) for word in (*defaults, *scenario.flags, *sizes)]
 
     def _rows(self, max_running: int | None, context: int) -> int:
-        """Sizes the request table, which has a row of `context` slots a request."""
+        """Returns the request table's rows, one of `context` slots per request."""
         usual = max(_MIN_RUNNING, min(_TABLE_SLOTS // context, _MAX_RUNNING))
         most = max(1, _MAX_TABLE_SLOTS // context)
         rows = min(max_running or min(usual, most), self._most_in_flight())
@@ -254,7 +258,7 @@ class SimulatedServer:
         return rows
 
     def _most_in_flight(self) -> int:
-        """Allows for a repeated session, or a retry, running beside the first."""
+        """Allows for repeated sessions and retries that overlap the originals."""
         load = self._scenario.load
         return (len(self._scenario.trace.requests) + (load.clients or 0)) * (
             load.tries or 1

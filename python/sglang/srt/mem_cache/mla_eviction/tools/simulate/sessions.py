@@ -1,4 +1,4 @@
-"""Which of a trace's requests wait for which."""
+"""The dependencies between a trace's requests: which turns wait for which."""
 
 from __future__ import annotations
 
@@ -19,10 +19,11 @@ def trees_of(requests: Sequence[TraceRequest]) -> list[list[int]]:
 
 
 def waits_of(tree: Sequence[TraceRequest]) -> list[list[int]]:
-    """Returns, for each turn of a tree, the positions of those that must end first.
+    """Returns, for each turn of a tree, the positions of the turns that must end first.
 
-    A sub-agent begins after its parent's last turn before it, and runs beside the
-    parent. The parent's first turn after the sub-agent's last one waits for that.
+    A sub-agent starts after the parent's preceding turn ends, and runs alongside the
+    parent. The parent's first turn after the sub-agent's last turn waits for that last
+    turn.
     """
     ends = {request.session: place for place, request in enumerate(tree)}
     latest: dict[int | None, int] = {}

@@ -19,15 +19,16 @@ from .hardware import Speculation
 
 # SGLang's defaults: for EAGLE's family on an MLA model, and for NGRAM.
 _EAGLE_STEPS, _NGRAM_TOKENS = 3, 12
-# These draft a block in one step. By each, the verified tokens beyond its block size:
-# only DSPARK's leaves out the token that the block follows.
+# These algorithms draft a whole block in one step. Each value is the number of verified
+# tokens beyond the block size: only DSPARK's block size excludes the token before the
+# block.
 _BEYOND_BLOCK = {"DSPARK": 1, "DFLASH": 0, "DFLY": 0}
 
 
 class _DraftShape(NamedTuple):
     steps: int
     verified_tokens: int
-    # The most that a request can gain in a pass.
+    # The most tokens that a request can gain in a pass.
     most_tokens: int
 
 
@@ -61,8 +62,8 @@ def speculation_of(
 def assumed_acceptance_length(
     given: argparse.Namespace, model_path: str
 ) -> float | None:
-    """Returns the tokens a pass if each draft token is accepted half the time, or None
-    without speculation. Raises ValueError as `speculation_of` does."""
+    """Returns the tokens gained per pass if each draft token is accepted half the time,
+    or None without speculation. Raises ValueError as `speculation_of` does."""
     named = SpeculativeAlgorithm.from_string(given.speculative_algorithm)
     if named.is_none():
         return None
@@ -74,7 +75,7 @@ def _draft(name: str, given: argparse.Namespace, model_path: str) -> _DraftShape
     if name in _BEYOND_BLOCK:
         return _block_draft(name, given, model_path)
     if name == "NGRAM":
-        # It looks its draft up, and runs no model.
+        # NGRAM looks up its draft, and runs no draft model.
         tokens = given.speculative_num_draft_tokens or _NGRAM_TOKENS
         return _DraftShape(0, tokens, tokens)
     if name in ("EAGLE", "EAGLE3", "STANDALONE"):
@@ -92,7 +93,7 @@ def _eagle_shape(name: str, given: argparse.Namespace) -> tuple[int, int]:
         return _EAGLE_STEPS, _EAGLE_STEPS + 1
     steps = _required(name, given, "speculative_num_steps")
     if top_k == 1 or given.speculative_adaptive or not (top_k or tokens):
-        # A chain, for which SGLang overrides the number of tokens.
+        # A chain draft, for which SGLang overrides --speculative-num-draft-tokens.
         return steps, steps + 1
     return steps, _required(name, given, "speculative_num_draft_tokens")
 
@@ -133,7 +134,7 @@ def _block_draft(name: str, given: argparse.Namespace, model_path: str) -> _Draf
 def _checkpoints_block(
     name: str, draft_path: str | None, model_path: str
 ) -> int | None:
-    """Returns the block size that the draft's config states, if that is at hand."""
+    """Returns the block size from the draft's config, if that config is available."""
     try:
         if name == "DFLASH":
             config = _local_config(draft_path)

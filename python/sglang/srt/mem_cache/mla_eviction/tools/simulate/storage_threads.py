@@ -25,7 +25,7 @@ def patch_out_the_threads() -> None:
 
 
 class StorageThreads:
-    """Empties the queues that the threads read, and fills those that they write."""
+    """Consumes the storage threads' input queues, and fills their output queues."""
 
     def __init__(self, cache: UnifiedRadixCache, now_s: Callable[[], float]):
         self._controller, self._now_s = cache.cache_controller, now_s
@@ -36,8 +36,8 @@ class StorageThreads:
         wrap_method(self._controller.ack_backup_queue, "get", self._wait_for_write)
 
     def _wait_for_write(self, original: Callable[[], Any]) -> Any:
-        """Time cannot pass within an eviction. So the oldest write counts as done, and
-        the rank waits for it after this pass."""
+        """Simulated time cannot pass within an eviction. So the oldest write is
+        reported as done at once, and the rank waits for that write after this pass."""
         if self._controller.ack_backup_queue.empty():
             self.collect()
             number = next(n for n, x in self._operations.items() if x[0] is Kind.WRITE)
@@ -105,7 +105,7 @@ class StorageThreads:
         return number
 
     def _add(self, kind: Kind, number: int, hashes: list[str]) -> None:
-        # Integers take a third of the memory, and a store has millions of pages.
+        # Integers take a third of the strings' memory, and pages number in millions.
         self._jobs.append(Job(kind, number, list(map(hash, hashes)), self._now_s()))
 
 

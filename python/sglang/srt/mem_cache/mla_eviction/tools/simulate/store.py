@@ -21,9 +21,10 @@ class StorageTier(msgspec.Struct, frozen=True, kw_only=True):
     size_gb: float = 30_000
     # For reads and writes together.
     gb_s: float = 25
-    # Of each batch of pages that is looked up, read or written.
+    # The latency of each batch of pages that is looked up, read or written.
     latency_ms: float = 1
-    # It starts with the contexts that the clients had before the run, as after a drain.
+    # If True, the store starts with the clients' contexts from before the run, as after
+    # a drain.
     is_drained: bool = False
 
 
@@ -53,7 +54,7 @@ class JobProgress(NamedTuple):
 class _Task(msgspec.Struct):
     job: Job
     done_pages: int = 0
-    # Of the batch that is under way.
+    # The pages of the batch in progress.
     batch_pages: int = 0
     is_last_batch: bool = False
 
@@ -105,14 +106,14 @@ class Store:
 
     @property
     def next_s(self) -> float:
-        """No job ends before this."""
+        """A lower bound on when the next job ends."""
         return min(
             (self._earliest_end_s(*each) for each in self._ends), default=math.inf
         )
 
     def _earliest_end_s(self, batch_end_s: float, _: int, thread: _Thread) -> float:
         task = self._tasks[thread][0]
-        # A write skips the pages that are there, so it may take no bandwidth.
+        # A write skips pages that are already stored, so it may use no bandwidth.
         if task.is_last_batch or task.job.kind is not Kind.READ:
             return batch_end_s
         left_pages = len(task.job.keys) - task.done_pages - task.batch_pages

@@ -11,15 +11,16 @@ from .clients import Load
 from .figures import aborts, ended_in_time, ttft_s, unserved_clients
 from .timeline import Timeline
 
-# A timed run stops early with this many times the misses that it may expect to afford.
+# A timed run stops early once its misses are this many times what the whole run is
+# projected to allow.
 _CLEARLY = 2
 
 
 class Target(msgspec.Struct, frozen=True, omit_defaults=True):
-    """That share of the requests, and of the clients, must meet each time that is set.
+    """`percentile` percent of the requests, and of the clients, must meet each limit.
 
-    Requests alone would reward starvation: a client that is served sends many, and one
-    that waits sends no more.
+    Counting only requests would reward starvation: a client that is served sends many
+    requests, and a client that waits sends no more.
     """
 
     first_token_s: float | None
@@ -45,15 +46,16 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True):
         return not self._is_too_much(has_missed.sum(), (has_asked | has_missed).sum())
 
     def is_out_of_reach(self, timeline: Timeline, requests: int) -> bool:
-        """Whether too many of a run's `requests` have missed it already."""
+        """Whether too many of a run's `requests` have already missed the target."""
         verdicts = self._verdicts(timeline)
         return any(self._is_too_much(missed.sum(), requests) for _, missed in verdicts)
 
     def is_clearly_missed(self, timeline: Timeline, load: Load) -> bool:
-        """Judges a timed run that is under way, and so has no number of requests yet.
+        """Whether a timed run in progress has already failed the target.
 
-        It has missed if too many of its clients have waited too long for a whole run,
-        or if its misses are twice what a whole run at this pace would be allowed.
+        The run's total of requests is not known yet. So the run fails if too many
+        clients have been overdue for longer than the whole run allows, or if its misses
+        are twice what a whole run at this request rate would allow.
         """
         assert load.duration_s is not None
         if (share := (timeline.now_s - timeline.start_s) / load.duration_s) <= 0:
@@ -72,7 +74,7 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True):
         return bool(part > whole * (100 - self.percentile) / 100 + 1e-9)
 
     def _verdicts(self, timeline: Timeline) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yields, for each limit that is set, the turns that count and that miss."""
+        """Yields, for each limit that is set, masks of the counted and missed turns."""
         aborted = aborts(timeline)
         if self.first_token_s is not None:
             waits = ttft_s(timeline)
@@ -86,9 +88,10 @@ class Target(msgspec.Struct, frozen=True, omit_defaults=True):
             yield ended_in_time(timeline) & (gaps > 0) | missed, missed
 
     def _waited_too_long(self, timeline: Timeline, turns: np.ndarray) -> bool:
-        """Whether a first token was overdue for too much of that client's time.
+        """Whether one client spent too much of its time on overdue first tokens.
 
-        One long wait is a single request among the many quick ones that follow it.
+        Counting requests would hide one long wait among the many fast requests that
+        follow.
         """
         ended_s = np.fmin(timeline.ended_s[turns], timeline.now_s)
         span_s = ended_s.max() - max(timeline.sent_s[turns].min(), timeline.start_s)

@@ -9,7 +9,7 @@ import numpy as np
 from ..traces.tokens import answer_length
 from ..traces.trace import TraceRequest
 
-# A time is NaN until it has come.
+# Each array's initial value. A time is NaN until its event occurs.
 _EMPTY = {
     **dict.fromkeys(("sent_s", "first_token_s", "ended_s"), np.nan),
     **dict.fromkeys(("prompt_tokens", "answer_tokens", "hit_tokens", "rank"), 0),
@@ -20,10 +20,10 @@ _EMPTY = {
 
 
 class Timeline:
-    """Arrays with an entry for each turn. The first are the trace's requests, and a
-    session that is sent again adds more."""
+    """Arrays with an entry for each turn. The trace's requests come first, and each
+    repeated session appends more entries."""
 
-    # Of its first try.
+    # When the turn's first try was sent.
     sent_s: np.ndarray
     first_token_s: np.ndarray
     ended_s: np.ndarray
@@ -33,7 +33,7 @@ class Timeline:
     rank: np.ndarray
     # In an open loop each session is a client. A turn outside any session has -1.
     client: np.ndarray
-    # Its last try was refused, or timed out.
+    # Whether the turn's last try was refused or timed out.
     aborted: np.ndarray
     # Includes what was prefilled again after a retraction or for another try.
     prefill_flops: np.ndarray
@@ -41,9 +41,9 @@ class Timeline:
     def __init__(self, requests: Sequence[TraceRequest]):
         for name, value in _EMPTY.items():
             setattr(self, name, np.full(0, value))
-        # Whether each session that its client gave up had been served a turn.
+        # For each abandoned session, whether any of its turns had been served.
         self.failed_sessions: list[bool] = []
-        # The part of the run that is measured, and how far the run has come.
+        # When the measured period starts, and the run's current time.
         self.start_s = self.now_s = 0.0
         self.add(requests)
 

@@ -1,6 +1,7 @@
-"""The smallest model that has the same kinds of pool as a real one.
+"""Configs for the smallest model that has the same kinds of pool as the real model.
 
-The Scheduler counts tokens and slots, so their widths change none of its decisions.
+The Scheduler counts tokens and slots, so their sizes in bytes change none of its
+decisions.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ _WITH_STATES = _LATENTS | {
     "architectures": ["KimiLinearForCausalLM"],
     "model_type": "kimi_linear",
     "num_hidden_layers": 2,
-    # Unified memory takes rows of 16 bytes or more.
+    # Unified memory needs rows of at least 16 bytes.
     "kv_lora_rank": 6,
     "linear_attn_config": {
         "kda_layers": [1],
@@ -37,7 +38,7 @@ _WITH_STATES = _LATENTS | {
         "short_conv_kernel_size": 4,
     },
 }
-# SGLang's pool takes rows of one width only.
+# SGLang's DeepSeek-V4 pool supports only this row width.
 _WITH_WINDOW = _LATENTS | {
     "architectures": ["DeepseekV4ForCausalLM"],
     "model_type": "deepseek_v4",

@@ -36,11 +36,11 @@ def _obstacle(
         return "DeepSeek-V4's pool is never sharded"
     needs_blackwell = is_deepseek_dsa(config) or backend in _BLACKWELL_BACKENDS
     if needs_blackwell and launch.node.capability[0] < 10:
-        return "this model's attention backend has it only on Blackwell"
+        return "this model's attention backend supports DCP only on Blackwell"
     if draft and backend in _BACKENDS_WITHOUT_DRAFTS:
-        return f"the {backend} backend has it only without speculative decoding"
+        return f"the {backend} backend supports DCP only without speculative decoding"
     if draft and args.enable_hierarchical_cache and draft not in _DRAFTS_WITH_HICACHE:
         return f"with HiCache, the draft must be {' or '.join(_DRAFTS_WITH_HICACHE)}"
     if backend == "flashmla" and configurator.kv_cache_dtype == torch.float8_e4m3fn:
-        return "the flashmla backend has it only without fp8 KV"
+        return "the flashmla backend supports DCP only without fp8 KV"
     return None

@@ -1,7 +1,7 @@
-"""The pool that a launch line leaves room for, by SGLang's own rules and with no GPU.
+"""Estimates the pool size that a launch line gives, by SGLang's rules and with no GPU.
 
-SGLang measures the free memory before and after it loads the weights. Only those two
-figures are our estimates.
+A server measures the free memory before and after it loads the weights. Only those two
+figures are our own estimates.
 """
 
 from __future__ import annotations
@@ -26,9 +26,11 @@ from .server_pool import Launch, configurator_for, refusals_as_errors
 from .weights import Shards, weight_bytes
 
 _GIB = 1 << 30
-# What CUDA's context and NCCL take before the weights load, in logs of eight H200s.
+# The memory that the CUDA context and NCCL take before the weights load, from logs of
+# eight H200s.
 _CONTEXT_GIB = 2.5
-# The flags that SGLang gets. Others might ask for a library that only a GPU has.
+# The flags that are passed to SGLang for the estimate. Other flags might import a
+# library that needs a GPU.
 _RESOLVED = re.compile(
     r"(tp|attn_dp|dcp|ep|page|chunked_prefill|moe_dense_tp|max_mamba_cache)_size|nnodes"
     r"|mem_fraction_static|max_(total_tokens|running_requests|prefill_tokens)"
@@ -37,7 +39,7 @@ _RESOLVED = re.compile(
     r"|mamba_(full_memory_ratio|radix_cache_strategy)"
     r"|disaggregation_(mode|decode_extra_slots|decode_enable_radix_cache)"
 )
-# With these it also decides whether DCP can run.
+# SGLang also needs these flags to decide whether DCP can run.
 _RESOLVED_UNDER_DCP = re.compile(r"(prefill_|decode_)?attention_backend")
 _READ_HERE = "quantization", "ep_num_redundant_experts"
 _SPECULATIVE = re.compile(r"speculative_(algorithm|num_\w+|eagle_topk)")
@@ -59,7 +61,7 @@ class DevicePool(msgspec.Struct, frozen=True, kw_only=True):
     kv_dtype: torch.dtype
     page_size: int
     tokens: int
-    # With a draft's rows, and DeepSeek-V4's window.
+    # The bytes of all those tokens, including a draft's KV and DeepSeek-V4's window.
     token_bytes: int
     # A hybrid's recurrent states.
     state_bytes: int
@@ -68,7 +70,8 @@ class DevicePool(msgspec.Struct, frozen=True, kw_only=True):
     context_tokens: int
 
 
-# Layouts that differ only in their lower tiers share one, which saves a worker each.
+# Layouts that differ only in their host or storage tier share an estimate, which saves
+# starting a worker for each.
 _estimates: dict[str, DevicePool] = {}
 
 
@@ -88,7 +91,8 @@ def has_own_draft(flags: Mapping[str, object]) -> bool:
 def estimate_pool(
     launch: Launch, flags: Mapping[str, object], kv_gib: float | None = None
 ) -> DevicePool:
-    """`flags` are fields of ServerArgs. `kv_gib` replaces what the weights leave."""
+    """`flags` are fields of ServerArgs. `kv_gib` overrides the estimate of the memory
+    that is left for KV after the weights."""
     has_dcp = flags.get("dcp_size", 1) != 1
     resolved = {
         name: value
@@ -166,7 +170,7 @@ def _weights(
     shards = Shards(
         attention=attention,
         experts=gpus,
-        # With all-to-all dispatch, each GPU runs them for its own tokens.
+        # With all-to-all dispatch, each GPU holds the shared experts unsharded.
         shared_experts=gpus if get_exec().moe.moe_a2a_backend == "none" else 1,
         dense_mlp=parallel.moe_dense_tp_size or gpus,
         output_head=attention if parallel.enable_dp_lm_head else gpus,

@@ -1,7 +1,7 @@
-"""Works out the host tier that a server with the flag would share, with no server.
+"""Predicts how a server with the flag would share its host tier.
 
-A server asks its ranks where they are, and can find other reasons to stand aside. Only
-a recording tells us of those.
+A real server checks where its ranks run, and may find other reasons not to share. The
+tools know of those reasons only from a recording.
 """
 
 from __future__ import annotations
@@ -30,12 +30,12 @@ class Parallelism(NamedTuple):
 class Sharing(NamedTuple):
     """The defaults are stock's, where each GPU has its own copy."""
 
-    # The GPUs that map each copy.
+    # The GPUs that share each copy.
     ranks: int = 1
     growth: float = 1.0
     # Why a server with the flag would not share.
     reason: str | None = None
-    # Of a hybrid's host slots for recurrent states.
+    # The growth of a hybrid's host slots for recurrent states.
     state_growth: float = 1.0
 
     def grown_tokens(self, stock_tokens: int, page: int) -> int:
@@ -56,14 +56,14 @@ def plan_sharing(
         return Sharing(reason="the config turns host_sharing off")
     if parallelism is None and recorded is not None:
         if not recorded.can_share_host:
-            return Sharing(reason="the recorded server could not")
+            return Sharing(reason="the recorded server could not share its host tier")
         shared = recorded.host_sharing
         divides_anew = hybrid is not None and config.context_tokens is not None
         if shared is not None and config.host_sharing in (None, shared.scope):
             if divides_anew:
                 return _shared(shared.ranks, bytes_per_token, hybrid, config)
             assert recorded.host_tokens is not None
-            # Half a page more is safe from rounding errors.
+            # The extra half page keeps a rounding error from losing a page.
             tokens = recorded.host_tokens + recorded.page_size / 2
             growth = tokens / shared.stock_host_tokens
             return Sharing(shared.ranks, growth, state_growth=shared.state_growth)
@@ -95,7 +95,8 @@ def _shared(
 
 
 def _smallest_group(parallelism: Parallelism, mode: HostSharingMode) -> int:
-    """Puts the ranks on each node's GPUs in order, as SGLang does."""
+    """Returns the size of the smallest group of ranks that can share a copy. Ranks are
+    placed on each node's GPUs in order, as in SGLang."""
     tp_size, attn_dp_size, nnodes, _, node_name = parallelism
     machine = NODE_MEMORY[node_name]
     node_ranks = min(-(-tp_size // nnodes), machine.gpus)

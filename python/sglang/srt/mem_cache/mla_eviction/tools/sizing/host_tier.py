@@ -1,6 +1,6 @@
 """Converts between a host tier's tokens and SGLang's --hicache-ratio."""
 
-# SGLang's.
+# SGLang's default --hicache-ratio.
 DEFAULT_HOST_RATIO = 2
 
 
@@ -15,5 +15,5 @@ def host_slots_at(ratio: float, state_slots: int) -> int:
 
 
 def host_ratio_for(host_tokens: int, pool_tokens: int, page: int) -> float:
-    """Inverts `host_tokens_at`. Half a page less is safe from rounding errors."""
+    """Inverts `host_tokens_at`. Subtracting half a page avoids rounding errors."""
     return (max(host_tokens, page) - page / 2) / pool_tokens

@@ -23,17 +23,17 @@ from .nodes import NODE_MEMORY
 from .server_pool import PoolBytes
 from .sizes import Kernels, kernels_of, name_of, pool_bytes, pool_launch
 
-# When SGLang sizes the tier, it spares this much RAM, and this share for rounding.
+# SGLang's reserves when it sizes the host tier: fixed RAM, and a share for rounding.
 _SPARED_GB, _ROUNDING_SHARE = 10 * 2**30 / 1e9, 0.05
 
 
 class Machine(NamedTuple):
     node: str
-    # With None, what is usual for that node.
+    # None means the usual RAM for that kind of node.
     host_ram_gb: float | None = None
-    # Replaces the memory that the weights leave on each GPU.
+    # Overrides the estimate of each GPU's memory for KV.
     kv_gib: float | None = None
-    # It counts only with a storage backend.
+    # Used only with a storage backend.
     storage_gb: float = 0.0
 
     @property
@@ -42,7 +42,7 @@ class Machine(NamedTuple):
 
 
 class LaunchPlan(msgspec.Struct, frozen=True, kw_only=True):
-    """Tokens and requests are those of one data-parallel rank."""
+    """Token and request counts are for one data-parallel rank."""
 
     tp_size: int
     attn_dp_size: int
@@ -60,12 +60,13 @@ class LaunchPlan(msgspec.Struct, frozen=True, kw_only=True):
     # For a hybrid's recurrent states.
     state_slots: int
     max_running_requests: int
-    # The longest prompt and answer that the model's context and the pool allow.
+    # The longest prompt plus answer that the model's context and the pool allow.
     window_tokens: int
-    # Stock's, also where --hicache-size or the RAM decides it. 0 with no host tier.
+    # Stock's ratio, even if it was derived from --hicache-size or the RAM. 0 with no
+    # host tier.
     hicache_ratio: float = 0.0
     write_policy: str | None = None
-    # Of one node, over all copies.
+    # The RAM that all copies of the host tier take on one node.
     host_gb: float = 0.0
     stock_host_tokens: int = 0
     host_tokens: int = 0
@@ -98,8 +99,12 @@ def plan_launch(
     config: MLAEvictionConfig,
     fills_ram: bool = False,
 ) -> LaunchPlan:
-    """`given` has SGLang's parsed flags, and `changed` those that are not defaults.
-    With `fills_ram`, a host tier with no size is not held to SGLang's default ratio."""
+    """Sizes the weights, the pool and the host tier for a launch line.
+
+    `given` has all of SGLang's parsed flags, and `changed` those that are not defaults.
+    With `fills_ram`, a host tier with no given size fills the RAM, even beyond SGLang's
+    default ratio.
+    """
     gpus = _gpus_per_node(given, NODE_MEMORY[machine.node].gpus)
     has_host = wants_host_tier(given)
     kernels = msgspec.structs.replace(
@@ -128,7 +133,7 @@ def plan_launch(
     if not has_host:
         return plan
     rows = pool_bytes(model_path, kv_dtype, kernels)
-    # What a ratio of 1 takes on the node.
+    # The node's RAM that a --hicache-ratio of 1 takes.
     mirror_gb = gpus * (pool.token_bytes + pool.state_bytes) / 1e9
     if given.hicache_size:
         budgeted_bytes = _budgeted_bytes(model_path, pool, rows, given.dcp_size)
@@ -141,8 +146,8 @@ def plan_launch(
         raise DoesNotFit(
             f"The host tier does not fit. It takes {ratio * mirror_gb:,.0f} GB: "
             f"{ratio:.3g} times the pool for each of {gpus} GPUs. The node has "
-            f"{machine.ram_gb:,.0f} GB of RAM, and SGLang spares {_SPARED_GB:.0f}. "
-            "Lower --hicache-ratio or --hicache-size, or pass --host-ram-gb."
+            f"{machine.ram_gb:,.0f} GB of RAM, and SGLang reserves {_SPARED_GB:.0f} "
+            "GB. Lower --hicache-ratio or --hicache-size, or pass --host-ram-gb."
         )
     stock_tokens = host_tokens_at(ratio, pool.tokens, pool.page_size)
     sharing = _sharing(given, machine, config, rows, _hybrid_tier(pool, ratio))
@@ -172,7 +177,7 @@ def _storage_tokens(
 
 
 def _gpus_per_node(given: argparse.Namespace, node_gpus: int) -> int:
-    """Takes replicas that do not fit one node to run on further ones."""
+    """Assumes that replicas that do not fit on one node run on further nodes."""
     if given.tp_size % given.attn_dp_size:
         raise ValueError(
             f"--attn-dp-size must divide --tp-size, which is {given.tp_size}."
@@ -188,7 +193,7 @@ def _gpus_per_node(given: argparse.Namespace, node_gpus: int) -> int:
 def _budgeted_bytes(
     model_path: str, pool: DevicePool, rows: PoolBytes, dcp_size: int
 ) -> float:
-    """Returns the device's bytes whose copies --hicache-size pays for."""
+    """Returns the device pool's bytes that count towards --hicache-size."""
     model = load_mla_model(model_path)
     if is_deepseek_v4(model.hf_config):
         raise ValueError(
@@ -196,7 +201,7 @@ def _budgeted_bytes(
         )
     if pool.state_bytes:
         return pool.token_bytes + pool.state_bytes
-    # Sparse attention's index comes on top of it.
+    # --hicache-size does not count sparse attention's index.
     with_draft = 1 + pool.draft_layers / len(mla_layers(model))
     return pool.tokens / dcp_size * rows.selected_bytes_per_token * with_draft
 
@@ -204,7 +209,8 @@ def _budgeted_bytes(
 def _fitting_ratio(
     given: argparse.Namespace, machine: Machine, mirror_gb: float, fills_ram: bool
 ) -> float:
-    """Lowers the default ratio until the tier fits, as SGLang does."""
+    """Returns the largest ratio that fits the RAM. Without `fills_ram`, the ratio is at
+    most the default, as in SGLang."""
     share = given.hicache_host_memory_fraction * (1 - _ROUNDING_SHARE)
     ratio = max(share * (machine.ram_gb - _SPARED_GB) / mirror_gb, 0)
     # Rounded, since it goes into a launch line.

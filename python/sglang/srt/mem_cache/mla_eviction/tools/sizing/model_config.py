@@ -26,8 +26,8 @@ _CONFIG, _MISTRAL_CONFIG = "config.json", "params.json"
 _Layers = Annotated[int, msgspec.Meta(ge=1, le=4096)]
 _Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 24)]
-# Each field's spellings, and its type. The file or its config class must give the
-# first two groups.
+# Maps each field's space-separated spellings to its type. The file or its config class
+# must provide _SHAPE_FIELDS and, for an MoE model, _EXPERT_FIELDS.
 _SHAPE_FIELDS: dict[str, object] = {
     "hidden_size": _Size,
     "num_attention_heads": _Size,
@@ -56,10 +56,10 @@ _OPTIONAL_FIELDS: dict[str, object] = {
     "routed_expert_hidden_size": _Size | None,
     "index_topk index_n_heads index_head_dim": _Size | None,
     "index_kpool": _Size,
-    # Of linear attention.
+    # Linear attention's fields.
     "num_heads head_dim": _Count | None,
 }
-# DeepSeek-V4's.
+# DeepSeek-V4's fields.
 _COMPRESSED_FIELDS: dict[str, object] = {
     "num_hidden_layers": _Layers,
     "compress_ratios": list[_Count],
@@ -74,7 +74,7 @@ _COMPRESSED_FIELDS: dict[str, object] = {
         _Size,
     ),
 }
-# V4.1's, which V4 has no need of.
+# The fields that V4.1 adds to V4's.
 _SHARING_FIELDS: dict[str, object] = {
     "kv_source_layer_ids index_source_layer_ids engram_layer_ids": list[_Count],
     "candidate_source_layer_id": int,
@@ -90,7 +90,7 @@ _MISTRAL_NAMES = {
     "moe_intermediate_size": "expert_hidden_dim",
     "moe_layer_freq": "route_every_n",
 }
-# Where a file may nest those fields.
+# The sections in which a config file may nest the fields above.
 _SECTIONS = (
     "text_config",
     "llm_config",
@@ -129,8 +129,8 @@ def load_mla_model(model_path: str) -> configs.ModelConfig:
     kinds = _SHAPE_FIELDS | _EXPERT_FIELDS | _OPTIONAL_FIELDS
     if is_compressed:
         kinds = _COMPRESSED_FIELDS | _SHARING_FIELDS
-    # Other kinds of model give the same names other types. So this check waits for
-    # SGLang's verdict, unless the file shows its kind.
+    # Non-MLA models use the same field names with other types. So unless the file is
+    # clearly an MLA model's, the types are checked only after SGLang has loaded it.
     if is_compressed or "kv_lora_rank" in stated or relies_on_defaults:
         check(kinds)
     if not (stated.get("architectures") or renamed or relies_on_defaults):
@@ -139,7 +139,7 @@ def load_mla_model(model_path: str) -> configs.ModelConfig:
     publish_server_args(NO_MODEL, "--log-level", "error")
     try:
         model = configs.ModelConfig(model_path, trust_remote_code=False)
-    # Config classes refuse a file with errors of any type, assertions among them.
+    # Config classes raise errors of any type for a bad file, including AssertionError.
     except Exception as error:
         raise ValueError(
             f"SGLang cannot load the config of {model_path}: {error}"
@@ -159,14 +159,16 @@ def load_mla_model(model_path: str) -> configs.ModelConfig:
                 raise ValueError(f"{where} lacks `{names[0]}`. Add it.")
             supplied.append(f"`{found}` is {getattr(config, found)}")
     if supplied:
-        # A default may be another model's, so a field that was lost would go unseen.
+        # The class's defaults may describe another model, so a missing field would
+        # otherwise give wrong sizes silently.
         logger.warning(
-            "%s leaves fields to SGLang's config class, so as on a server %s.",
+            "%s leaves fields to SGLang's config class, so they get the same defaults "
+            "as on a server: %s.",
             *(where, ", ".join(supplied)),
         )
     if is_compressed:
         return model
-    # The pool is built from these two before anything else reads them.
+    # The pool is built from these two fields before any other code validates them.
     for name in ("kv_lora_rank", "qk_rope_head_dim"):
         if getattr(model, name) is None:
             raise ValueError(f"{where} has null for `{name}`.")
@@ -189,7 +191,7 @@ def _config_file(model_path: str) -> Path:
 def _read_fields(file: Path) -> dict[str, object]:
     """Returns what the file itself states, with its sections flattened."""
     try:
-        # SGLang's parser, so that a file that the server would refuse is refused.
+        # SGLang uses this JSON parser too, so we refuse the same files as a server.
         fields = json.loads(file.read_text("utf-8"))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{file} is not JSON in UTF-8: {error}") from None

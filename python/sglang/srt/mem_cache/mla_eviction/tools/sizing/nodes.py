@@ -7,7 +7,7 @@ class NodeMemory(NamedTuple):
     # The GPU's compute capability, and its memory as nvidia-smi gives it.
     capability: tuple[int, int]
     gpu_mib: int
-    # What such nodes are usually sold with.
+    # The RAM that such nodes are usually sold with.
     host_ram_gb: float
     gpus: int = 8
     sockets: int = 2

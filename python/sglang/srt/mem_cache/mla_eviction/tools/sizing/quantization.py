@@ -11,10 +11,12 @@ import msgspec
 
 from sglang.srt.configs.model_config import ModelConfig
 
-# With their scales: one of 8 bits for each 16 or 32 values, or of 16 for each 128.
+# Bits per value, including scales: an 8-bit scale for each 16 (NVFP4) or 32 (MXFP4)
+# values, or a 16-bit scale for each 128 (INT4).
 _NVFP4_BITS, _MXFP4_BITS, _INT4_BITS = 4.5, 4.25, 4.125
-# By a part of a method's name: the bits of routed experts, and of other projections.
-# None leaves those unquantized. The first match counts.
+# Maps a pattern in a method's name to the bits of routed experts and of other
+# projections. None means that the other projections are unquantized. The first match
+# wins.
 _METHODS: dict[str, tuple[float, float | None]] = {
     "w4a(fp)?8": (_INT4_BITS, 8),
     "mxfp4": (_MXFP4_BITS, None),
@@ -23,7 +25,7 @@ _METHODS: dict[str, tuple[float, float | None]] = {
     "fp8|int8": (8, 8),
     "awq|gptq|wna16": (_INT4_BITS, _INT4_BITS),
 }
-# Where a checkpoint lists the modules that it leaves as they were.
+# The keys under which a checkpoint lists its unquantized modules.
 _EXCLUSIONS = "ignore", "ignored_layers", "exclude_modules", "modules_to_not_convert"
 
 
@@ -35,7 +37,8 @@ class Quantization(NamedTuple):
     excluded: re.Pattern[str] | None = None
 
     def bytes_each(self, module: str) -> float:
-        """Takes a module's name as in a checkpoint, without `language_model.`."""
+        """Returns a parameter's bytes. `module` is named as in a checkpoint, without
+        the `language_model.` prefix."""
         is_kept = self.excluded and any(
             self.excluded.match(name) for name in (module, f"language_model.{module}")
         )
@@ -45,7 +48,7 @@ class Quantization(NamedTuple):
 
 
 def stated_quantization(model: ModelConfig) -> dict[str, Any]:
-    """Returns what the config, or else a local hf_quant_config.json, says of it."""
+    """Returns the config's quantization settings, or a local hf_quant_config.json's."""
     stated = getattr(model.hf_config, "quantization_config", None) or getattr(
         model.hf_text_config, "quantization_config", None
     )
@@ -58,7 +61,7 @@ def stated_quantization(model: ModelConfig) -> dict[str, Any]:
 
 
 def quantization_of(model: ModelConfig, flag: str | None) -> Quantization:
-    """`flag` is SGLang's --quantization, which counts if the checkpoint states none."""
+    """`flag` is SGLang's --quantization, used only if the checkpoint has no method."""
     plain = 8 * model.dtype.itemsize
     stated = stated_quantization(model)
     name = stated.get("quant_algo") or stated.get("quant_method") or flag
@@ -77,7 +80,7 @@ def quantization_of(model: ModelConfig, flag: str | None) -> Quantization:
         ) from None
     if getattr(model.hf_text_config, "expert_dtype", None) == "fp4":
         name, experts = f"{name}, with fp4 experts", _MXFP4_BITS
-    # A checkpoint that lists its exceptions has quantized all the rest.
+    # A checkpoint that lists unquantized modules has quantized all the others.
     others = others or (experts if excluded else plain)
     return Quantization(name, plain, experts, others, excluded)
 

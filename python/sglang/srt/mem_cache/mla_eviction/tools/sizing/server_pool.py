@@ -1,7 +1,8 @@
-"""Measures the pool that SGLang builds on a GPU, with no GPU and no memory behind it.
+"""Measures the pool that SGLang would build on a GPU, without a GPU or any allocation.
 
-SGLang resolves the flags and builds the pool, so every config field that it reads
-counts. Both change its globals, so they run in a process of their own.
+SGLang's own code resolves the flags and builds the pool, so every config field that
+SGLang reads takes effect. Both steps change SGLang's globals, so they run in a worker
+process.
 """
 
 from __future__ import annotations
@@ -51,7 +52,7 @@ from ..workers import run_in_workers
 from .model_config import NotMLA
 from .nodes import NodeMemory
 
-# So many that padding pages add less than a byte to each.
+# Enough tokens that the pool's padding pages add less than a byte per token.
 _TOKENS = 1 << 20
 
 
@@ -60,7 +61,7 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     node: NodeMemory
     # Fields of ServerArgs that SGLang checks, and derives its defaults from.
     flags: dict[str, object]
-    # Fields that are set afterwards, so that no GPU refuses them.
+    # Fields that are set after SGLang's checks, which might refuse them for this GPU.
     unchecked: dict[str, object]
     # With None, SGLang chooses between bf16 and fp8 by `flags`.
     dtype: torch.dtype | None
@@ -68,7 +69,7 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
 
 class PoolBytes(msgspec.Struct, frozen=True, kw_only=True):
     layout: LatentLayout
-    # The part of a token's bytes that sparse attention reads only if it selects it.
+    # The bytes per token that sparse attention reads only for selected tokens.
     selected_bytes_per_token: int
     # A hybrid's recurrent state, over all its layers and heads.
     state_bytes: int
@@ -86,7 +87,7 @@ def measure_pool(launch: Launch) -> PoolBytes:
 def refusals_as_errors(launch: Launch) -> Iterator[None]:
     try:
         yield
-    # SGLang refuses with errors of any type, assertions among them.
+    # SGLang raises errors of any type for bad flags, including AssertionError.
     except Exception as error:
         raise ValueError(
             f"SGLang builds no pool for {launch.model_path} on an "
@@ -112,12 +113,12 @@ def _measure(launch: Launch) -> PoolBytes:
 
 
 def _emulate_gpu(node: NodeMemory) -> None:
-    """Hides this machine's GPU, and answers SGLang's questions for the given one."""
+    """Hides this machine's GPU, and makes SGLang's probes report `node`'s GPU."""
     major, minor = node.capability
     logging.disable(logging.WARNING)
     isolate(in_tree=True)
     torch.cuda.is_available = lambda: False
-    # It selects a pool that only ROCm has.
+    # This variable selects a pool that only ROCm has.
     os.environ.pop("SGLANG_HACK_FLASHMLA_BACKEND", None)
     for probe in (*vars(device).values(), *vars(unified_kv_gate).values()):
         if hasattr(probe, "cache_clear"):
@@ -138,7 +139,7 @@ def _emulate_gpu(node: NodeMemory) -> None:
         def is_sm(self, asked: int) -> bool:
             return asked == major
 
-    # These do not ask the platform.
+    # These probes bypass SGLang's platform object.
     torch.cuda.get_device_capability = lambda device=None: (major, minor)
     device.is_sm100_supported = lambda: is_blackwell
     compressed.current_arch = Arch
@@ -161,8 +162,8 @@ def _resolve(launch: Launch) -> ServerArgs:
 
 
 def configurator_for(launch: Launch) -> KVCacheConfigurator:
-    """Returns what sizes and builds the pool of a server with one pipeline stage. Call
-    it only in a worker."""
+    """Returns SGLang's pool configurator, for a server with one pipeline stage. Call
+    this only in a worker, since it changes SGLang's globals."""
     _emulate_gpu(launch.node)
     args = _resolve(launch)
     model = model_config_of(args)
@@ -222,6 +223,6 @@ def _build_pool(configurator: KVCacheConfigurator) -> KVCache:
 def _selected_bytes(pool: LatentPool) -> int:
     if not isinstance(pool, compressed.DeepSeekV4TokenToKVPool):
         return sum(rows[0].nbytes for rows in pool.kv_buffer if len(rows))
-    # The latents of a ratio with no index are all read.
+    # Layers whose ratio has no index read all their latents, so they are not counted.
     pages = (pool.kv_pools[ratio].kv_buffer for ratio in pool.index_pools)
     return sum(layer[0].nbytes for each in pages for layer in each) // pool.page_size

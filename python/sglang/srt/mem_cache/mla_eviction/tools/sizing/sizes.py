@@ -1,4 +1,4 @@
-"""What a model's tokens take and cost, by its KV dtype, its GPU and SGLang's flags."""
+"""A token's bytes and FLOPs, given the model, KV dtype, GPU and SGLang's flags."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ KV_DTYPES = {
     "fp8_e5m2": torch.float8_e5m2,
     **dict.fromkeys(("fp4", "nvfp4", "fp4_mx_block16"), _FP4),
 }
-# All that SGLang takes for a model with sparse attention.
+# The only KV dtypes that SGLang accepts for a model with sparse attention.
 _SPARSE_DTYPES = {None: "auto", torch.bfloat16: "bfloat16", _FP8: "fp8_e4m3"}
 
 
@@ -36,7 +36,7 @@ class Kernels(msgspec.Struct, frozen=True, kw_only=True):
 
     # With None the GPU is unknown, and sizes are Hopper's.
     node: str | None = None
-    # Whether several GPUs share each request's attention heads.
+    # Whether each request's attention heads are split across several GPUs.
     splits_heads: bool = True
     has_host_tier: bool = False
     # SGLang's flags, by their own names and with its defaults.
@@ -48,12 +48,12 @@ class Kernels(msgspec.Struct, frozen=True, kw_only=True):
     mamba_ssm_dtype: str | None = None
 
 
-# --attention-backend is not among them: no CUDA backend changes a pool's rows.
+# --attention-backend is not a sizing flag: no CUDA backend changes a pool's rows.
 SIZING_FLAGS = frozenset(Kernels.__struct_fields__[3:])
 
 
 def name_of(dtype: torch.dtype) -> str:
-    """Returns its first name in `KV_DTYPES`, or `auto` for a model's own other type."""
+    """Returns the dtype's first name in `KV_DTYPES`, or `auto` if it has none."""
     return next((name for name, each in KV_DTYPES.items() if each == dtype), "auto")
 
 
@@ -76,21 +76,22 @@ def pool_bytes(
     return _pool_bytes(model_path, kv_dtype, kernels)
 
 
-# Apart from `pool_bytes`, so that a default argument and a given one share an entry.
+# Separate from `pool_bytes`, so that calls with and without the default argument share
+# a cache entry.
 @functools.cache
 def _pool_bytes(model_path: str, kv_dtype: str, kernels: Kernels) -> PoolBytes:
     return measure_pool(pool_launch(model_path, kv_dtype, kernels))
 
 
 def pool_launch(model_path: str, kv_dtype: str, kernels: Kernels) -> Launch:
-    """Returns the least that SGLang needs to lay out such a pool."""
+    """Returns the minimal launch from which SGLang can lay out such a pool."""
     if kv_dtype not in KV_DTYPES:
         raise ValueError(
             f"Cannot size an MLA pool with --kv-dtype {kv_dtype}. "
             f"Use one of: {', '.join(KV_DTYPES)}."
         )
     model, dtype = load_mla_model(model_path), KV_DTYPES[kv_dtype]
-    # Called for its error, which names a missing or bad field as SGLang's does not.
+    # Only validates. Unlike SGLang's error, this one names the missing or bad field.
     prefill_cost(model)
     if not mla_layers(model):
         raise ValueError("The model's config gives it no full attention layers.")
@@ -98,7 +99,7 @@ def pool_launch(model_path: str, kv_dtype: str, kernels: Kernels) -> Launch:
     if configs.is_deepseek_v4(model.hf_config):
         if dtype not in _SPARSE_DTYPES:
             raise ValueError(f"Cannot size DeepSeek-V4's pool in {kv_dtype}. Use fp8.")
-        # Its rows are fp8 whichever type is asked for.
+        # DeepSeek-V4's rows are fp8, whichever dtype is requested.
         dtype = None
         flags["dsv4_attn_backend"] = kernels.dsv4_attn_backend
         flags["tp_size"] = 2 if kernels.splits_heads else 1
@@ -123,7 +124,8 @@ def pool_launch(model_path: str, kv_dtype: str, kernels: Kernels) -> Launch:
         unchecked={
             "enable_fp4_indexer": kernels.enable_fp4_indexer,
             "enable_deepseek_v4_fp4_indexer": kernels.enable_deepseek_v4_fp4_indexer,
-            # With it, layers that share another's latents keep rows of their own.
+            # With a host tier, a layer that reuses another layer's latents still gets
+            # rows of its own.
             "enable_hierarchical_cache": kernels.has_host_tier,
         },
         dtype=dtype,
@@ -144,7 +146,7 @@ def _auto_dtype(model: configs.ModelConfig) -> torch.dtype:
 def bytes_per_token(
     model_path: str, kv_dtype: str = "bf16", kernels: Kernels = _DEFAULTS
 ) -> int:
-    """Sums over all layers. Each tensor-parallel GPU of a rank holds all of them."""
+    """Sums over all layers. Each tensor-parallel GPU of a rank holds a full copy."""
     return pool_bytes(model_path, kv_dtype, kernels).layout.bytes_per_token
 
 
@@ -165,7 +167,7 @@ def other_layouts(model_path: str, kv_dtype: str) -> dict[str, int]:
 
 
 def layout_note(model_path: str, kv_dtype: str) -> str | None:
-    """Returns a sentence for a report that knows no GPU, if sizes depend on one."""
+    """Returns a note for a report with no GPU given, if the sizes depend on the GPU."""
     if not (others := other_layouts(model_path, kv_dtype)):
         return None
     hopper = bytes_per_token(model_path, kv_dtype)

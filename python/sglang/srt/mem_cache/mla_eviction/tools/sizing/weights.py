@@ -28,7 +28,7 @@ class Shards(NamedTuple):
 
 
 class _Module(NamedTuple):
-    # As in a checkpoint. One projection stands for those that are treated alike.
+    # The name in a checkpoint. One projection stands for all that are quantized alike.
     name: str
     parameters: float
 
@@ -67,14 +67,15 @@ def _in_layer(layer: int, modules: Iterator[_Module]) -> list[_Module]:
 
 
 def _size(config: PretrainedConfig, *spellings: str) -> int:
-    """Returns 0 for a part that the model lacks. Loading has checked the rest."""
+    """Returns 0 for a part that the model lacks. `load_mla_model` has already checked
+    the required fields."""
     return next(filter(None, (getattr(config, name, 0) for name in spellings)), 0)
 
 
 def _latent_attention(
     config: PretrainedConfig, layer: int, shards: int
 ) -> Iterator[_Module]:
-    """Every GPU has the projections down to the latents, and the indexer."""
+    """The down-projections to the latents, and the indexer, are whole on every GPU."""
     hidden, heads = config.hidden_size, config.num_attention_heads
     query_rank = _size(config, "q_lora_rank")
     if configs.is_deepseek_v4(config):
@@ -91,7 +92,7 @@ def _latent_attention(
         query = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
         values = heads * config.v_head_dim
         output = values * hidden * (1 + _size(config, "mla_use_output_gate"))
-        # SGLang keeps a second copy of this one, for decoding in the latent space.
+        # SGLang keeps a second copy of kv_b_proj, for decoding in the latent space.
         output += 2 * config.kv_lora_rank * (heads * config.qk_nope_head_dim + values)
         has_indexer = configs.is_deepseek_dsa(
             config

@@ -1,1 +1,1 @@
-"""Request traces: a reader for each form, and their tokens. Start at `forms`."""
+"""Request traces: a reader for each format, and token generation. Start at `forms`."""

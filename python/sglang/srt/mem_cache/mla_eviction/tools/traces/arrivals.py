@@ -13,12 +13,13 @@ logger = logging.getLogger(__name__)
 
 MS_PER_UNIT = {"s": 1e3, "ms": 1.0, "us": 1e-3, "ns": 1e-6}
 DEFAULT_CLIENTS = 16
-# From 2020 to 2039, so that a timestamp is such a date in one unit at most.
+# The years 2020 to 2039. A timestamp falls in this range in at most one unit.
 _DATES_MS = (1.578e12, 2.208e12)
 
 
 def choose_unit(raw: RawTrace, options: ReadOptions, usual: str) -> str:
-    """Returns the unit given, else one that makes timestamps dates, else `usual`."""
+    """Returns the timestamps' unit: --time-unit if given, else a unit in which they are
+    recent Unix times, else `usual`."""
     times = [request.time for request in raw.requests if request.time is not None]
     if options.time_unit or not times:
         return options.time_unit or usual
@@ -57,8 +58,8 @@ def build_trace(
         has_turns = len(sessions) < len(raw.requests)
         clients = options.clients or (DEFAULT_CLIENTS if has_turns else 1)
         logger.warning(
-            "%s has no timestamps. Where arrivals are needed, its %s go in order, %d "
-            "at a time.",
+            "%s has no timestamps. Where arrival times are needed, its %s are sent in "
+            "order, %d at a time.",
             *(raw.name, "sessions" if has_turns else "requests", clients),
         )
         free_ms = [0.0] * min(clients, len(sessions))
@@ -103,7 +104,7 @@ def build_trace(
 def _fill_in_times(
     turns: Sequence[RawRequest], end_ms: float, options: ReadOptions
 ) -> float:
-    """Times each turn that has no time, and returns when the last one ends."""
+    """Estimates the missing arrival times, and returns when the last turn ends."""
     for turn in turns:
         if turn.time is None:
             turn.delay_ms = turn.delay_ms or 0.0

@@ -9,16 +9,17 @@ import numpy as np
 
 
 class BlockIds:
-    """Hands out ids from 0. Uses a radix tree, as a dict takes 25 times the memory."""
+    """Assigns ids from 0, with a radix tree, as a dict takes 25 times the memory."""
 
     def __init__(self) -> None:
         self._count = 0
-        # By what precedes a run and its first content: its first id, and its contents.
+        # Maps (the id or namespace before a run of blocks, the run's first content) to
+        # (the run's first id, all its contents).
         self._runs: dict[tuple[Hashable, int], tuple[int, np.ndarray]] = {}
 
     def chain(self, contents: np.ndarray, namespace: Hashable = ()) -> np.ndarray:
-        """Numbers a request's blocks. `contents` may name each block alone, or with
-        all before it."""
+        """Returns the ids of a request's blocks. Each entry of `contents` may identify
+        a block alone, or the whole prefix up to that block."""
         ids, done = np.empty(len(contents), np.int32), 0
         before = namespace
         while len(rest := contents[done:]):
@@ -27,20 +28,20 @@ class BlockIds:
                 self._count += len(rest)
             first, run = self._runs[key]
             same = run[: len(rest)] == rest[: len(run)]
-            # The first block is the same, so 0 means that all are.
+            # The first block always matches, so an argmin of 0 means a full match.
             length = int(same.argmin()) or len(same)
             ids[done : done + length] = np.arange(first, first + length)
             before, done = first + length - 1, done + length
         return ids
 
     def fresh(self, count: int) -> np.ndarray:
-        """Returns ids that nothing else has."""
+        """Returns `count` new ids, which no other block shares."""
         self._count += count
         return np.arange(self._count - count, self._count, dtype=np.int32)
 
 
 def as_words(numbers: Sequence[int]) -> np.ndarray:
-    """Keeps the low 64 bits of each, as hashes may be signed, unsigned or wider."""
+    """Keeps each number's low 64 bits, as hashes may be signed, unsigned or wider."""
     try:
         return np.array(numbers, np.int64).view(np.uint64)
     except OverflowError:

@@ -15,8 +15,9 @@ logger = logging.getLogger(__name__)
 
 
 def with_sessions(trace: Trace) -> Trace:
-    """Makes each request the next turn of the latest one that it extends, unless
-    another did that first. Its delay is the time since that one ended."""
+    """Makes each request the next turn of the latest request that it extends, unless
+    that request already has a next turn. A turn's delay is the time since the previous
+    turn ended."""
     last_user = np.full(count_blocks(trace), -1)
     requests: list[TraceRequest] = []
     continued: set[int] = set()
@@ -25,7 +26,7 @@ def with_sessions(trace: Trace) -> Trace:
         session, delay_ms = index, None
         if (blocks := int((users >= 0).sum())) and users[blocks - 1] not in continued:
             before = requests[number := int(users[blocks - 1])]
-            # Its last, partial block has no id, and counts as repeated.
+            # The previous prompt's partial last block has no id, so assume a match.
             repeated = (
                 blocks * trace.block_size + before.input_length % trace.block_size
             )
@@ -46,7 +47,7 @@ def with_sessions(trace: Trace) -> Trace:
         )
     guessed = any(request.duration_ms is None for request in requests)
     logger.warning(
-        "%s has no delays between turns, so its hashes and times are read as %s "
+        "%s has no delays between turns, so its hashes and times are used to infer %s "
         "sessions.%s",
         trace.name,
         f"{len(requests) - len(continued):,}",

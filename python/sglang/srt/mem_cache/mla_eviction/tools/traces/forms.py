@@ -1,4 +1,4 @@
-"""Tells which form a file or folder has, and hands it to that form's reader."""
+"""Detects the format of a trace file or folder, and calls that format's reader."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _Reader = Callable[[Iterable[Line], str, ReadOptions], Trace]
 
 
 def read_trace(path: Path, options: ReadOptions | None = None) -> Trace:
-    """Reads a file or folder. Raises ValueError, with the place, if it is unclear."""
+    """Reads a file or folder. For bad input, raises ValueError with the location."""
     try:
         return _read(path, options or ReadOptions())
     except MemoryError:
@@ -119,7 +119,8 @@ def _reader(first: Line, fields: dict[str, msgspec.Raw]) -> _Reader:
         return tracelab_jsonl.read
     if "event" in fields:
         return sglang_log.read
-    # Agents' own logs have an `input` too, which is an object or has no `output`.
+    # Agents' own logs also have an `input`, but either it is an object or the row has
+    # no `output`.
     if "output" in fields and bytes(fields.get("input", b"")).startswith(b'"'):
         return lmcache.read
     raise unknown_form(

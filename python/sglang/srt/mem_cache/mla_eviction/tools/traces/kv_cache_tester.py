@@ -37,7 +37,7 @@ class _Call(msgspec.Struct):
     hash_ids: msgspec.Raw = msgspec.Raw(b"")
     # Seconds since the previous call ended.
     think_time: Duration | None = None
-    # A sub-agent's own.
+    # A sub-agent's calls, if this entry is a sub-agent.
     requests: list[_Call] = []
 
 
@@ -102,7 +102,8 @@ def _calls(
     calls: Sequence[_Call], place: str, session: str, began_s: float
 ) -> Iterator[tuple[str, str, float, _Call]]:
     """Yields each call with its place, its session and its time in the conversation."""
-    # A sub-agent's times count from the conversation's start, or in old files its own.
+    # A sub-agent's times count from the conversation's start, but in old files from the
+    # sub-agent's start.
     offset_s = began_s if calls and calls[0].t + _ROUNDING_S < began_s else 0.0
     for index, call in enumerate(calls):
         where = f"{place}, request {index + 1}"

@@ -20,7 +20,8 @@ logger = logging.getLogger(__name__)
 
 MAX_LINE_CHARS = 32 << 20
 MAX_BLANK_LINES_IN_A_ROW = 100_000
-# Only a file that repeats itself packs this well. A small one does no harm.
+# Only a very repetitive file compresses by this ratio. A small file is harmless, so the
+# first _FREE_CHARS are exempt.
 MAX_EXPANSION, _FREE_CHARS = 200, 16 << 20
 
 Decoded = TypeVar("Decoded")
@@ -105,7 +106,7 @@ def decode(
 def decode_lines(
     lines: Iterable[Line], kind: type[Decoded]
 ) -> Iterator[tuple[Line, Decoded]]:
-    """Decodes each line. Skips a file's last one if a crash or a copy cut it short."""
+    """Decodes each line. Skips a file's last line if a crash or a copy truncated it."""
     for line in lines:
         try:
             yield line, decode(line.text, kind, line)

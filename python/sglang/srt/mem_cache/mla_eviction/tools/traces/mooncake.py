@@ -1,4 +1,4 @@
-"""Reads rows of lengths and `hash_ids`: Mooncake's, our recordings, and their kin."""
+"""Reads rows of lengths and `hash_ids`, as in Mooncake's traces and our recordings."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ from .turns import with_whole_prompts
 logger = logging.getLogger(__name__)
 
 MOONCAKE_BLOCK_TOKENS, BAILIAN_BLOCK_TOKENS = 512, 16
-# mypy does not take a union for a `type`.
+# mypy does not accept a union where a `type` is expected.
 _Server = cast("type[RecordedServer | None]", RecordedServer | None)
 
 
 class _RecordedFields(msgspec.Struct):
-    """Read only in our recordings, since other traces may mean something else."""
+    """Read only from our recordings. Other traces may use these names differently."""
 
     duration_ms: Duration | None = None
     namespace: Annotated[int, msgspec.Meta(ge=0)] | None = None
@@ -44,20 +44,21 @@ class MooncakeRow(msgspec.Struct):
     """One line of a trace."""
 
     timestamp: Time | None = None
-    # The first is required, and has a default only to keep its place.
+    # `input_length` is required. Its default only lets it follow `timestamp` in the
+    # field order.
     input_length: Tokens = -1
     output_length: Tokens = -1
     hash_ids: list[int] | None = None
     # Marks a Bailian trace.
     chat_id: int | str | None = None
-    # In AIPerf's.
+    # In AIPerf's traces.
     session_id: int | str | None = None
     delay: Duration | None = None
     # In our own recordings.
     block_size: BlockTokens | None = None
     version: Annotated[int, msgspec.Meta(le=RECORDING_VERSION)] = RECORDING_VERSION
     flushes: Annotated[int, msgspec.Meta(ge=0)] = 0
-    # Marks a recording. Other traces may mean something else by it.
+    # Marks a recording. Kept raw, since other traces may use the name differently.
     server: msgspec.Raw = msgspec.Raw(b"null")
 
 
@@ -167,7 +168,7 @@ class _BlockSizeCheck:
             self._rows += 1
             self._ids += ids
             self._tokens += row.input_length
-        # They may leave out the prompt's last partial block.
+        # A row's ids may omit the prompt's last, partial block.
         short, long = ids < row.input_length // block, ids > _most_ids(row, block)
         if short:
             self._uncovered_tokens += row.input_length - ids * block
@@ -185,7 +186,7 @@ class _BlockSizeCheck:
         if too_long or (self._short > self._rows / 2 and not is_stated):
             each = self._tokens / self._ids
             likely = 2 ** max(0, round(math.log2(each)))
-            hint = f" The file has {each:.0f} tokens an id, which suggests {likely}."
+            hint = f" The file has {each:.0f} tokens per id, which suggests {likely}."
             raise ValueError(
                 f"{self._examples[too_long]}. Set the trace's --block-size."
                 + (hint if likely != block else "")

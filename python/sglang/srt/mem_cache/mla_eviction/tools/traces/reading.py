@@ -49,16 +49,16 @@ class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
     block_size: int | None = None
     time_unit: str | None = None
     turns: Literal["whole", "new"] | None = None
-    # For the forms that have tokens or text, and no blocks of their own.
+    # For the formats that have tokens or text instead of block ids.
     page_size: int = 64
     tokenize: Tokenize = _no_tokenizer
-    # For the arrivals that a file leaves out.
+    # Used to estimate arrival times where a file has none.
     clients: int | None = None
     ms_per_token: float = MS_PER_TOKEN
 
     @property
     def hashed_tokens(self) -> int:
-        """The size of the blocks that we make from tokens."""
+        """The block size for the formats whose tokens we hash ourselves."""
         return self.block_size or self.page_size * -(-16 // self.page_size)
 
 

@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 _EVENT = re.compile(r'"event"\s*:\s*"request\.(received|finished)"')
 _LINE_DATE = re.compile(r"\[(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d+)?)")
 _HEALTH_CHECK = "HEALTH_CHECK"
-# Level 2 keeps this much of each end of a prompt, with "..." between.
+# Log level 2 keeps this many items at each end of a prompt, with "..." between.
 _KEPT_AT_LEVEL_2 = 1024
 
 _T = TypeVar("_T")
@@ -86,14 +86,15 @@ def read(lines: Iterable[Line], name: str, options: ReadOptions) -> Trace:
 
 
 class _Log:
-    """A request has a line as it arrives, and one with its answer as it ends."""
+    """Pairs each request's two log lines: its arrival, and its end with the answer."""
 
     def __init__(self, name: str, options: ReadOptions):
         self._raw, self._options = RawTrace(name), options
         self._unfinished: dict[str, RawRequest] = {}
         self._answered = 0
         self._namespaces: dict[tuple[str | None, ...], int] = {}
-        # Requests for several samples end under new ids, one for each.
+        # A request with n > 1 finishes under a new id for each sample, and those
+        # samples replace the request.
         self._replaced: set[int] = set()
         self._warnings: Counter[str] = Counter()
         self._line_date: str | None = None
@@ -164,9 +165,9 @@ class _Log:
             request.input_length = meta.prompt_tokens
             self._warnings[
                 "had another length on the server (media, sessions or another "
-                "tokenizer), and may share less than they did"
+                "tokenizer), and may share shorter prefixes here than they did there"
             ] += 1
-        # A stream may log only its last piece.
+        # A streamed request may log only its last chunk.
         elif (
             prompt.tokens
             and len(answer) == request.output_length
@@ -211,7 +212,7 @@ class _Log:
             date = datetime.fromisoformat(text)
         except ValueError:
             raise ValueError(f"{line}: the timestamp is not an ISO date.") from None
-        # The server's zone is unknown, and ours must not matter.
+        # The server's time zone is unknown, and the local zone must not matter.
         return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
 
 

@@ -38,7 +38,7 @@ def split(line: Line, delimiter: str) -> list[str]:
 
 
 def rows(header: Header, lines: Iterable[Line]) -> Iterator[tuple[Line, list[str]]]:
-    """Yields a cell for each column, from each line that has a value."""
+    """Yields each non-empty line, with its cell for each column."""
     columns = len(header.names)
     # Some programs end only the header with a delimiter.
     named = max(index for index, name in enumerate(header.names, 1) if name)

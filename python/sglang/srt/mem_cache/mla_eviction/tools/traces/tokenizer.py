@@ -17,7 +17,7 @@ def tokenize(tokenizer_path: str, text: str, is_prompt: bool) -> list[int]:
 
 @functools.cache
 def _load(path: str) -> PreTrainedTokenizerBase:
-    # Its threads would not survive the fork of a worker.
+    # The tokenizer's threads would not survive a worker's fork.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     from sglang.srt.hf_transformers.tokenizer import get_tokenizer
 
@@ -35,6 +35,6 @@ def _load(path: str) -> PreTrainedTokenizerBase:
             f"The trace has text, and the tokenizer of {path} does not load: {reason}. "
             "Set --tokenizer-path to one that needs no remote code."
         ) from None
-    # Long prompts are no reason for a warning here.
+    # Silences the tokenizer's warning about long prompts.
     tokenizer.model_max_length = 1 << 40
     return tokenizer

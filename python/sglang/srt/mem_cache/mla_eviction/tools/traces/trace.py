@@ -16,13 +16,13 @@ class TraceRequest(msgspec.Struct, frozen=True):
     session: int | None = None
     # Set if the turn is sent this long after its session's previous one has ended.
     delay_ms: float | None = None
-    # Set if the session is a sub-agent of that other session.
+    # If this session is a sub-agent, the number of its parent session.
     parent: int | None = None
-    # From its arrival to its end, on the server that recorded it.
+    # The time from the request's arrival to its end, on the server that recorded it.
     duration_ms: float | None = None
     # How often that server's cache had been flushed. No block is shared across a flush.
     flushes: int = 0
-    # An opaque id of its cache namespace. 0 is the default one.
+    # An opaque id of the request's cache namespace. 0 is the default namespace.
     namespace: int = 0
     priority: int | None = None
 
@@ -33,7 +33,7 @@ class Trace(msgspec.Struct, frozen=True):
     name: str = ""
     # Only a recording has this.
     server: RecordedServer | None = None
-    # If not, the arrivals are our estimate for some number of clients.
+    # If False, the arrival times are our estimate for some number of clients.
     has_timestamps: bool = True
 
 

@@ -16,12 +16,12 @@ logger = logging.getLogger(__name__)
 
 class Round(msgspec.Struct, gc=False):
     prompt_tokens: int
-    # The prompt repeats this much of the last one and its answer.
+    # The tokens that this prompt repeats from the previous prompt and its answer.
     prefix_tokens: int
     answer_tokens: int
-    # From its end to the start of the next round.
+    # The time from this round's end to the start of the next round.
     wait_after_ms: float
-    # When its session begins, in the file's unit. Only the first round's counts.
+    # When the session begins, in the file's unit. Only the first round's value is used.
     session_time: float | None
 
 
@@ -33,12 +33,12 @@ def check_prompt(line: Line, tokens: int) -> None:
 def raw_trace_of(
     sessions: Mapping[str, Sequence[Round]], name: str, options: ReadOptions
 ) -> tuple[RawTrace, int]:
-    """Makes a request of each round. Also returns the tokens of a block."""
+    """Turns each round into a request. Also returns the block size in tokens."""
     raw = RawTrace(name)
     block = options.block_size or _block_that_fits(sessions, name, options)
     if late := [s for s, rounds in sessions.items() if rounds[0].prefix_tokens]:
         logger.warning(
-            "%s: sessions that begin with a cached prefix, which is taken for new "
+            "%s: sessions that begin with a cached prefix, which is counted as new "
             "tokens: %d, such as %r.",
             *(name, len(late), late[0]),
         )
@@ -46,7 +46,7 @@ def raw_trace_of(
         blocks = np.empty(0, np.int32)
         last: Round | None = None
         for each in rounds:
-            # A partial block is the same one only if nothing in it was dropped.
+            # A partial last block keeps its id only if this round repeats it whole.
             if last and each.prefix_tokens < _all_tokens(last):
                 blocks = blocks[: each.prefix_tokens // block]
             missing = -(-_all_tokens(each) // block) - len(blocks)

@@ -16,7 +16,7 @@ from .trace import Trace
 from .tracelab import Round, check_prompt, raw_trace_of
 
 _COUNTS = ("round_idx", "prefix_len", "input_len", "output_len")
-# Each field's columns. Of those that a file has, the first counts.
+# Each field's possible column names. The first name that a file has is used.
 _COLUMNS = {
     "session": ("session_id", "id"),
     "arrival_time": ("arrival_time_ms", "arrival_time"),
@@ -30,12 +30,13 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 class _CsvRow(msgspec.Struct):
     session: str
     round_idx: Annotated[int, msgspec.Meta(ge=0)]
-    # The prompt repeats this much of the last one and its answer, and adds `input_len`.
+    # The prompt repeats this many tokens of the previous prompt and its answer, and
+    # adds `input_len`.
     prefix_len: Tokens
     input_len: Tokens
     output_len: Tokens
     tool_wait_after_ms: Duration = 0.0
-    # Of its session.
+    # When the session begins.
     arrival_time: Time | None = None
 
 
@@ -47,7 +48,8 @@ def header_in(line: Line) -> table.Header | None:
 
 
 def _is_header(names: list[str]) -> bool:
-    """Asks for three of the names, as other tables have the two lengths too."""
+    """Requires three of the names in `_COUNTS`, since unrelated tables also have
+    `input_len` and `output_len` columns."""
     return len(set(names) & set(_COUNTS)) >= 3
 
 
@@ -91,7 +93,7 @@ def _rows(
 
 
 def _skip_to_header(lines: Iterator[Line]) -> table.Header:
-    """Skips titles and a `sep=` line, but never a round."""
+    """Skips titles and a `sep=` line. Refuses a row of numbers above the header."""
     above = []
     while not (header := header_in(line := next(lines))):
         above.append(line)
@@ -148,7 +150,7 @@ def _fault(line: Line, given: dict[str, str], names: dict[str, str]) -> str:
 
 
 def _refuse_labels(rows: list[tuple[Line, _CsvRow]]) -> None:
-    """Refuses a word among the exporter's numeric ids, as it labels a summary."""
+    """Refuses a word among the exporter's numeric ids, since it marks a summary row."""
     labels = [(line, row.session) for line, row in rows if not row.session.isdigit()]
     if 0 < len(labels) <= len(rows) / 2:
         line, label = labels[0]
@@ -159,15 +161,16 @@ def _refuse_labels(rows: list[tuple[Line, _CsvRow]]) -> None:
 
 
 def _refuse_sums(rows: list[tuple[Line, _CsvRow]]) -> None:
-    """Finds totals that have no label that we know, by adding up the other rows."""
-    # With two rows, it would take any two equal rounds for one and its total.
+    """Refuses a row of totals with no known label, by adding up the other rows."""
+    # With only two rows, two equal rounds would look like a round and its total.
     if len(rows) < 3:
         return
     sums = {name: sum(getattr(row, name) for _, row in rows) for name in _COUNTS}
     for line, row in (rows[0], rows[-1]):
         summed = {name for name in _COUNTS if 2 * getattr(row, name) == sums[name]}
         is_alone = sum(other.session == row.session for _, other in rows) == 1
-        # A sum of ids may be a session's id, but then the round is a sum too.
+        # A sum of ids may equal a real session's id. Then `round_idx` and `prefix_len`
+        # must be sums too.
         if summed >= set(("input_len", "output_len") if is_alone else _COUNTS):
             raise ValueError(
                 f"{line}: its lengths are the sums of all other rows. Remove this row "

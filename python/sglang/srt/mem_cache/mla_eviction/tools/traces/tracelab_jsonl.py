@@ -103,7 +103,7 @@ def _ms(line: Line, text: str) -> float:
 
 
 def _rounds(session: Iterable[_TimedRound]) -> list[Round]:
-    # The data set has different rounds with one index, which keep the file's order.
+    # Different rounds can have the same index. Such rounds keep the file's order.
     calls = sorted(session, key=lambda call: call.round_index)
     began_ms = next((c.start_ms for c in calls if c.start_ms is not None), None)
     waits_ms = [*itertools.starmap(_wait_ms, itertools.pairwise(calls)), 0.0]
@@ -114,7 +114,7 @@ def _rounds(session: Iterable[_TimedRound]) -> list[Round]:
 
 
 def _wait_ms(call: _TimedRound, following: _TimedRound) -> float:
-    """Prefers the events' times, as the tools' overlap and leave out the user's."""
+    """Prefers event timestamps, as tool latencies overlap and omit the user's pause."""
     if call.end_ms is None or following.start_ms is None:
         return call.tools_ms
     return max(following.start_ms - call.end_ms, 0.0)

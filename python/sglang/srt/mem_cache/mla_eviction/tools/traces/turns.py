@@ -60,7 +60,8 @@ def with_whole_prompts(
 
 
 def _guess_row_kind(sessions: list[list[TraceRequest]], name: str) -> str:
-    """Tells "whole" from "new": a whole prompt starts as one of its session did."""
+    """Returns "whole" or "new". A whole prompt starts with the same block as an earlier
+    turn of its session."""
     repeats = later = 0
     for turns in sessions:
         starts = [int(turn.blocks[0]) for turn in turns if len(turn.blocks)]

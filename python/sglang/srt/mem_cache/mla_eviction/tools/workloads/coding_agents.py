@@ -1,7 +1,8 @@
 """Sessions of coding agents, for a simulation that is given no trace.
 
 Lengths and sub-agents follow the published statistics of the corpus that the AgentX
-benchmark replays. That has none of pauses, which follow kv-cache-tester's traces.
+benchmark replays. Those statistics omit pauses, so pauses follow kv-cache-tester's
+traces.
 """
 
 from __future__ import annotations
@@ -22,9 +23,10 @@ CONTEXT_TOKENS, PAUSE_S = 219_000, 10.0
 MIN_CONTEXT_TOKENS = 4096
 # About the means of the distributions below.
 NEW_TOKENS, ANSWER_TOKENS = 2200, 1100
-# What a search for the most agents holds them to, unless it is told otherwise.
+# The default first-token target of a search for the most agents.
 FIRST_TOKEN_TARGET_S = 10
-# AgentX's longest pause, and the shortest run that it accepts.
+# `longest_pause_s` is AgentX's cap on pauses, and `duration_s` is the shortest run that
+# AgentX accepts.
 LOAD = Load(
     warm_up_s=120,
     warms_up_after_ramp=True,
@@ -36,14 +38,15 @@ LOAD = Load(
 _BLOCK_TOKENS, _SESSIONS = 256, 128
 # The mean turns of a main agent and of a sub-agent, and the sub-agents of a session.
 _TURNS, _SUB_AGENT_TURNS, _SUB_AGENTS = 144, 24.7, 4.3
-# Log-normal: a median, and the spread of the logarithm.
+# Log-normal distributions, each as (median, standard deviation of the logarithm).
 _FIRST_PROMPT, _FIRST_SUB_AGENT_PROMPT = (40_000, 0.5), (24_000, 0.5)
 _ADDED, _ANSWER = (1700, 0.7), (444, 1.4)
 # A main agent waits for its user after this share of its turns, and else for a tool.
 _USER_SHARE, _USER_PAUSE_S, _TOOL_PAUSE_S = 0.25, (110, 1.5), (8, 0.55)
-# An answer takes at most the lesser of these: tokens, and a share of the window.
+# An answer is capped at this many tokens, and at this share of the context window.
 _LONGEST_ANSWER_TOKENS, _ANSWER_SHARE = 32_000, 1 / 16
-# Of the window: the longest first prompt, and the longest mean that can be asked for.
+# As shares of the context window: the longest first prompt, and the longest mean prompt
+# that can be requested.
 _FIRST_PROMPT_SHARE, _MEAN_SHARE = 0.85, 0.8
 
 
@@ -54,7 +57,7 @@ class _Agent(NamedTuple):
     added_tokens: np.ndarray
     answer_tokens: list[float]
     pauses_s: list[float]
-    # By the turn that starts them.
+    # Keyed by the parent's turn that starts the sub-agents.
     sub_agents: dict[int, list[_Agent]]
 
 
@@ -86,7 +89,7 @@ def coding_agents(
     draw = Generator(seed, _BLOCK_TOKENS)
     mains = _draw_sessions(draw)
     answer_tokens = min(_LONGEST_ANSWER_TOKENS, int(_ANSWER_SHARE * window_tokens))
-    # SGLang keeps a page of the pool, and a few tokens of the context, to itself.
+    # SGLang reserves a page of the pool, and a few tokens of the context length.
     most_tokens = window_tokens - answer_tokens - 2 * _BLOCK_TOKENS
     scale = _scale_for(mains, context_tokens, most_tokens)
     numbers = itertools.count()
@@ -147,14 +150,17 @@ def _draw_agent(draw: Generator, turns: int, is_main: bool = True) -> _Agent:
 
 
 def _prompt_tokens(agent: _Agent, scale: float, most_tokens: int) -> np.ndarray:
-    """A context that outgrows `most_tokens` falls back to about its first length.
-    Longer contexts than the published ones begin longer, and grow no faster."""
+    """Returns each turn's prompt length.
+
+    A context that outgrows `most_tokens` is compacted to about its first length. A
+    `scale` above 1 lengthens the first prompt, but not what each turn adds.
+    """
     first = min(scale * agent.first_tokens, _FIRST_PROMPT_SHARE * most_tokens)
     return first + min(scale, 1) * agent.added_tokens % (most_tokens - first)
 
 
 def _scale_for(mains: list[_Agent], context_tokens: int, most_tokens: int) -> float:
-    """Bisects for the scale of lengths that gives that mean."""
+    """Bisects for the scale at which the mean prompt has `context_tokens`."""
     sub_agents = (s for a in mains for each in a.sub_agents.values() for s in each)
     agents, low, high = [*mains, *sub_agents], 1e-3, 1e3
     while high > 1.002 * low:
@@ -165,7 +171,7 @@ def _scale_for(mains: list[_Agent], context_tokens: int, most_tokens: int) -> fl
 
 
 def _prompts(draw: Generator, tokens: np.ndarray) -> Iterator[np.ndarray]:
-    """Each extends the one before it. After a compaction all text is new."""
+    """Yields prompts that each extend the last. After a compaction all text is new."""
     counts = np.maximum(np.rint(tokens / _BLOCK_TOKENS), 1).astype(int)
     for growing in np.split(counts, np.flatnonzero(np.diff(tokens) < 0) + 1):
         blocks = np.array(draw.blocks(int(growing[-1])))

@@ -34,11 +34,11 @@ class Generator(random.Random):
         return median * self.lognormvariate(0, spread)
 
     def blocks(self, low: int, high: int | None = None) -> Blocks:
-        """Between `low` and `high` blocks that nobody has sent before."""
+        """Returns between `low` and `high` new blocks."""
         return list(itertools.islice(self._ids, self.randint(low, high or low)))
 
     def text(self, tokens: float, spread: float | None = None) -> Blocks:
-        """About this many tokens that nobody has sent before."""
+        """Returns new blocks that hold about `tokens` tokens."""
         tokens = self.around(tokens, self._text_spread if spread is None else spread)
         count = min(max(1, round(tokens / self.block_tokens)), self.context_blocks // 2)
         return list(itertools.islice(self._ids, count))
@@ -53,7 +53,8 @@ class Generator(random.Random):
         answer: Sequence[int] = (),
         tail_tokens: int | None = None,
     ) -> None:
-        """Adds a request. Later prompts can repeat its answer, but not its tail."""
+        """Adds a request. Later prompts can repeat the `answer` blocks, but not the
+        `tail_tokens` that end the output."""
         blocks = [*prompt, *answer][: self.context_blocks]
         prompt_tokens = self.block_tokens * min(len(prompt), len(blocks))
         answer_tokens = self.block_tokens * len(blocks) - prompt_tokens

@@ -1,1 +1,1 @@
-"""SGLang looks for model classes here, in place of importing all of its own."""
+"""SGLang looks for model classes here, instead of importing all of its own models."""

@@ -1,5 +1,6 @@
 """Writes dist/*.patch, the commits of series.toml on SGLang 1.0.1, and the RFC."""
 
+import ast
 import importlib.util
 import re
 import shutil
@@ -34,19 +35,52 @@ def absolute_imports(text: str, package: str = PACKAGE) -> str:
     text = re.sub(r"^( *)from (\.[\w.]*) import", resolve, text, flags=re.M)
     text = re.sub(r"from (sglang_)?mla_eviction\b", f"from {PACKAGE}", text)
     for ours, theirs in SERIES["moved"].items():
-        text = text.replace(f"from {PACKAGE}.{ours} ", f"from {theirs} ")
-        whole = (" import ".join(n.rsplit(".", 1)) for n in (ours, theirs))
-        text = text.replace(f"from {PACKAGE}.{next(whole)}\n", f"from {next(whole)}\n")
+        text = re.sub(rf"from {PACKAGE}.{ours}\b", f"from {theirs}", text)
+        whole = (
+            " import ".join(n.rsplit(".", 1)) for n in (f"{PACKAGE}.{ours}", theirs)
+        )
+        text = text.replace(f"from {next(whole)}\n", f"from {next(whole)}\n")
     return text.replace("from support.", f"from {SUPPORT}.")
 
 
 def feature_list(text: str, held: list[Path]) -> str:
-    """features.py with the import and the line of each feature that is `held`."""
-    for match in re.finditer(r"^from \.(\w+)\.feature import (.*)\n", text, re.M):
-        if Path(match[1], "feature.py") not in held:
+    """The registry, with the import and the line of each feature that is `held`."""
+    for match in re.finditer(r"^from \.(\w+) import (.*)\n", text, re.M):
+        if Path("features", f"{match[1]}.py") not in held:
             names = match[2].replace(", ", "|")
             text = re.sub(rf"( +#.*\n)* +({names}),\n", "", text.replace(match[0], ""))
     return text
+
+
+def without(text: str, part: str) -> str:
+    """Leaves out a definition with the comments above it, or else this exact text."""
+    if not part.isidentifier():
+        if part not in text:
+            sys.exit(f"The source no longer has {part!r}. Update series.toml.")
+        return text.replace(part, "")
+    top = ast.parse(text).body
+    members = (n for each in top if isinstance(each, ast.ClassDef) for n in each.body)
+    (node,) = (n for n in (*top, *members) if defined_name(n) == part)
+    lines = text.splitlines(keepends=True)
+    start = node.lineno - 1
+    while lines[start - 1].lstrip().startswith(("#", "@")):
+        start -= 1
+    return "".join(lines[:start] + lines[node.end_lineno :])
+
+
+def defined_name(node: ast.stmt) -> str | None:
+    match node:
+        case ast.FunctionDef(name) | ast.AnnAssign(ast.Name(name)):
+            return name
+        case ast.Assign([ast.Name(name)]):
+            return name
+
+
+def module_name(name: str) -> str:
+    for ours, theirs in SERIES["moved"].items():
+        if f"{name}.".startswith(f"{ours}."):
+            return theirs + name.removeprefix(ours)
+    return f"{PACKAGE}.{name}"
 
 
 def as_test(text: str, registration: str) -> str:
@@ -78,11 +112,14 @@ def as_mdx(text: str, pages: dict[str, str], later: list[dict]) -> str:
 def copies(commits: list[dict]) -> dict[str, str]:
     """Our files by their paths in SGLang's tree, once these commits are in."""
     files, modules, held = {}, {}, select(SOURCE, commits, "source")
+    later = SERIES["commit"][len(commits) :]
     for path in held:
         text, name = (SOURCE / path).read_text(), ".".join(path.with_suffix("").parts)
-        text = feature_list(text, held) if name == "features" else text
+        text = feature_list(text, held) if name == "features.registry" else text
+        for part in (p for c in later for p in c.get("parts", {}).get(str(path), ())):
+            text = without(text, part)
         text = absolute_imports(text, ".".join((PACKAGE, *path.parent.parts)))
-        modules[SERIES["moved"].get(name, f"{PACKAGE}.{name}")] = text
+        modules[module_name(name)] = text
     for path in (tests := select(TESTS, commits, "tests")):
         text = (TESTS / path).read_text()
         used = {
@@ -99,7 +136,6 @@ def copies(commits: list[dict]) -> dict[str, str]:
             registration = f"{CPU_CI}\n{GPU_CI}" if uses_gpu else CPU_CI
             files[f"test/registered/unit/{name}"] = as_test(text, registration)
     pages = {ours: name for c in commits for ours, name in c.get("docs", {}).items()}
-    later = SERIES["commit"][len(commits) :]
     for ours, name in pages.items():
         text = as_mdx((ROOT / "docs" / ours).read_text(), pages, later)
         files[f"docs/docs/advanced_features/{name}.mdx"] = text

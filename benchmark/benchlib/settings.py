@@ -51,7 +51,7 @@ SETTINGS = {
     ),
     "unbounded": Setting("The flag, with no bound", ours(max_hold_s=0)),
     "placement": Setting("The flag, admission off", ours(admission=False)),
-    # On a prefill server with one rank, admission runs only if it is asked for.
+    # On a prefill server, admission runs only if it is asked for.
     "prefill": Setting("The flag, admission on", ours(admission=True)),
     "agentx": Setting("Stock, with AgentX's HiCache", _AGENTX_HICACHE),
     "agentx-flag": Setting("The same with the flag", (*_AGENTX_HICACHE, FLAG)),

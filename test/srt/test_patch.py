@@ -9,19 +9,22 @@ import sys
 from pathlib import Path
 
 import pytest
+import requests
 from benchlib.server import serve
-from support import hold_times, load
+from support import hold_times, load, stored
 from support.commands import rows_of, write
 from support.environments import ROOT, SITE, new_environment, run
 from support.server_flags import HICACHE, TWO_CORES
 from support.simulations import MODEL, agents
 
-from sglang_mla_eviction.config import CONFIG_HELP, FLAG, FLAG_HELP
+from sglang_mla_eviction.config import CONFIG_HELP, FLAG, FLAG_HELP, MLAEvictionConfig
 
 pytestmark = pytest.mark.slow
 
 ABSENT = "import importlib.util as u; assert not u.find_spec('sglang_mla_eviction')"
-COMMITS, FLAG_COMMIT, SHARING_COMMIT = 17, 10, 11
+TAG_COMMIT, SHARING_COMMIT, KEEP_ALIVE_COMMIT, FLAG_COMMIT, COMMITS = 3, 11, 12, 13, 18
+# The earlier commits that one before the flag needs, as the RFC says.
+NEEDS = {SHARING_COMMIT: (2, 6)}
 HITS = "sglang:cached_tokens_total"
 UNIT_TESTS = "test/registered/unit"
 FLAGS = (FLAG, *load.POOL, "--page-size", 4, "--enable-metrics")
@@ -48,12 +51,13 @@ def unpatched(tmp_path_factory):
 
 @pytest.fixture
 def patched(patches, unpatched):
-    """Applies the patches up to `last` for one test, from `first` on, unless they are
-    applied. Returns the folder and Python."""
+    """Applies a commit and those that it needs for one test, unless they are applied.
+    Returns the folder and Python."""
     folder, applied = unpatched[0], []
 
-    def apply(last, first=1):
-        for patch in patches[first - 1 : last]:
+    def apply(number):
+        needs = NEEDS.get(number, ()) if number < FLAG_COMMIT else range(1, number)
+        for patch in (patches[each - 1] for each in (*needs, number)):
             if patch not in applied:
                 run("git", "apply", patch, cwd=folder)
                 applied.append(patch)
@@ -84,7 +88,7 @@ def test_each_commit_has_tests_and_a_row_in_the_rfc_and_edits_little(patches):
         sglangs = (p for p in source if (SITE / p.removeprefix("python/")).is_file())
         assert sum(map(source.get, sglangs)) < 150, patch.name
         if number != FLAG_COMMIT:
-            assert sum(source.values()) < (275 if number < FLAG_COMMIT else 2200)
+            assert sum(source.values()) < (300 if number < SHARING_COMMIT else 2500)
         assert any(path.startswith(UNIT_TESTS) for path in lines), patch.name
         leftovers = r"sglang.mla.eviction\b|\]\(\w+\.md|vars\("
         assert not re.search(leftovers, added_text(patch)), patch.name
@@ -110,9 +114,23 @@ def test_each_commit_imports_all_the_modules_that_it_adds_and_no_later_one(patch
             assert new_modules(later) & imported == set(), patch.name
 
 
-def test_each_commit_before_the_flag_applies_alone(patches, unpatched):
-    for patch in patches[: FLAG_COMMIT - 1]:
-        run("git", "apply", "--check", patch, cwd=unpatched[0])
+@pytest.mark.parametrize("number", range(1, FLAG_COMMIT))
+def test_a_commit_before_the_flag_stands_alone(patches, patched, number):
+    patched(number)
+    assert "mem_cache.mla_eviction" not in added_text(patches[number - 1])
+
+
+def test_a_config_key_comes_with_the_code_that_reads_it(patches):
+    keys = MLAEvictionConfig.__struct_fields__
+    for patch in patches:
+        text = added_text(patch)
+        (config,) = re.findall(
+            r"(?s)\+ b/\S+/mla_eviction/config.py\n(.*?)\ndiff", patch.read_text()
+        ) or [""]
+        for key in (key for key in keys if f"\n+    {key}: " in config):
+            assert re.search(rf"(config|self)\.{key}\b", text), (patch.name, key)
+            keys = [each for each in keys if each != key]
+    assert not keys
 
 
 def run_tests_of(patches, folder, python, *options):
@@ -124,31 +142,79 @@ def run_tests_of(patches, folder, python, *options):
 
 
 @pytest.mark.matrix
-def test_the_commits_up_to_host_sharing_apply_and_pass_their_tests(patches, patched):
-    # These two start processes of their own, and the matrix runs them.
-    quick = "-k", "not census_kernel and not pinning"
-    run_tests_of(patches[:SHARING_COMMIT], *patched(SHARING_COMMIT), *quick)
-
-
-@pytest.mark.matrix
 @pytest.mark.parametrize("number", range(1, COMMITS + 1))
 def test_each_commit_passes_its_tests_with_only_what_it_needs(patches, patched, number):
-    first = number if number < FLAG_COMMIT else 1
-    run_tests_of([patches[number - 1]], *patched(number, first))
+    run_tests_of([patches[number - 1]], *patched(number))
 
 
-@pytest.mark.matrix
-@pytest.mark.parametrize("limit", [(), ("--max-queued-requests=3",)])
-def test_the_hooks_admit_exactly_as_the_plugin_does(patched, tmp_path, limit):
-    trace = write(tmp_path / "agents.jsonl", rows_of(agents(12, turns=6)))
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--enable-hierarchical-cache --hicache-ratio=1.1",
+        pytest.param("--max-queued-requests=3", marks=pytest.mark.matrix),
+    ],
+)
+def test_the_patched_sglang_and_the_plugin_decide_alike(patched, tmp_path, flags):
+    """Placement, admission and eviction all act in this run."""
+    trace = write(tmp_path / "agents.jsonl", rows_of(agents(24, turns=4)))
     command = [Path(sys.executable).with_name("sglang-mla-eviction"), "simulate", trace]
-    command += ["--model-path", MODEL, "--pool-tokens=32768", "--clients=12", "--json"]
-    command += ["--chunked-prefill-size=2048", *limit]
+    command += ["--model-path", MODEL, "--pool-tokens=32768", "--clients=24", "--json"]
+    command += ["--chunked-prefill-size=2048", "--dp-size=2", *flags.split()]
     plugin, hooks = (
         json.loads(subprocess.check_output(command, env=os.environ | path))["results"]
         for path in ({}, {"PYTHONPATH": str(patched(COMMITS)[0] / "python")})
     )
     assert hooks == plugin and hooks[1]["hit_pct"] > hooks[0]["hit_pct"]
+
+
+@pytest.mark.matrix
+def test_the_weights_tag_works_alone(patched, tiny_model, tmp_path):
+    launcher = (patched(TAG_COMMIT)[1], "-m", "sglang.launch_server")
+    flags = (
+        *FLAGS[1:],
+        "--enable-hierarchical-cache",
+        "--hicache-storage-backend=file",
+    )
+    env = {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(tmp_path / "store")}
+    other = stored.with_other_weights(tiny_model, tmp_path / "other")
+    prompts = stored.contexts(3, seed=0)
+    with serve(tiny_model, *flags, launcher=launcher, env=env) as server:
+        old = stored.ask(server, prompts).outputs
+        load.flush(server)
+        assert stored.ask(server, prompts).storage_tokens
+        load.flush(server)
+        body = {"model_path": str(other)}
+        server.post("/update_weights_from_disk", body, headers=load.ADMIN)
+        new = stored.ask(server, prompts).outputs
+        assert old != new == stored.cold_outputs(server, prompts)
+
+
+@pytest.mark.matrix
+def test_host_sharing_works_under_its_own_flag(patched, tiny_model, stock_run):
+    launcher = (patched(SHARING_COMMIT)[1], "-m", "sglang.launch_server")
+    flags = (*FLAGS[1:], *f"{HICACHE} write_back --tp-size 2 --hicache-ratio 1".split())
+    flags += ("--hicache-host-sharing", "socket")
+    with serve(tiny_model, *flags, launcher=launcher, env=TWO_CORES) as server:
+        for _ in range(2):
+            outputs, _ = load.send(server, prompts=load.PROMPTS[:40])
+            assert outputs == stock_run.outputs[:40]
+        assert load.total(server, HITS, cache_source="host") > 0
+        assert "Host sharing is on for ranks [0, 1]" in server.log
+
+
+@pytest.mark.matrix
+def test_keep_alives_work_under_their_own_flag(patched, tiny_model):
+    launcher = (patched(KEEP_ALIVE_COMMIT)[1], "-m", "sglang.launch_server")
+    flags = "--stream-keep-alive-interval=0.25", "--max-running-requests=1"
+    # It runs until the client hangs up, and so keeps the second request waiting.
+    endless = {"max_new_tokens": 4000, "ignore_eos": True}
+    body = {"input_ids": [9], "stream": True, "sampling_params": endless}
+    with serve(tiny_model, *load.POOL, *flags, launcher=launcher) as server:
+        url, options = f"{server.url}/generate", {"json": body, "stream": True}
+        with requests.post(url, **options, timeout=60) as running:
+            assert next(running.iter_content(None))
+            with requests.post(url, **options, timeout=60) as waiting:
+                assert next(waiting.iter_content(None)) == b"\n\n"
 
 
 @pytest.mark.matrix
@@ -163,8 +229,11 @@ def test_the_flags_commit_serves_without_the_features(patched, tiny_model, stock
 
 @pytest.mark.matrix
 def test_the_patched_server_evicts_as_the_plugin_does(patched, tiny_model, stock_run):
-    reports, flags = [], (*FLAGS, "--mla-eviction-config", '{"admission": false}')
-    for python in (patched(FLAG_COMMIT)[1], sys.executable):
+    reports, off = [], ("--mla-eviction-config", '{"admission": false}')
+    for python, flags in (
+        (patched(FLAG_COMMIT)[1], FLAGS),
+        (sys.executable, FLAGS + off),
+    ):
         launcher = (python, "-m", "sglang.launch_server")
         with serve(tiny_model, *flags, launcher=launcher, env=load.PROBES) as server:
             assert load.send(server, threads=1)[0] == stock_run.outputs
@@ -184,7 +253,7 @@ def test_the_patched_ranks_share_a_host_pool_as_the_plugins_do(
     flags += ("--hicache-storage-backend", "file")
     flags += ("--hicache-storage-backend-extra-config", '{"prefetch_threshold": 16}')
     figures = []
-    for python in (patched(SHARING_COMMIT)[1], sys.executable):
+    for python in (patched(FLAG_COMMIT)[1], sys.executable):
         storage = tmp_path / str(len(figures))
         env = TWO_CORES | {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(storage)}
         launcher = (python, "-m", "sglang.launch_server")

@@ -10,11 +10,14 @@ from support.inputs import model_folder
 from support.models import GLM_53_FLASH, KIMI_K3
 from support.plans import report_of
 from support.simulations import BLOCK, inspect, request, scenario
+from support.two_ranks import on_two_ranks
 
 from sglang_mla_eviction.census.audit import audit_pages
 from sglang_mla_eviction.events import HostPoolEvicted, reraise
 from sglang_mla_eviction.extension.mla_pools import host_state_pool
 from sglang_mla_eviction.features import host_advice
+from sglang_mla_eviction.host_sharing import sizing
+from sglang_mla_eviction.host_sharing.hybrids import divide_ram
 from sglang_mla_eviction.tools.simulate import run as simulate
 from sglang_mla_eviction.tools.simulate.clients import Load
 
@@ -156,3 +159,26 @@ def test_a_better_context_length_is_named_once(blocks, pool_tokens):
     assert found[0] == ("recurrent states" if blocks == 1 else "latents")
     # These contexts have one state each, and the key assumes two.
     assert found[-1] == pytest.approx(2 * blocks * BLOCK, rel=0.1)
+
+
+def test_pipeline_stages_agree_on_sizes_that_fit_each_of_them():
+    """One stage has both kinds of layer, and the others one kind each."""
+    both = sizing.HybridTier(4e6, 900, 700_000, 160, 27_648, 56 << 20)
+    unlimited, even = sizing.Growth(float("inf")), sizing.Growth(3.8)
+
+    def agreed(other, context_tokens, pinnable=unlimited):
+        def work(peers):
+            tier = (both, other)[peers.index]
+            return divide_ram(peers, tier, context_tokens, even, pinnable)
+
+        first, second = on_two_ranks(work)
+        assert first == second
+        return first[0].factor, first[1]
+
+    assert agreed(both._replace(token_bytes=0), 8000) == (3.8, 1)
+    tokens, states = agreed(both._replace(state_bytes=0), 8000)
+    assert states > 2 and tokens == both.token_growth(3.8, states)
+    tokens, states = agreed(both, 8000, sizing.Growth(1.5))
+    latents_bytes, states_bytes = 4e6 * 27_648, 900 * (56 << 20)
+    more_pinned = (tokens - 1) * latents_bytes + (states - 1) * states_bytes
+    assert states > 1 and more_pinned == pytest.approx(0.5 * latents_bytes)

@@ -4,34 +4,17 @@ import os
 
 import pytest
 import torch
-from support.harness import FLAG
-from support.inputs import model_folder
-from support.two_ranks import on_two_ranks
 
-from sglang_mla_eviction.config import parse_config
 from sglang_mla_eviction.host_sharing import pinning, sizing, sockets
 from sglang_mla_eviction.host_sharing.backends import why_backend_cannot_share
-from sglang_mla_eviction.host_sharing.hybrids import divide_ram
 from sglang_mla_eviction.host_sharing.planning import (
     growth_beside_hugetlb,
     growth_on_device,
     rank_groups,
-    why_flags_rule_out_sharing,
 )
 from sglang_mla_eviction.host_sharing.trial import PinningCost
-from sglang_mla_eviction.tools.replay.driver import publish_server_args
 
 GB = 10**9
-
-
-def test_the_default_follows_the_policy():
-    def mode(**keys):
-        return parse_config(keys).host_sharing_mode
-
-    assert (mode(), mode(policy="lru")) == ("socket", "off")
-    assert mode(policy="lru", host_sharing="machine") == "machine"
-    with pytest.raises(ValueError, match="host_sharing"):
-        mode(host_sharing=True)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4, 8])
@@ -97,15 +80,6 @@ def test_a_long_pinning_is_logged_as_it_goes(monkeypatch, caplog):
     assert "1340.0 GB" in caplog.messages[0] and "about 134" in caplog.messages[0]
 
 
-def test_a_staging_buffer_is_not_shared():
-    flags = FLAG, "--enable-hierarchical-cache", "--hicache-storage-backend=file"
-    publish_server_args(model_folder(), *flags)
-    assert why_flags_rule_out_sharing() is None
-    mode = "--hicache-host-memory-mode=buffer_only"
-    publish_server_args(model_folder(), *flags, mode)
-    assert "buffer_only" in why_flags_rule_out_sharing()
-
-
 @pytest.mark.parametrize(
     "backend, config, reason",
     [
@@ -144,26 +118,3 @@ def test_a_hybrids_two_pools_take_the_ram_that_stocks_would(ranks, context_token
         assert tokens >= 1 and states >= 1
     elif context_tokens in (8000, 50_000):
         assert ours[0] / context_tokens == pytest.approx(ours[1] / 2)
-
-
-def test_pipeline_stages_agree_on_sizes_that_fit_each_of_them():
-    """One stage has both kinds of layer, and the others one kind each."""
-    both = sizing.HybridTier(4e6, 900, 700_000, 160, 27_648, 56 << 20)
-    unlimited, even = sizing.Growth(float("inf")), sizing.Growth(3.8)
-
-    def agreed(other, context_tokens, pinnable=unlimited):
-        def work(peers):
-            tier = (both, other)[peers.index]
-            return divide_ram(peers, tier, context_tokens, even, pinnable)
-
-        first, second = on_two_ranks(work)
-        assert first == second
-        return first[0].factor, first[1]
-
-    assert agreed(both._replace(token_bytes=0), 8000) == (3.8, 1)
-    tokens, states = agreed(both._replace(state_bytes=0), 8000)
-    assert states > 2 and tokens == both.token_growth(3.8, states)
-    tokens, states = agreed(both, 8000, sizing.Growth(1.5))
-    latents_bytes, states_bytes = 4e6 * 27_648, 900 * (56 << 20)
-    more_pinned = (tokens - 1) * latents_bytes + (states - 1) * states_bytes
-    assert states > 1 and more_pinned == pytest.approx(0.5 * latents_bytes)

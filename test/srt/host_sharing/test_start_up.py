@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support.harness import FLAG, publish_server_args
 from support.inputs import model_folder
 from support.models import KIMI_LINEAR
 from support.simulations import MODEL
@@ -25,6 +26,7 @@ from sglang.srt.mem_cache.pool_host.common import HostTensorAllocator
 from sglang.srt.mem_cache.storage.mmap import tensor_uses_hugepage
 from sglang_mla_eviction.host_sharing import mapping, trial
 from sglang_mla_eviction.host_sharing.peers import HostSharingError
+from sglang_mla_eviction.host_sharing.planning import why_flags_rule_out_sharing
 
 pytestmark = pytest.mark.slow
 
@@ -217,3 +219,12 @@ def test_a_pool_that_was_budgeted_in_hugetlb_pages_takes_no_plain_ram(fits):
         )
 
     assert on_two_ranks(work) == [fits] * 2
+
+
+def test_a_staging_buffer_is_not_shared():
+    flags = FLAG, "--enable-hierarchical-cache", "--hicache-storage-backend=file"
+    publish_server_args(model_folder(), *flags)
+    assert why_flags_rule_out_sharing() is None
+    mode = "--hicache-host-memory-mode=buffer_only"
+    publish_server_args(model_folder(), *flags, mode)
+    assert "buffer_only" in why_flags_rule_out_sharing()

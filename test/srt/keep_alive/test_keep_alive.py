@@ -15,7 +15,6 @@ from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route
 
 from sglang.srt.utils.common import TypeBasedDispatcher
-from sglang_mla_eviction.config import parse_config
 from sglang_mla_eviction.extension.client_timeout import PATIENCE_S
 from sglang_mla_eviction.keep_alive.liveness import Liveness
 from sglang_mla_eviction.keep_alive.middleware import add_keep_alives
@@ -251,23 +250,3 @@ def test_a_second_start_replaces_the_first_interval():
 
     add_keep_alives((connection := Connection(endpoint)).app, 0, PAUSED)
     assert connection.run().status == 400
-
-
-@pytest.mark.parametrize(
-    "config, interval_s",
-    [
-        ({}, 9.5),
-        ({"keep_alive_s": 0}, 0),
-        ({"policy": "lru"}, 0),
-        ({"policy": "lru", "admission": True}, 9.5),
-        ({"policy": "lru", "keep_alive_s": 3}, 3),
-    ],
-)
-def test_they_are_on_unless_the_server_only_observes(config, interval_s):
-    assert parse_config(config).keep_alive_interval_s == interval_s
-
-
-@pytest.mark.parametrize("seconds", [-1, "10", float("nan"), float("inf")])
-def test_a_bad_interval_is_refused(seconds):
-    with pytest.raises(ValueError, match="keep_alive_s"):
-        parse_config({"keep_alive_s": seconds})

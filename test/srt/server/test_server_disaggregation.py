@@ -5,7 +5,6 @@ import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import requests
 from benchlib.server import free_port, serve
 from support import load
 from support.harness import FLAG
@@ -37,13 +36,10 @@ def test_a_pair_gives_a_single_servers_outputs(request, tiny_model, tmp_path):
         return
     right = request.getfixturevalue("stock_run").outputs
     with side(tiny_model, "decode") as decode:
-        with side(
-            tiny_model, "prefill", FLAG, "--dp-size", 2, **load.PROBES
-        ) as prefill:
+        with side(tiny_model, "prefill", FLAG, "--dp-size", 2) as prefill:
             with disaggregated_router(prefill, decode) as front:
                 assert load.send(front)[0] == right
                 outputs = check_placement_keeps_contexts_on_their_ranks(front, prefill)
-                check_a_hold_reserves_nothing(front, prefill, decode, outputs)
             check_a_named_rank_is_obeyed(prefill, decode, outputs)
 
         tiers = "--enable-hierarchical-cache", "--hicache-storage-backend=fast_file"
@@ -86,40 +82,6 @@ def check_placement_keeps_contexts_on_their_ranks(front, prefill):
     again = ask(front, SIX[:1:-1])
     assert again.outputs == outputs[:1:-1] and again.hits == [CONTEXT_TOKENS] * 4
     return outputs
-
-
-def check_a_hold_reserves_nothing(front, prefill, decode, outputs):
-    """With no bound, the probes hold an "until-due" request at any machine's speed."""
-
-    def held():
-        return load.total(prefill, "sglang:mla_admission_held_requests")
-
-    def on_decode(key):
-        return decode.get("/v1/loads").json()["loads"][0][key]
-
-    def hold(rid):
-        body = {"input_ids": SIX[0], "rid": rid}
-        body["sampling_params"] = {"max_new_tokens": 2, "temperature": 0}
-        return clients.submit(
-            requests.post, f"{front.url}/generate", json=body, timeout=8
-        )
-
-    assert load.update(prefill, max_hold_s=0)
-    load.flush(prefill)
-    with ThreadPoolExecutor(1) as clients:
-        given_up = hold("until-due-1")
-        load.eventually(lambda: held() and on_decode("num_waiting_reqs"))
-        assert on_decode("num_used_tokens") == 0
-        # The client's hang-up reaches both servers through the router.
-        assert isinstance(given_up.exception(), requests.RequestException)
-        load.eventually(lambda: not held() and not on_decode("num_waiting_reqs"))
-
-        released = hold("until-due-2")
-        load.eventually(held)
-        assert load.update(prefill, admission=0)
-        assert released.result().json()["meta_info"]["completion_tokens"] == 2
-    assert load.update(prefill, admission=1, max_hold_s=None)
-    assert ask(front, SIX).outputs == outputs
 
 
 def check_a_named_rank_is_obeyed(prefill, decode, outputs):

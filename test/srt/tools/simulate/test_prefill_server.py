@@ -32,7 +32,7 @@ def test_a_client_that_gives_up_frees_its_place_and_its_memory():
     assert timeline.ended_s.tolist() == pytest.approx([10, 5, 12], abs=0.01)
 
 
-def test_placement_is_the_default_and_admission_needs_it():
+def test_placement_is_the_default_and_admission_is_not():
     def look(server):
         timeline = server.clients.timeline
         runtime = getattr(server.scheduler, "mla_eviction", None)
@@ -42,14 +42,5 @@ def test_placement_is_the_default_and_admission_needs_it():
     stock = scenario(agents(8), attn_dp_size=4, decode_pool_tokens=1 << 20)
     by_room = stock.replace(routing="follow_bootstrap_room").with_plugin()
     found = inspect([stock, by_room, stock.with_plugin()], look)
-    (stock_hits, _), (by_room_hits, by_room_holds), (hits, is_holding) = found
-    assert stock_hits == by_room_hits < 0.45 and hits > 0.65
-    assert is_holding and not by_room_holds
-
-
-def test_holds_before_the_bootstrap_save_prefill():
-    stock = scenario(agents(24), pool_tokens=32768, load=Load(clients=24), replicas=2)
-    stock = stock.replace(decode_pool_tokens=1 << 17)
-    off, on = timelines(stock.with_plugin('{"admission": false}'), stock.with_plugin())
-    assert not on.aborted.any() and np.isfinite(on.ended_s).all()
-    assert on.prefill_flops.sum() < 0.85 * off.prefill_flops.sum()
+    (stock_hits, _), (by_room_hits, _), (hits, is_holding) = found
+    assert stock_hits == by_room_hits < 0.45 and hits > 0.65 and not is_holding

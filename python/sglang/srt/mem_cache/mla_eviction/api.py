@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from sglang.srt.mem_cache.registry import TreeCacheBuildContext
     from sglang.srt.server_args import ServerArgs
 
+    from .host_sharing.options import SharingOptions
     from .radix_cache import MLARadixCache
     from .runtime import Runtime
 
@@ -55,6 +56,11 @@ def keep_alive_interval_s(
     if STOCK_CACHE_KEY in scheduler_info and not config.keep_alive_s:
         return None
     return config.keep_alive_interval_s
+
+
+def sharing_options(args: ServerArgs) -> SharingOptions:
+    """How the flag shares the host pools of the cache that it builds."""
+    return config_of(args).sharing_options
 
 
 def cache_class(ctx: TreeCacheBuildContext) -> Callable[..., MLARadixCache] | None:

@@ -131,7 +131,7 @@ class SchedulerAdapter(AdmissionPolicy):
             for req in reqs:
                 if req in self._controller.held:
                     self._retries = 0
-                self._queue.remove(req, is_admitted=req.lock is not None, hung_up=True)
+                self._queue.remove(req, hung_up=True)
 
     def displaced_by(self, recv_req: Req) -> list[Req] | None:
         """Makes room for a warm turn in a queue that is full of held requests, since
@@ -144,7 +144,7 @@ class SchedulerAdapter(AdmissionPolicy):
             is_warm = turn.is_under_way and recv_req in controller.ready
             displaced = self._displaced(turn.priority) if is_warm else None
             for req in [recv_req] if displaced is None else displaced:
-                queue.remove(req)
+                queue.remove(req, hung_up=False)
             return displaced
         return None
 

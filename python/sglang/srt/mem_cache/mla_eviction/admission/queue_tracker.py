@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from sglang.srt.managers.req import Req
     from sglang.srt.managers.schedule_batch import ScheduleBatch
     from sglang.srt.managers.scheduler import Scheduler
-    from sglang.srt.managers.scheduler_components.request_list import ReqList
 
     from ..clock import Clock
     from ..radix_cache import MLARadixCache
@@ -38,11 +37,7 @@ class ServerLimits(NamedTuple):
     max_overtaken: int | None
 
     @staticmethod
-    def of(scheduler: Scheduler, has_gate: bool) -> ServerLimits:
-        if has_gate:
-            # SGLang's timeout covers only the waiting queue, which a request held at
-            # the gate has not entered yet.
-            return ServerLimits(0, 0, None)
+    def of(scheduler: Scheduler) -> ServerLimits:
         timeout_s = max(envs.SGLANG_REQ_WAITING_TIMEOUT.get(), 0)
         if get_disagg().disaggregation_mode != "prefill":
             return ServerLimits(timeout_s, 0, None)
@@ -58,14 +53,12 @@ class QueueTracker:
     def __init__(
         self,
         scheduler: Scheduler,
-        waiting: ReqList,
         cache: MLARadixCache,
         clock: Clock,
         limits: ServerLimits,
         metrics: HoldMetrics | None,
     ):
-        """`waiting` is the list in which requests can be held."""
-        self._scheduler, self._waiting, self._cache = scheduler, waiting, cache
+        self._scheduler, self._cache = scheduler, cache
         self._clock, self._limits, self._metrics = clock, limits, metrics
         assert cache.supervisor.reuse is not None
         self.controller: AdmissionController[Req] = AdmissionController(
@@ -77,7 +70,7 @@ class QueueTracker:
             limits.max_overtaken,
         )
         self.prefixes = WaitingPrefixes(cache)
-        self._lookups = Lookups(scheduler, waiting, cache, clock)
+        self._lookups = Lookups(scheduler, cache, clock)
         # The ready requests that are not offered until their lookup has ended.
         self._awaiting_storage: set[Req] = set()
         self._timer = PrefillTimer()
@@ -129,7 +122,7 @@ class QueueTracker:
         controller.time_passed(clock.now_s(), running, stalled_s - self._stalled_s)
         self._launches, self._stalled_s = scheduler.forward_ct, stalled_s
         for req in list(controller.launched):
-            if req.finished() or req.owner_list in (None, self._waiting):
+            if req.finished() or req.owner_list in (None, scheduler.waiting_queue):
                 controller.end_launch(req)
         was_prefilling = bool(controller.prefilling)
         for req in list(controller.prefilling):
@@ -148,10 +141,10 @@ class QueueTracker:
 
     def catch_up(self) -> None:
         """Adds the requests that have joined the waiting queue since the last call."""
-        waiting, requests = self._waiting, self.controller.requests
+        waiting, requests = self._scheduler.waiting_queue, self.controller.requests
         if len(waiting) != len(requests):
             # New requests usually join at the back.
-            joined = [*map(waiting.req_of, waiting[len(requests) :])]
+            joined = waiting[len(requests) :]
             if any(req in requests for req in joined):
                 joined = [req for req in waiting if req not in requests]
             for req in joined:
@@ -163,9 +156,6 @@ class QueueTracker:
         """Hands a new waiting request to the controller. A retracted request, a
         session's turn and a health check are always ready."""
         is_exempt = req.retracted_stain or req.session is not None
-        if self._waiting is not self._scheduler.waiting_queue:
-            # If the request names its rank, the decode server has reserved memory.
-            is_exempt |= req.disagg_prefill_dp_rank is not None
         self.controller.end_launch(req)
         self.controller.prefilling.pop(req, None)
         prefix = self.prefixes.match(req)
@@ -180,12 +170,10 @@ class QueueTracker:
         )
         self._protect_if_ready(req)
 
-    def remove(
-        self, req: Req, is_admitted: bool = False, hung_up: bool = False
-    ) -> None:
+    def remove(self, req: Req, hung_up: bool) -> None:
         if req not in self.controller.requests:
             return
-        if is_admitted:
+        if req.lock is not None:
             self.controller.admitted(req)
         else:
             self.controller.left(req, hung_up)

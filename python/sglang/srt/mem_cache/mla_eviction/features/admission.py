@@ -16,7 +16,6 @@ from sglang.srt.runtime_context import get_disagg
 
 from .. import events
 from ..admission.adapter import SchedulerAdapter
-from ..admission.bootstrap_gate import BootstrapGate, why_no_gate
 from ..admission.default_bound import SHORT_CAP_S
 from ..admission.hold_metrics import HoldMetrics
 from ..admission.queue_tracker import QueueTracker, ServerLimits
@@ -46,18 +45,12 @@ class Admission(CacheFeature):
         self._scheduler, metrics = context.scheduler, context.metrics
         self._metrics = None if metrics is None else HoldMetrics(metrics)
         self._is_prefill_server = get_disagg().disaggregation_mode == "prefill"
-        self._why_no_gate = None
-        if self._is_prefill_server:
-            self._why_no_gate = why_no_gate(self._scheduler)
-        self._has_gate = self._is_prefill_server and not self._why_no_gate
         self.queue: QueueTracker | None = None
         self.set_max_hold(context.config.max_hold_s)
         if (cache := context.cache) is None:
             return
         # Only the first rank enforces SGLang's timeouts, so all ranks use its limits.
-        self._limits = cache.ranks.first(
-            ServerLimits.of(self._scheduler, self._has_gate)
-        )
+        self._limits = cache.ranks.first(ServerLimits.of(self._scheduler))
         # A separate subscription that `stop` does not end, so that admission can
         # restart when an obstacle goes away.
         changes = events.CapacityChanged, events.PolicyStopped
@@ -79,7 +72,9 @@ class Admission(CacheFeature):
         return conflict or super().obstacle()
 
     def default_obstacle(self) -> str | None:
-        return self._why_no_gate and f"on this prefill server, {self._why_no_gate}"
+        if self._is_prefill_server:
+            return "a prefill server cannot hold requests, which have reserved memory"
+        return None
 
     def temporary_obstacle(self) -> str | None:
         if self.cache.capacity.has_storage and not self.cache.has_storage_below_host:
@@ -89,36 +84,19 @@ class Admission(CacheFeature):
     def start(self) -> None:
         scheduler, clock = self._scheduler, self.context.clock
         clock.start()
-        bootstrap, waiting = (
-            scheduler.disagg_prefill_bootstrap_queue,
-            scheduler.waiting_queue,
-        )
-        if self._has_gate:
-            waiting = bootstrap.room_waiters
-        queue = QueueTracker(
-            scheduler, waiting, self.cache, clock, self._limits, self._metrics
-        )
+        queue = QueueTracker(scheduler, self.cache, clock, self._limits, self._metrics)
         queue.set_max_hold(self._max_hold_s)
-        parts = scheduler, queue, self.catching_bugs
-        if self._has_gate:
-            gate = BootstrapGate(*parts)
-            waiting.set_on_leave(gate.on_leave)
-            bootstrap.set_gate(gate.release)
-        else:
-            scheduler.set_admission_policy(SchedulerAdapter(*parts))
+        scheduler.set_admission_policy(
+            SchedulerAdapter(scheduler, queue, self.catching_bugs)
+        )
         self.subscribe(queue.handlers())
         self.queue = queue
 
     def stop(self) -> None:
         super().stop()
+        self._scheduler.set_admission_policy(None)
         if self.queue is not None:
             self.queue.close()
-        if self._has_gate:
-            bootstrap = self._scheduler.disagg_prefill_bootstrap_queue
-            bootstrap.room_waiters.set_on_leave(None)
-            bootstrap.set_gate(None)
-        else:
-            self._scheduler.set_admission_policy(None)
         self.queue = None
         self.set_max_hold(self._max_hold_s)
 

@@ -182,12 +182,9 @@ def _attach(original: Callable[..., None], scheduler: Scheduler) -> None:
     if _enabled(scheduler.server_args):
         from ..extension.weights_tag import WeightsTag
         from .admission_hook import set_admission_policy
-        from .bootstrap_hook import set_gate
 
         scheduler.set_admission_policy = MethodType(set_admission_policy, scheduler)
         scheduler.add_message_handler = MethodType(_add_message_handler, scheduler)
-        if (bootstrap := scheduler.disagg_prefill_bootstrap_queue) is not None:
-            bootstrap.set_gate = MethodType(set_gate, bootstrap)
         scheduler.weights_tag = WeightsTag.for_scheduler(scheduler)
         scheduler.mla_eviction = api.attach(scheduler)
 

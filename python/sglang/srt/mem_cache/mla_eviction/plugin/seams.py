@@ -27,7 +27,6 @@ _CHECKER = f"{_PARTS}.invariant_checker.SchedulerInvariantChecker"
 _STATE = f"{_PARTS}.internal_state.SchedulerInternalStateController"
 _LPM = "managers.schedule_policies.bounded_lpm"
 _PLANNER = "managers.schedule_policies.planner.SchedulePlanner"
-_BOOTSTRAP = "disaggregation.prefill.PrefillBootstrapQueue"
 _CANARY = "kv_canary.pool_patcher"
 _COLLECTOR = "observability.metrics_collector.SchedulerMetricsCollector"
 _HOST = "mem_cache.pool_host"
@@ -55,10 +54,8 @@ _CORE_METHODS = {
 }
 # By class or module, the attributes and methods that we use and need no signature of.
 ATTRIBUTES = {
-    _BOOTSTRAP: "kv_manager room_waiters scheduler",
     _SCHEDULER: "_request_dispatcher chunked_prefill_size chunked_req "
     "enable_priority_scheduling forward_ct get_num_allocatable_reqs invariant_checker "
-    "disagg_prefill_bootstrap_queue "
     "enable_hierarchical_cache flush_cache gracefully_exit tp_worker "
     "weight_updater ipc_channels pause_state request_lists rust_server "
     "max_queued_requests max_running_requests metrics_collector "
@@ -75,8 +72,7 @@ ATTRIBUTES = {
     "rem_total_tokens running_batch waiting_queue_len",
     "managers.prefill_delayer.PrefillDelayer": "_coalesce_params",
     "managers.prefill_delayer.PrefillDelayerSinglePassExecutor": "_waiting_queue_len",
-    "managers.req.Req": "disagg_prefill_dp_rank "
-    "beam_group bidir_prefix_len kv_rotation_base session_id "
+    "managers.req.Req": "beam_group bidir_prefix_len kv_rotation_base session_id "
     "cache_request_handle extra_key skip_radix_cache_insert "
     "storage_prefetch_last_match_len storage_prefetch_retry_attempts "
     "cached_tokens cached_tokens_host finished_reason http_worker_ipc stream "
@@ -300,9 +296,6 @@ SEAMS: dict[str, str | None] = {
     "n_backup n_release extra_release_counts log_metrics",
     f"{_CACHE}.write_backup_storage": "node_id",
     f"{_CACHE}.writing_check": "write_back finish_count",
-    f"{_BOOTSTRAP}.add": "req num_kv_heads",
-    f"{_BOOTSTRAP}.admit_room_waiters": "",
-    "disaggregation.prefill.is_unadmitted_reject": "req",
     f"{_SCHEDULER}.attach_hicache_storage_wrapped": "recv_req",
     f"{_SCHEDULER}._maybe_namespace_elastic_radix_cache": "req",
     f"{_SCHEDULER}._prefetch_kvcache": "req storage_hit_end",

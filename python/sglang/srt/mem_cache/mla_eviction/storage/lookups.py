@@ -10,7 +10,7 @@ are not admitted yet.
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from sglang.srt.runtime_context import get_memory
@@ -31,14 +31,7 @@ Place = tuple[int, float]
 
 
 class Lookups:
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        waiting: Iterable[Req],
-        cache: MLARadixCache,
-        clock: Clock,
-    ):
-        self._waiting = waiting
+    def __init__(self, scheduler: Scheduler, cache: MLARadixCache, clock: Clock):
         self._scheduler, self._cache, self._clock = scheduler, cache, clock
         # The requests that wait for a lookup to start, in their order.
         self._deferred: list[Req] = []
@@ -59,7 +52,7 @@ class Lookups:
     def close(self) -> None:
         """Hands control of the lookups back to SGLang."""
         self._cache.may_prefetch = None
-        for req in self._waiting:
+        for req in self._scheduler.waiting_queue:
             if req.rid not in self._started:
                 self._scheduler._prefetch_kvcache(req)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -44,6 +45,8 @@ def run_in_workers(
     def serve(index: int, pipe: Connection) -> None:
         # The parent ends its workers on Ctrl-C.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+        # A collection would visit all of SGLang, and copy the pages that forks share.
+        gc.freeze()
         parent = os.getppid()
 
         def progress(share: float) -> None:

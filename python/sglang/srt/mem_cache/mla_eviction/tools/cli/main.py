@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import functools
+import gc
 import importlib
 import importlib.metadata
 import logging
@@ -19,6 +21,7 @@ COMMANDS = ("validate", "plan", "replay", "simulate", "calibrate")
 _PROGRAM = "sglang-mla-eviction"
 # Not the plugin's constant: importing that already needs SGLang's dependencies.
 _SGLANG = "sglang==1.0.1"
+_OBJECTS_PER_COLLECTION = 200_000
 
 
 def _add(parser: argparse.ArgumentParser, *names: str, help: str, **more: Any) -> None:
@@ -67,6 +70,10 @@ def _run(argv: Sequence[str] | None) -> int:
     takes_others = getattr(options.module, "takes_sglang_flags", lambda _: False)
     if others and not takes_others(options):
         parser.error(f"unrecognized arguments: {' '.join(others)}")
+    # Importing SGLang makes millions of objects that never die. By default, collecting
+    # them again and again takes a third of `plan`'s time, and once more at exit.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    atexit.register(gc.freeze)
     # Loading a model's config raises the root logger's level, which would hide ours.
     logging.getLogger(tools.__name__).setLevel(logging.WARNING)
     if options.command != "validate":

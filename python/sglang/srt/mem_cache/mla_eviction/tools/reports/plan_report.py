@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from . import Json
-from .tables import format_columns, format_table, short_number
+from .tables import SIDES, format_columns, format_table, short_number
 
 
 def describe(report: Json) -> str:
@@ -54,7 +54,7 @@ def _node(report: Json) -> str:
         (
             [
                 layout["name"],
-                side,
+                SIDES[side],
                 *(f"{layout[side][key]:,}" for key in counts.values()),
             ]
             for layout in fitting
@@ -101,7 +101,7 @@ def _ranking(found: Json) -> str:
     table = format_columns(
         {
             f"For {found['agents']:,} agents, best first": choice["layout"],
-            "Side": choice["side"],
+            "Side": SIDES[choice["side"]],
             "Contexts kept": f"{choice['contexts_kept']:,}",
             "Enough contexts kept": "yes" if choice["keeps_all"] else "no",
             "Seconds to serve one turn of every agent": short_number(choice["round_s"])

@@ -13,10 +13,8 @@ from ..simulate.hardware import Hardware, Speculation
 from ..simulate.run import MaxLoad, SimulationResult
 from ..simulate.target import Target
 from ..sizing.launch_plan import LaunchPlan
-from .tables import as_cell, format_table, short_number
+from .tables import SIDES, as_cell, format_table, short_number
 
-# The label of each side, by its name in the JSON.
-_SIDES = {"lru": "Stock", "ours": "The flag"}
 _TIMES: dict[str, Callable[[Figures], float]] = {
     "Mean first token, s": lambda figures: figures.first_token_s,
     "Median first token, s": lambda figures: figures.first_token_median_s,
@@ -89,7 +87,7 @@ def describe_nodes(agents: int, node_gpus: int, capacities: Sequence[MaxLoad]) -
         return [as_cell(found.trace), f"{found.pool_tokens:,}", *counts]
 
     table = format_table(
-        ["Trace", "Pool tokens", *_SIDES.values()], map(row, capacities)
+        ["Trace", "Pool tokens", *SIDES.values()], map(row, capacities)
     )
     return (
         f"Nodes of {node_gpus} GPUs for {agents:,} agents, by that simulation. This "
@@ -128,7 +126,7 @@ def _host_tiers(runs: Sequence[SimulationResult]) -> Iterable[str]:
             copies = f"{run.host_sharing_ranks} GPUs share each copy"
         gib = short_number(run.total_host_gib)
         yield (
-            f"\n{_SIDES[run.policy]}: {_size(run.host_tokens, run)} on the host. "
+            f"\n{SIDES[run.policy]}: {_size(run.host_tokens, run)} on the host. "
             f"{copies}, so the copies take {gib} GiB of host memory."
         )
         if run.why_host_not_shared:
@@ -146,7 +144,7 @@ def _name(run: SimulationResult) -> list[str]:
     load = [] if run.clients is None else [f"{run.clients:,} clients"]
     if run.clients is None or run.rate != 1:
         load.append(f"rate {short_number(run.rate)}")
-    return [", ".join(load), _SIDES[run.policy]]
+    return [", ".join(load), SIDES[run.policy]]
 
 
 def _cells(figures: Figures) -> list[str]:
@@ -230,7 +228,7 @@ def _capacity_table(capacities: Sequence[MaxLoad]) -> str:
         "Trace",
         "Pool tokens",
         "Load",
-        *_SIDES.values(),
+        *SIDES.values(),
         "Ratio of the flag to stock",
     ]
     return format_table(header, map(row, capacities))
@@ -272,7 +270,7 @@ def _lines(
     by_clients = None not in clients and len(clients) >= len(rates)
     lines: dict[str, list[SimulationResult]] = {}
     for run in sorted(runs, key=lambda run: run.policy):
-        name = _SIDES[run.policy]
+        name = SIDES[run.policy]
         if len(rates) > 1 and len(clients) > 1:
             name += f", rate {run.rate:g}" if by_clients else f", {run.clients} clients"
         lines.setdefault(name, []).append(run)

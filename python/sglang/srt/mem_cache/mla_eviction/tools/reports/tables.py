@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+# The labels of the two sides, by their names in the JSON.
+SIDES = {"lru": "Stock", "stock": "Stock", "ours": "The flag"}
+
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, *rows]

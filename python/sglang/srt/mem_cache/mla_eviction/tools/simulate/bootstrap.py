@@ -29,11 +29,7 @@ class SimulatedBootstrap(PrefillBootstrapQueue):
         self.max_input_len = scheduler.max_req_input_len
         self.kv_manager = SimpleNamespace(deferred_bootstrap=None)
         self.queue = IndexedReqList(ListKind.PD_BOOTSTRAP, abort=self._abort)
-        self.room_waiters = IndexedReqList(
-            ListKind.PD_ROOM_WAITERS,
-            abort=self._abort_room_waiters,
-            req_of=lambda waiter: waiter[0],
-        )
+        self.room_waiters = IndexedReqList(ListKind.PD_ROOM_WAITERS)
 
     def create_sender(self, req: Req, num_kv_heads: int) -> None:
         self._on_sender(req.rid)

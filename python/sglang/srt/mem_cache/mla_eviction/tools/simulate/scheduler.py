@@ -8,7 +8,6 @@ import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,7 +32,6 @@ from sglang.srt.runtime_context import (
     SpawnRanks,
     get_disagg,
     get_exec,
-    get_parallel,
     publish,
 )
 from sglang.srt.sampling.sampling_params_pool import SamplingParamsPool
@@ -57,20 +55,11 @@ _FIXED_FLAGS = (
 )
 
 
-class PrefillServer(NamedTuple):
-    """The settings that decide if a decode server must look up the prefill rank."""
-
-    num_dp_ranks: int
-    load_balance_method: str
-
-
 def build_scheduler(
-    model: ModelConfig,
-    flags: Sequence[str],
-    frontend: Rank,
-    prefill: PrefillServer | None,
+    model: ModelConfig, flags: Sequence[str], frontend: Rank, is_prefill: bool
 ) -> Scheduler:
     """Builds a Scheduler that talks to `frontend` in place of its sockets."""
+    mode = "prefill" if is_prefill else "null"
 
     class WithoutSockets(Scheduler):
         def init_ipc_channels(self, port_args: PortArgs) -> None:
@@ -88,30 +77,16 @@ def build_scheduler(
             self.stock_planner = self.schedule_planner
 
         def init_invariant_checker(self) -> None:
-            if prefill is None:
-                return super().init_invariant_checker()
-            bootstrap = SimulatedBootstrap(self, frontend.on_sender)
-            self.disagg_prefill_bootstrap_queue = bootstrap
-            # Our features start here, and must see one rank of a prefill server.
-            with (
-                get_disagg().override(disaggregation_mode="prefill"),
-                get_parallel().override(
-                    num_dp_ranks=prefill.num_dp_ranks,
-                    load_balance_method=prefill.load_balance_method,
-                ),
-            ):
+            if is_prefill:
+                bootstrap = SimulatedBootstrap(self, frontend.on_sender)
+                self.disagg_prefill_bootstrap_queue = bootstrap
+            # Our features start here.
+            with get_disagg().override(disaggregation_mode=mode):
                 super().init_invariant_checker()
 
         def _add_request_to_queue(self, req: Req, is_retracted: bool = False) -> None:
-            mode = "null" if prefill is None else "prefill"
             with get_disagg().override(disaggregation_mode=mode):
                 super()._add_request_to_queue(req, is_retracted)
-
-        def ingest_requests(self, *args: Any, **kwargs: Any) -> list:
-            received = super().ingest_requests(*args, **kwargs)
-            if prefill is not None:
-                self.disagg_prefill_bootstrap_queue.admit_room_waiters()
-            return received
 
         def init_request_receiver(self) -> None:
             self.request_receiver = frontend

@@ -38,7 +38,7 @@ SIMULATOR_SEAMS: dict[str, str | None] = {
     f"{_SCHEDULER}._set_sampling_launch_state": "batch",
     f"{_SCHEDULER}._add_request_to_queue": "req is_retracted",
     f"{_BOOTSTRAP}.create_sender": "req num_kv_heads",
-    f"{_BOOTSTRAP}._abort_room_waiters": "recv_req",
+    f"{_BOOTSTRAP}.add": "req num_kv_heads",
     f"{_SCHEDULER}.init_ipc_channels": "port_args",
     f"{_SCHEDULER}.init_request_receiver": "",
     f"{_SCHEDULER}.init_schedule_planner": "",

@@ -33,7 +33,7 @@ from .node import Delivery, PassDone, RankReady, SimulatedNode
 from .pools import PoolSizes, pool_sizes
 from .rank import Rank, Stopped
 from .scenario import Scenario
-from .scheduler import PrefillServer, build_scheduler, size_host_states
+from .scheduler import build_scheduler, size_host_states
 from .store import Store
 from .timeline import Timeline
 
@@ -86,13 +86,7 @@ class SimulatedServer:
         # with the enlarged tier simulates them all.
         size_host_states(pools.host_state_ratio)
         flags = self._flags(given, pools)
-        prefill = None
-        if is_prefill:
-            # A sticky router tells the decode server each request's prefill rank.
-            is_known = self._routing in (*STICKY_METHODS, "follow_bootstrap_room")
-            method = "follow_bootstrap_room" if is_known else "round_robin"
-            prefill = PrefillServer(scenario.ranks, method)
-        self.scheduler = build_scheduler(model, flags, self.rank, prefill)
+        self.scheduler = build_scheduler(model, flags, self.rank, is_prefill)
         self.clock = self.rank.clock
         self.clock.replace_real_time()
         self.rank.attach(self.scheduler, costs, scenario.fast_forward)

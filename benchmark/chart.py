@@ -17,6 +17,7 @@ from sglang_mla_eviction.tools.reports.tables import format_columns
 from sglang_mla_eviction.tools.simulate.estimates import ramp_s
 from sglang_mla_eviction.tools.simulate.run import run as simulate
 from sglang_mla_eviction.tools.simulate.scenario import Scenario
+from sglang_mla_eviction.tools.simulate.store import StorageTier
 from sglang_mla_eviction.tools.sizing.launch_plan import Machine
 from sglang_mla_eviction.tools.workloads.coding_agents import LOAD, coding_agents
 
@@ -32,6 +33,13 @@ LINES = {
     "The flag, DCP": ("C9o--", DCP, True),
     "The flag, DP attention": ("C2o:", DP, True),
 }
+# Not in the chart. The disk has 30 TB, and moves 25 GB/s.
+DISK_LINES = {
+    "Stock, DP attention, disk": ("C5.:", f"{DP}, with a disk", False),
+    "The flag, DP attention, disk": ("C4o:", f"{DP}, with a disk", True),
+    "The flag, TP, disk": ("C6o-", f"{TP}, with a disk", True),
+}
+ALL_LINES = LINES | DISK_LINES
 PANELS = {
     "tokens_per_s_per_gpu": "Tokens a second a GPU",
     "first_token_median_s": "Median first token, s",
@@ -45,6 +53,8 @@ def scenario_of(sizes, trace, seed):
     if sizes.host_tokens:
         flags = "--enable-hierarchical-cache", f"--hicache-ratio={sizes.hicache_ratio}"
         flags += (f"--hicache-write-policy={sizes.write_policy}",)
+    if sizes.storage_tokens:
+        flags += ("--hicache-storage-backend=fast_file",)
     if sizes.attn_dp_size > 1:
         # As in AgentX's recipe, since the default would leave each rank too little.
         flags += ("--chunked-prefill-size=32768",)
@@ -69,12 +79,13 @@ def scenario_of(sizes, trace, seed):
 
 def measure(labels, agents, seed, jobs):
     """Returns each line's results."""
-    layouts = plan_node(GLM, read_flags(RECIPE), Machine("b300")).layouts
+    machine = Machine("b300", storage_gb=StorageTier().size_gb)
+    layouts = plan_node(GLM, read_flags(RECIPE), machine, agents=max(agents)).layouts
     sizes = {layout.name: layout.sizes for layout in layouts}
     trace = coding_agents(sizes[TP].window_tokens, seed=seed)
 
     def scenario(label, count):
-        _, layout, has_flag = LINES[label]
+        _, layout, has_flag = ALL_LINES[label]
         stock = scenario_of(sizes[layout], trace, seed)
         stock = stock.replace(load=msgspec.structs.replace(stock.load, clients=count))
         return stock.with_plugin() if has_flag else stock
@@ -109,7 +120,7 @@ def draw(lines, path):
         for label, results in lines.items():
             agents = [result.clients for result in results]
             values = [getattr(result, key) for result in results]
-            panel.plot(agents, values, LINES[label][0], label=label)
+            panel.plot(agents, values, ALL_LINES[label][0], label=label)
         panel.set_xscale("log")
         panel.set_xticks(agents, map(str, agents))
         panel.set_xticks([], minor=True)
@@ -139,6 +150,6 @@ if __name__ == "__main__":
     cli.main(
         chart,
         path={"type": Path, "help": "of the picture"},
-        lines={"choices": LINES, "nargs": "+"},
+        lines={"choices": ALL_LINES, "nargs": "+"},
         seed={"type": int},
     )

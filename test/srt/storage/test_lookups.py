@@ -5,6 +5,7 @@ import pytest
 from support.harness import FLAG
 from support.simulations import BLOCK, inspect, request, scenario
 
+from sglang_mla_eviction import radix_cache
 from sglang_mla_eviction.config import CONFIG_FLAG
 from sglang_mla_eviction.plugin.wrapping import wrap_method
 from sglang_mla_eviction.tools.simulate.clients import Load
@@ -44,8 +45,8 @@ def test_stored_contexts_that_return_at_once_hit():
 
 def test_an_eviction_waits_for_storage_when_unwritten_pages_fill_the_host():
     def count_waits(server):
-        cache = server.scheduler.tree_cache
-        wrap_method(cache, "_wait_for_storage_write", lambda f: waits.append(f()))
+        name = "wait_for_oldest_storage_write"
+        wrap_method(radix_cache, name, lambda wait, cache: waits.append(wait(cache)))
 
     def look(server):
         return len(waits), int(np.isfinite(server.clients.timeline.ended_s).sum())

@@ -46,7 +46,7 @@ def parse(flags):
 
 
 def costs(config, node, flags="", kv_dtype="fp8"):
-    kernels = kernels_of(parse(flags), node, 8)
+    kernels = kernels_of(parse(flags), node, 4 if "--tp-size 4" in flags else 8)
     return model_costs(str(model_folder(config)), kv_dtype, kernels)
 
 
@@ -58,7 +58,7 @@ def test_sglang_builds_each_familys_pool(family):
 
 @pytest.mark.parametrize("node", NODES)
 def test_each_node_has_sglangs_default_layout(node):
-    expected = 47_700 if node.startswith("b") else 53_940
+    expected = 47_700 if "b" in node else 53_940
     assert costs(GLM_52, node).bytes_per_token == expected
 
 

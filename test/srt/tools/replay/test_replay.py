@@ -62,7 +62,7 @@ def test_each_file_has_its_own_cache(replay):
 
     text = replay(files[:2], "--pool-tokens", 4096, as_json=False)
     assert "one data-parallel rank's" in text and "total of 2 caches" in text
-    assert "0\\|.jsonl |       4,096 | 0.268 |" in text
+    assert "0\\|.jsonl |       4,096 |    0.268 |" in text
 
 
 def test_the_text_names_the_layout_where_sizes_depend_on_the_gpu(replay):

@@ -87,7 +87,7 @@ def describe_nodes(agents: int, node_gpus: int, capacities: Sequence[MaxLoad]) -
         return [as_cell(found.trace), f"{found.pool_tokens:,}", *counts]
 
     table = format_table(
-        ["Trace", "Pool tokens", *SIDES.values()], map(row, capacities)
+        ["Trace", "Pool tokens", SIDES["lru"], SIDES["ours"]], map(row, capacities)
     )
     return (
         f"Nodes of {node_gpus} GPUs for {agents:,} agents, by that simulation. This "
@@ -228,7 +228,8 @@ def _capacity_table(capacities: Sequence[MaxLoad]) -> str:
         "Trace",
         "Pool tokens",
         "Load",
-        *SIDES.values(),
+        SIDES["lru"],
+        SIDES["ours"],
         "Ratio of the flag to stock",
     ]
     return format_table(header, map(row, capacities))

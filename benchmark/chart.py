@@ -102,8 +102,8 @@ def table(lines):
             "Agents": str(result.clients),
             "Tokens/s/GPU": f"{result.tokens_per_s_per_gpu:,.0f}",
             "Hit %": f"{result.hit_pct:.0f}",
-            "First token, s: median": f"{result.first_token_median_s:.1f}",
-            "longest": f"{result.first_token_max_s:,.0f}",
+            "Median first token, s": f"{result.first_token_median_s:.1f}",
+            "Longest wait, s": f"{result.first_token_max_s:,.0f}",
             "Failed sessions": str(result.failed_sessions),
             "Agents never served": str(result.unserved_clients),
         }

@@ -150,7 +150,12 @@ def agentx(
             + ([f"{value:,}" for value in published] if published else ["", ""])
         )
     header = ["Agents", "Setting", "Seed", "Tokens/s/GPU", "Hit %", "Longest wait, s"]
-    header += "median", "Failed sessions", "Published tokens/s/GPU", "hit %"
+    header += (
+        "Median wait, s",
+        "Failed sessions",
+        "Published tokens/s/GPU",
+        "Published hit %",
+    )
     print(format_table(header, rows))
 
 
@@ -244,11 +249,11 @@ def print_runs(scenario, runs, more_columns, jobs):
             "Seed": str(seed),
             **more_columns(result),
             "Tokens/s/GPU": f"{result.tokens_per_s_per_gpu:,.0f}",
-            "output": f"{result.output_tokens_per_s_per_gpu:.1f}",
+            "Output tokens/s/GPU": f"{result.output_tokens_per_s_per_gpu:.1f}",
             "Hit %": f"{result.hit_pct:.0f}",
-            "First token, s: median": f"{result.first_token_median_s:.1f}",
-            "p99": f"{result.first_token_p99_s:,.0f}",
-            "longest": f"{result.first_token_max_s:,.0f}",
+            "Median first token, s": f"{result.first_token_median_s:.1f}",
+            "p99 first token, s": f"{result.first_token_p99_s:,.0f}",
+            "Longest wait, s": f"{result.first_token_max_s:,.0f}",
             "Failed sessions": str(result.failed_sessions),
         }
         for (count, setting, seed), result in zip(runs, results, strict=True)
@@ -280,7 +285,7 @@ def any_trace(
         for (count, setting), r in zip(runs, simulate(scenarios, jobs), strict=True)
     )
     header = ["Clients", "Setting", "Turn, s", "Turns a minute", "Prefill saved, %"]
-    print(format_table([*header, "First token, s: median", "longest"], rows))
+    print(format_table([*header, "Median first token, s", "Longest wait, s"], rows))
 
 
 def cpu_server(*, turns=6, seeds=(0, 1, 2)):

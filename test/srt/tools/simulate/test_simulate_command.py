@@ -274,7 +274,7 @@ def test_a_replay_shows_a_nodes_host_memory_too(chat, capsys):
     rows = [line.split("|") for line in capsys.readouterr().out.splitlines()]
     header, _, row = [[cell.strip() for cell in r] for r in rows if len(r) > 1][:3]
     shown = dict(zip(header, row, strict=True))
-    assert (shown["Host GiB: a GPU"], shown["8 GPUs"]) == ("1.08", "8.61")
+    assert (shown["Host GiB per GPU"], shown["Host GiB of 8 GPUs"]) == ("1.08", "8.61")
 
 
 def test_a_bare_storage_backend_keeps_what_the_pools_drop(command, tmp_path):

@@ -24,16 +24,17 @@ CONFIG_HELP = (
     f"A JSON object that configures {FLAG}. Example: '{{\"history_pools\": 8}}'"
 )
 LONGEST_HOLD_S = 86_400
-# As late as keeps any silence under 10 s, since an error after it has no HTTP status.
+# Just under a 10 s idle timeout. Not sooner, since a keep-alive sends status 200, and a
+# later error can then no longer have its own status.
 KEEP_ALIVE_S = 9.5
 # Enough to write a node's device pools, which are under 200 GB of latents, at 7 GB/s.
 DRAIN_S = 30
 
 
 class MLAEvictionConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A feature whose key is None is on where it can help, unless the policy is LRU."""
+    """A feature whose key is None is on wherever it helps, unless `policy` is lru."""
 
-    # "lru" keeps stock's victims, until the policy is switched on.
+    # With "lru", SGLang's own order evicts until the policy is switched on.
     policy: Literal["learned", "lru"] = "learned"
     # How much traffic is remembered after its eviction, in pool sizes.
     history_pools: Annotated[int, msgspec.Meta(ge=2, le=64)] = 16
@@ -51,7 +52,7 @@ class MLAEvictionConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     max_hold_s: Annotated[float, msgspec.Meta(ge=0, le=LONGEST_HOLD_S)] | None = None
     # Chooses each request's data-parallel rank, by its context and the ranks' loads.
     placement: bool | None = None
-    # Where tensor-parallel ranks keep one host copy.
+    # Which tensor-parallel ranks share one host copy.
     host_sharing: HostSharingMode | None = None
     # A hybrid's usual context length, by which its shared host tier is divided between
     # the latents and the recurrent states.

@@ -12,11 +12,11 @@ if TYPE_CHECKING:
 
 
 class Conflict(NamedTuple):
-    # It may name one of the server's arguments in braces.
+    # The conflicting setting. It may name one of the server's arguments in braces.
     setting: str
     applies: Callable[[ServerArgs], object]
     reason: str
-    # Otherwise a feature that was asked for stands aside, and the server starts.
+    # Whether asking for the feature is refused. If not, the server starts without it.
     is_error: bool = True
 
     def describe(self, args: ServerArgs) -> str:
@@ -108,7 +108,7 @@ PLACEMENT_CONFLICTS = (
 
 
 def find_conflict(conflicts: Conflicts, args: ServerArgs) -> Conflict | None:
-    """The first that applies, as far as SGLang has resolved its arguments."""
+    """Returns the first conflict that applies to the arguments as resolved so far."""
     resolved = _resolved(args)
     found = (c for c in conflicts if c.applies(resolved))
     return next(found, None)

@@ -56,7 +56,7 @@ def select_cache_class(
 def _first_ranks_config(
     own: MLAEvictionConfig, first: MLAEvictionConfig
 ) -> MLAEvictionConfig:
-    """Each node has a launch line of its own, and all must decide alike."""
+    """Nodes may have been given different configs, but all ranks must decide alike."""
     agreed = msgspec.structs.replace(
         first, record_dir=own.record_dir, record_max_mb=own.record_max_mb
     )
@@ -68,7 +68,7 @@ def _first_ranks_config(
 def why_stock_cache(
     model: ModelConfig, allocator: BaseTokenToKVPoolAllocator, is_disabled: bool
 ) -> str | None:
-    """What keeps this rank from building MLARadixCache."""
+    """Returns why this rank cannot build MLARadixCache, or None if it can."""
     if is_disabled:
         return "the radix cache is disabled, so nothing is ever evicted"
     if reason := why_not_mla(model):

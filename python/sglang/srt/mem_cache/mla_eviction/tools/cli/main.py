@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import atexit
 import functools
 import gc
 import importlib
@@ -71,9 +70,8 @@ def _run(argv: Sequence[str] | None) -> int:
     if others and not takes_others(options):
         parser.error(f"unrecognized arguments: {' '.join(others)}")
     # Importing SGLang makes millions of objects that never die. By default, collecting
-    # them again and again takes a third of `plan`'s time, and once more at exit.
+    # them again and again takes a quarter of `plan`'s time.
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    atexit.register(gc.freeze)
     # Loading a model's config raises the root logger's level, which would hide ours.
     logging.getLogger(tools.__name__).setLevel(logging.WARNING)
     if options.command != "validate":

@@ -86,9 +86,9 @@ def _name(result: ReplayFigures) -> dict[str, str]:
     cells["Pool GiB"] = short_number(result.pool_gib)
     if result.host_tokens and (gib := result.host_gib_per_gpu):
         cells["Host tokens"] = f"{result.host_tokens:,}"
-        cells["Host GiB: a GPU"] = short_number(gib)
+        cells["Host GiB per GPU"] = short_number(gib)
         # A replay is not told how many GPUs a server has, so it shows the usual node.
-        cells[f"{NODE_GPUS} GPUs"] = short_number(NODE_GPUS * gib)
+        cells[f"Host GiB of {NODE_GPUS} GPUs"] = short_number(NODE_GPUS * gib)
     return cells | {"Policy": result.policy}
 
 

@@ -53,7 +53,7 @@ def compare(aiperf):
             with serve(model, "--max-total-tokens", POOL_TOKENS, *flags) as server:
                 figures = profile(aiperf, server, model, trace, folder / setting)
             rows.append([setting, *figures])
-    header = ["Setting", "Turns", "Turns a minute", "First token, s: median", "longest"]
+    header = ["Setting", "Turns", "Turns a minute", "Median wait, s", "Longest wait, s"]
     print(format_table(header, rows))
 
 

@@ -243,9 +243,10 @@ def test_equal_priorities_get_admission():
 
 @pytest.mark.matrix
 def test_a_tighter_bound_costs_throughput_and_an_impossible_one_is_as_stock():
-    runs = served(agents(turns=24), (), *map(bounded, (1, 25, 40, 0)))
+    # By the last turns, the held contexts take 25 s to prefill with no pause at all.
+    runs = served(agents(turns=24), (), *map(bounded, (1, 30, 40, 0)))
     stock, impossible, tight, loose, free = runs
-    assert tight.waits_s.max() < 25 < loose.waits_s.max() < 40 < free.waits_s.max()
+    assert tight.waits_s.max() < 30 < loose.waits_s.max() < 40 < free.waits_s.max()
     assert free.turn_s < loose.turn_s < tight.turn_s < stock.turn_s
     assert impossible.turn_s < 1.02 * stock.turn_s
     assert impossible.waits_s.max() < 1.1 * stock.waits_s.max()

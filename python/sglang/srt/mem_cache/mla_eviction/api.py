@@ -41,8 +41,8 @@ def extra_exit_time_s(args: ServerArgs) -> float:
     if not (args.enable_mla_aware_eviction and args.enable_hierarchical_cache):
         return 0
     config = config_of(args)
-    # A pipeline's schedulers never exit by themselves, so each stop would take the whole
-    # extra time. They get it only if the config asks for it.
+    # A pipeline's schedulers never exit by themselves, so each stop would take all
+    # the extra time. They get it only if the config asks for it.
     return config.drain_limit_s if args.pp_size == 1 else config.drain_s or 0
 
 

@@ -207,14 +207,14 @@ def test_keep_alives_work_under_their_own_flag(patched, tiny_model):
     launcher = (patched(KEEP_ALIVE_COMMIT)[1], "-m", "sglang.launch_server")
     flags = "--stream-keep-alive-interval=0.25", "--max-running-requests=1"
     # The first request is long, and so keeps the second request waiting.
-    endless = {"max_new_tokens": 4000, "ignore_eos": True}
+    endless = {"max_new_tokens": load.POOL_TOKENS - 64, "ignore_eos": True}
     body = {"input_ids": [9], "stream": True, "sampling_params": endless}
     with serve(tiny_model, *load.POOL, *flags, launcher=launcher) as server:
         url, options = f"{server.url}/generate", {"json": body, "stream": True}
         with requests.post(url, **options, timeout=60) as running:
             # Dropping this iterator would close the connection.
             chunks = running.iter_content(None)
-            assert next(chunks)
+            assert b"error" not in next(chunks)
             with requests.post(url, **options, timeout=60) as waiting:
                 assert next(waiting.iter_content(None)) == b"\n\n"
 

@@ -19,6 +19,8 @@ setup(
     extras_require={"plot": ["matplotlib"]},
     entry_points={
         "sglang.srt.plugins": [f"mla_eviction = {PACKAGE}.plugin:register"],
-        "console_scripts": [f"sglang-mla-eviction = {PACKAGE}.tools.cli.main:main"],
+        "console_scripts": [
+            f"sglang-mla-eviction = {PACKAGE}.tools.cli.main:console_script"
+        ],
     },
 )

@@ -48,8 +48,8 @@ FIGURES = {
     "Turn, s": "turn_s",
     "Turns a minute": "turns_per_min",
     "First token, s: mean": "first_token_s",
-    "median": "first_token_median_s",
-    "p99": "first_token_p99_s",
+    "First token, s: median": "first_token_median_s",
+    "First token, s: p99": "first_token_p99_s",
 }
 
 

@@ -311,7 +311,7 @@ def admission(*, contexts=512, jobs=None):
     settings = [ours(max_hold_s=bound_s) for bound_s in (0, 30000)]
     found = run_in_workers(time_passes, [base.replace(flags=f) for f in settings], jobs)
     rows = [[f"`{f[-1]}`", *row] for f, row in zip(settings, found, strict=True)]
-    header = ["Config", "Passes", "Waiting", "Ms a pass: mean", "p99", "most"]
+    header = ["Config", "Passes", "Waiting", "Mean pass, ms", "p99, ms", "Longest, ms"]
     print(format_table(header, rows))
 
 

@@ -101,9 +101,9 @@ def figures(first_token_s, seconds, cached_tokens, prompt_tokens) -> dict[str, s
         "Requests a minute": f"{60 * len(first_token_s) / seconds:,.1f}",
         "Tokens hit, %": f"{100 * cached_tokens / prompt_tokens:.1f}",
         "First token, s: mean": f"{np.mean(first_token_s):.3f}",
-        "median": f"{median:.3f}",
-        "p99": f"{p99:.3f}",
-        "longest": f"{longest:.3f}",
+        "First token, s: median": f"{median:.3f}",
+        "First token, s: p99": f"{p99:.3f}",
+        "First token, s: longest": f"{longest:.3f}",
     }
 
 

@@ -63,7 +63,7 @@ def agent_figures(turns, count, start_s, end_s) -> dict[str, str]:
         if turn.sent_s + turn.reply.seconds >= start_s
     )
     return figures | {
-        "longest": f"{longest_s:.3f}",
+        "First token, s: longest": f"{longest_s:.3f}",
         "Agents with no turn": str(count - len({turn.agent for turn in done})),
     }
 

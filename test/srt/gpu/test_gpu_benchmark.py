@@ -21,7 +21,8 @@ def test_an_unserved_agent_is_counted_with_its_wait_up_to_the_end():
     turns = [in_warm_up, *measured, served_too_late]
     figures = agent_figures(turns, count=4, start_s=10, end_s=40)
     assert (figures["Requests a minute"], figures["Tokens hit, %"]) == ("4.0", "40.0")
-    assert (figures["longest"], figures["Agents with no turn"]) == ("7.000", "2")
+    assert figures["First token, s: longest"] == "7.000"
+    assert figures["Agents with no turn"] == "2"
     with pytest.raises(ValueError, match="No turn ended"):
         agent_figures([in_warm_up, served_too_late], count=4, start_s=10, end_s=40)
 

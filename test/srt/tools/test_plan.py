@@ -168,6 +168,18 @@ def test_the_dtypes_of_a_dsa_pool(plan):
         assert "Use bf16 or fp8" in plan(DEEPSEEK_V32, "--kv-dtype", dtype)
 
 
+@pytest.mark.slow
+def test_the_installed_command_prints_all_of_its_output_and_its_status(tmp_path):
+    command = Path(sys.executable).with_name("sglang-mla-eviction"), "plan", "--json"
+    done, refused = (
+        subprocess.run((*command, "--model-path", model), capture_output=True)
+        for model in (model_folder(DEEPSEEK_V3), tmp_path)
+    )
+    assert (done.returncode, refused.returncode) == (0, 2)
+    assert json.loads(done.stdout)["bytes_per_token"] == 70_272
+    assert str(tmp_path) in refused.stderr.decode() and b"leaked" not in done.stderr
+
+
 def test_the_version_needs_no_sglang():
     script = """
 import sys

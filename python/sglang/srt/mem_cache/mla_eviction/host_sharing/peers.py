@@ -45,7 +45,7 @@ class Peers:
         except HostSharingError as error:
             # Raised by a subgroup's step, so the message already names the rank.
             failure = str(error)
-        except (OSError, RuntimeError, ValueError) as error:
+        except (MemoryError, OSError, RuntimeError, ValueError) as error:
             failure = f"rank {self.ranks[self.index]}: {error}"
         if first := next(filter(None, self.gather(failure)), None):
             raise HostSharingError(first)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import functools
 import gc
 import importlib
 import importlib.metadata
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -50,6 +52,21 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--json", action="store_true", help="print JSON, for scripts")
         module.add_arguments(functools.partial(_add, sub))
     return parser
+
+
+def console_script() -> int:
+    """Runs `main`, and skips the seconds that Python would take to unload SGLang."""
+    status = None
+
+    # Exit handlers run in reverse order, so this one runs after SGLang's and torch's.
+    @atexit.register
+    def exit_without_unloading() -> None:
+        if status is not None:
+            sys.stdout.flush()
+            os._exit(status)
+
+    status = main()
+    return status
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -74,7 +74,7 @@ ATTRIBUTES = {
     "managers.prefill_delayer.PrefillDelayerSinglePassExecutor": "_waiting_queue_len",
     "managers.req.Req": "beam_group bidir_prefix_len kv_rotation_base session_id "
     "cache_request_handle extra_key skip_radix_cache_insert "
-    "storage_prefetch_last_match_len storage_prefetch_retry_attempts "
+    "storage_prefetch_last_match_len "
     "cached_tokens cached_tokens_host finished_reason http_worker_ipc stream "
     "cached_tokens_storage finished full_untruncated_fill_ids kv kv_hints last_node "
     "lock num_matched_prefix_tokens origin_input_ids output_ids owner_list prefix_len "

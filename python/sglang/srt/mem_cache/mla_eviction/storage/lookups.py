@@ -10,6 +10,7 @@ are not admitted yet.
 from __future__ import annotations
 
 import bisect
+from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -46,6 +47,8 @@ class Lookups:
         # request is admitted or turns out not to be warm.
         self._read_ahead: dict[Req, int] = {}
         self._read_ahead_tokens = 0
+        # How often each request has lost its cached prefix while it waited.
+        self._repeats: Counter[Req] = Counter()
         self._is_store_hung = False
         cache.may_prefetch = self._may_prefetch
 
@@ -57,7 +60,7 @@ class Lookups:
                 self._scheduler._prefetch_kvcache(req)
 
     def defer(self, req: Req, place: Place) -> None:
-        self.forget(req)
+        self._reset(req)
         self._places[req], self._deferred_at_s[req] = place, self._clock.now_s()
         bisect.insort(self._deferred, req, key=self._places.__getitem__)
 
@@ -74,7 +77,7 @@ class Lookups:
         while self._deferred and self._has_room_for(self._deferred[0]):
             req = self._deferred[0]
             waited_s = self._clock.now_s() - self._deferred_at_s[req]
-            self.forget(req)
+            self._reset(req)
             self._read_ahead[req] = len(req.origin_input_ids)
             self._read_ahead_tokens += self._read_ahead[req]
             self.start(req)
@@ -120,10 +123,14 @@ class Lookups:
             self._end_read_ahead(req)
 
     def may_repeat(self, req: Req) -> bool:
-        """Counts another lookup, and returns whether SGLang's retry limit allows it."""
-        req.storage_prefetch_retry_attempts += 1
+        """Counts another lookup, and returns whether SGLang's retry limit allows it.
+
+        SGLang's own count cannot be used. It also polls for a prompt's new tokens,
+        which uses up the limit within a request's first seconds in the queue.
+        """
+        self._repeats[req] += 1
         most = get_memory().hicache_storage_prefetch_retry_max_attempts
-        return req.storage_prefetch_retry_attempts <= most
+        return self._repeats[req] <= most
 
     def poll(self, req: Req, is_late: bool) -> bool:
         """Whether the request has stopped waiting for storage.
@@ -151,6 +158,10 @@ class Lookups:
         self._read_ahead_tokens -= self._read_ahead.pop(req, 0)
 
     def forget(self, req: Req) -> None:
+        self._reset(req)
+        self._repeats.pop(req, None)
+
+    def _reset(self, req: Req) -> None:
         if req in self._places:
             self._deferred.remove(req)
             del self._places[req], self._deferred_at_s[req]

@@ -116,6 +116,19 @@ def test_agents_that_overflow_storage_too_do_not_fall_off_the_cliff():
     assert ours.turns_per_min > 2 * stock.turns_per_min
 
 
+def test_a_context_that_is_evicted_late_in_a_long_wait_is_read_again():
+    # Long answers keep the queue waiting until SGLang's polls for the new blocks have
+    # used up its own count of lookups. A perfect cache would hit 78%.
+    requests = [
+        request(0, 1000 * agent, BLOCKS + 2 * turn, 300 + 37 * (agent % 5), agent, 0.2)
+        for agent in range(AGENTS)
+        for turn in range(5)
+    ]
+    more = {"storage": StorageTier(), "load": Load(clients=AGENTS)}
+    (ours,) = run([scenario(requests, *DISK, FLAG, pool_tokens=131072, **more)])
+    assert ours.hit_pct > 74
+
+
 def test_a_drained_store_makes_the_first_turns_hit():
     def first_turns_hit(server):
         timeline = server.clients.timeline

@@ -38,7 +38,7 @@ class TorchCpuPlatform(CpuDeviceMixin, SRTPlatform):
         shim_hicache()
         _raise_pending_errors(model)
         if COPY_DELAY_S:
-            _attend_in_stream_order()
+            _use_pools_in_stream_order()
         if PASS_TIME_S:
             _run_ahead_of_the_device(model, *map(float, PASS_TIME_S.split(",")))
         _shim_dp_attention()
@@ -122,9 +122,12 @@ def _run_ahead_of_the_device(model, fixed_s: float, token_s: float) -> None:
     model.forward = launch
 
 
-def _attend_in_stream_order() -> None:
-    """Attention stores its new latents, waits for its layer's load, and then reads."""
+def _use_pools_in_stream_order() -> None:
+    """Makes each step that touches a pool wait for the copies that a GPU's kernel would
+    wait for. Attention stores its new latents, waits for its layer's load, and then
+    reads. Before that, a hybrid's prefill clears or copies recurrent states."""
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+    from sglang.srt.mem_cache.memory_pool import MambaPool
 
     def in_order(step):
         def run(*args, **kwargs):
@@ -137,6 +140,8 @@ def _attend_in_stream_order() -> None:
         for name in (f"forward_{mode}", f"_run_sdpa_forward_{mode}"):
             step = getattr(TorchNativeAttnBackend, name)
             setattr(TorchNativeAttnBackend, name, in_order(step))
+    for name in ("clear_slots", "copy_from"):
+        setattr(MambaPool, name, in_order(getattr(MambaPool, name)))
 
 
 def _shim_canary() -> None:

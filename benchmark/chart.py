@@ -77,7 +77,7 @@ def scenario_of(sizes, trace, seed):
     return server.replace(load=load)
 
 
-def measure(labels, agents, seed, jobs):
+def measure(labels, agents, seed, is_drained, jobs):
     """Returns each line's results."""
     machine = Machine("b300", storage_gb=StorageTier().size_gb)
     layouts = plan_node(GLM, read_flags(RECIPE), machine, agents=max(agents)).layouts
@@ -88,6 +88,8 @@ def measure(labels, agents, seed, jobs):
         _, layout, has_flag = ALL_LINES[label]
         stock = scenario_of(sizes[layout], trace, seed)
         stock = stock.replace(load=msgspec.structs.replace(stock.load, clients=count))
+        if is_drained and label in DISK_LINES:
+            stock = stock.replace(storage=StorageTier(is_drained=True))
         return stock.with_plugin() if has_flag else stock
 
     runs = list(itertools.product(labels, agents))
@@ -137,11 +139,17 @@ def draw(lines, path):
 
 
 def chart(
-    path, *, agents=(16, 32, 64, 128, 256), lines=tuple(LINES), seed=0, jobs=None
+    path,
+    *,
+    agents=(16, 32, 64, 128, 256),
+    lines=tuple(LINES),
+    seed=0,
+    drained=False,
+    jobs=None,
 ):
     if not path.parent.is_dir():
         raise ValueError(f"There is no folder {path.parent}.")
-    results = measure(lines, sorted(set(agents)), seed, jobs)
+    results = measure(lines, sorted(set(agents)), seed, drained, jobs)
     print(table(results))
     draw(results, path)
 
@@ -152,4 +160,5 @@ if __name__ == "__main__":
         path={"type": Path, "help": "of the picture"},
         lines={"choices": ALL_LINES, "nargs": "+"},
         seed={"type": int},
+        drained={"help": "start from a disk that has the agents' contexts"},
     )

@@ -209,7 +209,7 @@ def test_a_decode_server_has_a_larger_pool_and_caches_nothing(plan):
     assert decode["simulate_command"] is None
 
 
-def test_the_recommendation_follows_the_number_of_agents(plan, capsys, scenarios):
+def test_the_recommendation_follows_the_number_of_agents(plan, capsys, monkeypatch):
     def found(line, model=GLM):
         return plan(line, model)["recommendation"]
 
@@ -232,5 +232,9 @@ def test_the_recommendation_follows_the_number_of_agents(plan, capsys, scenarios
     assert (best["layout"], best["side"]) == ("TP8, one copy for the machine", "ours")
     (layout,) = (each for each in report["layouts"] if each["name"] == best["layout"])
     assert f"{FLAG} --mla-eviction-config" in layout["ours"]["launch_line"]
+    runs = []
+    monkeypatch.setattr(simulate, "run", lambda each, _: runs.extend(each) or [])
     assert command(capsys, *shlex.split(layout["simulate_command"])[1:])[0] == 0
-    assert '"machine"' in scenarios[0][1].flags[-1]
+    stock, ours = runs
+    assert stock.load.clients == ours.load.clients == 90
+    assert '"machine"' in ours.flags[-1]

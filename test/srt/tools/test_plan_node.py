@@ -117,6 +117,7 @@ def test_the_layouts_are_compared_and_their_commands_agree(plan, capsys, monkeyp
             sizes["ranks"],
         )
         assert stock.flags[-1] == f"--hicache-ratio={sizes['hicache_ratio']}"
+    assert stock.routing == "fewest-sessions"
 
 
 @pytest.mark.slow

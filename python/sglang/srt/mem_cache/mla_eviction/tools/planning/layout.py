@@ -93,7 +93,7 @@ def plan_layout(
         return found
 
     command, notes = simulate_line(
-        model_path, line, left_out, added, sizes, machine, context_tokens
+        model_path, line, left_out, added, sizes, machine, context_tokens, agents
     )
     if sizes.pool_tokens < context_tokens:
         notes.insert(

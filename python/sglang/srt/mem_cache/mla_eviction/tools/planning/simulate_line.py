@@ -27,11 +27,13 @@ def simulate_line(
     sizes: LaunchPlan,
     machine: Machine,
     context_tokens: int,
+    agents: int | None,
 ) -> tuple[str | None, list[str]]:
     """Returns the command, and notes on where the command differs from the plan.
 
     The command is None if `simulate` would refuse it. Its SGLang flags are those of
-    `line`, minus `left_out`, plus `added`.
+    `line`, minus `left_out`, plus `added`. It runs `agents` clients if they are given,
+    and otherwise searches for the server's capacity.
     """
     given, notes = line.given, []
     longest = longest_context_tokens(sizes.window_tokens)
@@ -63,8 +65,10 @@ def simulate_line(
         "--model-path": model_path,
         "--node": machine.node,
         "--context-tokens": mean_tokens,
-        "--first-token-target": FIRST_TOKEN_TARGET_S,
-        "--router": "sticky-random" if sizes.ranks > 1 else None,
+        "--clients": agents,
+        "--first-token-target": None if agents else FIRST_TOKEN_TARGET_S,
+        # The plan's counts assume that sessions are spread evenly over the ranks.
+        "--router": "fewest-sessions" if sizes.ranks > 1 else None,
         "--acceptance-length": acceptance_length,
         "--storage-gb": sizes.storage_tokens and f"{machine.storage_gb:g}",
     }

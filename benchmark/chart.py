@@ -79,7 +79,8 @@ def scenario_of(sizes, trace, seed):
 
 def measure(labels, agents, seed, is_drained, jobs):
     """Returns each line's results."""
-    machine = Machine("b300", storage_gb=StorageTier().size_gb)
+    tier = StorageTier(is_drained=is_drained)
+    machine = Machine("b300", storage_gb=tier.size_gb)
     layouts = plan_node(GLM, read_flags(RECIPE), machine, agents=max(agents)).layouts
     sizes = {layout.name: layout.sizes for layout in layouts}
     trace = coding_agents(sizes[TP].window_tokens, seed=seed)
@@ -87,9 +88,8 @@ def measure(labels, agents, seed, is_drained, jobs):
     def scenario(label, count):
         _, layout, has_flag = ALL_LINES[label]
         stock = scenario_of(sizes[layout], trace, seed)
-        stock = stock.replace(load=msgspec.structs.replace(stock.load, clients=count))
-        if is_drained and label in DISK_LINES:
-            stock = stock.replace(storage=StorageTier(is_drained=True))
+        load = msgspec.structs.replace(stock.load, clients=count)
+        stock = stock.replace(load=load, storage=tier)
         return stock.with_plugin() if has_flag else stock
 
     runs = list(itertools.product(labels, agents))

@@ -125,8 +125,9 @@ class Lookups:
     def may_repeat(self, req: Req) -> bool:
         """Counts another lookup, and returns whether SGLang's retry limit allows it.
 
-        SGLang's own count cannot be used. It also polls for a prompt's new tokens,
-        which uses up the limit within a request's first seconds in the queue.
+        The request's `storage_prefetch_retry_attempts` cannot serve as the count.
+        SGLang also raises it each time it polls storage for the prompt's new tokens, so
+        it reaches the limit within the request's first seconds in the queue.
         """
         self._repeats[req] += 1
         most = get_memory().hicache_storage_prefetch_retry_max_attempts
@@ -162,6 +163,7 @@ class Lookups:
         self._repeats.pop(req, None)
 
     def _reset(self, req: Req) -> None:
+        """Drops the request's current lookup, but keeps its count of repeats."""
         if req in self._places:
             self._deferred.remove(req)
             del self._places[req], self._deferred_at_s[req]

@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+# So that a failed check shows its values, as one in a test module does.
+pytest.register_assert_rewrite("support.host_sharing_checks")
+
 
 def pytest_configure(config):
     # Before anything imports SGLang. The kernel's tests run without it, on any device.

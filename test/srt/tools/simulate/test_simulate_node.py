@@ -1,5 +1,7 @@
 """The simulator's clients, and its ranks."""
 
+import signal
+
 import msgspec
 import numpy as np
 import pytest
@@ -107,6 +109,16 @@ def test_the_fit_finds_the_figures_that_made_the_times():
     found, errors = fit(costs, samples, true.host_gb_s)
     assert msgspec.structs.astuple(found)[:6] == msgspec.structs.astuple(true)[:6]
     assert abs(errors).max() < 1e-6
+
+
+@pytest.mark.slow
+def test_a_killed_rank_gives_an_error_that_names_the_likely_cause():
+    def kill_ranks(server):
+        server.rank.recv_requests = lambda *_, **__: signal.raise_signal(signal.SIGKILL)
+
+    two_ranks = scenario([request(0, 0, 1, 1)], attn_dp_size=2)
+    with pytest.raises(ChildProcessError, match="If memory ran out, lower --jobs"):
+        inspect([two_ranks], lambda _: None, kill_ranks)
 
 
 @pytest.mark.slow

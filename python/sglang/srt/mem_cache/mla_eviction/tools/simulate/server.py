@@ -164,6 +164,21 @@ class SimulatedServer:
                     pipe.close()
                 self._run_forked_rank(theirs)
             theirs.close()
+        try:
+            self._answer_ranks(pipes, should_stop)
+        except (EOFError, ConnectionError) as error:
+            raise ChildProcessError(
+                "A simulated rank's process died. If memory ran out, lower --jobs, or "
+                "simulate fewer clients."
+            ) from error
+        for pipe in pipes:
+            pipe.close()
+        for _ in pipes:
+            os.wait()
+
+    def _answer_ranks(
+        self, pipes: list[Connection], should_stop: Callable[[], bool | None]
+    ) -> None:
         running = dict(zip(pipes, range(len(pipes)), strict=True))
         while running and not should_stop():
             for pipe in cast(list[Connection], wait(list(running))):
@@ -174,10 +189,6 @@ class SimulatedServer:
                     continue
                 for rank, reply in self.node.receive(running[pipe], message):
                     pipes[rank].send(reply)
-        for pipe in pipes:
-            pipe.close()
-        for _ in pipes:
-            os.wait()
 
     def _run_forked_rank(self, pipe: Connection) -> None:
         def call_node(message: RankReady | Work) -> Delivery | PassDone:

@@ -12,6 +12,7 @@ from benchlib.settings import GLM
 from matplotlib.figure import Figure
 from serving import B300, TIMEOUT_S, TRIES
 
+from sglang_mla_eviction.tools.cli.options import number
 from sglang_mla_eviction.tools.planning.node import plan_node, read_flags
 from sglang_mla_eviction.tools.reports.tables import format_columns
 from sglang_mla_eviction.tools.simulate.estimates import ramp_s
@@ -47,12 +48,12 @@ PANELS = {
 }
 
 
-def scenario_of(sizes, trace, seed):
+def scenario_of(sizes, trace, load, write_policy):
     """Stock's. Its router keeps each session on the rank that had the fewest."""
     flags = ()
     if sizes.host_tokens:
         flags = "--enable-hierarchical-cache", f"--hicache-ratio={sizes.hicache_ratio}"
-        flags += (f"--hicache-write-policy={sizes.write_policy}",)
+        flags += (f"--hicache-write-policy={write_policy or sizes.write_policy}",)
     if sizes.storage_tokens:
         flags += ("--hicache-storage-backend=fast_file",)
     if sizes.attn_dp_size > 1:
@@ -73,23 +74,22 @@ def scenario_of(sizes, trace, seed):
         routing="fewest-sessions",
     )
     patience = {"timeout_s": TIMEOUT_S, "tries": TRIES}
-    load = msgspec.structs.replace(LOAD, seed=seed, ramp_s=ramp_s(server), **patience)
+    load = msgspec.structs.replace(load, ramp_s=ramp_s(server), **patience)
     return server.replace(load=load)
 
 
-def measure(labels, agents, seed, is_drained, jobs):
+def measure(labels, agents, load, tier, write_policy, jobs):
     """Returns each line's results."""
-    tier = StorageTier(is_drained=is_drained)
     machine = Machine("b300", storage_gb=tier.size_gb)
     layouts = plan_node(GLM, read_flags(RECIPE), machine, agents=max(agents)).layouts
     sizes = {layout.name: layout.sizes for layout in layouts}
-    trace = coding_agents(sizes[TP].window_tokens, seed=seed)
+    trace = coding_agents(sizes[TP].window_tokens, seed=load.seed)
 
     def scenario(label, count):
         _, layout, has_flag = ALL_LINES[label]
-        stock = scenario_of(sizes[layout], trace, seed)
-        load = msgspec.structs.replace(stock.load, clients=count)
-        stock = stock.replace(load=load, storage=tier)
+        counted = msgspec.structs.replace(load, clients=count)
+        stock = scenario_of(sizes[layout], trace, counted, write_policy)
+        stock = stock.replace(storage=tier)
         return stock.with_plugin() if has_flag else stock
 
     runs = list(itertools.product(labels, agents))
@@ -144,12 +144,18 @@ def chart(
     agents=(16, 32, 64, 128, 256),
     lines=tuple(LINES),
     seed=0,
+    warm_up=LOAD.warm_up_s,
+    duration=LOAD.duration_s,
+    write_policy=None,
     drained=False,
     jobs=None,
 ):
     if not path.parent.is_dir():
         raise ValueError(f"There is no folder {path.parent}.")
-    results = measure(lines, sorted(set(agents)), seed, drained, jobs)
+    times = {"warm_up_s": warm_up, "duration_s": duration}
+    load = msgspec.structs.replace(LOAD, seed=seed, **times)
+    tier = StorageTier(is_drained=drained)
+    results = measure(lines, sorted(set(agents)), load, tier, write_policy, jobs)
     print(table(results))
     draw(results, path)
 
@@ -160,5 +166,14 @@ if __name__ == "__main__":
         path={"type": Path, "help": "of the picture"},
         lines={"choices": ALL_LINES, "nargs": "+"},
         seed={"type": int},
+        warm_up={
+            "type": number(float, 0),
+            "help": "seconds after the last agent joins",
+        },
+        duration={"type": number(float, 1), "help": "seconds to measure"},
+        write_policy={
+            "choices": ("write_through", "write_back"),
+            "help": "by default the one that `plan` recommends",
+        },
         drained={"help": "start from a disk that has the agents' contexts"},
     )

@@ -16,7 +16,7 @@ def ramp_s(scenario: Scenario) -> float:
     """Returns an interval between clients' starts at which prefills do not queue up.
 
     This assumes that all ranks prefill at once. Under DP attention a rank often
-    prefills alone and stalls the others, so many clients still leave a backlog.
+    prefills alone and stalls the others, so a long ramp can still build a backlog.
     """
     context = _context_tokens(scenario)
     return _work_s(scenario, Work(prefills=[(0, context)])) / _JOINING_SHARE
